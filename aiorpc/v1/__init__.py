@@ -1,0 +1,1 @@
+"""Messages generated from protos/aiorpc/v1 by scripts/stubs."""

@@ -1,0 +1,336 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Operation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    OPERATION_UNSPECIFIED: _ClassVar[Operation]
+    OPERATION_STREAM: _ClassVar[Operation]
+    OPERATION_FETCH: _ClassVar[Operation]
+    OPERATION_LOOKUP: _ClassVar[Operation]
+    OPERATION_ACQUIRE: _ClassVar[Operation]
+    OPERATION_CONFIRM: _ClassVar[Operation]
+    OPERATION_AWAIT: _ClassVar[Operation]
+    OPERATION_BACKWARD: _ClassVar[Operation]
+    OPERATION_STATS: _ClassVar[Operation]
+    OPERATION_DESCRIBE: _ClassVar[Operation]
+
+class GradMode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    GRAD_MODE_UNSPECIFIED: _ClassVar[GradMode]
+    GRAD_MODE_RECORD: _ClassVar[GradMode]
+    GRAD_MODE_UNLINKED: _ClassVar[GradMode]
+
+class FailureKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    FAILURE_KIND_UNSPECIFIED: _ClassVar[FailureKind]
+    FAILURE_KIND_REMOTE: _ClassVar[FailureKind]
+    FAILURE_KIND_NOT_FOUND: _ClassVar[FailureKind]
+    FAILURE_KIND_UNAUTHORIZED: _ClassVar[FailureKind]
+    FAILURE_KIND_SERIALIZATION: _ClassVar[FailureKind]
+    FAILURE_KIND_LIMIT_EXCEEDED: _ClassVar[FailureKind]
+    FAILURE_KIND_OVERLOADED: _ClassVar[FailureKind]
+    FAILURE_KIND_DEADLINE_EXCEEDED: _ClassVar[FailureKind]
+    FAILURE_KIND_DISCONNECTED: _ClassVar[FailureKind]
+    FAILURE_KIND_REF_LOST: _ClassVar[FailureKind]
+    FAILURE_KIND_PROTOCOL: _ClassVar[FailureKind]
+    FAILURE_KIND_CANCELLED: _ClassVar[FailureKind]
+
+class TraceLevel(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    TRACE_LEVEL_UNSPECIFIED: _ClassVar[TraceLevel]
+    TRACE_LEVEL_CALLS: _ClassVar[TraceLevel]
+    TRACE_LEVEL_OPERATORS: _ClassVar[TraceLevel]
+OPERATION_UNSPECIFIED: Operation
+OPERATION_STREAM: Operation
+OPERATION_FETCH: Operation
+OPERATION_LOOKUP: Operation
+OPERATION_ACQUIRE: Operation
+OPERATION_CONFIRM: Operation
+OPERATION_AWAIT: Operation
+OPERATION_BACKWARD: Operation
+OPERATION_STATS: Operation
+OPERATION_DESCRIBE: Operation
+GRAD_MODE_UNSPECIFIED: GradMode
+GRAD_MODE_RECORD: GradMode
+GRAD_MODE_UNLINKED: GradMode
+FAILURE_KIND_UNSPECIFIED: FailureKind
+FAILURE_KIND_REMOTE: FailureKind
+FAILURE_KIND_NOT_FOUND: FailureKind
+FAILURE_KIND_UNAUTHORIZED: FailureKind
+FAILURE_KIND_SERIALIZATION: FailureKind
+FAILURE_KIND_LIMIT_EXCEEDED: FailureKind
+FAILURE_KIND_OVERLOADED: FailureKind
+FAILURE_KIND_DEADLINE_EXCEEDED: FailureKind
+FAILURE_KIND_DISCONNECTED: FailureKind
+FAILURE_KIND_REF_LOST: FailureKind
+FAILURE_KIND_PROTOCOL: FailureKind
+FAILURE_KIND_CANCELLED: FailureKind
+TRACE_LEVEL_UNSPECIFIED: TraceLevel
+TRACE_LEVEL_CALLS: TraceLevel
+TRACE_LEVEL_OPERATORS: TraceLevel
+
+class Frame(_message.Message):
+    __slots__ = ("envelopes", "buffer", "chunk")
+    ENVELOPES_FIELD_NUMBER: _ClassVar[int]
+    BUFFER_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    envelopes: _containers.RepeatedCompositeFieldContainer[Envelope]
+    buffer: int
+    chunk: bytes
+    def __init__(self, envelopes: _Optional[_Iterable[_Union[Envelope, _Mapping]]] = ..., buffer: _Optional[int] = ..., chunk: _Optional[bytes] = ...) -> None: ...
+
+class Envelope(_message.Message):
+    __slots__ = ("id", "request", "reply", "item", "credit", "cancel", "release", "hello", "goodbye", "shared_memory", "payload", "buffers", "refs", "payload_in_buffer")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    REPLY_FIELD_NUMBER: _ClassVar[int]
+    ITEM_FIELD_NUMBER: _ClassVar[int]
+    CREDIT_FIELD_NUMBER: _ClassVar[int]
+    CANCEL_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    GOODBYE_FIELD_NUMBER: _ClassVar[int]
+    SHARED_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+    BUFFERS_FIELD_NUMBER: _ClassVar[int]
+    REFS_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_IN_BUFFER_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    request: Request
+    reply: Reply
+    item: Item
+    credit: Credit
+    cancel: Cancel
+    release: Release
+    hello: Hello
+    goodbye: Goodbye
+    shared_memory: SharedMemory
+    payload: bytes
+    buffers: _containers.RepeatedCompositeFieldContainer[Buffer]
+    refs: _containers.RepeatedCompositeFieldContainer[Ref]
+    payload_in_buffer: bool
+    def __init__(self, id: _Optional[int] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., item: _Optional[_Union[Item, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., shared_memory: _Optional[_Union[SharedMemory, _Mapping]] = ..., payload: _Optional[bytes] = ..., buffers: _Optional[_Iterable[_Union[Buffer, _Mapping]]] = ..., refs: _Optional[_Iterable[_Union[Ref, _Mapping]]] = ..., payload_in_buffer: bool = ...) -> None: ...
+
+class Buffer(_message.Message):
+    __slots__ = ("size", "id", "block")
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_FIELD_NUMBER: _ClassVar[int]
+    size: int
+    id: int
+    block: int
+    def __init__(self, size: _Optional[int] = ..., id: _Optional[int] = ..., block: _Optional[int] = ...) -> None: ...
+
+class Hello(_message.Message):
+    __slots__ = ("version", "identity", "allow_code", "max_message_bytes", "max_calls_in_flight", "max_buffered_bytes", "shared_memory_secret", "device_map")
+    class DeviceMapEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    ALLOW_CODE_FIELD_NUMBER: _ClassVar[int]
+    MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAX_CALLS_IN_FLIGHT_FIELD_NUMBER: _ClassVar[int]
+    MAX_BUFFERED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SHARED_MEMORY_SECRET_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_MAP_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    identity: Identity
+    allow_code: bool
+    max_message_bytes: int
+    max_calls_in_flight: int
+    max_buffered_bytes: int
+    shared_memory_secret: bytes
+    device_map: _containers.ScalarMap[str, str]
+    def __init__(self, version: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., allow_code: bool = ..., max_message_bytes: _Optional[int] = ..., max_calls_in_flight: _Optional[int] = ..., max_buffered_bytes: _Optional[int] = ..., shared_memory_secret: _Optional[bytes] = ..., device_map: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class Identity(_message.Message):
+    __slots__ = ("id", "name", "address")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    id: bytes
+    name: str
+    address: str
+    def __init__(self, id: _Optional[bytes] = ..., name: _Optional[str] = ..., address: _Optional[str] = ...) -> None: ...
+
+class Goodbye(_message.Message):
+    __slots__ = ("closing", "failure")
+    CLOSING_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    closing: bool
+    failure: Failure
+    def __init__(self, closing: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
+
+class Request(_message.Message):
+    __slots__ = ("operation", "name", "target", "keywords", "hold", "ref_id", "grad", "scope", "backward", "credit")
+    OPERATION_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    TARGET_FIELD_NUMBER: _ClassVar[int]
+    KEYWORDS_FIELD_NUMBER: _ClassVar[int]
+    HOLD_FIELD_NUMBER: _ClassVar[int]
+    REF_ID_FIELD_NUMBER: _ClassVar[int]
+    GRAD_FIELD_NUMBER: _ClassVar[int]
+    SCOPE_FIELD_NUMBER: _ClassVar[int]
+    BACKWARD_FIELD_NUMBER: _ClassVar[int]
+    CREDIT_FIELD_NUMBER: _ClassVar[int]
+    operation: Operation
+    name: str
+    target: int
+    keywords: bool
+    hold: int
+    ref_id: bytes
+    grad: GradMode
+    scope: Scope
+    backward: Backward
+    credit: int
+    def __init__(self, operation: _Optional[_Union[Operation, str]] = ..., name: _Optional[str] = ..., target: _Optional[int] = ..., keywords: bool = ..., hold: _Optional[int] = ..., ref_id: _Optional[bytes] = ..., grad: _Optional[_Union[GradMode, str]] = ..., scope: _Optional[_Union[Scope, _Mapping]] = ..., backward: _Optional[_Union[Backward, _Mapping]] = ..., credit: _Optional[int] = ...) -> None: ...
+
+class Scope(_message.Message):
+    __slots__ = ("timeout", "turns", "autocast", "context", "restricted", "trace")
+    class AutocastEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    TURNS_FIELD_NUMBER: _ClassVar[int]
+    AUTOCAST_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    RESTRICTED_FIELD_NUMBER: _ClassVar[int]
+    TRACE_FIELD_NUMBER: _ClassVar[int]
+    timeout: float
+    turns: _containers.RepeatedScalarFieldContainer[bytes]
+    autocast: _containers.ScalarMap[str, str]
+    context: int
+    restricted: bool
+    trace: TraceLevel
+    def __init__(self, timeout: _Optional[float] = ..., turns: _Optional[_Iterable[bytes]] = ..., autocast: _Optional[_Mapping[str, str]] = ..., context: _Optional[int] = ..., restricted: bool = ..., trace: _Optional[_Union[TraceLevel, str]] = ...) -> None: ...
+
+class Backward(_message.Message):
+    __slots__ = ("pass_id", "accumulate", "retain_graph", "context")
+    PASS_ID_FIELD_NUMBER: _ClassVar[int]
+    ACCUMULATE_FIELD_NUMBER: _ClassVar[int]
+    RETAIN_GRAPH_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    pass_id: bytes
+    accumulate: bool
+    retain_graph: bool
+    context: int
+    def __init__(self, pass_id: _Optional[bytes] = ..., accumulate: bool = ..., retain_graph: bool = ..., context: _Optional[int] = ...) -> None: ...
+
+class Reply(_message.Message):
+    __slots__ = ("failure", "held", "grad_refused", "trace")
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
+    GRAD_REFUSED_FIELD_NUMBER: _ClassVar[int]
+    TRACE_FIELD_NUMBER: _ClassVar[int]
+    failure: Failure
+    held: bool
+    grad_refused: bool
+    trace: Trace
+    def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ..., held: bool = ..., grad_refused: bool = ..., trace: _Optional[_Union[Trace, _Mapping]] = ...) -> None: ...
+
+class Item(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Credit(_message.Message):
+    __slots__ = ("items",)
+    ITEMS_FIELD_NUMBER: _ClassVar[int]
+    items: int
+    def __init__(self, items: _Optional[int] = ...) -> None: ...
+
+class Cancel(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Release(_message.Message):
+    __slots__ = ("holds", "blocks")
+    HOLDS_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    holds: _containers.RepeatedScalarFieldContainer[int]
+    blocks: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, holds: _Optional[_Iterable[int]] = ..., blocks: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Ref(_message.Message):
+    __slots__ = ("hold", "returning", "id", "owner", "by_value", "token")
+    HOLD_FIELD_NUMBER: _ClassVar[int]
+    RETURNING_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    BY_VALUE_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    hold: int
+    returning: bool
+    id: bytes
+    owner: Identity
+    by_value: bool
+    token: bool
+    def __init__(self, hold: _Optional[int] = ..., returning: bool = ..., id: _Optional[bytes] = ..., owner: _Optional[_Union[Identity, _Mapping]] = ..., by_value: bool = ..., token: bool = ...) -> None: ...
+
+class Failure(_message.Message):
+    __slots__ = ("kind", "message", "maybe_ran", "worker", "type_module", "type_name", "traceback", "arguments", "pickle")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    MAYBE_RAN_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    TYPE_MODULE_FIELD_NUMBER: _ClassVar[int]
+    TYPE_NAME_FIELD_NUMBER: _ClassVar[int]
+    TRACEBACK_FIELD_NUMBER: _ClassVar[int]
+    ARGUMENTS_FIELD_NUMBER: _ClassVar[int]
+    PICKLE_FIELD_NUMBER: _ClassVar[int]
+    kind: FailureKind
+    message: str
+    maybe_ran: bool
+    worker: str
+    type_module: str
+    type_name: str
+    traceback: str
+    arguments: bytes
+    pickle: bytes
+    def __init__(self, kind: _Optional[_Union[FailureKind, str]] = ..., message: _Optional[str] = ..., maybe_ran: bool = ..., worker: _Optional[str] = ..., type_module: _Optional[str] = ..., type_name: _Optional[str] = ..., traceback: _Optional[str] = ..., arguments: _Optional[bytes] = ..., pickle: _Optional[bytes] = ...) -> None: ...
+
+class SharedMemory(_message.Message):
+    __slots__ = ("offer", "accepted", "placed")
+    class Offer(_message.Message):
+        __slots__ = ("pid", "fd")
+        PID_FIELD_NUMBER: _ClassVar[int]
+        FD_FIELD_NUMBER: _ClassVar[int]
+        pid: int
+        fd: int
+        def __init__(self, pid: _Optional[int] = ..., fd: _Optional[int] = ...) -> None: ...
+    class Placed(_message.Message):
+        __slots__ = ("buffer", "block")
+        BUFFER_FIELD_NUMBER: _ClassVar[int]
+        BLOCK_FIELD_NUMBER: _ClassVar[int]
+        buffer: int
+        block: int
+        def __init__(self, buffer: _Optional[int] = ..., block: _Optional[int] = ...) -> None: ...
+    OFFER_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_FIELD_NUMBER: _ClassVar[int]
+    PLACED_FIELD_NUMBER: _ClassVar[int]
+    offer: SharedMemory.Offer
+    accepted: bool
+    placed: SharedMemory.Placed
+    def __init__(self, offer: _Optional[_Union[SharedMemory.Offer, _Mapping]] = ..., accepted: bool = ..., placed: _Optional[_Union[SharedMemory.Placed, _Mapping]] = ...) -> None: ...
+
+class Trace(_message.Message):
+    __slots__ = ("times", "details")
+    TIMES_FIELD_NUMBER: _ClassVar[int]
+    DETAILS_FIELD_NUMBER: _ClassVar[int]
+    times: _containers.RepeatedScalarFieldContainer[int]
+    details: bytes
+    def __init__(self, times: _Optional[_Iterable[int]] = ..., details: _Optional[bytes] = ...) -> None: ...

@@ -1,0 +1,263 @@
+"""Writes a value as a `Payload` and its buffers."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from aiorpc import _torch
+from aiorpc.codec import arrays, pickling
+from aiorpc.codec.memory import Buffer
+from aiorpc.codec.specs import DTYPE_NAMES
+from aiorpc.codec.table_writer import TableWriter
+from aiorpc.codec.types import Borrowed, Options, Reference
+from aiorpc.errors import LimitExceeded, RpcError, SerializationError
+from aiorpc.v1 import payload_pb2 as pb
+
+_LONG_BYTES = 4096
+_SEQUENCES = {
+    list: pb.NODE_LIST,
+    tuple: pb.NODE_TUPLE,
+    set: pb.NODE_SET,
+    frozenset: pb.NODE_FROZEN_SET,
+    torch.Size: pb.NODE_SIZE,
+}
+_NODE_TENSOR, _NODE_STR, _NODE_INT, _NODE_DICT = pb.NODE_TENSOR, pb.NODE_STR, pb.NODE_INT, pb.NODE_DICT
+_Tensor = torch.Tensor
+_PLAIN = Options(large=sys.maxsize)
+
+
+class Encoded:
+    """A snapshot of a value."""
+
+    __slots__ = ("_table", "buffers", "payload", "refs", "size")
+
+    def __init__(self, payload: bytes, table: TableWriter, refs: list[Any]) -> None:
+        self.payload = payload
+        self.buffers: list[Buffer] = table.buffers
+        self.refs = refs
+        self.size = len(payload) + sum(buffer.size for buffer in self.buffers) if self.buffers else len(payload)
+        self._table = table
+
+    def differentiable(self, *, module_parameters: bool) -> list[torch.Tensor]:
+        """The tensors that require gradients, in the order of their rows."""
+        table = self._table
+        if not table.differentiable:
+            return []
+        return [
+            tensor
+            for row, tensor in table.differentiable.items()
+            if module_parameters or not table.is_module_parameter(row)
+        ]
+
+
+def encode(value: Any, options: Options, name: str | Callable[[], Mapping[str, Any]] = "value") -> Encoded:
+    """`name` is for errors: what to call the value, or a function that gives its parts by name."""
+    try:
+        try:
+            return _Encoder(options).encode(value)
+        except (_TooDeep, RecursionError):
+            if not options.allow_code or not _is_cyclic(value, set(), set()):
+                raise
+            return _Encoder(options).encode(_Opaque(value))
+    except (_TooDeep, RecursionError):
+        limit = options.limits.max_depth
+        raise LimitExceeded(f"the value contains itself or is nested too deeply (max_depth={limit})") from None
+    except RpcError:
+        raise
+    except Exception as error:
+        path = _path_to_failure({name: value} if isinstance(name, str) else name(), options)
+        raise SerializationError(f"cannot send {path}: {error}") from error
+
+
+def encode_plain(value: Any) -> bytes:
+    """For small internal values: no pickle, no refs, and everything in the payload."""
+    encoded = encode(value, _PLAIN)
+    if encoded.buffers or encoded.refs:
+        raise SerializationError("the value does not fit in a payload alone")
+    return encoded.payload
+
+
+class _TooDeep(Exception):
+    pass
+
+
+@dataclasses.dataclass
+class _Opaque:
+    value: Any
+
+
+class _Encoder:
+    __slots__ = ("_blobs", "_floats", "_ints", "_nodes", "_objects", "_options", "_refs", "_table")
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._table = TableWriter(options)
+        self._nodes = bytearray()
+        self._ints: list[int] = []
+        self._floats: list[float] = []
+        self._blobs: list[bytes] = []
+        self._objects: list[Any] = []
+        self._refs: dict[int, tuple[int, Reference]] = {}
+
+    def encode(self, value: Any) -> Encoded:
+        table = self._table
+        self._write((value,), self._options.limits.max_depth + 1)
+        payload = pb.Payload(nodes=bytes(self._nodes), ints=self._ints)
+        if self._floats:
+            payload.floats.extend(self._floats)
+        if self._blobs:
+            payload.blobs.extend(self._blobs)
+        if self._objects:
+            payload.pickle_row = 1 + table.add_bytes(pickling.dumps(self._objects, table, self._add_ref))
+            with _torch.ignoring_subclasses():
+                table.write(payload)
+        else:
+            table.write(payload)
+        return Encoded(payload.SerializeToString(), table, [ref for _, ref in self._refs.values()])
+
+    def _write(self, values: Any, depth: int) -> None:
+        if depth < 0:
+            raise _TooDeep
+        node, integer = self._nodes.append, self._ints.append
+        for value in values:
+            kind = type(value)
+            if kind is _Tensor:
+                node(_NODE_TENSOR)
+                integer(self._table.add(value))
+            elif kind is str:
+                node(_NODE_STR)
+                self._blobs.append(value.encode("utf-8", "surrogatepass"))
+            elif kind is int and -(1 << 63) <= value < 1 << 63:
+                node(_NODE_INT)
+                integer(value)
+            elif kind in _SEQUENCES:
+                items = tuple(value)  # Another thread may change the length.
+                node(_SEQUENCES[kind])
+                integer(len(items))
+                self._write(items, depth - 1)
+            elif kind is dict:
+                pairs = [part for item in value.items() for part in item]
+                node(_NODE_DICT)
+                integer(len(pairs) // 2)
+                self._write(pairs, depth - 1)
+            elif kind is float:
+                node(pb.NODE_FLOAT)
+                self._floats.append(value)
+            elif value is None:
+                node(pb.NODE_NONE)
+            elif kind is bool:
+                node(pb.NODE_TRUE if value else pb.NODE_FALSE)
+            else:
+                self._write_rare(value, kind, depth)
+
+    def _write_rare(self, value: Any, kind: type, depth: int) -> None:
+        if issubclass(kind, Reference):
+            self._indexed(pb.NODE_REF, self._add_ref(value))
+        elif kind is torch.nn.Parameter:
+            self._indexed(_NODE_TENSOR, self._table.add_parameter(value))
+        elif kind is bytes:
+            if len(value) < _LONG_BYTES:
+                self._blob(pb.NODE_BYTES, value)
+            else:
+                self._indexed(pb.NODE_LONG_BYTES, self._table.add_bytes(value))
+        elif kind is int:
+            self._blob(pb.NODE_BIG_INT, value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True))
+        elif kind is complex:
+            self._nodes.append(pb.NODE_COMPLEX)
+            self._floats += value.real, value.imag
+        elif kind is Borrowed:
+            self._table.borrow(value.tensor)
+            self._write((value.tensor,), depth)
+        elif kind is torch.dtype:
+            self._blob(pb.NODE_DTYPE, DTYPE_NAMES[value].encode())
+        elif kind is torch.device:
+            self._blob(pb.NODE_DEVICE, str(value).encode())
+        elif (kind is np.ndarray or issubclass(kind, np.generic)) and arrays.is_plain(value.dtype):
+            array = np.asarray(value)
+            node = pb.NODE_ARRAY if kind is np.ndarray else pb.NODE_ARRAY_SCALAR
+            self._indexed(node, self._table.add_array(array))
+            self._write((arrays.describe(array.dtype), array.shape), depth - 1)
+        elif self._options.allow_code:
+            self._indexed(pb.NODE_OBJECT, len(self._objects))
+            self._objects.append(value.value if kind is _Opaque else value)
+        else:
+            self._write((_simplified(value),), depth)
+
+    def _indexed(self, node: int, index: int) -> None:
+        self._nodes.append(node)
+        self._ints.append(index)
+
+    def _blob(self, node: int, blob: bytes) -> None:
+        self._nodes.append(node)
+        self._blobs.append(blob)
+
+    def _add_ref(self, ref: Reference) -> int:
+        return self._refs.setdefault(id(ref), (len(self._refs), ref))[0]
+
+
+def _simplified(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value.items())
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    # The second kind is torch's own, such as the result of `topk`.
+    if isinstance(value, tuple) and (hasattr(value, "_fields") or hasattr(value, "n_fields")):
+        return tuple(value)
+    kind = type(value)
+    raise TypeError(
+        f"a {kind.__module__}.{kind.__qualname__} needs pickle, and the receiver does not allow code "
+        "(allow_code=True)"
+    )
+
+
+def _children(value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield f".keys()[{key!r:.40}]", key
+            yield f"[{key!r:.40}]", item
+    elif isinstance(value, list | tuple | set | frozenset):
+        yield from ((f"[{index}]", item) for index, item in enumerate(value))
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        yield from ((f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value))
+
+
+def _is_cyclic(value: Any, above: set[int], cleared: set[int]) -> bool:
+    if id(value) in above:
+        return True
+    if type(value) not in (dict, list, tuple) or id(value) in cleared:
+        return False
+    above.add(id(value))
+    cyclic = any(_is_cyclic(child, above, cleared) for _, child in _children(value))
+    above.remove(id(value))
+    cleared.add(id(value))
+    return cyclic
+
+
+def _path_to_failure(parts: Mapping[str, Any], options: Options) -> str:
+    """Walks the value again, slowly, so that the usual walk need not track where it is."""
+    # Plain memory, which is never touched unless a tensor is copied into it.
+    options = dataclasses.replace(options, allocate=Buffer.allocate)
+    path, children = "", iter(parts.items())
+    for _ in range(options.limits.max_depth):
+        culprit = next(((step, child) for step, child in children if not _encodes(child, options)), None)
+        if culprit is None:
+            break
+        path += culprit[0]
+        children = _children(culprit[1])
+    return path or "the value"
+
+
+def _encodes(value: Any, options: Options) -> bool:
+    if type(value) is _Tensor and value.layout is torch.strided and not value.is_quantized:
+        return True
+    try:
+        _Encoder(options).encode(value)
+    except Exception:
+        return False
+    return True

@@ -1,0 +1,64 @@
+"""Finds the tensors of a message that share memory."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from aiorpc.codec.memory import Buffer
+
+# A tensor's first byte, the byte after its last, and its row.
+Extent = tuple[int, int, int]
+
+_MAX_WORK = 10_000
+_MAX_COMPARED = 512
+
+
+def overlapping_groups(extents: list[Extent], tensors: list[torch.Tensor]) -> Iterator[list[Extent]]:
+    """Yields each set of two or more extents that have to arrive in one buffer."""
+    extents.sort()
+    first, reach = 0, 0
+    for index, (start, end, _) in enumerate(extents):
+        if start >= reach:
+            if index - first > 1:
+                yield from _split(extents[first:index], reach, tensors)
+            first = index
+        if end > reach:
+            reach = end
+    if len(extents) - first > 1:
+        yield from _split(extents[first:], reach, tensors)
+
+
+def _split(cluster: list[Extent], reach: int, tensors: list[torch.Tensor]) -> Iterator[list[Extent]]:
+    """Two columns of a matrix interleave without touching, and must not drag the matrix along."""
+    own_bytes = sum(min(tensors[row].nbytes, end - start) for start, end, row in cluster)
+    if reach - cluster[0][0] <= own_bytes or len(cluster) > _MAX_COMPARED:
+        yield cluster
+        return
+    shadows = {extent: _shadow(extent, tensors[extent[2]]) for extent in cluster}
+    group_of = {extent: [extent] for extent in cluster}
+    for one, other in itertools.combinations(cluster, 2):
+        if group_of[one] is not group_of[other] and _touch(shadows[one], shadows[other]):
+            merged = group_of[one] + group_of[other]
+            group_of.update(dict.fromkeys(merged, merged))
+    for extent, group in group_of.items():
+        if len(group) > 1 and extent == group[0]:
+            yield sorted(group)
+
+
+def _shadow(extent: Extent, tensor: torch.Tensor) -> np.ndarray:
+    """An array with the tensor's addresses. It is never read, so they may be a GPU's."""
+    start, end, _ = extent
+    size = tensor.element_size()
+    memory = np.asarray(Buffer(start, end - start, None))
+    return np.ndarray(tuple(tensor.shape), f"V{size}", memory, strides=[step * size for step in tensor.stride()])
+
+
+def _touch(one: np.ndarray, other: np.ndarray) -> bool:
+    try:
+        return bool(np.shares_memory(one, other, max_work=_MAX_WORK))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True

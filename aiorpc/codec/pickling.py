@@ -1,0 +1,163 @@
+"""The parts of a value that only pickle can carry. Tensors, arrays and refs inside them go to the tables."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import sys
+import types
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import UninitializedTensorMixin
+from torch.utils.hooks import RemovableHandle
+
+from aiorpc import _torch
+from aiorpc.codec import arrays
+from aiorpc.codec.table_reader import TableReader
+from aiorpc.codec.table_writer import TableWriter
+from aiorpc.codec.types import Borrowed, Reference
+
+_NAMED_TYPES = (types.FunctionType, types.BuiltinFunctionType, type)
+_MAX_REMEMBERED = 4096
+
+# Calls name the same importable functions again and again, and setting up a pickler is most of their cost.
+_pickle_of: dict[object, bytes] = {}
+
+
+def dumps(objects: list[Any], table: TableWriter, add_ref: Callable[[Reference], int]) -> bytes:
+    named = len(objects) == 1 and type(objects[0]) in _NAMED_TYPES and _is_importable(objects[0])
+    if named and (data := _pickle_of.get(objects[0])) is not None:
+        return data
+    file = io.BytesIO()
+    _Pickler(file, table, add_ref).dump(objects)
+    if named and len(_pickle_of) < _MAX_REMEMBERED:
+        _pickle_of[objects[0]] = file.getvalue()
+    return file.getvalue()
+
+
+def loads(data: bytes, table: TableReader, ref: Callable[[int], Any]) -> list[Any]:
+    unpickler = _Unpickler(io.BytesIO(data))
+    unpickler.lookups = {"tensor_at": table.tensor, "bytes_at": table.raw, "ref_at": ref}
+    return unpickler.load()
+
+
+def _is_importable(named: Any) -> bool:
+    module = getattr(named, "__module__", None)
+    return (
+        module not in (None, "__main__")
+        and getattr(sys.modules.get(module or ""), named.__name__, None) is named
+        and not cloudpickle.list_registry_pickle_by_value()
+    )
+
+
+# The unpickler replaces these three with lookups in the message's tables.
+
+
+def tensor_at(row: int) -> None:
+    raise pickle.UnpicklingError("this pickle is part of an aiorpc message")
+
+
+def bytes_at(row: int) -> None:
+    tensor_at(row)
+
+
+def ref_at(index: int) -> None:
+    tensor_at(index)
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _array(lookup: Callable[[int], torch.Tensor], row: int, description: Any, shape: Any) -> np.ndarray:
+    return arrays.rebuild(lookup(row), description, shape)
+
+
+def _subclass(lookup: Callable[[int], torch.Tensor], row: int, cls: type[torch.Tensor]) -> torch.Tensor:
+    # Unlike `as_subclass`, this keeps the tensor's place in the autograd graph.
+    tensor = lookup(row)
+    tensor.__class__ = cls
+    return tensor
+
+
+def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
+
+
+class _Unpickler(pickle.Unpickler):
+    lookups: dict[str, Callable[[int], Any]]
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == __name__ and name in self.lookups:
+            return self.lookups[name]
+        return super().find_class(module, name)
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO, table: TableWriter, add_ref: Callable[[Reference], int]) -> None:
+        super().__init__(file, protocol=5)
+        self._table = table
+        self._add_ref = add_ref
+        self._hook_tables: set[int] = set()
+        self._module_parameters: set[int] = set()
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if issubclass(kind, torch.Tensor):
+            return self._reduce_tensor(obj)
+        if issubclass(kind, Reference):
+            return ref_at, (self._add_ref(obj),)
+        if kind is Borrowed:
+            self._table.borrow(obj.tensor)
+            return _same, (obj.tensor,)
+        if kind is np.ndarray and arrays.is_plain(obj.dtype):
+            return _array, (bytes_at, self._table.add_array(obj), arrays.describe(obj.dtype), obj.shape)
+        if issubclass(kind, DistributedDataParallel):
+            return _same, (obj.module,)  # The wrapper is hooks and a process group, which stay home.
+        if issubclass(kind, torch.nn.Module):
+            self._note_module(obj)
+        elif kind is RemovableHandle:
+            self._hook_tables.add(id(obj.hooks_dict_ref()))
+        elif kind is OrderedDict and id(obj) in self._hook_tables:
+            return OrderedDict, (), None, None, (item for item in obj.items() if _is_structural(item[1]))
+        return super().reducer_override(obj)
+
+    def _note_module(self, module: torch.nn.Module) -> None:
+        self._hook_tables.update(map(id, _torch.module_hook_tables(module)))
+        for parameter in _torch.own_parameters(module):
+            if _holds_own_data(parameter):
+                with _torch.ignoring_subclasses():
+                    self._table.add_parameter(parameter, of_module=True)
+            else:
+                self._module_parameters.add(id(parameter))
+
+    def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
+        kind = type(tensor)
+        if not _holds_own_data(tensor):
+            exempt = id(tensor) in self._module_parameters or isinstance(tensor, UninitializedTensorMixin)
+            if not exempt and tensor.requires_grad and torch.is_grad_enabled():
+                raise TypeError(f"gradients cannot flow through a {kind.__name__}; detach it first")
+            return NotImplemented
+        with _torch.ignoring_subclasses():
+            is_parameter = issubclass(kind, torch.nn.Parameter)
+            row = self._table.add_parameter(tensor) if is_parameter else self._table.add(tensor)
+        plain = kind is torch.Tensor or kind is torch.nn.Parameter
+        build = (tensor_at, (row,)) if plain else (_subclass, (tensor_at, row, kind))
+        return (*build, vars(tensor) or None, None, None, _set_attributes)
+
+
+def _holds_own_data(tensor: torch.Tensor) -> bool:
+    """Subclasses that only wrap other tensors, or have no data yet, know best how to pickle themselves."""
+    wraps = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return not wraps and not isinstance(tensor, UninitializedTensorMixin)
+
+
+def _is_structural(hook: Any) -> bool:
+    """Weight norm, pruning and lazy layers work by hooks; without them the module would compute wrongly."""
+    return str(getattr(_torch.unwrap_hook(hook), "__module__", "")).startswith("torch.nn.")

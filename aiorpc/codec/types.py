@@ -1,0 +1,47 @@
+"""The codec's settings, and the wrappers that it treats specially."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+import torch
+
+from aiorpc.codec.memory import Buffer
+from aiorpc.limits import Limits
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """How values are written for, or read from, one other process."""
+
+    allow_code: bool = False
+    """Whether the receiver unpickles."""
+    limits: Limits = dataclasses.field(default_factory=Limits)
+    device_map: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """The sender's devices, mapped to the receiver's."""
+    allocate: Callable[[int], Buffer] = Buffer.allocate
+    large: int = 64 << 10
+    """From this size, data gets a buffer of its own, which the receiver uses without a copy."""
+
+
+class Reference:
+    """Travels in the envelope's ref table. What it means is for the layers above."""
+
+    __slots__ = ()
+
+
+class Borrowed:
+    """What `borrow` returns."""
+
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+
+
+def borrow(tensor: torch.Tensor) -> Borrowed:
+    """Marks a tensor to be sent without a snapshot. Leave it unchanged until the call has ended."""
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"borrow() takes a tensor, not {type(tensor).__name__}")
+    return Borrowed(tensor)

@@ -1,0 +1,69 @@
+"""The errors that a call can end with."""
+
+from __future__ import annotations
+
+
+class RpcError(RuntimeError):
+    """The root of aiorpc's errors. `maybe_ran` says whether a retry could run the handler twice."""
+
+    def __init__(self, message: str = "", *, maybe_ran: bool = False) -> None:
+        super().__init__(message)
+        self.maybe_ran = maybe_ran
+
+
+class RemoteError(RpcError):
+    """A handler raised. This is the `__cause__` of its exception, or stands in for one that cannot travel."""
+
+    def __init__(
+        self,
+        message: str = "",
+        *,
+        worker: str = "",
+        remote_type: str = "",
+        remote_traceback: str = "",
+        maybe_ran: bool = True,
+    ) -> None:
+        super().__init__(message, maybe_ran=maybe_ran)
+        self.worker = worker
+        self.remote_type = remote_type
+        self.remote_traceback = remote_traceback
+
+    def __str__(self) -> str:
+        summary = super().__str__()
+        return f"{summary}\n\n{self.remote_traceback.rstrip()}" if self.remote_traceback else summary
+
+
+class NotFound(RpcError):
+    """The worker exposes no such name, or the object has no such method."""
+
+
+class Unauthorized(RpcError):
+    """The credentials were refused, or the request needs a permission that the other side withholds."""
+
+
+class SerializationError(RpcError):
+    """A value cannot be sent, or what arrived cannot be read."""
+
+
+class LimitExceeded(RpcError):
+    """The request is past one of the `Limits`, and would be again."""
+
+
+class Overloaded(RpcError):
+    """The other side has no room now; the same request may succeed later."""
+
+
+class DeadlineExceeded(RpcError, TimeoutError):
+    """The call's timeout passed."""
+
+
+class Disconnected(RpcError):
+    """The other side cannot be reached, or the connection ended before the reply."""
+
+
+class RefLost(RpcError):
+    """The value behind an `RRef` was released, or its owner cannot be reached any more."""
+
+
+class ProtocolError(RpcError):
+    """The other side broke the rules of the protocol."""

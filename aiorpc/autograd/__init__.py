@@ -1,0 +1,10 @@
+"""Gradients across calls.
+
+A call is a node in the caller's ordinary graph, and its backward is another call. `tape` is the caller's
+half, `graph` the callee's, `deposits` what happens behind an RRef, and `passes` the state of one backward
+pass. Only `context` is public here; `backward` and `grad` are exported by `aiorpc`.
+"""
+
+from aiorpc.autograd.contexts import Context, context
+
+__all__ = ["Context", "context"]

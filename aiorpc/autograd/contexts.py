@@ -1,0 +1,65 @@
+"""Gradient contexts."""
+
+from __future__ import annotations
+
+import contextvars
+import secrets
+
+import torch
+
+from aiorpc.autograd import roots
+from aiorpc.autograd.gradients import Gradients, ambient_context, of_context
+from aiorpc.future import Future
+
+
+class Context:
+    """Keeps the gradients of its backward passes apart from `.grad`, here and on every worker, until it ends.
+
+    Use it with `with` or `async with`. It belongs to the task that enters it.
+    """
+
+    def __init__(self) -> None:
+        self.id = secrets.randbelow((1 << 63) - 1) + 1
+        self._gradients: Gradients | None = None
+        self._entered: contextvars.Token[int] | None = None
+
+    def __enter__(self) -> Context:
+        if self._entered is not None:
+            raise RuntimeError("a gradient context can be entered only once")
+        self._gradients = of_context(self.id)
+        roots.context_holds[self.id] = []
+        self._entered = ambient_context.set(self.id)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        assert self._entered is not None
+        self._gradients = None
+        del roots.context_holds[self.id]
+        ambient_context.reset(self._entered)
+
+    async def __aenter__(self) -> Context:
+        return self.__enter__()
+
+    async def __aexit__(self, *_: object) -> None:
+        self.__exit__()
+
+    def backward(
+        self, tensors: roots.Tensors, grad_tensors: roots.Seeds = None, retain_graph: bool | None = None
+    ) -> Future[None]:
+        """Like `aiorpc.backward`, into this context."""
+        self._open_gradients()
+        return roots.backward_in(self.id, tensors, grad_tensors, retain_graph)
+
+    def gradients(self) -> dict[torch.Tensor, torch.Tensor]:
+        """The gradients of this process's leaves."""
+        return self._open_gradients().to_dict()
+
+    def _open_gradients(self) -> Gradients:
+        if self._gradients is None:
+            raise RuntimeError("the gradient context is not open; use it inside its `with` block")
+        return self._gradients
+
+
+def context() -> Context:
+    """A new gradient context."""
+    return Context()

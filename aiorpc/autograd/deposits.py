@@ -1,0 +1,176 @@
+"""Gradients for values behind RRefs.
+
+Several calls may use one value, and its producer's backward must run once, after them all. So the value is
+cut from its history. Its consumers' gradients stop at `_Deposit`, and wait in the pass's ledger until
+`_Claim`, which the token makes the engine run last, sends their sum on. Leaves need none of this.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from aiorpc.autograd import gradients
+from aiorpc.autograd.passes import ANCHOR, Run, empty, recording
+from aiorpc.autograd.tape import Linked, Token, guard_shared_memory
+
+Part = torch.Tensor | Linked
+
+# Leaves that were put behind an `RRef(value)`. A pass can reach them without their being in its own graph.
+shared_leaves = WeakIdKeyDictionary()
+
+_ATOMS = frozenset({int, float, str, bytes, bool, type(None)})
+
+
+def cut(ref_id: bytes, value: Any) -> tuple[Any, torch.Tensor | None]:
+    """Returns the value for consumers to use, and the token that leads to its history, if it has one."""
+    sources: dict[int, torch.Tensor] = {}
+    for part in parts_of(value):
+        tensor = part if isinstance(part, torch.Tensor) else part._token.tensor() if part._token else None
+        if tensor is not None and tensor.grad_fn is not None:
+            sources[id(part)] = tensor
+    if not sources:
+        return value, None
+    with recording():
+        token = _Claim.apply(ref_id, *sources.values())
+        aliases = _Deposit.apply(ref_id, [tensor.detach() for tensor in sources.values()], ANCHOR)
+    return _substitute(value, dict(zip(sources, aliases, strict=True))), token
+
+
+def refuse(value: Any, message: str) -> Any:
+    """Returns `value` with floating-point tensors whose backward raises `message`."""
+    sources = {id(part): part for part in parts_of(value) if isinstance(part, torch.Tensor) and is_inexact(part)}
+    if not sources:
+        return value
+    with recording():
+        aliases = _Refuse.apply(message, [tensor.detach() for tensor in sources.values()], ANCHOR)
+    return _substitute(value, dict(zip(sources, aliases, strict=True)))
+
+
+def share_leaves(value: Any) -> None:
+    for part in value.parameters() if isinstance(value, torch.nn.Module) else parts_of(value):
+        if isinstance(part, torch.Tensor) and part.requires_grad and part.grad_fn is None:
+            shared_leaves[part] = True
+
+
+def requires_grad(value: Any) -> bool:
+    return any(isinstance(part, torch.Tensor) and part.requires_grad for part in parts_of(value))
+
+
+def is_inexact(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def parts_of(value: Any) -> Iterator[Part]:
+    """The tensors and refs in `value`, looking inside lists, tuples, dicts and dataclasses."""
+    pending, seen = [value], set()
+    while pending:
+        item = pending.pop()
+        if isinstance(item, torch.Tensor | Linked):
+            yield item
+        elif type(item) not in _ATOMS and id(item) not in seen:
+            seen.add(id(item))
+            pending.extend(child for _, child in _children(item))
+
+
+def _children(value: Any) -> list[tuple[Any, Any]]:
+    if isinstance(value, dict):
+        return list(value.items())
+    if isinstance(value, list | tuple):
+        return list(enumerate(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
+    return []
+
+
+def _substitute(value: Any, aliases: dict[int, torch.Tensor]) -> Any:
+    """Copies only the containers that lead to a replaced part."""
+    done: dict[int, Any] = {}
+
+    def visit(item: Any, recurse: Callable[..., Any]) -> Any:
+        if id(item) in aliases:
+            alias = aliases[id(item)]
+            if isinstance(item, Linked):
+                assert item._token is not None
+                return item._with_token(Token(item._token.ref_id, tensor=alias))
+            return alias
+        if id(item) not in done:
+            done[id(item)] = item
+            pairs = ((key, child, recurse(child, recurse)) for key, child in _children(item))
+            if changes := {key: new for key, child, new in pairs if new is not child}:
+                done[id(item)] = _changed(item, changes)
+        return done[id(item)]
+
+    # Passed to itself: as a closure it would form a cycle that keeps the tensors alive.
+    return visit(value, visit)
+
+
+def _changed(container: Any, changes: dict[Any, Any]) -> Any:
+    if isinstance(container, tuple):
+        items = [changes.get(index, item) for index, item in enumerate(container)]
+        return getattr(type(container), "_make", type(container))(items)
+    result = copy.copy(container)
+    for key, item in changes.items():
+        if isinstance(result, dict | list):
+            result[key] = item
+        else:
+            object.__setattr__(result, key, item)
+    return result
+
+
+def _weight(grads: Any) -> int:
+    """A token's gradient is only a signal, and nothing is lost with it."""
+    return int(any(grad is not None and grad.numel() for grad in grads))
+
+
+class _Deposit(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ref_id: bytes, aliases: list[torch.Tensor], _anchor: torch.Tensor) -> Any:
+        ctx.ref_id = ref_id
+        ctx.set_materialize_grads(False)
+        return guard_shared_memory(aliases)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
+        if any(grad is not None for grad in grads):
+            run = Run.current()
+            with run.ledger.lock:
+                sums, count = run.ledger.deposits.get(ctx.ref_id, ([None] * len(grads), 0))
+                run.ledger.deposits[ctx.ref_id] = list(map(gradients.add, sums, grads)), count + _weight(grads)
+            run.balance[ctx.ref_id] += _weight(grads)
+        return None, None, None
+
+
+class _Claim(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ref_id: bytes, *sources: torch.Tensor) -> torch.Tensor:
+        ctx.ref_id, ctx.count = ref_id, len(sources)
+        ctx.set_materialize_grads(False)
+        return empty()
+
+    @staticmethod
+    def backward(ctx: Any, _grad: torch.Tensor | None) -> Any:
+        run = Run.current()
+        with run.ledger.lock:
+            sums, count = run.ledger.deposits.pop(ctx.ref_id, ([None] * ctx.count, 0))
+        run.balance[ctx.ref_id] -= count
+        return None, *sums
+
+
+class _Refuse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, message: str, aliases: list[torch.Tensor], _anchor: torch.Tensor) -> Any:
+        ctx.message = message
+        ctx.set_materialize_grads(False)
+        return tuple(aliases)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
+        if any(grad is not None for grad in grads):
+            raise RuntimeError(ctx.message)
+        return None, None, None

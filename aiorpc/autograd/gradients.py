@@ -1,0 +1,123 @@
+"""Gradients that are kept apart from `.grad`, and how a pass is steered into them."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.graph import GradientEdge
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.weak import WeakIdKeyDictionary
+
+from aiorpc.executor import blocking
+
+Root = torch.Tensor | GradientEdge
+
+# The id of the gradient context that this task or handler runs in, or 0.
+ambient_context: contextvars.ContextVar[int] = contextvars.ContextVar("aiorpc.context", default=0)
+
+
+class Gradients:
+    """A sum of gradients for each leaf."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._sums: dict[torch.Tensor, torch.Tensor] = {}
+
+    def add(self, leaf: torch.Tensor, gradient: torch.Tensor | None) -> None:
+        if gradient is not None:
+            with self._lock:
+                # Copied, because the engine may hand one tensor to several leaves.
+                self._sums[leaf] = add(self._sums[leaf], gradient) if leaf in self._sums else gradient.clone()
+
+    def get(self, leaf: torch.Tensor) -> torch.Tensor | None:
+        return self._sums.get(leaf)
+
+    def to_dict(self) -> dict[torch.Tensor, torch.Tensor]:
+        with self._lock:
+            return dict(self._sums)
+
+
+def add(one: torch.Tensor | None, other: torch.Tensor | None) -> Any:
+    if one is None or other is None:
+        return other if one is None else one
+    return other + one if one.layout is not torch.strided else one + other
+
+
+_of_context: weakref.WeakValueDictionary[int, Gradients] = weakref.WeakValueDictionary()
+_lock = threading.Lock()
+
+
+def of_context(context_id: int) -> Gradients:
+    """This process's share of a context. It lives while someone keeps it."""
+    with _lock:
+        gradients = _of_context.get(context_id)
+        if gradients is None:
+            gradients = _of_context[context_id] = Gradients()
+        return gradients
+
+
+def leaves_under(roots: Sequence[Root]) -> list[torch.Tensor]:
+    leaves: dict[torch.Tensor, None] = {
+        root: None for root in roots if isinstance(root, torch.Tensor) and root.grad_fn is None
+    }
+    pending: list[Any] = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
+    seen = {None}
+    while pending:
+        node = pending.pop()
+        if node not in seen:
+            seen.add(node)
+            edges = node.next_functions
+            if edges:
+                pending.extend(edge[0] for edge in edges)
+            elif hasattr(node, "variable"):
+                leaves[node.variable] = None
+    return list(leaves)
+
+
+@contextlib.contextmanager
+def diverted(leaves: Sequence[torch.Tensor]) -> Iterator[dict[torch.Tensor, torch.Tensor | None]]:
+    """What the block adds to the leaves' `.grad` ends up in the dict, and `.grad` is as it was."""
+    caught: dict[torch.Tensor, torch.Tensor | None] = {}
+    with contextlib.ExitStack() as stack:
+        for leaf in sorted(leaves, key=id):
+            with _lock:
+                lock = _leaf_locks.setdefault(leaf, threading.RLock())
+            if not lock.acquire(blocking=False):
+                with blocking():
+                    lock.acquire()
+            stack.callback(lock.release)
+        before = [leaf.grad for leaf in leaves]
+        for leaf in leaves:
+            leaf.grad = None
+        try:
+            yield caught
+        finally:
+            for leaf, gradient in zip(leaves, before, strict=True):
+                caught[leaf], leaf.grad = leaf.grad, gradient
+
+
+_leaf_locks = WeakIdKeyDictionary()
+_data_parallel: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+
+
+def data_parallel_parameters(leaves: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The parameters of each DDP module that has one of `leaves`. Its all-reduce works only on `.grad`."""
+    if not _data_parallel:
+        return []
+    reached = set(leaves)
+    groups = [list(module.parameters()) for module in list(_data_parallel)]
+    return [each for group in groups if not reached.isdisjoint(group) for each in group if each.requires_grad]
+
+
+def _note_data_parallel(parent: torch.nn.Module, _name: str, _child: object) -> None:
+    if isinstance(parent, DistributedDataParallel):
+        _data_parallel.add(parent)
+
+
+torch.nn.modules.module.register_module_module_registration_hook(_note_data_parallel)

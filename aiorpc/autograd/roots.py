@@ -1,0 +1,123 @@
+"""`backward` and `grad`: passes that start here, on a thread, so that the event loop goes on."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from aiorpc.autograd import deposits, gradients
+from aiorpc.autograd.passes import ANCHOR, Pass, Run
+from aiorpc.future import Future
+from aiorpc.jobs import in_thread
+
+Tensors = torch.Tensor | Sequence[torch.Tensor]
+Seeds = torch.Tensor | Sequence[torch.Tensor | None] | None
+
+# For each open context in this process: what keeps its gradients alive on the workers.
+context_holds: dict[int, list[object]] = {}
+
+
+def backward(
+    tensors: Tensors,
+    grad_tensors: Seeds = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    *,
+    inputs: Tensors | None = None,
+) -> Future[None]:
+    """`torch.autograd.backward` as a future. Inside an `autograd.context()`, gradients go there."""
+    return backward_in(gradients.ambient_context.get(), tensors, grad_tensors, retain_graph, create_graph, inputs)
+
+
+def backward_in(
+    context_id: int,
+    tensors: Tensors,
+    grad_tensors: Seeds = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    inputs: Tensors | None = None,
+) -> Future[None]:
+    roots = _as_list(tensors)
+    wanted = None if inputs is None else _as_list(inputs)
+
+    def work(run: Run) -> None:
+        if wanted is None:
+            run.execute(roots, grad_tensors)  # type: ignore[arg-type]
+            return
+        for tensor, found in zip(wanted, _gradients_of(run, roots, wanted, grad_tensors), strict=True):
+            if run.gradients is not None:
+                run.gradients.add(tensor, found)
+            elif found is not None:
+                tensor.grad = gradients.add(tensor.grad, found) if tensor.grad is not None else found.clone()
+
+    return _start(Pass(os.urandom(16), inputs is None, bool(retain_graph), context_id), roots, create_graph, work)
+
+
+def grad(
+    outputs: Tensors,
+    inputs: Tensors,
+    grad_outputs: Seeds = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    *,
+    allow_unused: bool | None = None,
+    materialize_grads: bool = False,
+) -> Future[tuple[torch.Tensor | None, ...]]:
+    """`torch.autograd.grad` as a future. It changes no `.grad`, here or on any worker."""
+    roots, wanted = _as_list(outputs), _as_list(inputs)
+
+    def work(run: Run) -> tuple[torch.Tensor | None, ...]:
+        found = _gradients_of(run, roots, wanted, grad_outputs)
+        for index, gradient in enumerate(found):
+            if gradient is None and materialize_grads:
+                found[index] = torch.zeros_like(wanted[index])
+            elif gradient is None and not allow_unused:
+                raise RuntimeError(f"input {index} was not used in the graph; pass allow_unused=True")
+        return tuple(found)
+
+    return _start(Pass(os.urandom(16), False, bool(retain_graph)), roots, create_graph, work)
+
+
+def _gradients_of(run: Run, roots: Any, wanted: list[torch.Tensor], seeds: Any) -> list[torch.Tensor | None]:
+    run.ledger.wanted = [tensor for tensor in dict.fromkeys(wanted) if tensor in deposits.shared_leaves]
+    # A shared leaf may lie behind any call, so then they all have to run.
+    targets = [*wanted, ANCHOR] if run.ledger.wanted else wanted
+    with run.running():
+        found = torch.autograd.grad(roots, targets, seeds, retain_graph=run.pass_.retain_graph, allow_unused=True)
+    return [gradients.add(here, run.ledger.found.get(each)) for each, here in zip(wanted, found, strict=False)]
+
+
+def _start(pass_: Pass, roots: list[torch.Tensor], create_graph: bool, work: Callable[[Run], Any]) -> Future[Any]:
+    def run_pass() -> Any:
+        if create_graph:
+            raise RuntimeError(
+                "create_graph=True cannot cross a call. Take higher-order gradients inside one handler."
+            )
+        for index, root in enumerate(roots):
+            if not root.requires_grad:
+                raise RuntimeError(
+                    f"tensor {index} does not require gradients. If it comes from an exposed name, expose "
+                    "that with grad=True, and call it outside no_grad and without grad=False."
+                )
+        run = Run(pass_)
+        try:
+            result = work(run)
+        finally:
+            context_holds.get(pass_.context, []).extend(run.holds)
+            run.holds = []
+        run.finish_root()
+        return result
+
+    return in_thread(run_pass)
+
+
+def _as_list(tensors: Tensors) -> list[torch.Tensor]:
+    items = [tensors] if isinstance(tensors, torch.Tensor | Future) else list(tensors)
+    for item in items:
+        if not isinstance(item, torch.Tensor):
+            hint = "; await it first" if isinstance(item, Future) else ""
+            raise TypeError(f"expected a tensor, not {type(item).__name__}{hint}")
+    return items

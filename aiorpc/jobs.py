@@ -1,0 +1,74 @@
+"""Blocking work as futures, and the threads of a process that has no server to run it on."""
+
+from __future__ import annotations
+
+import contextvars
+import os
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from aiorpc.errors import Overloaded
+from aiorpc.executor import Executor
+from aiorpc.future import Future
+from aiorpc.limits import Limits
+from aiorpc.modes import Modes
+
+T = TypeVar("T")
+
+DEFAULT_THREADS = 16
+
+
+class FutureJob(Generic[T]):
+    def __init__(self, work: Callable[[], T]) -> None:
+        self._work: Callable[[], T] | None = work
+        self.future: Future[T] = Future()
+
+    def run(self) -> None:
+        work, self._work = self._work, None
+        if work is None or self.future.done():
+            return
+        try:
+            result = work()
+        except BaseException as error:
+            self.future._fail(error)
+        else:
+            del work  # Whoever sees the result must find the inputs let go of.
+            self.future._succeed(result)
+        finally:
+            del self
+
+    def refuse(self, error: Overloaded) -> None:
+        self.future._fail(error)
+
+
+_shared: Executor | None = None
+
+
+def shared_executor() -> Executor:
+    global _shared
+    if _shared is None:
+        _shared = Executor(DEFAULT_THREADS, Limits().max_threads, "aiorpc-local")
+    return _shared
+
+
+def in_thread(work: Callable[[], T]) -> Future[T]:
+    """Runs `work` on a shared thread, with the caller's context variables and torch's default modes."""
+    context = contextvars.copy_context()
+
+    def run() -> T:
+        Modes(grad=True).install()
+        return context.run(work)
+
+    job = FutureJob(run)
+    future = job.future
+    shared_executor().submit(job)
+    return future
+
+
+def _forget_threads() -> None:
+    global _shared
+    _shared = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_threads)

@@ -1,0 +1,196 @@
+"""What a worker offers."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, TypeVar, overload
+
+from aiorpc.errors import NotFound, Unauthorized
+
+T = TypeVar("T")
+
+MAX_NAME_LENGTH = 256
+_UNSET: Any = object()
+
+
+@dataclasses.dataclass(frozen=True)
+class Exposed:
+    name: str
+    target: Any
+    kind: Literal["function", "class", "object"]
+    methods: frozenset[str]
+    grad: bool
+    is_async: bool
+
+    def check_method(self, method: str) -> None:
+        # The same answer whether or not the method exists, so that a caller learns nothing from it.
+        if method not in self.methods:
+            offered = ", ".join(sorted(self.methods)) or "none"
+            raise NotFound(f"{self.name!r} exposes no method {method!r:.100}; its methods: {offered}")
+
+
+class Service:
+    """A set of functions, classes and objects that clients may call by name."""
+
+    def __init__(self) -> None:
+        self._by_name: dict[str, Exposed] = {}
+        self._by_identity: dict[int, Exposed] = {}
+
+    def __repr__(self) -> str:
+        return f"<aiorpc.Service: {', '.join(self._by_name) or 'empty'}>"
+
+    def __getstate__(self) -> dict[str, Exposed]:
+        return self._by_name
+
+    def __setstate__(self, by_name: dict[str, Exposed]) -> None:
+        self._by_name, self._by_identity = {}, {}
+        for exposed in by_name.values():
+            self._add(exposed)
+
+    @overload
+    def expose(
+        self, target: T, *, name: str | None = ..., methods: Iterable[str] | None = ..., grad: bool = ...
+    ) -> T: ...
+
+    @overload
+    def expose(
+        self, *, name: str | None = ..., methods: Iterable[str] | None = ..., grad: bool = ...
+    ) -> Callable[[T], T]: ...
+
+    def expose(
+        self,
+        target: Any = _UNSET,
+        *,
+        name: str | None = None,
+        methods: Iterable[str] | None = None,
+        grad: bool = False,
+    ) -> Any:
+        """Offers a function, a class or an object, and returns it. Works as a decorator too.
+
+        `methods` lists what clients may call on the object, or on instances of the class. The default is
+        the public methods that its own class defines. Without `grad`, the code runs under `no_grad`.
+        """
+        if target is _UNSET:
+            return functools.partial(self.expose, name=name, methods=methods, grad=grad)
+        kind = _kind_of(target)
+        if name is None:
+            name = getattr(target, "__name__", None) if kind != "object" else None
+            if name is None or name == "<lambda>":
+                raise ValueError(f"{target!r:.80} has no name of its own; pass name=")
+        if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
+            raise ValueError(f"a name is 1 to {MAX_NAME_LENGTH} printable characters, not {name!r:.80}")
+        if name in self._by_name:
+            raise ValueError(f"{name!r} is already exposed")
+        if kind == "function" and methods is not None:
+            raise ValueError(f"{name!r} is a function, so methods= does not apply")
+        allowed = frozenset() if kind == "function" else _methods_of(target, kind, methods)
+        exposed = Exposed(name, target, kind, allowed, bool(grad), kind == "function" and is_async(target))
+        earlier = self._by_identity.get(id(target))
+        if earlier is not None and (earlier.methods, earlier.grad) != (allowed, exposed.grad):
+            raise ValueError(f"{name!r} is already exposed as {earlier.name!r}, with other methods or grad")
+        self._add(exposed)
+        return target
+
+    def _add(self, exposed: Exposed) -> None:
+        self._by_name[exposed.name] = exposed
+        if exposed.kind != "function":
+            self._by_identity[id(exposed.target)] = exposed
+
+    def _find(self, name: str) -> tuple[Exposed, str | None]:
+        """What `name` stands for, and the method to call if that is an object."""
+        exposed = self._by_name.get(name)
+        method = "__call__"
+        if exposed is None:
+            owner, _, method = name.rpartition(".")
+            exposed = self._by_name.get(owner)
+            if exposed is None or exposed.kind != "object":
+                raise self._not_found(name)
+        if exposed.kind != "object":
+            return exposed, None
+        exposed.check_method(method)
+        return exposed, method
+
+    def _find_object(self, name: str) -> Exposed:
+        exposed = self._by_name.get(name)
+        if exposed is None:
+            raise self._not_found(name)
+        if exposed.kind != "object":
+            raise NotFound(f"{name!r} is a {exposed.kind}, not an object; use call() or remote()")
+        return exposed
+
+    def _not_found(self, name: str) -> NotFound:
+        names = ", ".join(sorted(self._by_name)[:20]) or "nothing"
+        return NotFound(f"the worker exposes no name {name!r:.100}; it exposes: {names}")
+
+    def _policy_of(self, value: object) -> Exposed | None:
+        """The entry that says what may be done with `value`, if it is an exposed object or instance."""
+        exposed = self._by_identity.get(id(value))
+        if exposed is not None and exposed.kind == "object":
+            return exposed
+        return self._by_identity.get(id(type(value)))
+
+    def _check_method(self, value: object, method: str) -> Exposed:
+        exposed = self._policy_of(value)
+        if exposed is None:
+            raise Unauthorized(
+                f"a {type(value).__name__} is not an exposed class or object, so its methods run only "
+                "where code is allowed (allow_code)"
+            )
+        exposed.check_method(method)
+        return exposed
+
+    def _describe(self) -> list[dict[str, Any]]:
+        return [
+            {
+                **_summary(exposed.name, exposed.target),
+                "kind": exposed.kind,
+                "methods": [
+                    _summary(method, getattr(exposed.target, method, None))
+                    for method in sorted(exposed.methods - {"__call__"})
+                ],
+            }
+            for exposed in self._by_name.values()
+        ]
+
+
+def is_async(function: object) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
+
+
+def _kind_of(target: object) -> Literal["function", "class", "object"]:
+    if inspect.isclass(target):
+        return "class"
+    if inspect.isroutine(target) or isinstance(target, functools.partial) or hasattr(target, "__wrapped__"):
+        return "function"
+    return "object"
+
+
+def _methods_of(target: Any, kind: str, listed: Iterable[str] | None) -> frozenset[str]:
+    cls = target if kind == "class" else type(target)
+    is_callable = any("__call__" in vars(base) for base in cls.__mro__)
+    if listed is None:
+        names = {name for name, member in vars(cls).items() if name[0] != "_" and _is_method(member)}
+        return frozenset(names | {"__call__"} if is_callable else names)
+    if isinstance(listed, str):
+        raise TypeError(f"methods= takes a list of names, such as [{listed!r}]")
+    names = set(listed)
+    for name in names:
+        if not callable(getattr(target, name, None)) or (name == "__call__" and not is_callable):
+            raise ValueError(f"{cls.__name__} has no method {name!r}")
+    # Calling a module is how its `forward` is meant to run.
+    return frozenset(names | {"__call__"} if is_callable and "forward" in names else names)
+
+
+def _is_method(member: object) -> bool:
+    return isinstance(member, classmethod) or (callable(member) and not inspect.isclass(member))
+
+
+def _summary(name: str, member: Any) -> dict[str, Any]:
+    try:
+        signature = str(inspect.signature(getattr(member, "forward", member)))
+    except (TypeError, ValueError):
+        signature = "(...)" if callable(member) else ""
+    return {"name": name, "signature": signature, "doc": inspect.cleandoc(member.__doc__ or "")}

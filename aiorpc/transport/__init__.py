@@ -1,0 +1,1 @@
+"""Moves envelopes over a gRPC stream, and their buffers over a lane."""

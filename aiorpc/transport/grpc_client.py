@@ -1,0 +1,88 @@
+"""Dialling a worker."""
+
+from __future__ import annotations
+
+import asyncio
+import warnings
+
+from aiorpc.addresses import Address
+from aiorpc.errors import Disconnected, Overloaded, ProtocolError, RpcError, Unauthorized
+from aiorpc.limits import Limits
+from aiorpc.tls import Tls
+from aiorpc.transport import grpc_setup
+from aiorpc.transport.grpc_setup import grpc
+
+_EOF = grpc.aio.EOF
+
+
+class Target:
+    """A worker's address, and the credentials to show it."""
+
+    def __init__(self, address: str, *, token: str | None, tls: Tls | None, limits: Limits) -> None:
+        self.address = Address.parse(address)
+        if not self.address.path and not self.address.port:
+            raise ValueError(f"address {address!r} has port 0, which cannot be dialled")
+        token = grpc_setup.resolve_token(token)
+        if token and tls is None and not self.address.is_loopback:
+            warnings.warn(f"the token goes to {self.address} unencrypted; pass tls=", stacklevel=3)
+        self.metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        self._credentials = None if tls is None else grpc_setup.channel_credentials(tls)
+        self._options = {
+            **grpc_setup.common_options(limits),
+            "grpc.enable_http_proxy": 0,
+            "grpc.enable_retries": 0,
+            "grpc.use_local_subchannel_pool": 1,
+            "grpc.service_config_disable_resolution": 1,
+            "grpc.initial_reconnect_backoff_ms": 100,
+            "grpc.max_reconnect_backoff_ms": 500,
+        }
+        if tls is not None and tls.server_name:
+            self._options["grpc.ssl_target_name_override"] = tls.server_name
+
+    def open_channel(self) -> grpc.aio.Channel:
+        grpc_setup.claim()
+        target, options = self.address.grpc_target, list(self._options.items())
+        if self._credentials is None:
+            return grpc.aio.insecure_channel(target, options)
+        return grpc.aio.secure_channel(target, self._credentials, options)
+
+
+class ClientLink:
+    def __init__(self, target: Target, *, wait_for_ready: bool) -> None:
+        self._address = target.address
+        self._channel = target.open_channel()
+        exchange = self._channel.stream_stream(f"/{grpc_setup.SERVICE}/Exchange")
+        self._call = exchange(metadata=target.metadata, wait_for_ready=wait_for_ready)
+        self._greeted = False
+
+    async def read(self) -> bytes | None:
+        try:
+            frame = await self._call.read()
+        except grpc.aio.AioRpcError as error:
+            raise self._translate(error.code(), error.details()) from None
+        if frame is _EOF:
+            if (code := await self._call.code()) != grpc.StatusCode.OK:
+                raise self._translate(code, await self._call.details())
+            return None
+        self._greeted = True
+        return frame
+
+    async def write(self, frame: bytes) -> None:
+        try:
+            await self._call.write(frame)
+        except (grpc.aio.AioRpcError, asyncio.InvalidStateError, grpc.aio.BaseError):
+            raise Disconnected(f"the connection to {self._address} broke") from None
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    def _translate(self, code: grpc.StatusCode, details: str | None) -> RpcError:
+        if self._greeted:
+            return Disconnected(f"the connection to {self._address} broke: {details}")
+        if code in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED):
+            return Unauthorized(f"{self._address} refused the connection: {details}")
+        if code == grpc.StatusCode.RESOURCE_EXHAUSTED:
+            return Overloaded(f"{self._address} refused the connection: {details}")
+        if code == grpc.StatusCode.UNIMPLEMENTED:
+            return ProtocolError(f"{self._address} speaks gRPC but is not an aiorpc worker")
+        return Disconnected(f"cannot reach a worker at {self._address}: {details}")

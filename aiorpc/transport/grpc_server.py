@@ -1,0 +1,103 @@
+"""Listening for clients."""
+
+from __future__ import annotations
+
+import dataclasses
+import errno
+import hmac
+import os
+import socket
+import stat
+from typing import Any
+
+from aiorpc.addresses import Address
+from aiorpc.errors import Disconnected
+from aiorpc.limits import Limits
+from aiorpc.tls import Tls
+from aiorpc.transport import grpc_setup
+from aiorpc.transport.grpc_setup import grpc
+
+_EOF = grpc.aio.EOF
+
+
+def bind(address: Address, *, tls: Tls | None, limits: Limits) -> tuple[grpc.aio.Server, Address]:
+    """Returns a server that has not started, and its address with the real port. Raises `OSError`."""
+    grpc_setup.claim()
+    credentials = None if tls is None else grpc_setup.server_credentials(tls)
+    try:
+        _probe(address)
+    except OSError as error:
+        raise OSError(error.errno, f"cannot listen on {address}: {error.strerror}") from None
+    options = {
+        **grpc_setup.common_options(limits),
+        "grpc.so_reuseport": 0,  # Otherwise two workers silently share a port.
+        "grpc.http2.min_ping_interval_without_data_ms": 50,
+        "grpc.http2.max_ping_strikes": 0,
+    }
+    server = grpc.aio.server(options=list(options.items()))
+    try:
+        if credentials is None:
+            port = server.add_insecure_port(str(address))
+        else:
+            port = server.add_secure_port(str(address), credentials)
+    except RuntimeError:
+        raise OSError(errno.EADDRINUSE, f"cannot listen on {address}") from None
+    return server, address if address.path else dataclasses.replace(address, port=port)
+
+
+def _probe(address: Address) -> None:
+    """gRPC does not say why it cannot bind, and it takes over a Unix socket that is in use."""
+    if address.path:
+        if not os.path.lexists(address.path):
+            with socket.socket(socket.AF_UNIX) as probe:
+                probe.bind(address.path)
+            os.unlink(address.path)
+            return
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            is_socket = stat.S_ISSOCK(os.lstat(address.path).st_mode)
+            if not is_socket or probe.connect_ex(address.path) != errno.ECONNREFUSED:
+                raise OSError(errno.EADDRINUSE, os.strerror(errno.EADDRINUSE))
+        return
+    problems = []
+    candidates = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+    for family, kind, _, _, where in candidates:
+        try:
+            with socket.socket(family, kind) as probe:
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                probe.bind(where)
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                raise
+            problems.append(error)
+    if len(problems) == len(candidates):
+        raise problems[0]
+
+
+async def authenticate(context: Any, token: str | None) -> None:
+    """Aborts the RPC unless it shows the token. Nothing has been read from it yet."""
+    if token is None:
+        return
+    shown = next((value for key, value in context.invocation_metadata() if key == "authorization"), "")
+    scheme, _, credential = shown.partition(" ")
+    if not hmac.compare_digest(credential.encode(errors="replace"), token.encode()) or scheme.lower() != "bearer":
+        reason = "the token is wrong" if shown else "it needs a token (token= or AIORPC_TOKEN)"
+        await context.abort(grpc.StatusCode.UNAUTHENTICATED, reason)
+
+
+class ServerLink:
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    async def read(self) -> bytes | None:
+        try:
+            frame = await self._context.read()
+        except grpc.aio.BaseError:
+            return None
+        return None if frame is _EOF else frame
+
+    async def write(self, frame: bytes) -> None:
+        try:
+            await self._context.write(frame)
+        except grpc.aio.BaseError:
+            raise Disconnected("the connection to the client broke") from None

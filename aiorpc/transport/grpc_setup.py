@@ -1,0 +1,98 @@
+"""What gRPC's clients and servers have in common: the import, fork safety, options and credentials."""
+
+from __future__ import annotations
+
+import os
+import ssl
+from pathlib import Path
+from typing import Any
+
+from aiorpc.limits import Limits
+from aiorpc.loops import FORKED
+from aiorpc.tls import PathLike, Tls
+from aiorpc.transport.frames import MAX_FRAME_BYTES
+
+# With its fork support on, gRPC crashes children that never use it, such as DataLoader workers.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+# aiorpc reports failures as errors; gRPC's own lines would repeat them on stderr.
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+
+import grpc
+
+__all__ = ["grpc"]
+
+SERVICE = "aiorpc.v1.Worker"
+
+_used_by: int | None = None
+
+
+def claim() -> None:
+    """Call before using gRPC: in the child of a process that has used it, it would hang."""
+    global _used_by
+    if _used_by not in (None, os.getpid()):
+        raise RuntimeError(FORKED)
+    _used_by = os.getpid()
+
+
+def has_been_used() -> bool:
+    return _used_by is not None
+
+
+def common_options(limits: Limits) -> dict[str, Any]:
+    """A silent peer is pinged after three eighths of `peer_timeout`, and has the rest to answer."""
+    timeout_ms = min(limits.peer_timeout, 86_400) * 1000
+    ping_after, answer_within = max(int(timeout_ms * 3 / 8), 100), max(int(timeout_ms * 5 / 8), 100)
+    return {
+        "grpc.keepalive_time_ms": ping_after,
+        "grpc.keepalive_timeout_ms": answer_within,
+        "grpc.http2.ping_timeout_ms": answer_within,
+        "grpc.http2.max_pings_without_data": 0,
+        "grpc.keepalive_permit_without_calls": 1,
+        "grpc.max_receive_message_length": MAX_FRAME_BYTES,
+    }
+
+
+def resolve_token(token: str | None) -> str | None:
+    """`None` means the one in `AIORPC_TOKEN`; an empty string means none."""
+    if token is None:
+        token = os.environ.get("AIORPC_TOKEN", "")
+    if not isinstance(token, str):
+        raise TypeError(f"a token is a string, not {type(token).__name__}")
+    token = token.strip()
+    if not (token.isascii() and token.isprintable() and len(token) <= 4096):
+        raise ValueError("a token is one line of at most 4096 printable ASCII characters")
+    return token or None
+
+
+def channel_credentials(tls: Tls) -> grpc.ChannelCredentials:
+    _check(tls)
+    return grpc.ssl_channel_credentials(_read(tls.ca), _read(tls.key), _read(tls.cert))
+
+
+def server_credentials(tls: Tls) -> grpc.ServerCredentials:
+    if tls.cert is None:
+        raise ValueError("a worker's Tls needs cert and key")
+    _check(tls)
+    clients = _read(tls.ca) if tls.verify_clients else None
+    return grpc.ssl_server_credentials([(_read(tls.key), _read(tls.cert))], clients, tls.verify_clients)
+
+
+def _read(path: PathLike | None) -> bytes | None:
+    return None if path is None else Path(path).read_bytes()
+
+
+def _check(tls: Tls) -> None:
+    """gRPC accepts any bytes, and fails later without saying why."""
+    for path in (tls.ca, tls.cert, tls.key):
+        _read(path)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        if tls.ca is not None:
+            context.load_verify_locations(tls.ca)
+    except ssl.SSLError:
+        raise ValueError(f"{tls.ca} holds no PEM certificate") from None
+    try:
+        if tls.cert is not None:
+            context.load_cert_chain(tls.cert, tls.key, password=b"")
+    except ssl.SSLError:
+        raise ValueError(f"{tls.cert} and {tls.key} are not a PEM certificate and its unencrypted key") from None

@@ -176,6 +176,9 @@ class Future(Generic[T]):
         if other._settle(self._state, self._outcome):
             self._unseen = False
 
+    def _has_failed(self) -> bool:
+        return self._state >= _FAILED
+
     def _ignore_failure(self) -> None:
         self._listen(_mark_seen)
 

@@ -92,7 +92,10 @@ class Lifetime:
         self.closing = True
         if not self._closed.done() and not self.home.loop.is_closed():
             self.home.post(self._asked.set)
-        # A future of its own, so that cancelling one caller's wait disturbs neither the close nor others.
+        return self.closed()
+
+    def closed(self) -> Future[None]:
+        """A new future each time, so that cancelling one caller's wait disturbs neither the close nor others."""
         waiting: Future[None] = Future(self.home)
         if self.home.forked or self.home.loop.is_closed():
             waiting._succeed(None)

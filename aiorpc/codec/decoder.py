@@ -51,6 +51,9 @@ class Decoder:
             if spec.requires_grad and (module_parameters or spec.role != pb.ROLE_MODULE_PARAMETER)
         ]
 
+    def is_module_parameter(self, row: int) -> bool:
+        return row in self.table.marked and self.table.marked[row].role == pb.ROLE_MODULE_PARAMETER
+
     def value(self, refs: Sequence[Any], *, leaves: bool = False) -> Any:
         """Builds the value. With `leaves`, plain tensors that required gradients still do."""
         payload = self._payload

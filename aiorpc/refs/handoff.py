@@ -38,6 +38,8 @@ def give(passed: Passed, route: Route, *, overtaking: bool = False) -> dict[str,
         if place.route is route and not overtaking:
             return ref | {"hold": place.number, "returning": True}
         ref["owner"] = place.owner or place.route.peer
+    else:
+        place.is_shared = True
     number = route.next_number()
     route.refs[number] = place
     return ref | {"hold": number, "id": place.id}

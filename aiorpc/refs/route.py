@@ -16,7 +16,7 @@ from aiorpc.v1 import exchange_pb2 as pb
 class Hold:
     """Keeps something alive at the other end of `route`, until this object is dropped."""
 
-    __slots__ = ("created", "id", "number", "owner", "route")
+    __slots__ = ("created", "id", "number", "owner", "route", "used")
 
     def __init__(self, route: Route, number: int, ref_id: bytes = b"", owner: pb.Identity | None = None) -> None:
         self.route = route
@@ -24,6 +24,7 @@ class Hold:
         self.id = ref_id
         self.owner = owner  # Absent if the other end is the owner, and does not just relay.
         self.created: Future[Any] | None = None  # The request that makes the hold, if this side sent one.
+        self.used = False
 
     def __del__(self) -> None:
         self.route.send_release(self.number)

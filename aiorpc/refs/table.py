@@ -21,13 +21,14 @@ def new_id() -> bytes:
 class Entry:
     """A value, or the promise of one, or the failure of its creation."""
 
-    __slots__ = ("__weakref__", "endpoint", "failure", "grad", "id", "settled", "value")
+    __slots__ = ("__weakref__", "endpoint", "failure", "grad", "id", "is_shared", "settled", "value")
 
     def __init__(self, ref_id: bytes, settled: Future[None] | None = None) -> None:
         self.id = ref_id
         self.value: Any = None
         self.failure: pb.Failure | None = None
         self.settled: Future[None] = settled or Future()
+        self.is_shared = False  # Whether anyone but its creator has asked for it.
         self.grad = True  # Whether gradients may flow back into the value.
         self.endpoint: Any = None  # Where it was made, and so where its methods run.
 
@@ -58,4 +59,7 @@ class Table:
         return entry
 
     def find(self, ref_id: bytes) -> Entry | None:
-        return self._entries.get(ref_id)
+        entry = self._entries.get(ref_id)
+        if entry is not None:
+            entry.is_shared = True
+        return entry

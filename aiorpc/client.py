@@ -1,0 +1,148 @@
+"""Calling one worker."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from aiorpc import loops
+from aiorpc.future import Future, run_on
+from aiorpc.limits import Limits
+from aiorpc.opening import Lifetime, Opening
+from aiorpc.rref import RRef
+from aiorpc.runtime.call import Call, check_function
+from aiorpc.runtime.creation import Creation
+from aiorpc.runtime.dialer import DeviceMap, Dialer
+from aiorpc.runtime.endpoint import Endpoint
+from aiorpc.runtime.scope import DEFAULT_OPTIONS, UNCHANGED, CallOptions, running_invocation
+from aiorpc.runtime.stream import Stream, StreamCall
+from aiorpc.service import MAX_NAME_LENGTH
+from aiorpc.tls import Tls
+from aiorpc.transport import grpc_setup
+from aiorpc.transport.grpc_client import Target
+from aiorpc.v1 import exchange_pb2 as pb
+
+Function = str | Callable[..., Any]
+
+
+class Client:
+    """A way to call one worker, from any thread. Get one from `connect`, `spawn` or `join`."""
+
+    def __init__(
+        self, dialer: Dialer, lifetime: Lifetime | None = None, options: CallOptions = DEFAULT_OPTIONS
+    ) -> None:
+        self._dialer = dialer
+        self._lifetime = lifetime  # Absent if the endpoint belongs to a server or a group.
+        self._options = options
+
+    def __repr__(self) -> str:
+        return f"<aiorpc.Client of {self.address}>"
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Client cannot be sent or saved; in a handler, use aiorpc.current().peers")
+
+    @property
+    def address(self) -> str:
+        return self._dialer.address
+
+    @property
+    def name(self) -> str:
+        """The worker's name."""
+        latest = self._dialer.latest
+        return self._dialer.name or (latest.route.peer.name if latest else "") or self.address
+
+    def call(self, fn: Function, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Starts `fn(*args, **kwargs)` on the worker, with a snapshot of the arguments.
+
+        `fn` is an exposed name or, where code is allowed, any callable.
+        """
+        if type(fn) is not str:
+            check_function(fn)
+        return Call(self._dialer.connection(), {}).invoke(fn, args, kwargs, self._options)
+
+    def remote(self, fn: Function, /, *args: Any, **kwargs: Any) -> RRef[Any]:
+        """Like `call`, but the result stays on the worker. The ref can be used at once."""
+        check_function(fn)
+        creation = Creation(self._dialer.connection(), {})
+        creation.invoke(fn, args, kwargs, self._options)
+        return creation.handle()
+
+    def ref(self, name: str) -> RRef[Any]:
+        """A ref to an exposed object."""
+        if not isinstance(name, str):
+            raise TypeError(f"ref() takes the name of an exposed object, not {type(name).__name__}")
+        sendable = name[: MAX_NAME_LENGTH + 1].encode(errors="replace").decode()
+        creation = Creation(self._dialer.connection(), {"operation": pb.OPERATION_LOOKUP, "name": sendable})
+        creation.start()
+        return creation.handle()
+
+    def stream(self, fn: Function, /, *args: Any, **kwargs: Any) -> Stream[Any]:
+        """Starts a generator on the worker. It runs only a few items ahead of the consumer."""
+        check_function(fn)
+        call = StreamCall(self._dialer.connection(), {})
+        call.invoke(fn, args, kwargs, self._options)
+        return Stream(call)
+
+    def with_options(self, *, timeout: float | None = UNCHANGED, grad: bool | None = UNCHANGED) -> Client:
+        """A view of this client whose calls have other options.
+
+        `timeout` is in seconds, for each call. `grad=False` is the form of `torch.no_grad()` that is safe
+        around an `await`.
+        """
+        return Client(self._dialer, self._lifetime, self._options.changed(timeout, grad))
+
+    def stats(self) -> Future[dict[str, Any]]:
+        """The worker's counters."""
+        return self._ask(pb.OPERATION_STATS)
+
+    def describe(self) -> Future[list[dict[str, Any]]]:
+        """The worker's exposed names, each with its kind, signature, docstring and methods."""
+        return self._ask(pb.OPERATION_DESCRIBE)
+
+    def close(self) -> Future[None]:
+        """Ends the connection. Calls in flight fail with `Disconnected`, and refs held through it are lost."""
+        if self._lifetime is not None:
+            return self._lifetime.close()
+        return run_on(self._dialer.endpoint.home, self._dialer.close)
+
+    def _ask(self, operation: int) -> Future[Any]:
+        call = Call(self._dialer.connection(), {"operation": operation})
+        call.inherit(running_invocation.get(), self._options.timeout)
+        return call.start()
+
+
+def connect(
+    address: str,
+    *,
+    token: str | None = None,
+    tls: Tls | None = None,
+    allow_code: bool = False,
+    connect_timeout: float | None = None,
+    limits: Limits | None = None,
+    lanes: Iterable[str] | None = None,
+    device_map: DeviceMap | None = None,
+) -> Opening[Client]:
+    """Opens a `Client` of the worker at `address`. After a loss it dials again on the next call.
+
+    `token` defaults to `AIORPC_TOKEN`. `allow_code` lets the worker send this process pickles. With a
+    `connect_timeout`, dialling waits that many seconds for a worker to appear; without, it tries once.
+    """
+    target = Target(address, token=token, tls=tls, limits=limits if isinstance(limits, Limits) else Limits())
+
+    async def open_client() -> Client:
+        grpc_setup.claim()
+        endpoint = Endpoint(loops.nearest(), RRef, allow_code=allow_code, limits=limits, lanes=lanes)
+        dialer = Dialer(endpoint, target, connect_timeout=connect_timeout, device_map=device_map)
+
+        async def shut_down() -> None:
+            await dialer.close()
+            await endpoint.close(f"the client of {dialer.address} is closed")
+
+        try:
+            await dialer.connection().opened
+        except BaseException:
+            await shut_down()
+            raise
+        return Client(dialer, Lifetime(shut_down))
+
+    return Opening(open_client)

@@ -1,0 +1,61 @@
+"""The life of a process that `spawn` started.
+
+Over its pipe it gets its settings, answers with its address, gets its peers and answers again. It then
+serves until the pipe closes or its parent dies.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import signal
+from multiprocessing.connection import Connection
+from typing import Any
+
+from aiorpc.codec import failures
+from aiorpc.future import run_on
+from aiorpc.loading import exit_now_if_busy, load_service
+from aiorpc.server import Server, serve
+
+GRACE = 2.0
+_WATCH_SECONDS = 0.2
+
+
+def main(fd: int, parent: int) -> None:
+    os.set_inheritable(fd, False)
+    pipe = Connection(fd)
+    run(pipe, parent, None)
+
+
+def run(pipe: Connection, parent: int, settings: tuple[Any, dict[str, Any]] | None) -> None:
+    # Ctrl-C reaches the whole process group. It is the parent's to handle, and the parent closes us.
+    signal.signal(signal.SIGINT, lambda *_: None)
+    signal.set_wakeup_fd(-1)
+    try:
+        service, options = settings or pickle.loads(pipe.recv_bytes())
+        server = serve(load_service(service) if isinstance(service, str) else service, **options).wait()
+    except EOFError:
+        return
+    except Exception as error:
+        pipe.send(failures.of_handler(error, f"{os.getpid()}", with_pickle=True).SerializeToString())
+        return
+    signal.signal(signal.SIGTERM, lambda *_: server._endpoint.home.post_later(server.close))
+    try:
+        pipe.send(server.address)
+        peers = pipe.recv()
+        run_on(server._endpoint.home, lambda: _add_peers(server, peers)).wait()
+        pipe.send(True)
+        closed = server.wait_closed()
+        while not closed.done() and os.getppid() == parent and not pipe.poll(_WATCH_SECONDS):
+            pass
+    except (EOFError, OSError):
+        pass
+    server.close(GRACE if os.getppid() == parent else 0).wait()
+    exit_now_if_busy(server)
+
+
+async def _add_peers(server: Server, peers: dict[str, str]) -> None:
+    for name, address in peers.items():
+        server._add_peer(name, address)
+
+

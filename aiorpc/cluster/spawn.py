@@ -1,0 +1,196 @@
+"""Workers on this machine."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import multiprocessing
+import os
+import secrets
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+from typing import Any, overload
+
+import cloudpickle
+
+from aiorpc import loops
+from aiorpc.client import Client
+from aiorpc.cluster import child
+from aiorpc.codec import failures
+from aiorpc.errors import Disconnected
+from aiorpc.future import Future
+from aiorpc.jobs import in_thread
+from aiorpc.opening import Lifetime, Opening
+from aiorpc.rref import RRef
+from aiorpc.runtime.dialer import Dialer
+from aiorpc.runtime.endpoint import Endpoint
+from aiorpc.service import Service
+from aiorpc.transport import grpc_setup
+from aiorpc.transport.grpc_client import Target
+from aiorpc.v1 import exchange_pb2 as pb
+
+_SERVE_OPTIONS = {"listen", "token", "tls", "insecure", "allow_code", "peers", "limits", "lanes", "threads"}
+_CONNECT_OPTIONS = {"connect_timeout", "device_map"}
+_EXIT_SECONDS = child.GRACE + 8
+
+# Unlike multiprocessing's own "spawn", this does not import the parent's script again.
+_BOOTSTRAP = """\
+import sys
+_, fd, parent, *sys.path[:] = sys.argv
+del sys.argv[1:]
+from aiorpc.cluster.child import main
+main(int(fd), int(parent))
+"""
+
+
+class Workers(Sequence[Client]):
+    """A client for each of the workers that `spawn` started. They are named worker0, worker1 and so on."""
+
+    def __init__(self, clients: list[Client], processes: list[_Process], lifetime: Lifetime) -> None:
+        self._clients = clients
+        self._processes = processes
+        self._lifetime = lifetime
+
+    def __repr__(self) -> str:
+        return f"<aiorpc.Workers: {', '.join(client.address for client in self)}>"
+
+    def __len__(self) -> int:
+        return len(self._clients)
+
+    @overload
+    def __getitem__(self, index: int) -> Client: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[Client]: ...
+
+    def __getitem__(self, index: int | slice) -> Client | list[Client]:
+        return self._clients[index]
+
+    @property
+    def exit_codes(self) -> list[int | None]:
+        """None for a worker that is running; minus the signal's number for one that a signal ended."""
+        return [process.exit_code() for process in self._processes]
+
+    def close(self) -> Future[None]:
+        """Closes the clients, and waits for the workers to end."""
+        return self._lifetime.close()
+
+
+def spawn(
+    n: int, service: str | Service | None = None, *, start_method: str = "spawn", **options: Any
+) -> Opening[Workers]:
+    """Starts `n` local workers that accept any callable and are each other's peers.
+
+    `service` is "module:attr" or a `Service`; `options` are those of `serve` and `connect`. The workers
+    share a random token, end with this process, and survive each other.
+    """
+    if type(n) is not int or n < 1:
+        raise ValueError(f"spawn() needs a positive number of workers, not {n!r}")
+    if start_method not in ("spawn", "fork"):
+        raise ValueError(f"start_method is 'spawn' or 'fork', not {start_method!r}")
+    if unknown := options.keys() - _SERVE_OPTIONS - _CONNECT_OPTIONS:
+        raise TypeError(f"spawn() has no option {min(unknown)!r}")
+    options = {"allow_code": True, **options, "token": options.get("token") or secrets.token_urlsafe(32)}
+
+    async def open_workers() -> Workers:
+        if start_method == "fork" and grpc_setup.has_been_used():
+            raise RuntimeError(loops.FORKED)
+        shared = {key: options.get(key) for key in ("allow_code", "limits", "lanes")}
+        endpoint = Endpoint(loops.nearest(), RRef, **shared)  # type: ignore[arg-type]
+        processes: list[_Process] = []
+
+        async def shut_down() -> None:
+            await endpoint.close("the workers are closed")
+            for process in processes:
+                process.dismiss()
+            await asyncio.gather(*(process.ended() for process in processes))
+
+        try:
+            for index in range(n):
+                settings = {key: value for key, value in options.items() if key in _SERVE_OPTIONS}
+                settings["name"] = f"worker{index}"
+                processes.append(_Process(start_method, service, settings, processes))
+            clients = await _connect(endpoint, processes, options)
+        except BaseException:
+            await shut_down()
+            raise
+        return Workers(clients, processes, Lifetime(shut_down))
+
+    return Opening(open_workers)
+
+
+async def _connect(endpoint: Endpoint, processes: list[_Process], options: dict[str, Any]) -> list[Client]:
+    addresses = {process.name: await process.receive() for process in processes}
+    for process in processes:
+        process.pipe.send(addresses)
+        await process.receive()
+    grpc_setup.claim()
+    dialling = {key: options.get(key) for key in _CONNECT_OPTIONS}
+    for name, address in addresses.items():
+        target = Target(address, token=options["token"], tls=options.get("tls"), limits=endpoint.limits)
+        endpoint.dialers[name] = Dialer(endpoint, target, name=name, **dialling)
+        endpoint.peers[name] = Client(endpoint.dialers[name])
+    for connection in [dialer.connection() for dialer in endpoint.dialers.values()]:
+        await connection.opened
+    return list(endpoint.peers.values())
+
+
+class _Process:
+    def __init__(self, start_method: str, service: Any, settings: dict[str, Any], siblings: list[_Process]) -> None:
+        self.name: str = settings["name"]
+        self._settings = b"" if start_method == "fork" else cloudpickle.dumps((service, settings))
+        self._child: Any
+        self.pipe, theirs = multiprocessing.Pipe()
+        with theirs:
+            if start_method == "fork":
+                ours = [self.pipe, *(sibling.pipe for sibling in siblings)]
+                arguments = (theirs, ours, os.getpid(), (service, settings))
+                self._child = multiprocessing.get_context("fork").Process(target=_forked, args=arguments)
+                self._child.start()
+            else:
+                command = [sys.executable, "-c", _BOOTSTRAP, str(theirs.fileno()), str(os.getpid()), *sys.path]
+                self._child = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)
+        # A large service would fill the pipe before the child reads it, so a thread writes.
+        self._sending = in_thread(lambda: self.pipe.send_bytes(self._settings)) if self._settings else None
+
+    def exit_code(self) -> int | None:
+        return self._child.poll() if isinstance(self._child, subprocess.Popen) else self._child.exitcode
+
+    async def receive(self) -> Any:
+        try:
+            if self._sending is not None:
+                await self._sending
+            while not self.pipe.poll():
+                await asyncio.sleep(0.005)
+            message = self.pipe.recv()
+        except (EOFError, OSError):
+            await self.ended()
+            raise Disconnected(f"{self.name} ended with status {self.exit_code()} while starting") from None
+        if isinstance(message, bytes):
+            raise failures.to_error(pb.Failure.FromString(message), allow_code=True)
+        return message
+
+    def dismiss(self) -> None:
+        # Shut down, not just closed: a forked child of ours may have a copy of the descriptor.
+        with contextlib.suppress(OSError), socket.socket(fileno=os.dup(self.pipe.fileno())) as ours:
+            ours.shutdown(socket.SHUT_RDWR)
+        if self._sending is not None:
+            self._sending._ignore_failure()
+        self.pipe.close()
+
+    async def ended(self) -> None:
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + _EXIT_SECONDS
+        while self.exit_code() is None:
+            if loop.time() > deadline:
+                self._child.kill()
+            await asyncio.sleep(0.01)
+
+
+def _forked(pipe: Connection, parents_ends: list[Connection], parent: int, settings: Any) -> None:
+    for end in parents_ends:
+        end.close()
+    child.run(pipe, parent, settings)

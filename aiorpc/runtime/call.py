@@ -1,0 +1,379 @@
+"""A request that this side sends, from its arguments to its outcome."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from aiorpc import codec, modes
+from aiorpc.autograd import deposits
+from aiorpc.autograd.gradients import ambient_context
+from aiorpc.autograd.graph import SPENT
+from aiorpc.autograd.passes import Grads, Pass, empty, recording
+from aiorpc.autograd.tape import Returned, Tape, Token, refusal
+from aiorpc.codec import Decoder, failures
+from aiorpc.codec.failures import Failed
+from aiorpc.codec.specs import DTYPE_NAMES
+from aiorpc.errors import DeadlineExceeded, NotFound, ProtocolError, RefLost, RpcError, Unauthorized
+from aiorpc.future import Future
+from aiorpc.loops import FORKED
+from aiorpc.refs import Hold
+from aiorpc.runtime.arrival import Arrival
+from aiorpc.runtime.message import NOTHING, Handle, Message
+from aiorpc.runtime.resolving import Resolved
+from aiorpc.runtime.scope import CallOptions, running_invocation
+from aiorpc.service import MAX_NAME_LENGTH
+from aiorpc.transport.outbox import Parcel
+from aiorpc.v1 import exchange_pb2 as pb
+
+if TYPE_CHECKING:
+    from aiorpc.runtime.connection import Connection
+    from aiorpc.runtime.invocation import Invocation
+
+_RECORD, _UNLINKED = pb.GRAD_MODE_RECORD, pb.GRAD_MODE_UNLINKED
+
+
+class Call:
+    """The calling thread prepares and starts it. From `start` on, it belongs to the loop."""
+
+    __slots__ = (
+        "_arrival",
+        "_timer",
+        "_tokens",
+        "answered",
+        "connection",
+        "deadline",
+        "function",
+        "future",
+        "grad",
+        "graph",
+        "hold",
+        "message",
+        "number",
+        "parcel",
+        "parent",
+        "request",
+        "size",
+        "tape",
+        "target",
+    )
+
+    def __init__(self, connection: Connection, request: dict[str, Any], target: Hold | None = None) -> None:
+        if connection.home.forked:
+            raise RuntimeError(FORKED)
+        self.connection = connection
+        self.request = request
+        self.target = target
+        self.number = connection.route.next_number()
+        self.future: Future[Any] = Future(connection.home)
+        self.function: Any = None
+        self.message = NOTHING
+        self.size = 0
+        self.hold: Hold | None = None  # The one that the request makes.
+        self.graph: Hold | None = None  # The one that the reply gives.
+        self.grad = 0
+        self.tape: Tape | None = None
+        self.deadline: float | None = None
+        self.parent: Invocation | None = None
+        self.parcel: Parcel | None = None
+        self.answered = False
+        self._tokens: Sequence[Token] = ()
+        self._arrival: Arrival | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        if target is not None:
+            request["target"] = target.number
+
+    # On the calling thread.
+
+    def invoke(
+        self,
+        fn: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        options: CallOptions,
+        token: Token | None = None,
+    ) -> Future[Any]:
+        """Takes the snapshot of the arguments, and starts. With `fn` None, there are none."""
+        self.function = fn
+        if torch.is_grad_enabled() if options.grad is None else options.grad:
+            self.grad = self.request["grad"] = _UNLINKED if options.unlinked else _RECORD
+        try:
+            encoded = None if fn is None else self._encode(fn, args, kwargs)
+            if encoded is not None:
+                self.message = Message.of(encoded)
+        except RpcError as error:
+            self.future._fail(error)
+            return self.future
+        if self.grad == _RECORD:
+            inputs = encoded.differentiable(module_parameters=True) if encoded else ()
+            if token or (encoded and encoded.refs):
+                handles = encoded.refs if encoded else ()
+                self._tokens = [each for each in (token, *(handle._token for handle in handles)) if each]
+            if inputs or self._tokens:
+                self.tape = Tape(inputs, self._tokens)
+        self.inherit(running_invocation.get(), options.timeout)
+        return self.start()
+
+    def _encode(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> codec.Encoded:
+        options, value = self.connection.sending, args
+        if isinstance(fn, str):
+            if not 0 < len(fn) <= 2 * MAX_NAME_LENGTH or not fn.isprintable():
+                raise NotFound(f"{fn!r:.100} cannot be the name of anything")
+            self.request["name"] = fn
+        elif not options.allow_code:
+            raise Unauthorized(
+                f"cannot send {describe(fn)}: the worker does not allow code (allow_code), so call a name "
+                "that it exposes"
+            )
+        else:
+            value = (fn, *args)
+        if kwargs:
+            self.request["keywords"] = True
+            value = (*value, kwargs)
+        return codec.encode(value, options, lambda: {"fn": fn, "args": args, "kwargs": kwargs})
+
+    def inherit(self, parent: Invocation | None, timeout: float | None = None) -> None:
+        """Fills in the request's scope, from this thread and from the handler that it is running."""
+        if timeout is not None:
+            self.deadline = time.monotonic() + timeout
+        if autocast := modes.current_autocast():
+            self.scope["autocast"] = {kind: DTYPE_NAMES[dtype] for kind, dtype in autocast.items()}
+        if context := ambient_context.get():
+            self.scope["context"] = context
+        if parent is not None and parent.is_live_parent:
+            self.parent = parent
+            if parent.deadline is not None:
+                self.deadline = min(parent.deadline, self.deadline or parent.deadline)
+            if turns := parent.chain_of_turns():
+                self.scope["turns"] = turns
+
+    @property
+    def scope(self) -> dict[str, Any]:
+        return self.request.setdefault("scope", {})
+
+    def start(self) -> Future[Any]:
+        future = self.future
+        future._listen(self._on_done)
+        if self.parent is not None:
+            self.parent.adopt(future)
+        self.connection.home.post(self.connection.calls.admit, self)
+        return future
+
+    # On any thread.
+
+    def _on_done(self, future: Future[Any]) -> None:
+        if self.parent is not None:
+            self.parent.children.discard(future)
+        if not self.answered or self._timer is not None or self._arrival is not None:
+            self.connection.home.post(self._give_up)
+
+    # On the loop.
+
+    def _give_up(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        if self._arrival is not None:
+            self._arrival.abandon()
+        self._timer = self._arrival = self.tape = None
+        self._tokens = ()
+        if not self.answered:
+            self.connection.calls.withdraw(self)
+
+    def start_timer(self) -> None:
+        if self.deadline is not None:
+            self._timer = self.connection.home.call_later(self.deadline - time.monotonic(), self._time_out)
+
+    def _time_out(self) -> None:
+        assert self.deadline is not None
+        if time.monotonic() < self.deadline:  # Loops round their clocks.
+            self.start_timer()
+        else:
+            self.future._fail(DeadlineExceeded(f"{self.label} timed out", maybe_ran=self.parcel is not None))
+
+    def to_parcel(self) -> Parcel:
+        if self.deadline is not None:
+            self.scope["timeout"] = max(self.deadline - time.monotonic(), 0.0)
+        connection, message = self.connection, self.message
+        fields = {"id": self.number, "request": self.request}
+        self.parcel = message.parcel(fields, connection.route, connection.max_message_bytes)
+        self.size, self.message = message.size, NOTHING
+        return self.parcel
+
+    def on_item(self, envelope: pb.Envelope) -> None:
+        raise ProtocolError("an item came for a request that is not a stream")
+
+    def on_reply(self, envelope: pb.Envelope) -> None:
+        self.answered = True
+        connection, reply = self.connection, envelope.reply
+        arrival = Arrival(connection, envelope)
+        if reply.held:
+            self.graph = Hold(connection.route, self.number)
+        if reply.HasField("failure"):
+            arrival.abandon()
+            self.fail(Failed(reply.failure))
+        elif self.future.done():
+            arrival.abandon()
+        else:
+            self.receive(arrival, reply)
+
+    def receive(self, arrival: Arrival, reply: pb.Reply) -> None:
+        resolved = None
+        if arrival.refs and arrival.defect is None:
+            resolved = Resolved(self.connection, arrival, self.grad, self.parent)
+        self.when_ready(arrival, functools.partial(self.result_of, arrival, resolved, reply.grad_refused))
+
+    def when_ready(self, arrival: Arrival, result: Any) -> None:
+        if arrival.waits or arrival.defect is not None:
+            self._arrival = arrival
+            arrival.when_ready(functools.partial(self._deliver, result))
+        else:
+            self._deliver(result, None)
+
+    def _deliver(self, result: Any, error: BaseException | None) -> None:
+        if error is None:
+            self._arrival = None
+            try:
+                self.future._succeed(result())
+                return
+            except BaseException as raised:  # Unpickling runs arbitrary code.
+                error = raised.with_traceback(None)
+        if isinstance(error, RpcError):
+            error.maybe_ran = True
+        self.fail(error)
+
+    def result_of(self, arrival: Arrival, resolved: Resolved | None, refused: bool) -> Any:
+        items = resolved.items() if resolved is not None else ()
+        if resolved is not None and self._tokens:
+            _pass_tokens_on(self._tokens, items)
+        if self.graph is None and not refused:
+            return arrival.decoder(self.connection.receiving).value(items, leaves=self.grad == _UNLINKED)
+        with recording():
+            decoder = arrival.decoder(self.connection.receiving)
+            if self.grad == _RECORD:
+                tied = [item for item, row in zip(items, resolved.passed, strict=True) if row.token] if resolved else []
+                self._link(decoder, tied, refused)
+            return decoder.value(items)
+
+    def _link(self, decoder: Decoder, tied: list[Any], refused: bool) -> None:
+        tensors, tape = decoder.table.tensors, self.tape or Tape((), ())
+        if refused:
+            tape.crossing.refusal = refusal(describe(self.function))
+            rows = [row for row, tensor in enumerate(tensors) if deposits.is_inexact(tensor)]
+            rows = [row for row in rows if not decoder.is_module_parameter(row)]
+        else:
+            assert self.graph is not None
+            tape.crossing.graph._succeed(RemoteGraph(self.graph, tape.crossing.inputs))
+            rows = decoder.differentiable_rows(module_parameters=False)
+        if rows or tied:
+            outputs = tape.attach([*(tensors[row] for row in rows), *(empty() for _ in tied)])
+            for row, output in zip(rows, outputs, strict=False):
+                tensors[row] = output
+            for handle, output in zip(tied, outputs[len(rows) :], strict=True):
+                if isinstance(handle, Handle):
+                    handle._token = Token(handle._use().id, tensor=output)
+
+    def fail(self, error: BaseException) -> None:
+        """`Failed` carries the other side's failure."""
+        if isinstance(error, Failed):
+            error = self.error_for(error.failure)
+        created = self.target.created if self.target is not None else None
+        if isinstance(error, RefLost) and created is not None and created._has_failed():
+            # The owner refused even to note the hold, so only we know why.
+            cause = None if created.cancelled() else created.exception()
+            if isinstance(cause, RpcError) and not isinstance(cause, OSError) and not self.connection.closed:
+                error = type(cause)(*cause.args)
+        self.future._fail(error)
+
+    def error_for(self, failure: pb.Failure) -> BaseException:
+        return failures.to_error(failure, allow_code=self.connection.allow_code)
+
+    @property
+    def label(self) -> str:
+        what = "the request" if self.function is None else f"the call of {describe(self.function)}"
+        return f"{what} on {self.connection.label}"
+
+
+class Fetch(Call):
+    """Gets a value that was passed `by_value`. A failure stays as it came, to be passed on."""
+
+    __slots__ = ()
+
+    def error_for(self, failure: pb.Failure) -> BaseException:
+        return Failed(failure)
+
+
+class Backward(Call):
+    __slots__ = ("inputs", "only_tokens")
+
+    inputs: int
+    only_tokens: bool
+
+    def result_of(self, arrival: Arrival, resolved: Resolved | None, refused: bool) -> Returned:
+        match arrival.decoder(self.connection.receiving).value(()):
+            case (list(grads), dict(balance)) if len(grads) in (0, self.inputs):
+                return Returned(grads, balance, self.graph)
+        raise ProtocolError("the result of a backward pass has the wrong shape")
+
+    def fail(self, error: BaseException) -> None:
+        if not (isinstance(error, Failed) and error.failure.kind == pb.FAILURE_KIND_NOT_FOUND):
+            super().fail(error)
+        elif self.only_tokens:
+            # The ref may have had no gradient this time. If it had one, the pass's balance will show it.
+            self.future._succeed(Returned((), {}, None))
+        else:
+            self.future._fail(RuntimeError(SPENT))
+
+
+class RemoteGraph:
+    """The graph that a call left at its callee."""
+
+    __slots__ = ("_hold", "_inputs")
+
+    def __init__(self, hold: Hold, inputs: int) -> None:
+        self._hold = hold
+        self._inputs = inputs
+
+    def backward(self, pass_: Pass, grads: Grads) -> Future[Returned]:
+        connection: Connection = self._hold.route.connection
+        connection.home.refuse_to_block()
+        settings = {
+            "pass_id": pass_.id,
+            "accumulate": pass_.accumulate,
+            "retain_graph": pass_.retain_graph,
+            "context": pass_.context,
+        }
+        call = Backward(connection, {"operation": pb.OPERATION_BACKWARD, "backward": settings}, self._hold)
+        call.inputs = self._inputs
+        call.only_tokens = not any(grad is not None and grad.numel() for grad in grads)
+        call.message = Message.of(codec.encode(list(grads), connection.sending, "gradients"))
+        call.inherit(running_invocation.get())
+        return call.start()
+
+
+def describe(fn: Any) -> str:
+    if isinstance(fn, str):
+        return fn
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    name = getattr(fn, "__qualname__", None)
+    if not isinstance(name, str):
+        return type(fn).__qualname__
+    return f"torch.{fn.__name__}" if name.startswith("_VariableFunctionsClass.") else name
+
+
+def check_function(fn: Any) -> None:
+    if not isinstance(fn, str) and not callable(fn):
+        raise TypeError(f"expected an exposed name or a callable, not {type(fn).__name__}")
+
+
+def _pass_tokens_on(tokens: Sequence[Token], items: Sequence[Any]) -> None:
+    """A ref that a handler merely returned is still tied to the call that made it."""
+    by_id = {token.ref_id: token for token in tokens}
+    for item in items:
+        if isinstance(item, Handle):
+            item._token = by_id.get(item._use().id)

@@ -1,0 +1,66 @@
+"""A request that makes a ref."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from aiorpc import refs
+from aiorpc.autograd.tape import Tape, Token
+from aiorpc.codec import failures
+from aiorpc.errors import RpcError
+from aiorpc.future import Future
+from aiorpc.refs import Hold
+from aiorpc.runtime.arrival import Arrival
+from aiorpc.runtime.call import Call, RemoteGraph
+from aiorpc.runtime.message import owned
+from aiorpc.v1 import exchange_pb2 as pb
+
+if TYPE_CHECKING:
+    from aiorpc.runtime.connection import Connection
+
+
+class Creation(Call):
+    """A call whose result stays where it is made."""
+
+    __slots__ = ("_was_started", "token")
+
+    def __init__(self, connection: Connection, request: dict[str, Any], target: Hold | None = None) -> None:
+        super().__init__(connection, request, target)
+        self.token: Token | None = None
+        self._was_started = False
+        self.hold = connection.route.new_hold(refs.new_id(), None if target is None else target.owner)
+        self.hold.created = self.future
+        request["hold"], request["ref_id"] = self.hold.number, self.hold.id
+
+    def start(self) -> Future[Any]:
+        self._was_started = True
+        if self.grad == pb.GRAD_MODE_RECORD:
+            assert self.hold is not None
+            self.tape = self.tape or Tape((), ())
+            self.tape.crossing.graph._home = self.connection.home
+            self.token = Token(self.hold.id, tape=self.tape)
+        return super().start()
+
+    def handle(self) -> Any:
+        """The ref. Call it once the creation has been started, or has failed to be."""
+        place: Any = self.hold
+        if not self._was_started:
+            # Nothing was sent. The failure lives here instead, and so still reaches every holder.
+            place = owned.create(refs.new_id())
+            place.fail(failures.of_runtime(self.future.exception() or RpcError()))
+        return self.connection.endpoint.handle_type._at(place, self.token)
+
+    def start_timer(self) -> None:
+        """The owner keeps the time, so that all holders see the same outcome."""
+
+    def receive(self, arrival: Arrival, reply: pb.Reply) -> None:
+        arrival.abandon()
+        self.future._succeed(None)
+
+    def _on_done(self, future: Future[Any]) -> None:
+        if self.tape is not None and self.token is not None:
+            crossing = self.tape.crossing
+            crossing.graph._succeed(None if self.graph is None else RemoteGraph(self.graph, crossing.inputs))
+            if self.graph is None:
+                self.token.clear()
+        super()._on_done(future)

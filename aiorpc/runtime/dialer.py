@@ -1,0 +1,116 @@
+"""The connection to one worker, made again when it is needed after a loss."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import threading
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from aiorpc.errors import Disconnected
+from aiorpc.runtime.connection import Connection
+from aiorpc.runtime.scope import check_seconds
+from aiorpc.transport.grpc_client import ClientLink, Target
+from aiorpc.v1 import exchange_pb2 as pb
+
+if TYPE_CHECKING:
+    from aiorpc.runtime.endpoint import Endpoint
+
+_ONE_ATTEMPT_SECONDS = 10.0
+
+DeviceMap = Mapping[Any, Any]
+
+
+def check_device_map(device_map: DeviceMap | None) -> dict[str, str]:
+    pairs = {_device_name(ours): _device_name(theirs) for ours, theirs in (device_map or {}).items()}
+    if len(set(pairs.values())) != len(pairs):
+        raise ValueError(f"device_map must be one to one, so that results can come back: {device_map!r}")
+    return pairs
+
+
+def _device_name(device: Any) -> str:
+    try:
+        parsed = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"device_map has a bad device {device!r}: {error}") from None
+    return parsed.type if parsed.type in ("cpu", "meta") else f"{parsed.type}:{parsed.index or 0}"
+
+
+class Dialer:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        target: Target,
+        *,
+        name: str = "",
+        connect_timeout: float | None = None,
+        device_map: DeviceMap | None = None,
+    ) -> None:
+        self.endpoint = endpoint
+        self.name = name
+        self.address = str(target.address)
+        self.latest: Connection | None = None
+        self._target = target
+        self._connect_timeout = check_seconds("connect_timeout", connect_timeout)
+        self._device_map = check_device_map(device_map)
+        self._lock = threading.Lock()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._closed = False
+
+    def connection(self) -> Connection:
+        """A connection that is open or opening, unless the dialer is closed. Any thread may ask."""
+        connection = self.latest
+        if connection is not None and not connection.closed:
+            return connection
+        with self._lock:
+            latest = self.latest
+            if latest is not None and not latest.closed:
+                return latest
+            connection = self.latest = Connection(
+                self.endpoint,
+                is_client=True,
+                label=f"{self.name} ({self.address})" if self.name else self.address,
+                device_map=self._device_map,
+                peer_allows_code=None if latest is None else latest.sending.allow_code,
+            )
+        self.endpoint.home.post(contextvars.Context().run, self._start, connection)
+        return connection
+
+    def leads_to(self, identity: pb.Identity) -> bool:
+        latest = self.latest
+        if latest is not None and not latest.closed and latest.route.peer.id:
+            return latest.route.peer.id == identity.id
+        return bool(identity.address) and (identity.address == self.address or identity.name == self.name)
+
+    async def close(self) -> None:
+        self._closed = True
+        if self.latest is not None:
+            self.latest.close(self._closed_error())
+        if self._tasks:
+            await asyncio.wait(self._tasks)
+
+    def _closed_error(self) -> Disconnected:
+        return Disconnected(f"the client of {self.address} is closed")
+
+    def _start(self, connection: Connection) -> None:
+        if self._closed or self.endpoint.home.loop.is_closed():
+            connection.close(self._closed_error())
+            return
+        task = self.endpoint.home.start_task(self._dial(connection))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: connection.close(connection.reason))
+
+    async def _dial(self, connection: Connection) -> None:
+        seconds = _ONE_ATTEMPT_SECONDS if self._connect_timeout is None else self._connect_timeout
+        link = ClientLink(self._target, wait_for_ready=self._connect_timeout is not None)
+        timeout = Disconnected(f"no worker answered at {self.address} within {seconds:g} s")
+        timer = self.endpoint.home.call_later(seconds, connection.close, timeout)
+        connection.opened._listen(lambda _: timer.cancel())
+        try:
+            await connection.run(link)
+        finally:
+            await link.close()

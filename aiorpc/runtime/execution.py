@@ -1,0 +1,352 @@
+"""Invocations that run code: on a thread, as a task, or first one and then the other."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import functools
+import types
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from aiorpc import codec
+from aiorpc.autograd import deposits
+from aiorpc.autograd.gradients import ambient_context
+from aiorpc.autograd.graph import Graph, Inputs
+from aiorpc.autograd.tape import refusal
+from aiorpc.codec import Options, failures
+from aiorpc.codec.failures import Failed
+from aiorpc.codec.specs import DTYPES
+from aiorpc.errors import NotFound, Overloaded, SerializationError, Unauthorized
+from aiorpc.modes import AUTOCAST_DEVICES, Modes, WithModes
+from aiorpc.refs import Entry
+from aiorpc.runtime import actors
+from aiorpc.runtime.actors import Turn
+from aiorpc.runtime.arrival import Arrival
+from aiorpc.runtime.invocation import Invocation
+from aiorpc.runtime.message import NOTHING, Message
+from aiorpc.runtime.resolving import Resolved
+from aiorpc.runtime.scope import running_invocation
+from aiorpc.service import Exposed, is_async
+from aiorpc.v1 import exchange_pb2 as pb
+
+if TYPE_CHECKING:
+    from aiorpc.runtime.connection import Connection
+
+NO_SUBJECT: Any = object()
+
+_RECORD, _UNLINKED = pb.GRAD_MODE_RECORD, pb.GRAD_MODE_UNLINKED
+_GRAD, _NO_GRAD = Modes(True), Modes(False)
+_GENERATORS = (types.GeneratorType, types.AsyncGeneratorType)
+
+
+class Outcome(NamedTuple):
+    message: Message = NOTHING
+    kept: object = None
+    value: Any = None  # For the entry, if the result stays here.
+
+
+class Execution(Invocation):
+    """Runs a function or a method."""
+
+    __slots__ = ("exposed", "grad", "inputs", "is_async", "method", "refused", "resolved", "subject", "target", "task")
+
+    urgent = False
+
+    def __init__(self, connection: Connection, number: int, request: pb.Request, arrival: Arrival) -> None:
+        super().__init__(connection, number, request, arrival)
+        self.target: Entry | None = None
+        self.subject = NO_SUBJECT  # The object whose method runs.
+        self.method: str | None = None
+        self.exposed: Exposed | None = None
+        self.is_async = False
+        self.grad: int = request.grad
+        self.refused = False
+        self.inputs: Inputs | None = None
+        self.resolved: Resolved | None = None
+        self.task: asyncio.Task[Any] | None = None
+
+    @property
+    def trusted(self) -> bool:
+        return self.connection.allow_code and not self.scope.restricted
+
+    @property
+    def sending(self) -> Options:
+        return self.connection.without_code(self.connection.sending) if self.scope.restricted else self.connection.sending
+
+    @property
+    def receiving(self) -> Options:
+        connection = self.connection
+        return connection.without_code(connection.receiving) if self.scope.restricted else connection.receiving
+
+    # On the loop.
+
+    def prepare(self, arrival: Arrival) -> Hashable:
+        self.find_subject()
+        if arrival.refs:
+            self.resolved = Resolved(self.connection, arrival, self.grad, self)
+        target = self.target
+        if target is not None:
+            if not target.settled.done():
+                arrival.wait_for(target.settled)
+                return target
+            if target in self.connection.lines or target.failure is not None:
+                return target
+            self.subject = target.value
+        if self.subject is NO_SUBJECT or (self.turns and actors.may_reenter(self.subject, self.turns)):
+            return None
+        return id(self.subject)
+
+    def find_subject(self) -> None:
+        connection, request = self.connection, self.request
+        name = request.name
+        if not name and not self.trusted:
+            raise Unauthorized("the worker runs only the names that it exposes; it does not allow code")
+        if request.target:
+            self.target = connection.find_entry(request.target)
+            self.method = name or None
+            return
+        service = connection.offered_service()
+        if name:
+            self.exposed, self.method = service._find(name)
+            if self.method is None:
+                self.is_async = self.exposed.is_async
+            else:
+                self.subject = self.exposed.target
+
+    def proceed(self) -> None:
+        target = self.target
+        if target is not None:
+            if target.failure is not None:
+                raise Failed(target.failure)
+            self.subject = target.value
+            self.check_access(target)
+        if self.method is not None:
+            self.is_async = is_async(getattr(type(self.subject), self.method, None))
+        self.dispatch()
+
+    def check_access(self, target: Entry) -> None:
+        service = self.connection.endpoint.service
+        if self.trusted:
+            self.exposed = service._policy_of(self.subject)
+        else:
+            self.exposed = service._check_method(self.subject, self.request.name)
+
+    def dispatch(self) -> None:
+        self.busy = True
+        executor = self.connection.endpoint.executor
+        if self.is_async:
+            contextvars.Context().run(self._start_task, None)
+        elif self.subject is NO_SUBJECT:
+            executor.submit(self, urgent=self.urgent)
+        else:
+            self.turn = Turn(self.subject, executor, self)
+            self.turn.enter(self.turns)
+
+    def interrupt(self) -> None:
+        if self.task is not None:
+            self.task.cancel()
+        elif self.busy:
+            if self.turn is not None and self.turn.withdraw():
+                self.busy = False
+            elif self.connection.endpoint.executor.withdraw(self):
+                self.busy = False
+                self._leave_turn()
+            else:
+                self.ran = True  # A thread has just taken it.
+
+    def _start_task(self, begun: tuple[Any, Modes] | None) -> None:
+        if begun is None:
+            self._enter_scope()
+        self.task = self.connection.home.start_task(self._run_as_task(begun))
+        self.task.add_done_callback(self._on_task_done, context=contextvars.Context())
+
+    async def _run_as_task(self, begun: tuple[Any, Modes] | None) -> Outcome | BaseException:
+        if self.replied:
+            asyncio.current_task().cancel()  # type: ignore[union-attr]
+        try:
+            if begun is None:
+                return await WithModes(self._call_and_complete(), self.modes())
+            return await WithModes(self.complete(begun[0]), begun[1])
+        except BaseException as error:
+            return error
+
+    async def _call_and_complete(self) -> Outcome:
+        return await self.complete(self.call_handler())
+
+    async def complete(self, result: Any) -> Outcome:
+        return self.pack(await self.awaited(result))
+
+    async def awaited(self, result: Any) -> Any:
+        try:
+            while hasattr(type(result), "__await__"):
+                result = await result
+        except BaseException as error:
+            raise self.handler_failure(error) from None
+        return result
+
+    def _on_task_done(self, task: asyncio.Task[Any]) -> None:
+        self.task = None
+        self._finish(asyncio.CancelledError() if task.cancelled() else task.result())
+
+    def _finish(self, outcome: Outcome | BaseException) -> None:
+        self.busy = False
+        if self.replied:
+            if isinstance(outcome, BaseException):
+                outcome.__traceback__ = None
+            self.retire()
+        elif isinstance(outcome, BaseException):
+            self.fail(outcome)
+        elif self.entry is None:
+            self.succeed(outcome.message, outcome.kept, self.refused)
+        else:
+            entry = self.entry
+            entry.grad = self.refused or self.exposed is None or self.exposed.grad
+            self.succeed(NOTHING, outcome.kept)
+            entry.resolve(outcome.value)
+
+    def retire(self) -> None:
+        self.target = self.subject = self.inputs = self.resolved = None
+        super().retire()
+
+    # On a handler thread.
+
+    def run(self) -> None:
+        try:
+            contextvars.Context().run(self._run_in_scope)
+        finally:
+            self._leave_turn()
+
+    def refuse(self, error: Overloaded) -> None:
+        home = self.connection.home
+        home.post_later(self._leave_turn)  # Not here, or a long queue of refusals would recurse.
+        home.post_later(self._finish, error)
+
+    def _leave_turn(self) -> None:
+        turn, self.turn = self.turn, None
+        if turn is not None:
+            turn.leave()
+
+    def _run_in_scope(self) -> None:
+        home = self.connection.home
+        try:
+            self._enter_scope()
+            self.modes().install()
+            result = self.call_handler()
+            if self.continues_on_loop(result):
+                home.post(contextvars.copy_context().run, self._start_task, (result, Modes.current()))
+                return
+            outcome: Outcome | BaseException = self.pack(result)
+            del result  # So that the caller, once it has the reply, finds nothing left here.
+        except BaseException as error:
+            outcome = _without_frames(error)
+        home.post(self._finish, outcome)
+
+    def continues_on_loop(self, result: Any) -> bool:
+        return hasattr(type(result), "__await__")
+
+    # On either.
+
+    def _enter_scope(self) -> None:
+        running_invocation.set(self)
+        if context := self.scope.context:
+            ambient_context.set(context)
+
+    def modes(self) -> Modes:
+        grad = bool(self.grad) and (self.exposed is None or self.exposed.grad)
+        if not self.scope.autocast:
+            return _GRAD if grad else _NO_GRAD
+        wanted = self.scope.autocast.items()
+        return Modes(grad, {kind: DTYPES[name] for kind, name in wanted if kind in AUTOCAST_DEVICES and name in DTYPES})
+
+    def call_handler(self) -> Any:
+        function, args, kwargs = self._decode()
+        if self.replied:
+            raise asyncio.CancelledError
+        self.ran = True
+        try:
+            return function(*args, **kwargs)
+        except BaseException as error:
+            raise self.handler_failure(error) from None
+
+    def handler_failure(self, error: BaseException) -> Failed:
+        connection = self.connection
+        # A creation's failure is kept for every holder, whatever this caller accepts.
+        with_pickle = connection.sending.allow_code or self.entry is not None
+        return Failed(failures.of_handler(error, connection.endpoint.identity.name, with_pickle=with_pickle))
+
+    def _decode(self) -> tuple[Callable[..., Any], Any, dict[str, Any]]:
+        arrival, resolved, exposed = self.arrival, self.resolved, self.exposed
+        assert arrival is not None
+        self.arrival = self.resolved = None
+        items = resolved.items() if resolved is not None else ()
+        decoder = arrival.decoder(self.receiving)
+        if self.grad == _RECORD:
+            if exposed is None or exposed.grad:
+                self.inputs = Inputs(decoder) if decoder.table.marked else None
+            elif decoder.table.marked or items:
+                rows = decoder.differentiable_rows(module_parameters=True)
+                self.refused = bool(rows) or deposits.requires_grad(items)
+        args = decoder.value(items, leaves=self.grad == _UNLINKED)
+        if args is None:
+            args = ()
+        elif type(args) is not tuple and type(args) is not list:
+            raise SerializationError("the arguments of a call are not a tuple or a list")
+        kwargs = {}
+        if self.request.keywords:
+            if not args or type(args[-1]) is not dict:
+                raise SerializationError("the keyword arguments of a call are not a dict")
+            args, kwargs = args[:-1], args[-1]
+        if self.method is not None:
+            return self._bound_method(self.method), args, kwargs
+        if self.request.name:
+            assert exposed is not None
+            return exposed.target, args, kwargs
+        if not args or not callable(args[0]):
+            raise SerializationError("a call without a name has to start with a callable")
+        return args[0] if self.subject is NO_SUBJECT else functools.partial(args[0], self.subject), args[1:], kwargs
+
+    def _bound_method(self, name: str) -> Callable[..., Any]:
+        try:
+            return getattr(self.subject, name)
+        except AttributeError:
+            raise NotFound(f"a {type(self.subject).__name__} has no method {name!r:.100}") from None
+        except Exception as error:
+            raise self.handler_failure(error) from None
+
+    @property
+    def records(self) -> bool:
+        return self.grad == _RECORD and (self.exposed is None or self.exposed.grad)
+
+    def pack(self, result: Any) -> Outcome:
+        if self.entry is not None:
+            return self._store(self.entry, result)
+        if type(result) in _GENERATORS:
+            raise SerializationError("the handler is a generator; call it with stream()")
+        encoded = codec.encode(result, self.sending, "result")
+        message = Message.of(encoded)
+        if not self.records:
+            return Outcome(message)
+        outputs = encoded.differentiable(module_parameters=False)
+        if encoded.refs:
+            message.refs = passed = list(message.refs)
+            for index, handle in enumerate(encoded.refs):
+                if handle._token and not handle._by_value and (token := handle._token.tensor()) is not None:
+                    passed[index] = passed[index]._replace(token=True)
+                    outputs.append(token)
+        return Outcome(message, Graph(self.inputs, outputs) if outputs else None)
+
+    def _store(self, entry: Entry, result: Any) -> Outcome:
+        if self.refused:
+            return Outcome(value=deposits.refuse(result, refusal(self.request.name)))
+        if not self.records:
+            return Outcome(value=result)
+        value, token = deposits.cut(entry.id, result)
+        return Outcome(NOTHING, None if token is None else Graph(self.inputs, [token], entry.id), value)
+
+
+def _without_frames(error: BaseException) -> BaseException:
+    """Frames hold arguments. An error of aiorpc's own making keeps them, to be logged."""
+    if isinstance(error, Failed):
+        return Failed(error.failure)
+    return error

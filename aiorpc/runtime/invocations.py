@@ -1,0 +1,111 @@
+"""The other side's unanswered requests on one connection, and the limits on them."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import TYPE_CHECKING
+
+from aiorpc.errors import Disconnected, Overloaded, ProtocolError
+from aiorpc.runtime import operations
+from aiorpc.runtime.arrival import Arrival
+from aiorpc.runtime.execution import Execution
+from aiorpc.runtime.invocation import Invocation
+from aiorpc.runtime.message import NOTHING
+from aiorpc.runtime.relay import Relaying, is_relayed
+from aiorpc.runtime.streaming import Streaming
+from aiorpc.v1 import exchange_pb2 as pb
+
+if TYPE_CHECKING:
+    from aiorpc.runtime.connection import Connection
+
+_WITH_HOLD: dict[int, type[Invocation]] = {
+    pb.OPERATION_UNSPECIFIED: Execution,
+    pb.OPERATION_LOOKUP: operations.Lookup,
+    pb.OPERATION_ACQUIRE: operations.Acquisition,
+}
+_KINDS: dict[int, type[Invocation]] = {
+    **_WITH_HOLD,
+    pb.OPERATION_STREAM: Streaming,
+    pb.OPERATION_FETCH: operations.Fetching,
+    pb.OPERATION_CONFIRM: operations.Confirmation,
+    pb.OPERATION_AWAIT: operations.Awaiting,
+    pb.OPERATION_BACKWARD: operations.Backpropagation,
+    pb.OPERATION_STATS: operations.Report,
+    pb.OPERATION_DESCRIBE: operations.Report,
+}
+_NEVER_RELAYED = (pb.OPERATION_LOOKUP, pb.OPERATION_ACQUIRE, pb.OPERATION_STATS, pb.OPERATION_DESCRIBE)
+
+
+class Invocations:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._limits = connection.endpoint.limits
+        self._unanswered: dict[int, Invocation] = {}
+        self._bytes = 0
+
+    def on_request(self, envelope: pb.Envelope) -> None:
+        connection, number, request = self._connection, envelope.id, envelope.request
+        hold = request.hold
+        connection.route.check_peer_number(number)
+        if hold:
+            connection.route.check_peer_number(hold)
+        if number in self._unanswered:
+            raise ProtocolError(f"request {number} is already in flight")
+        if connection.outbox.unread_answers > 2 * self._limits.max_calls_in_flight + 1024:
+            raise Overloaded("the other side sends requests but reads no replies (max_calls_in_flight)")
+        kind = (_WITH_HOLD if hold else _KINDS).get(request.operation, operations.Unknown)
+        if request.target and request.operation not in _NEVER_RELAYED and is_relayed(connection, request):
+            kind = Relaying
+        invocation = kind(connection, number, request, Arrival(connection, envelope))
+        self._unanswered[number] = invocation
+        self._bytes += invocation.size
+        connection.endpoint.active.add(invocation)
+        try:
+            if hold:
+                invocation.reserve_hold()
+            self._check_credit(invocation)
+            invocation.start()
+        except Exception as error:
+            invocation.fail(error)
+
+    def _check_credit(self, invocation: Invocation) -> None:
+        limits = self._limits
+        if len(self._unanswered) > limits.max_calls_in_flight:
+            raise Overloaded(f"too many calls in flight (max_calls_in_flight={limits.max_calls_in_flight})")
+        if self._bytes > limits.max_buffered_bytes and 0 < invocation.size < self._bytes:
+            raise Overloaded(f"too many bytes in flight (max_buffered_bytes={limits.max_buffered_bytes})")
+        if self._connection.outbox.unread_answers:
+            self.check_reader()
+
+    def check_reader(self) -> None:
+        limits, outbox = self._limits, self._connection.outbox
+        # The slack is for stream items, which have credits of their own.
+        if outbox.unread_answers > limits.max_calls_in_flight + 512:
+            raise Overloaded(f"too many unread replies (max_calls_in_flight={limits.max_calls_in_flight})")
+        if outbox.unread_bytes > limits.max_buffered_bytes:
+            raise Overloaded(f"too many unread bytes (max_buffered_bytes={limits.max_buffered_bytes})")
+
+    def on_replied(self, invocation: Invocation) -> None:
+        if self._unanswered.pop(invocation.number, None) is not None:
+            self._bytes -= invocation.size
+
+    def on_cancel(self, number: int) -> None:
+        invocation = self._unanswered.get(number)
+        if invocation is not None:
+            invocation.abort(asyncio.CancelledError("the caller cancelled the call"))
+
+    def on_credit(self, number: int, items: int) -> None:
+        invocation = self._unanswered.get(number)
+        if isinstance(invocation, Streaming | Relaying):
+            invocation.on_credit(items)
+
+    def abort_all(self, reason: str) -> None:
+        # Newest first, so that no request takes off because the one before it in its line has gone.
+        for invocation in reversed(list(self._unanswered.values())):
+            if invocation.entry is not None and invocation.ready and invocation.entry.is_shared:
+                # Another holder may still want the value.
+                failure = {"kind": pb.FAILURE_KIND_DISCONNECTED, "message": reason, "maybe_ran": True}
+                self._connection.answer({"id": invocation.number, "reply": {"failure": failure}}, NOTHING, False)
+            else:
+                invocation.abort(Disconnected(reason))
+        self._unanswered.clear()

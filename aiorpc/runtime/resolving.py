@@ -1,0 +1,107 @@
+"""Turns a message's ref table into handles and values, going to third parties where it has to."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from aiorpc import refs
+from aiorpc.codec.failures import Failed
+from aiorpc.errors import RefLost, RpcError
+from aiorpc.future import Future, run_on
+from aiorpc.refs import Entry, Hold, Passed
+from aiorpc.runtime.arrival import Arrival
+from aiorpc.v1 import exchange_pb2 as pb
+
+if TYPE_CHECKING:
+    from aiorpc.runtime.connection import Connection
+    from aiorpc.runtime.invocation import Invocation
+
+
+class Resolved:
+    """A message's refs, once `arrival.waits` are over."""
+
+    __slots__ = ("_connection", "_grad", "_parent", "_results", "passed")
+
+    def __init__(self, connection: Connection, arrival: Arrival, grad: int, parent: Invocation | None) -> None:
+        self._connection = connection
+        self._grad = grad
+        self._parent = parent
+        self.passed: Sequence[Passed] = arrival.refs
+        self._results: list[Any] = []
+        for passed in self.passed:
+            place = passed.place
+            result: Any = place
+            if isinstance(place, Entry):
+                if passed.by_value and not place.settled.done():
+                    arrival.wait_for(place.settled)
+            elif passed.by_value or not isinstance(place, Hold) or self._peer_for(place) is not None:
+                result = run_on(connection.home, functools.partial(self._resolve, passed))
+                arrival.waits.append(result)
+            self._results.append(result)
+
+    def items(self) -> list[Any]:
+        """For each row, a handle, or the value if it was passed by value. Raises `Failed`."""
+        handle_at = self._connection.endpoint.handle_type._at
+        items = []
+        for passed, result in zip(self.passed, self._results, strict=True):
+            if isinstance(result, Future):
+                items.append(result.value() if passed.by_value else handle_at(result.value()))
+            elif not passed.by_value:
+                items.append(handle_at(result))
+            elif result.failure is not None:
+                raise Failed(result.failure)
+            else:
+                items.append(result.value)
+        return items
+
+    def _peer_for(self, hold: Hold) -> Any:
+        """The dialer of a relayed hold's owner, if that is one of this endpoint's peers."""
+        if hold.owner is None or hold.route is not self._connection.route:
+            return None
+        return self._connection.endpoint.find_peer(hold.owner)
+
+    async def _resolve(self, passed: Passed) -> Any:
+        place = passed.place
+        if isinstance(place, Future):
+            await _without_cancelling(place)
+            place = place.value()
+        assert isinstance(place, Hold)
+        peer = self._peer_for(place)
+        if peer is not None:
+            direct: Connection = peer.connection()
+            if passed.by_value:
+                try:
+                    return await direct.fetch(place.id, self._grad, self._parent)
+                except Failed as failed:
+                    if failed.failure.kind != pb.FAILURE_KIND_REF_LOST:
+                        raise
+                except RpcError:
+                    pass  # The owner is out of our reach, but the sender may still reach it.
+            place = await self._go_direct(place, direct)
+        if passed.by_value:
+            return await place.route.connection.fetch(place, self._grad, self._parent)
+        return place
+
+    async def _go_direct(self, relayed: Hold, direct: Connection) -> Hold:
+        steps = refs.go_direct(relayed, direct.route)
+        try:
+            ask = next(steps)
+            while True:
+                try:
+                    await ask.hold.route.connection.ask(ask)
+                except RefLost:
+                    ask = steps.send(False)
+                except RpcError:
+                    return relayed
+                else:
+                    ask = steps.send(True)
+        except StopIteration as end:
+            return end.value
+
+
+def _without_cancelling(shared: Future[Any]) -> Future[None]:
+    own: Future[None] = Future()
+    shared._listen(lambda _: own._succeed(None))
+    return own

@@ -1,5 +1,8 @@
 """asyncio-native RPC for PyTorch over gRPC."""
 
+import importlib
+from typing import Any
+
 from aiorpc import autograd
 from aiorpc.autograd.roots import backward, grad
 from aiorpc.client import Client, connect
@@ -61,3 +64,19 @@ __all__ = [
     "serve",
     "spawn",
 ]
+
+_LAZY = {
+    "Batch": "aiorpc.batching",
+    "Group": "aiorpc.cluster.join",
+    "join": "aiorpc.cluster.join",
+    "Pool": "aiorpc.cluster.pool",
+    "pool": "aiorpc.cluster.pool",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("nn", "optim", "compat"):
+        return importlib.import_module(f"aiorpc.{name}")
+    if name in _LAZY:
+        return getattr(importlib.import_module(_LAZY[name]), name)
+    raise AttributeError(f"module 'aiorpc' has no attribute {name!r}")

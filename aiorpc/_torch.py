@@ -12,7 +12,7 @@ set_grad_enabled: Callable[[bool], None] = torch._C._set_grad_enabled
 is_any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 ignoring_subclasses: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
 backward_pass_id: Callable[[], int] = torch._C._current_graph_task_id
-backward_pass_keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]
+backward_pass_keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 backward_pass_will_run: Callable[[Node], bool] = torch._C._will_engine_execute_node
 
 

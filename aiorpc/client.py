@@ -100,7 +100,7 @@ class Client:
         return self._ask(pb.OPERATION_DESCRIBE)
 
     def close(self) -> Future[None]:
-        """Ends the connection. Calls in flight fail with `Disconnected`, and refs held through it are lost."""
+        """Ends the connection. Calls in flight fail with `Disconnected`, and its refs are lost."""
         if self._lifetime is not None:
             return self._lifetime.close()
         return run_on(self._dialer.endpoint.home, self._dialer.close)

@@ -249,7 +249,7 @@ def _start_task(home: loops.LoopQueue, work: Callable[[], Awaitable[T]], future:
         return
     task = home.start_task(finish())
     task.add_done_callback(lambda _: future.cancel())
-    future._listen(lambda done: done.cancelled() and home.post(task.cancel))
+    future._listen(lambda done: home.post(task.cancel) if done.cancelled() else None)
 
 
 def _mark_seen(future: Future[Any]) -> None:

@@ -18,7 +18,9 @@ _NO_AUTOCAST: Mapping[str, torch.dtype] = {}
 def current_autocast() -> Mapping[str, torch.dtype]:
     if not _torch.is_any_autocast_enabled():
         return _NO_AUTOCAST
-    return {kind: torch.get_autocast_dtype(kind) for kind in AUTOCAST_DEVICES if torch.is_autocast_enabled(kind)}
+    return {
+        kind: torch.get_autocast_dtype(kind) for kind in AUTOCAST_DEVICES if torch.is_autocast_enabled(kind)
+    }
 
 
 class Modes(NamedTuple):

@@ -43,7 +43,7 @@ class Opening(Generic[R]):
         return self._resource
 
     async def __aexit__(self, *_: object) -> None:
-        await asyncio.shield(self._close())  # type: ignore[arg-type]
+        await asyncio.shield(self._close())
 
     def wait(self) -> R:
         """Opens it and returns it; the caller closes it."""
@@ -95,7 +95,7 @@ class Lifetime:
         return self.closed()
 
     def closed(self) -> Future[None]:
-        """A new future each time, so that cancelling one caller's wait disturbs neither the close nor others."""
+        """A new future each time, so that cancelling one caller's wait disturbs nothing else."""
         waiting: Future[None] = Future(self.home)
         if self.home.forked or self.home.loop.is_closed():
             waiting._succeed(None)

@@ -80,13 +80,20 @@ class Server:
         endpoint.identity.address = str(_advertised(bound, advertise))
         endpoint.identity.name = name or endpoint.identity.address
         methods = {"Exchange": grpc.stream_stream_rpc_method_handler(self._exchange)}
-        self._grpc.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(grpc_setup.SERVICE, methods)])
+        self._grpc.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(grpc_setup.SERVICE, methods)]
+        )
         await self._grpc.start()
         self._lifetime = Lifetime(self._shut_down)
         logger.info("worker %s is listening on %s", self.name, self.address)
 
     def _add_peer(
-        self, name: str, address: str, *, connect_timeout: float | None = None, device_map: DeviceMap | None = None
+        self,
+        name: str,
+        address: str,
+        *,
+        connect_timeout: float | None = None,
+        device_map: DeviceMap | None = None,
     ) -> Client:
         """On the loop. It is dialled when it is first needed."""
         endpoint = self._endpoint
@@ -164,7 +171,9 @@ def serve(
         raise TypeError(f"serve() takes an aiorpc.Service, not {type(service).__name__}")
     if threads is not None and (type(threads) is not int or threads < 1):
         raise ValueError(f"threads must be a positive int, not {threads!r}")
-    if name is not None and not (isinstance(name, str) and 0 < len(name) <= MAX_NAME_LENGTH and name.isprintable()):
+    if name is not None and not (
+        isinstance(name, str) and 0 < len(name) <= MAX_NAME_LENGTH and name.isprintable()
+    ):
         raise ValueError(f"a worker's name is 1 to {MAX_NAME_LENGTH} printable characters, not {name!r:.80}")
     address = Address.parse(listen)
     token = grpc_setup.resolve_token(token)
@@ -188,7 +197,9 @@ def serve(
     return Opening(open_server)
 
 
-def _check_safety(address: Address, token: str | None, tls: Tls | None, *, insecure: bool, allow_code: bool) -> None:
+def _check_safety(
+    address: Address, token: str | None, tls: Tls | None, *, insecure: bool, allow_code: bool
+) -> None:
     authenticates = token is not None or (tls is not None and tls.verify_clients)
     if not authenticates and not insecure and (allow_code or not address.is_loopback):
         risk = "allows code" if allow_code else f"listens on {address}, beyond loopback,"

@@ -44,7 +44,9 @@ def cut(ref_id: bytes, value: Any) -> tuple[Any, torch.Tensor | None]:
 
 def refuse(value: Any, message: str) -> Any:
     """Returns `value` with floating-point tensors whose backward raises `message`."""
-    sources = {id(part): part for part in parts_of(value) if isinstance(part, torch.Tensor) and is_inexact(part)}
+    sources = {
+        id(part): part for part in parts_of(value) if isinstance(part, torch.Tensor) and is_inexact(part)
+    }
     if not sources:
         return value
     with recording():
@@ -141,7 +143,10 @@ class _Deposit(torch.autograd.Function):
             run = Run.current()
             with run.ledger.lock:
                 sums, count = run.ledger.deposits.get(ctx.ref_id, ([None] * len(grads), 0))
-                run.ledger.deposits[ctx.ref_id] = list(map(gradients.add, sums, grads)), count + _weight(grads)
+                run.ledger.deposits[ctx.ref_id] = (
+                    list(map(gradients.add, sums, grads)),
+                    count + _weight(grads),
+                )
             run.balance[ctx.ref_id] += _weight(grads)
         return None, None, None
 

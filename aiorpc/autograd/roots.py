@@ -29,7 +29,9 @@ def backward(
     inputs: Tensors | None = None,
 ) -> Future[None]:
     """`torch.autograd.backward` as a future. Inside an `autograd.context()`, gradients go there."""
-    return backward_in(gradients.ambient_context.get(), tensors, grad_tensors, retain_graph, create_graph, inputs)
+    return backward_in(
+        gradients.ambient_context.get(), tensors, grad_tensors, retain_graph, create_graph, inputs
+    )
 
 
 def backward_in(
@@ -53,7 +55,9 @@ def backward_in(
             elif found is not None:
                 tensor.grad = gradients.add(tensor.grad, found) if tensor.grad is not None else found.clone()
 
-    return _start(Pass(os.urandom(16), inputs is None, bool(retain_graph), context_id), roots, create_graph, work)
+    return _start(
+        Pass(os.urandom(16), inputs is None, bool(retain_graph), context_id), roots, create_graph, work
+    )
 
 
 def grad(
@@ -86,11 +90,17 @@ def _gradients_of(run: Run, roots: Any, wanted: list[torch.Tensor], seeds: Any) 
     # A shared leaf may lie behind any call, so then they all have to run.
     targets = [*wanted, ANCHOR] if run.ledger.wanted else wanted
     with run.running():
-        found = torch.autograd.grad(roots, targets, seeds, retain_graph=run.pass_.retain_graph, allow_unused=True)
-    return [gradients.add(here, run.ledger.found.get(each)) for each, here in zip(wanted, found, strict=False)]
+        found = torch.autograd.grad(
+            roots, targets, seeds, retain_graph=run.pass_.retain_graph, allow_unused=True
+        )
+    return [
+        gradients.add(here, run.ledger.found.get(each)) for each, here in zip(wanted, found, strict=False)
+    ]
 
 
-def _start(pass_: Pass, roots: list[torch.Tensor], create_graph: bool, work: Callable[[Run], Any]) -> Future[Any]:
+def _start(
+    pass_: Pass, roots: list[torch.Tensor], create_graph: bool, work: Callable[[Run], Any]
+) -> Future[Any]:
     def run_pass() -> Any:
         if create_graph:
             raise RuntimeError(

@@ -44,7 +44,9 @@ class Token:
 
     __slots__ = ("_tape", "_tensor", "ref_id")
 
-    def __init__(self, ref_id: bytes, *, tape: Tape | None = None, tensor: torch.Tensor | None = None) -> None:
+    def __init__(
+        self, ref_id: bytes, *, tape: Tape | None = None, tensor: torch.Tensor | None = None
+    ) -> None:
         self.ref_id = ref_id
         self._tape = tape
         self._tensor = tensor
@@ -133,7 +135,9 @@ def guard_shared_memory(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, 
     if len(set(storages)) == len(storages):
         return tuple(tensors)
     shared = {storage for storage in storages if storages.count(storage) > 1}
-    return tuple(each.view_as(each) if at in shared else each for each, at in zip(tensors, storages, strict=True))
+    return tuple(
+        each.view_as(each) if at in shared else each for each, at in zip(tensors, storages, strict=True)
+    )
 
 
 class _Start(torch.autograd.Function):

@@ -57,5 +57,3 @@ def run(pipe: Connection, parent: int, settings: tuple[Any, dict[str, Any]] | No
 async def _add_peers(server: Server, peers: dict[str, str]) -> None:
     for name, address in peers.items():
         server._add_peer(name, address)
-
-

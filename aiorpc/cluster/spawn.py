@@ -139,7 +139,9 @@ async def _connect(endpoint: Endpoint, processes: list[_Process], options: dict[
 
 
 class _Process:
-    def __init__(self, start_method: str, service: Any, settings: dict[str, Any], siblings: list[_Process]) -> None:
+    def __init__(
+        self, start_method: str, service: Any, settings: dict[str, Any], siblings: list[_Process]
+    ) -> None:
         self.name: str = settings["name"]
         self._settings = b"" if start_method == "fork" else cloudpickle.dumps((service, settings))
         self._child: Any
@@ -151,7 +153,14 @@ class _Process:
                 self._child = multiprocessing.get_context("fork").Process(target=_forked, args=arguments)
                 self._child.start()
             else:
-                command = [sys.executable, "-c", _BOOTSTRAP, str(theirs.fileno()), str(os.getpid()), *sys.path]
+                command = [
+                    sys.executable,
+                    "-c",
+                    _BOOTSTRAP,
+                    str(theirs.fileno()),
+                    str(os.getpid()),
+                    *sys.path,
+                ]
                 self._child = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)
         # A large service would fill the pipe before the child reads it, so a thread writes.
         self._sending = in_thread(lambda: self.pipe.send_bytes(self._settings)) if self._settings else None

@@ -36,7 +36,9 @@ class Decoder:
         try:
             self._payload = pb.Payload.FromString(payload)
             if self._payload.pickle_row and not options.allow_code:
-                raise Unauthorized("the value needs pickle, and the receiver does not allow code (allow_code)")
+                raise Unauthorized(
+                    "the value needs pickle, and the receiver does not allow code (allow_code)"
+                )
             self.table = TableReader(self._payload, buffers, options)
         except RpcError:
             raise
@@ -66,7 +68,9 @@ class Decoder:
             self._refs = refs
             self._objects: Sequence[Any] = ()
             if payload.pickle_row:
-                self._objects = pickling.loads(self.table.copy_bytes(payload.pickle_row - 1), self.table, self._ref)
+                self._objects = pickling.loads(
+                    self.table.copy_bytes(payload.pickle_row - 1), self.table, self._ref
+                )
             self._nodes = iter(nodes)
             self._ints = iter(payload.ints[:])
             self._floats = iter(payload.floats[:])
@@ -92,7 +96,9 @@ class Decoder:
 
     def _read(self, count: int, depth: int) -> list[Any]:
         if depth < 0:
-            raise LimitExceeded(f"the value is nested too deeply (max_depth={self._options.limits.max_depth})")
+            raise LimitExceeded(
+                f"the value is nested too deeply (max_depth={self._options.limits.max_depth})"
+            )
         if count < 0:
             raise ValueError("a container has a negative length")
         nodes, ints = self._nodes, self._ints

@@ -20,7 +20,7 @@ from aiorpc.errors import LimitExceeded, RpcError, SerializationError
 from aiorpc.v1 import payload_pb2 as pb
 
 _LONG_BYTES = 4096
-_SEQUENCES = {
+_SEQUENCES: dict[type, int] = {
     list: pb.NODE_LIST,
     tuple: pb.NODE_TUPLE,
     set: pb.NODE_SET,
@@ -41,7 +41,9 @@ class Encoded:
         self.payload = payload
         self.buffers: list[Buffer] = table.buffers
         self.refs = refs
-        self.size = len(payload) + sum(buffer.size for buffer in self.buffers) if self.buffers else len(payload)
+        self.size = (
+            len(payload) + sum(buffer.size for buffer in self.buffers) if self.buffers else len(payload)
+        )
         self._table = table
 
     def differentiable(self, *, module_parameters: bool) -> list[torch.Tensor]:
@@ -67,7 +69,9 @@ def encode(value: Any, options: Options, name: str | Callable[[], Mapping[str, A
             return _Encoder(options).encode(_Opaque(value))
     except (_TooDeep, RecursionError):
         limit = options.limits.max_depth
-        raise LimitExceeded(f"the value contains itself or is nested too deeply (max_depth={limit})") from None
+        raise LimitExceeded(
+            f"the value contains itself or is nested too deeply (max_depth={limit})"
+        ) from None
     except RpcError:
         raise
     except Exception as error:
@@ -224,7 +228,9 @@ def _children(value: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, list | tuple | set | frozenset):
         yield from ((f"[{index}]", item) for index, item in enumerate(value))
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        yield from ((f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value))
+        yield from (
+            (f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value)
+        )
 
 
 def _is_cyclic(value: Any, above: set[int], cleared: set[int]) -> bool:

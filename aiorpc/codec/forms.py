@@ -56,7 +56,11 @@ def _quantized_parts(tensor: torch.Tensor, spec: pb.TensorSpec) -> list[torch.Te
     else:
         data = tensor.int_repr().contiguous().reshape(-1).view(torch.uint8)
     if tensor.qscheme() in (torch.per_tensor_affine, torch.per_tensor_symmetric):
-        return [data, torch.tensor(tensor.q_scale(), dtype=torch.float64), torch.tensor(tensor.q_zero_point())]
+        return [
+            data,
+            torch.tensor(tensor.q_scale(), dtype=torch.float64),
+            torch.tensor(tensor.q_zero_point()),
+        ]
     spec.axis = tensor.q_per_channel_axis()
     return [data, tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()]
 

@@ -54,7 +54,9 @@ def _shadow(extent: Extent, tensor: torch.Tensor) -> np.ndarray:
     start, end, _ = extent
     size = tensor.element_size()
     memory = np.asarray(Buffer(start, end - start, None))
-    return np.ndarray(tuple(tensor.shape), f"V{size}", memory, strides=[step * size for step in tensor.stride()])
+    return np.ndarray(
+        tuple(tensor.shape), f"V{size}", memory, strides=[step * size for step in tensor.stride()]
+    )
 
 
 def _touch(one: np.ndarray, other: np.ndarray) -> bool:

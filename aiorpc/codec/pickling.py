@@ -14,7 +14,7 @@ import cloudpickle
 import numpy as np
 import torch
 from torch.nn.parallel import DistributedDataParallel
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
 from torch.utils.hooks import RemovableHandle
 
 from aiorpc import _torch

@@ -12,7 +12,9 @@ import torch
 from aiorpc.v1 import payload_pb2 as pb
 
 DTYPE_NAMES: dict[torch.dtype, str] = {
-    dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)
+    dtype: str(dtype).removeprefix("torch.")
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype)
 }
 DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 QUANTIZED_DTYPES = {torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4}

@@ -27,7 +27,9 @@ class TableReader:
         if not rows:
             return
         if len(rows) > options.limits.max_tensors:
-            raise LimitExceeded(f"the value has {len(rows)} tensors (max_tensors={options.limits.max_tensors})")
+            raise LimitExceeded(
+                f"the value has {len(rows)} tensors (max_tensors={options.limits.max_tensors})"
+            )
         self._options = options
         self._buffers = buffers
         self._storages: dict[tuple[int, torch.device | None], torch.UntypedStorage] = {}

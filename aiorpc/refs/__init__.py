@@ -6,7 +6,7 @@ and ordinary reference counting does the rest: dropping a hold sends a release, 
 drops all that it held.
 """
 
-from aiorpc.refs.handoff import Ask, Passed, go_direct, give, take
+from aiorpc.refs.handoff import Ask, Passed, give, go_direct, take
 from aiorpc.refs.route import Hold, Place, Route
 from aiorpc.refs.table import Entry, Table, new_id
 

@@ -18,7 +18,9 @@ class Hold:
 
     __slots__ = ("created", "id", "number", "owner", "route", "used")
 
-    def __init__(self, route: Route, number: int, ref_id: bytes = b"", owner: pb.Identity | None = None) -> None:
+    def __init__(
+        self, route: Route, number: int, ref_id: bytes = b"", owner: pb.Identity | None = None
+    ) -> None:
         self.route = route
         self.number = number
         self.id = ref_id

@@ -21,7 +21,17 @@ if TYPE_CHECKING:
 class Arrival:
     """Making one takes up the envelope's holds and blocks, so dropping it unread gives them all back."""
 
-    __slots__ = ("_connection", "_delivery", "_in_buffer", "_payload", "_then", "defect", "refs", "size", "waits")
+    __slots__ = (
+        "_connection",
+        "_delivery",
+        "_in_buffer",
+        "_payload",
+        "_then",
+        "defect",
+        "refs",
+        "size",
+        "waits",
+    )
 
     def __init__(self, connection: Connection, envelope: pb.Envelope) -> None:
         self._connection = connection
@@ -55,7 +65,7 @@ class Arrival:
         return passed
 
     def when_ready(self, then: Callable[[BaseException | None], None]) -> None:
-        """Calls `then`, on the loop, with None once all of `waits` have succeeded, or with the first error."""
+        """Calls `then`, on the loop: with None once all `waits` have succeeded, or with the first error."""
         if self.defect is not None or not self.waits:
             then(self.defect)
             return
@@ -68,7 +78,9 @@ class Arrival:
         then = self._then
         if then is None:
             return
-        error = ProtocolError("a part of the message was cancelled") if future.cancelled() else future.exception()
+        error = (
+            ProtocolError("a part of the message was cancelled") if future.cancelled() else future.exception()
+        )
         while self.waits and self.waits[-1].done() and not self.waits[-1]._has_failed():
             self.waits.pop()
         if error is not None or not self.waits:

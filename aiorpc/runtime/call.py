@@ -255,7 +255,11 @@ class Call:
         with recording():
             decoder = arrival.decoder(self.connection.receiving)
             if self.grad == _RECORD:
-                tied = [item for item, row in zip(items, resolved.passed, strict=True) if row.token] if resolved else []
+                tied = (
+                    [item for item, row in zip(items, resolved.passed, strict=True) if row.token]
+                    if resolved
+                    else []
+                )
                 self._link(decoder, tied, refused)
             return decoder.value(items)
 

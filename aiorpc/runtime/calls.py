@@ -48,7 +48,9 @@ class Calls:
             return
         window = connection.endpoint.limits.max_calls_in_flight
         if len(self._backlog) >= _BACKLOG_WINDOWS * window:
-            call.fail(Overloaded(f"{len(self._backlog)} calls wait to be sent (max_calls_in_flight={window})"))
+            call.fail(
+                Overloaded(f"{len(self._backlog)} calls wait to be sent (max_calls_in_flight={window})")
+            )
         else:
             self._backlog[call.number] = call
 

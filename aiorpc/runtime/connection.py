@@ -190,9 +190,7 @@ class Connection:
         error = None if reader.cancelled() else reader.exception()
         if error is None:
             self._end(self.reason)
-        elif self._peer is None and self.is_client and isinstance(error, RpcError):
-            self._end(error)
-        elif isinstance(error, Disconnected):
+        elif (self._peer is None and self.is_client and isinstance(error, RpcError)) or isinstance(error, Disconnected):
             self._end(error)
         elif isinstance(error, RpcError):
             logger.warning("closing the connection to %s: %s", self.label, error)
@@ -265,12 +263,16 @@ class Connection:
 
     def _on_hello(self, hello: pb.Hello) -> None:
         if hello.version != PROTOCOL_VERSION:
-            raise ProtocolError(f"{self.label} speaks version {hello.version}, and this is {PROTOCOL_VERSION}")
+            raise ProtocolError(
+                f"{self.label} speaks version {hello.version}, and this is {PROTOCOL_VERSION}"
+            )
         if hello.ByteSize() > _LONGEST_HELLO or hello.identity.ByteSize() > 1024:
             raise ProtocolError("the hello is too long")
         self._peer = hello
         self.route.peer.CopyFrom(hello.identity)
-        self.max_message_bytes = min(self.max_message_bytes, hello.max_message_bytes or self.max_message_bytes)
+        self.max_message_bytes = min(
+            self.max_message_bytes, hello.max_message_bytes or self.max_message_bytes
+        )
         if self.is_client:
             self._greet()
         else:

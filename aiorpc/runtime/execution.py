@@ -49,7 +49,18 @@ class Outcome(NamedTuple):
 class Execution(Invocation):
     """Runs a function or a method."""
 
-    __slots__ = ("exposed", "grad", "inputs", "is_async", "method", "refused", "resolved", "subject", "target", "task")
+    __slots__ = (
+        "exposed",
+        "grad",
+        "inputs",
+        "is_async",
+        "method",
+        "refused",
+        "resolved",
+        "subject",
+        "target",
+        "task",
+    )
 
     urgent = False
 
@@ -72,12 +83,18 @@ class Execution(Invocation):
 
     @property
     def sending(self) -> Options:
-        return self.connection.without_code(self.connection.sending) if self.scope.restricted else self.connection.sending
+        return (
+            self.connection.without_code(self.connection.sending)
+            if self.scope.restricted
+            else self.connection.sending
+        )
 
     @property
     def receiving(self) -> Options:
         connection = self.connection
-        return connection.without_code(connection.receiving) if self.scope.restricted else connection.receiving
+        return (
+            connection.without_code(connection.receiving) if self.scope.restricted else connection.receiving
+        )
 
     # On the loop.
 
@@ -257,7 +274,9 @@ class Execution(Invocation):
         if not self.scope.autocast:
             return _GRAD if grad else _NO_GRAD
         wanted = self.scope.autocast.items()
-        return Modes(grad, {kind: DTYPES[name] for kind, name in wanted if kind in AUTOCAST_DEVICES and name in DTYPES})
+        return Modes(
+            grad, {kind: DTYPES[name] for kind, name in wanted if kind in AUTOCAST_DEVICES and name in DTYPES}
+        )
 
     def call_handler(self) -> Any:
         function, args, kwargs = self._decode()
@@ -304,7 +323,11 @@ class Execution(Invocation):
             return exposed.target, args, kwargs
         if not args or not callable(args[0]):
             raise SerializationError("a call without a name has to start with a callable")
-        return args[0] if self.subject is NO_SUBJECT else functools.partial(args[0], self.subject), args[1:], kwargs
+        return (
+            args[0] if self.subject is NO_SUBJECT else functools.partial(args[0], self.subject),
+            args[1:],
+            kwargs,
+        )
 
     def _bound_method(self, name: str) -> Callable[..., Any]:
         try:

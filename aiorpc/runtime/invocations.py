@@ -105,7 +105,9 @@ class Invocations:
             if invocation.entry is not None and invocation.ready and invocation.entry.is_shared:
                 # Another holder may still want the value.
                 failure = {"kind": pb.FAILURE_KIND_DISCONNECTED, "message": reason, "maybe_ran": True}
-                self._connection.answer({"id": invocation.number, "reply": {"failure": failure}}, NOTHING, False)
+                self._connection.answer(
+                    {"id": invocation.number, "reply": {"failure": failure}}, NOTHING, False
+                )
             else:
                 invocation.abort(Disconnected(reason))
         self._unanswered.clear()

@@ -57,7 +57,9 @@ class Handle(Linked):
 class Message:
     __slots__ = ("buffers", "payload", "refs", "size")
 
-    def __init__(self, payload: bytes, buffers: Sequence[Buffer], passed: Sequence[Passed], size: int) -> None:
+    def __init__(
+        self, payload: bytes, buffers: Sequence[Buffer], passed: Sequence[Passed], size: int
+    ) -> None:
         self.payload = payload
         self.buffers = buffers
         self.refs = passed
@@ -92,7 +94,8 @@ class Message:
             # Requests leave in order, but an answer does not wait for the requests that are held back.
             in_order = "request" in fields
             fields["refs"] = [
-                refs.give(each, route, overtaking=not in_order and _is_unconfirmed(each)) for each in self.refs
+                refs.give(each, route, overtaking=not in_order and _is_unconfirmed(each))
+                for each in self.refs
             ]
             parcel.keep = self.refs
         return parcel

@@ -24,7 +24,9 @@ class Resolved:
 
     __slots__ = ("_connection", "_grad", "_parent", "_results", "passed")
 
-    def __init__(self, connection: Connection, arrival: Arrival, grad: int, parent: Invocation | None) -> None:
+    def __init__(
+        self, connection: Connection, arrival: Arrival, grad: int, parent: Invocation | None
+    ) -> None:
         self._connection = connection
         self._grad = grad
         self._parent = parent

@@ -72,9 +72,13 @@ class StreamCall(Call):
         value = self.result_of(arrival, resolved, False)
         if self.tape is None or not self.tape.crossing.inputs:
             return value
-        return deposits.refuse(value, "no gradient flows through a stream; use call(), or detach the arguments")
+        return deposits.refuse(
+            value, "no gradient flows through a stream; use call(), or detach the arguments"
+        )
 
-    def _on_item_ready(self, arrival: Arrival, read: Any, item: Future[Any], error: BaseException | None) -> None:
+    def _on_item_ready(
+        self, arrival: Arrival, read: Any, item: Future[Any], error: BaseException | None
+    ) -> None:
         self._arrivals.discard(arrival)
         try:
             if error is not None:

@@ -94,7 +94,7 @@ class Streaming(Execution):
         return not self.replied
 
     async def _step(self, work: Callable[[], Any]) -> Any:
-        """Runs `work` on a thread. Even when cancelled it waits, since a running generator cannot be closed."""
+        """Runs `work` on a thread. It waits even if cancelled: a running generator cannot be closed."""
         job = FutureJob(functools.partial(self._step_context.run, self._in_own_modes, work))
         future, executor = job.future, self.connection.endpoint.executor
         if self.subject is NO_SUBJECT:

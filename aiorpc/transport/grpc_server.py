@@ -80,7 +80,10 @@ async def authenticate(context: Any, token: str | None) -> None:
         return
     shown = next((value for key, value in context.invocation_metadata() if key == "authorization"), "")
     scheme, _, credential = shown.partition(" ")
-    if not hmac.compare_digest(credential.encode(errors="replace"), token.encode()) or scheme.lower() != "bearer":
+    if (
+        not hmac.compare_digest(credential.encode(errors="replace"), token.encode())
+        or scheme.lower() != "bearer"
+    ):
         reason = "the token is wrong" if shown else "it needs a token (token= or AIORPC_TOKEN)"
         await context.abort(grpc.StatusCode.UNAUTHENTICATED, reason)
 

@@ -95,4 +95,6 @@ def _check(tls: Tls) -> None:
         if tls.cert is not None:
             context.load_cert_chain(tls.cert, tls.key, password=b"")
     except ssl.SSLError:
-        raise ValueError(f"{tls.cert} and {tls.key} are not a PEM certificate and its unencrypted key") from None
+        raise ValueError(
+            f"{tls.cert} and {tls.key} are not a PEM certificate and its unencrypted key"
+        ) from None

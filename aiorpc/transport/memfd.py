@@ -33,7 +33,9 @@ class Mapping:
 
     def __init__(self, fd: int, size: int) -> None:
         self.size = size
-        self.address = _checked(_libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd, 0))
+        self.address = _checked(
+            _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd, 0)
+        )
         self._unmap = _libc.munmap
         self._pid = os.getpid()
         _libc.madvise(self.address, size, _MADV_DONTDUMP)

@@ -29,7 +29,9 @@ class PeerMemory:
         if offset % PAGE or offset + size > self._mapping.size or offset in self._held:
             raise ProtocolError(f"a block of {size} bytes at {offset} is not free in the shared memory")
         self._held[offset] = size
-        return Buffer(self._mapping.address + offset, size, self._mapping, functools.partial(self._drop, offset))
+        return Buffer(
+            self._mapping.address + offset, size, self._mapping, functools.partial(self._drop, offset)
+        )
 
     def tick(self) -> None:
         if self._children:
@@ -95,4 +97,6 @@ def _after_fork_in_parent() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_forking.clear)
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_forking.clear
+    )

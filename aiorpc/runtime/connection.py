@@ -188,9 +188,10 @@ class Connection:
 
     def _on_reader_done(self, reader: asyncio.Task[None]) -> None:
         error = None if reader.cancelled() else reader.exception()
+        was_refused = self.is_client and self._peer is None
         if error is None:
             self._end(self.reason)
-        elif (self._peer is None and self.is_client and isinstance(error, RpcError)) or isinstance(error, Disconnected):
+        elif isinstance(error, Disconnected) or (isinstance(error, RpcError) and was_refused):
             self._end(error)
         elif isinstance(error, RpcError):
             logger.warning("closing the connection to %s: %s", self.label, error)

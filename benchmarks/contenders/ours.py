@@ -1,0 +1,86 @@
+"""aiorpc. The arguments are the lanes."""
+
+import asyncio
+import contextlib
+import sys
+
+import torch
+
+import aiorpc
+from benchmarks import workloads
+from benchmarks.harness import repetitions, requests
+
+service = aiorpc.Service()
+service.expose(workloads.echo)
+
+# The harness freezes idle contenders, which must not look like a death.
+LIMITS = aiorpc.Limits(peer_timeout=3600)
+
+
+async def time_echo(worker, row, seconds, times):
+    value = workloads.payload(row)
+    for _ in repetitions(seconds, times):
+        result = await worker.call("echo", value)
+    workloads.check_echo(value, result)
+
+
+async def time_in_flight(worker, seconds, times):
+    value = workloads.payload("4 floats")
+    for _ in repetitions(seconds, times, workloads.IN_FLIGHT):
+        futures = [worker.call("echo", value) for _ in range(workloads.IN_FLIGHT)]
+        results = [await future for future in futures]
+    workloads.check_echo(value, results[-1])
+
+
+async def time_remote(worker, seconds, times):
+    value = workloads.payload("4 floats")
+    for _ in repetitions(seconds, times):
+        result = await worker.remote("echo", value).to_here()
+    workloads.check_echo(value, result)
+
+
+async def time_training(workers, seconds, times):
+    first = await aiorpc.nn.RemoteModule.create(workers[0], workloads.first_stage)
+    second = await aiorpc.nn.RemoteModule.create(workers[1], workloads.second_stage)
+    optimizer = await aiorpc.optim.DistributedOptimizer.create(
+        torch.optim.SGD, [first, second], lr=workloads.LEARNING_RATE
+    )
+    inputs, targets = workloads.batch()
+    losses = []
+    for _ in repetitions(seconds, times):
+        optimizer.zero_grad()
+        loss = torch.nn.functional.cross_entropy(await second(first.remote(inputs).by_value()), targets)
+        await aiorpc.backward(loss)
+        await optimizer.step()
+        losses.append(loss.item())
+    assert losses[-1] < losses[0]
+
+
+def time_plain(address, token, lanes, seconds, times):
+    value = workloads.payload("4 floats")
+    with aiorpc.connect(address, token=token, lanes=lanes, limits=LIMITS) as worker:
+        for _ in repetitions(seconds, times):
+            result = worker.call("echo", value).wait()
+    workloads.check_echo(value, result)
+
+
+async def main(lanes):
+    token = "benchmark"
+    options = {"token": token, "lanes": lanes, "limits": LIMITS}
+    async with aiorpc.spawn(2, "benchmarks.contenders.ours:service", **options) as workers:
+        for row, seconds, times in requests():
+            if row == "1,000 in flight":
+                await time_in_flight(workers[0], seconds, times)
+            elif row == "remote + to_here":
+                await time_remote(workers[0], seconds, times)
+            elif row == "training step":
+                await time_training(workers, seconds, times)
+            elif row == "4 floats, plain":
+                await asyncio.to_thread(time_plain, workers[0].address, token, lanes, seconds, times)
+            else:
+                async with aiorpc.profile() if row == "4 floats, profiled" else contextlib.nullcontext():
+                    await time_echo(workers[0], row, seconds, times)
+
+
+if __name__ == "__main__":
+    aiorpc.run(main(sys.argv[1:]))

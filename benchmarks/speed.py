@@ -1,0 +1,60 @@
+"""aiorpc against torch RPC on one host: the same echo function, and the same training step."""
+
+import argparse
+import contextlib
+import json
+from pathlib import Path
+
+from benchmarks.harness import Contender, duration, medians, print_table
+
+SIZES = ["4 floats", "500 x 4 KiB", "1 MiB", "64 MiB"]
+ROWS = ["4 floats", "4 floats, plain", "1,000 in flight", *SIZES[1:], "remote + to_here", "training step"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="one short round, to see that it runs")
+    parser.add_argument("--rows", nargs="+", choices=[*ROWS, "profiled"], default=[*ROWS, "profiled"])
+    parser.add_argument("--json", type=Path, help="also write the medians, in seconds, to this file")
+    args = parser.parse_args()
+    rounds, seconds = (1, 0.2) if args.quick else (8, 0.4)
+
+    with contextlib.ExitStack() as stack:
+
+        def start(*command):
+            return stack.enter_context(contextlib.closing(Contender(*command)))
+
+        ours = {"aiorpc": start("ours", "grpc", "shm"), "aiorpc, gRPC": start("ours", "grpc")}
+        peers = {"torch": start("torch_rpc", "default", "2"), "torch, TCP": start("torch_rpc", "tcp", "2")}
+        floors = start("floors")
+        results = {}
+        for row in [row for row in ROWS if row in args.rows]:
+            if row == "training step":
+                peers = {"torch": start("torch_rpc", "default", "3"), "torch, TCP": start("torch_rpc", "tcp", "3")}
+            entries = {name: (contender, row) for name, contender in (ours | peers).items()}
+            if row in SIZES:
+                entries |= {floor: (floors, f"{floor}: {row}") for floor in ("stream", "copies")}
+            results[row] = medians(entries, rounds, seconds)
+        report(results)
+        if "profiled" in args.rows:
+            rows = {"off": "4 floats", "on": "4 floats, profiled"}
+            times = medians({name: (ours["aiorpc"], row) for name, row in rows.items()}, 4 * rounds, seconds / 2)
+            cells = [duration(times["off"]), duration(times["on"]), f"{times['on'] / times['off'] - 1:+.0%}"]
+            print_table(["", "profile off", "profile on", "cost"], [["4 floats", *cells]])
+    if args.json:
+        args.json.write_text(json.dumps(results, indent=1) + "\n")
+
+
+def report(results):
+    rows = []
+    for row, times in results.items():
+        rows.append([row])
+        for ours, theirs in (("aiorpc", "torch"), ("aiorpc, gRPC", "torch, TCP")):
+            rows[-1] += [duration(times[ours]), duration(times[theirs]), f"{times[theirs] / times[ours]:.2f}x"]
+    print_table(["", "aiorpc", "torch", "ratio", "aiorpc, gRPC", "torch, TCP", "ratio"], rows)
+    floors = [[row, duration(t["stream"]), duration(t["copies"])] for row, t in results.items() if row in SIZES]
+    print_table(["", "bare gRPC stream", "two memory copies"], floors)
+
+
+if __name__ == "__main__":
+    main()

@@ -11,13 +11,22 @@ from aiorpc.server import Server
 from aiorpc.service import Service
 
 
+class BadSpec(ValueError):
+    pass
+
+
 def load_service(spec: str) -> Service:
-    """Imports `module:attr`, looking in the current folder too."""
-    module_name, colon, attribute = spec.partition(":")
+    """Imports `module:attr`, looking in the current folder too, or `path/to/file.py:attr`."""
+    module_name, colon, attribute = spec.rpartition(":")
     if not (module_name and colon and attribute):
-        raise ValueError(f"a service is named as MODULE:ATTR, such as app:service, not {spec!r}")
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
+        raise BadSpec(f"a service is named as MODULE:ATTR, such as app:service, not {spec!r}")
+    folders = [os.getcwd()]
+    if module_name.endswith(".py") or os.sep in module_name:
+        folder, module_name = os.path.split(os.path.abspath(module_name.removesuffix(".py")))
+        folders.append(folder)
+    for folder in folders:
+        if sys.path[:1] != [folder]:
+            sys.path.insert(0, folder)
     module = importlib.import_module(module_name)
     service = functools.reduce(getattr, attribute.split("."), module)
     if not isinstance(service, Service):

@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeVar, overload
 
+from aiorpc.batching import Batch, Batched
 from aiorpc.errors import NotFound, Unauthorized
 
 T = TypeVar("T")
@@ -52,12 +53,23 @@ class Service:
 
     @overload
     def expose(
-        self, target: T, *, name: str | None = ..., methods: Iterable[str] | None = ..., grad: bool = ...
+        self,
+        target: T,
+        *,
+        name: str | None = ...,
+        methods: Iterable[str] | None = ...,
+        grad: bool = ...,
+        batch: Batch | None = ...,
     ) -> T: ...
 
     @overload
     def expose(
-        self, *, name: str | None = ..., methods: Iterable[str] | None = ..., grad: bool = ...
+        self,
+        *,
+        name: str | None = ...,
+        methods: Iterable[str] | None = ...,
+        grad: bool = ...,
+        batch: Batch | None = ...,
     ) -> Callable[[T], T]: ...
 
     def expose(
@@ -67,14 +79,16 @@ class Service:
         name: str | None = None,
         methods: Iterable[str] | None = None,
         grad: bool = False,
+        batch: Batch | None = None,
     ) -> Any:
         """Offers a function, a class or an object, and returns it. Works as a decorator too.
 
         `methods` lists what clients may call on the object, or on instances of the class. The default is
         the public methods that its own class defines. Without `grad`, the code runs under `no_grad`.
+        With `batch`, concurrent calls of a function reach it as one call: see `Batch`.
         """
         if target is _UNSET:
-            return functools.partial(self.expose, name=name, methods=methods, grad=grad)
+            return functools.partial(self.expose, name=name, methods=methods, grad=grad, batch=batch)
         kind = _kind_of(target)
         if name is None:
             name = getattr(target, "__name__", None) if kind != "object" else None
@@ -88,6 +102,8 @@ class Service:
             raise ValueError(f"{name!r} is a function, so methods= does not apply")
         allowed = frozenset() if kind == "function" else _methods_of(target, kind, methods)
         exposed = Exposed(name, target, kind, allowed, bool(grad), kind == "function" and is_async(target))
+        if batch is not None:
+            exposed = _batched(exposed, batch)
         earlier = self._by_identity.get(id(target))
         if earlier is not None and (earlier.methods, earlier.grad) != (allowed, exposed.grad):
             raise ValueError(f"{name!r} is already exposed as {earlier.name!r}, with other methods or grad")
@@ -158,6 +174,17 @@ class Service:
 
 def is_async(function: object) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
+
+
+def _batched(exposed: Exposed, batch: Batch) -> Exposed:
+    if exposed.kind != "function":
+        raise ValueError(
+            f"batch= applies to functions, not to the {exposed.kind} {exposed.name!r}; expose a bound method, "
+            "or a function that calls it"
+        )
+    if exposed.grad:
+        raise ValueError("batch= cannot go with grad=True: a batch would join its callers' graphs into one")
+    return dataclasses.replace(exposed, target=Batched(exposed.name, exposed.target, batch), is_async=True)
 
 
 def _kind_of(target: object) -> Literal["function", "class", "object"]:

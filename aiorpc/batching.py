@@ -1,0 +1,249 @@
+"""Running concurrent calls of one function as one call."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import dataclasses
+import functools
+import inspect
+import itertools
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from aiorpc.future import Future
+from aiorpc.jobs import FutureJob
+from aiorpc.modes import Modes, WithModes
+from aiorpc.runtime.arrival import Arrival
+from aiorpc.runtime.invocation import Invocation
+from aiorpc.runtime.scope import check_seconds, running_invocation
+from aiorpc.v1 import exchange_pb2 as pb
+
+if TYPE_CHECKING:
+    from aiorpc.runtime.endpoint import Endpoint
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """For `Service.expose(batch=)`: the function gets a list for each parameter, and returns a list.
+
+    One batch runs at a time, and the calls that arrive meanwhile make up the next.
+    """
+
+    max_size: int = 32
+    """The most calls in one batch."""
+    max_wait: float = 0.0
+    """Seconds that a call waits for its batch to fill, even if the function is idle."""
+
+    def __post_init__(self) -> None:
+        if type(self.max_size) is not int:
+            raise TypeError(f"Batch.max_size must be an int: {self.max_size!r}")
+        if self.max_size < 1:
+            raise ValueError(f"Batch.max_size must be positive: {self.max_size!r}")
+        if check_seconds("Batch.max_wait", self.max_wait) is None:
+            raise ValueError(f"Batch.max_wait must be a finite number of seconds: {self.max_wait!r}")
+
+
+class Batched:
+    """What a worker runs in place of a batched function: it takes one caller's arguments."""
+
+    def __init__(self, name: str, function: Callable[..., Any], batch: Batch) -> None:
+        if not isinstance(batch, Batch):
+            raise TypeError(f"batch= takes an aiorpc.Batch, not {type(batch).__name__}")
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise ValueError(f"{name!r} is a generator, which cannot be batched")
+        self.name = name
+        self.function = function
+        self.batch = batch
+        self.__signature__ = _callers_signature(name, function)
+        self.__doc__ = function.__doc__
+        # Servers that share a service have their own loops and threads.
+        self._queues: weakref.WeakKeyDictionary[Endpoint, _Queue] = weakref.WeakKeyDictionary()
+
+    def __reduce__(self) -> Any:
+        return Batched, (self.name, self.function, self.batch)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        try:
+            bound = self.__signature__.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{self.name}(): {error}") from None
+        bound.apply_defaults()
+        invocation = running_invocation.get()
+        assert invocation is not None
+        endpoint = invocation.connection.endpoint
+        if endpoint not in self._queues:
+            self._queues[endpoint] = _Queue()
+        return self._queues[endpoint].add(_Caller(invocation, bound.arguments), self)
+
+    def bind(self, callers: Sequence[_Caller]) -> Callable[[], Any]:
+        columns = {name: [each.arguments[name] for each in callers] for name in callers[0].arguments}
+        bound = inspect.BoundArguments(self.__signature__, columns)  # type: ignore[arg-type]
+        return functools.partial(self.function, *bound.args, **bound.kwargs)
+
+    def split(self, results: Any, size: int) -> Sequence[Any]:
+        if isinstance(results, torch.Tensor | np.ndarray) and results.ndim:
+            results = list(results)
+        if not isinstance(results, list | tuple):
+            raise TypeError(
+                f"{self.name!r} is batched, so it must return a list with a result for each call, "
+                f"not a {type(results).__name__}"
+            )
+        if len(results) != size:
+            raise ValueError(f"{self.name!r} returned {len(results)} results for a batch of {size} calls")
+        return results
+
+
+class _Caller:
+    __slots__ = ("arguments", "arrived", "future", "invocation", "modes")
+
+    def __init__(self, invocation: Invocation, arguments: dict[str, Any]) -> None:
+        self.invocation = invocation
+        self.arguments = arguments
+        self.modes = Modes.current()
+        self.arrived = time.monotonic()
+        self.future: Future[Any] = Future()
+        self.future._ignore_failure()
+
+
+class _Queue:
+    """The calls that wait for one function on one worker. The limits on calls in flight bound it."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[Future[Any], _Caller] = {}
+        self._task: asyncio.Task[None] | None = None
+        self._changed = asyncio.Event()
+
+    def add(self, caller: _Caller, batched: Batched) -> Future[Any]:
+        caller.invocation.ran = False  # Until a batch takes it, it can safely be retried elsewhere.
+        self._waiting[caller.future] = caller
+        caller.future._listen(self._remove)
+        if len(self._waiting) >= batched.batch.max_size:
+            self._changed.set()
+        if self._task is None:
+            home = caller.invocation.connection.home
+            self._task = contextvars.Context().run(home.start_task, self._serve(batched))
+        return caller.future
+
+    def _remove(self, future: Future[Any]) -> None:
+        if self._waiting.pop(future, None) is not None and not self._waiting:
+            self._changed.set()
+
+    async def _serve(self, batched: Batched) -> None:
+        try:
+            while self._waiting:
+                await self._fill(batched.batch)
+                if callers := self._take(batched.batch.max_size):
+                    await _Run(callers).execute(batched)
+                del callers
+                # The callers take their snapshots first: the next batch may reuse the results' memory.
+                await asyncio.sleep(0)
+        finally:
+            self._task = None
+
+    async def _fill(self, batch: Batch) -> None:
+        while 0 < len(self._waiting) < batch.max_size:
+            left = next(iter(self._waiting.values())).arrived + batch.max_wait - time.monotonic()
+            if left <= 0:
+                return
+            self._changed.clear()
+            timer = asyncio.get_running_loop().call_later(left, self._changed.set)
+            try:
+                await self._changed.wait()
+            finally:
+                timer.cancel()
+
+    def _take(self, size: int) -> list[_Caller]:
+        """The oldest call, and the next ones that ask for the same autocast."""
+        wanted = (each for each in self._waiting.values() if each.invocation.aborted is None)
+        first = next(wanted, None)
+        if first is None:
+            return []
+        callers = [first, *itertools.islice((each for each in wanted if each.modes == first.modes), size - 1)]
+        for caller in callers:
+            del self._waiting[caller.future]
+            caller.invocation.ran = True
+        return callers
+
+
+class _Run(Invocation):
+    """One batch, as `current()` and nested calls see it: it is wanted as long as any of its callers waits."""
+
+    __slots__ = ("_callers", "_left", "_work")
+
+    def __init__(self, callers: list[_Caller]) -> None:
+        connection = callers[0].invocation.connection
+        super().__init__(connection, 0, pb.Request(), Arrival(connection, pb.Envelope()))
+        deadlines = [each.invocation.deadline for each in callers if each.invocation.deadline is not None]
+        self.deadline = max(deadlines) if len(deadlines) == len(callers) else None
+        self._callers = callers
+        self._left = 0
+        self._work: asyncio.Task[None] | None = None
+        for caller in callers:
+            caller.future._listen(self._on_caller_done)
+
+    async def execute(self, batched: Batched) -> None:
+        self._work = self.connection.home.start_task(self._answer(batched))
+        await asyncio.wait([self._work])
+        self.replied = True
+        self._callers, self._work = [], None
+
+    async def _answer(self, batched: Batched) -> None:
+        running_invocation.set(self)
+        try:
+            results = batched.split(await self._call(batched), len(self._callers))
+        except BaseException as error:
+            results = [error] * len(self._callers)
+        self.replied = True
+        for caller, result in zip(self._callers, results, strict=True):
+            if isinstance(result, BaseException):
+                caller.future._fail(result)
+            else:
+                caller.future._succeed(result)
+        del results, result, caller  # An error's traceback holds this frame.
+
+    async def _call(self, batched: Batched) -> Any:
+        work, modes = batched.bind(self._callers), self._callers[0].modes
+        if inspect.iscoroutinefunction(batched.function):
+            return await WithModes(work(), modes)
+        self.busy = True  # A thread cannot be interrupted, and the next batch must not overlap it.
+        result = await self._on_thread(work, modes)
+        self.busy = False
+        return await WithModes(result, modes) if inspect.isawaitable(result) else result
+
+    def _on_thread(self, work: Callable[[], Any], modes: Modes) -> Future[Any]:
+        def run() -> Any:
+            if self.aborted is not None:
+                raise asyncio.CancelledError
+            modes.install()
+            return work()
+
+        job = FutureJob(functools.partial(contextvars.copy_context().run, run))
+        self.connection.endpoint.executor.submit(job)
+        return job.future
+
+    def _on_caller_done(self, _: Future[Any]) -> None:
+        self._left += 1
+        if self._left == len(self._callers) and not self.replied:
+            self.abort(self._callers[-1].invocation.aborted or asyncio.CancelledError())
+
+    def interrupt(self) -> None:
+        if self._work is not None and not self.busy:
+            self._work.cancel()
+
+    def fail(self, error: BaseException) -> None:
+        """Nobody is left to tell."""
+
+
+def _callers_signature(name: str, function: Callable[..., Any]) -> inspect.Signature:
+    fixed = function.keywords if isinstance(function, functools.partial) else {}
+    parameters = [each for each in inspect.signature(function).parameters.values() if each.name not in fixed]
+    if not parameters or any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in parameters):
+        raise ValueError(f"{name!r} is batched, so it needs named parameters, without *args or **kwargs")
+    # The annotations describe a batch, and would mislead a caller.
+    return inspect.Signature([each.replace(annotation=each.empty) for each in parameters])

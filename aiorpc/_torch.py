@@ -38,7 +38,7 @@ def is_marked_unserializable(hook: object) -> bool:
 
 def module_hook_tables(module: torch.nn.Module) -> Iterator[dict[int, Any]]:
     for name, table in vars(module).items():
-        if name.startswith("_") and name.endswith("_hooks") and isinstance(table, dict):
+        if name.startswith("_") and "_hooks" in name and isinstance(table, dict):
             yield table
 
 

@@ -67,3 +67,18 @@ class RefLost(RpcError):
 
 class ProtocolError(RpcError):
     """The other side broke the rules of the protocol."""
+
+
+def without_frames(error: BaseException) -> BaseException:
+    """Drops the tracebacks of `error` and its causes.
+
+    Their frames hold a call's values and, often, whatever holds the error. Such a cycle keeps refs alive
+    until the garbage collector runs, which in an idle process is never.
+    """
+    chain = [error]
+    for link in chain:
+        link.__traceback__ = None
+        for earlier in (link.__cause__, link.__context__):
+            if earlier is not None and not any(earlier is seen for seen in chain):
+                chain.append(earlier)
+    return error

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
+import functools
 import inspect
 import logging
 import threading
@@ -96,7 +97,9 @@ class Future(Generic[T]):
         """
         if not callable(fn):
             raise TypeError(f"then() takes a callable, not {type(fn).__name__}")
-        return _Continuation(self, fn).future
+        future: Future[Any] = Future(self._home or loops.nearest())
+        _Continuation(self, fn, future)
+        return future
 
     # asyncio's future protocol.
 
@@ -238,18 +241,21 @@ def run_on(home: loops.LoopQueue, work: Callable[[], Awaitable[T]]) -> Future[T]
 
 
 def _start_task(home: loops.LoopQueue, work: Callable[[], Awaitable[T]], future: Future[T]) -> None:
-    async def finish() -> None:
-        try:
-            future._succeed(await work())
-        except BaseException as error:
-            future._fail(error)
-
     if home.loop.is_closed():
         future._fail(RuntimeError("the event loop that this belongs to is closed"))
         return
-    task = home.start_task(finish())
+    task = home.start_task(_finish(work, future))
     task.add_done_callback(lambda _: future.cancel())
     future._listen(lambda done: home.post(task.cancel) if done.cancelled() else None)
+
+
+async def _finish(work: Callable[[], Awaitable[T]], future: Future[T]) -> None:
+    try:
+        future._succeed(await work())
+    except BaseException as error:
+        future._fail(error)
+    finally:
+        del work, future  # The error's traceback holds this frame.
 
 
 def _mark_seen(future: Future[Any]) -> None:
@@ -310,47 +316,63 @@ class _Callback(_Consumer):
 
 
 class _Continuation(_Consumer):
-    __slots__ = ("_context", "_fn", "_home", "_modes", "_source", "future")
+    """The traceback of what `fn` raises holds this object, so it lets go of both futures when it ends."""
 
-    def __init__(self, source: Future[Any], fn: Callable[[Future[Any]], Any]) -> None:
-        self._home = source._home or loops.nearest()
+    __slots__ = ("_context", "_fn", "_future", "_home", "_modes", "_source")
+
+    def __init__(self, source: Future[Any], fn: Callable[[Future[Any]], Any], future: Future[Any]) -> None:
+        assert future._home is not None
+        self._home = future._home
         self._fn = fn
         self._modes = Modes.current()
         self._context = contextvars.copy_context()
         self._source: Future[Any] | None = source
-        self.future: Future[Any] = Future(self._home)
-        self.future._listen(self._on_end)
+        self._future: Future[Any] | None = future
+        future._listen(self._on_end)
         source._listen(self)
 
     def __call__(self, source: Future[Any]) -> None:
-        self._home.post_later(self._run, source)
+        self._home.post_later(self._context.run, self._apply, source)
 
     def _on_end(self, future: Future[Any]) -> None:
-        source, self._source = self._source, None
+        source, self._source, self._future = self._source, None, None
         if source is not None and future.cancelled():
             others = (each for each in source._listeners if each is not self)
             if not any(isinstance(each, _Consumer) for each in others):
                 # Through the queue, so that a long chain does not recurse.
                 self._home.post(source.cancel)
-
-    def _run(self, source: Future[Any]) -> None:
-        if not self.future.done():
-            self._context.run(self._apply, source)
+        elif source is not None and source._state == _FAILED and source._outcome is future._outcome:
+            # `fn` only passed the failure on. Its frame holds `source`, so keeping that would make a cycle.
+            future._traceback = source._outcome.__traceback__ = source._traceback
 
     def _apply(self, source: Future[Any]) -> None:
-        outer = self._modes.install()
-        try:
-            result = self._fn(source)
-        except BaseException as error:
-            self.future._fail(error)
+        future = self._future
+        if future is None:
             return
+        try:
+            outer = self._modes.install()
+            try:
+                result = self._fn(source)
+            finally:
+                outer.install()
+            if result is future:
+                raise RuntimeError("a then() callback returned the future that waits for it")
+        except BaseException as error:
+            future._fail(error)
+        else:
+            self._follow(result, future)
         finally:
-            outer.install()
+            del future, source
+
+    def _follow(self, result: Any, future: Future[Any]) -> None:
         if isinstance(result, Future):
             self._source = result
-            future, home = self.future, self._home
-            result._listen(lambda done: home.post(done._copy_to, future))
+            result._listen(functools.partial(_copy_on, self._home, future))
         elif inspect.isawaitable(result):
-            _start_task(self._home, lambda: WithModes(result, self._modes), self.future)
+            _start_task(self._home, functools.partial(WithModes, result, self._modes), future)
         else:
-            self.future._succeed(result)
+            future._succeed(result)
+
+
+def _copy_on(home: loops.LoopQueue, target: Future[T], source: Future[T]) -> None:
+    home.post(source._copy_to, target)

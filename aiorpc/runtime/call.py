@@ -19,7 +19,15 @@ from aiorpc.autograd.tape import Returned, Tape, Token, refusal
 from aiorpc.codec import Decoder, failures
 from aiorpc.codec.failures import Failed
 from aiorpc.codec.specs import DTYPE_NAMES
-from aiorpc.errors import DeadlineExceeded, NotFound, ProtocolError, RefLost, RpcError, Unauthorized
+from aiorpc.errors import (
+    DeadlineExceeded,
+    NotFound,
+    ProtocolError,
+    RefLost,
+    RpcError,
+    Unauthorized,
+    without_frames,
+)
 from aiorpc.future import Future
 from aiorpc.loops import FORKED
 from aiorpc.refs import Hold
@@ -107,7 +115,7 @@ class Call:
             if encoded is not None:
                 self.message = Message.of(encoded)
         except RpcError as error:
-            self.future._fail(error)
+            self.future._fail(without_frames(error))
             return self.future
         if self.grad == _RECORD:
             inputs = encoded.differentiable(module_parameters=True) if encoded else ()
@@ -241,7 +249,7 @@ class Call:
                 self.future._succeed(result())
                 return
             except BaseException as raised:  # Unpickling runs arbitrary code.
-                error = raised.with_traceback(None)
+                error = without_frames(raised)
         if isinstance(error, RpcError):
             error.maybe_ran = True
         self.fail(error)

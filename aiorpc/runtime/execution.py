@@ -17,7 +17,7 @@ from aiorpc.autograd.tape import refusal
 from aiorpc.codec import Options, failures
 from aiorpc.codec.failures import Failed
 from aiorpc.codec.specs import DTYPES
-from aiorpc.errors import NotFound, Overloaded, SerializationError, Unauthorized
+from aiorpc.errors import NotFound, Overloaded, RpcError, SerializationError, Unauthorized, without_frames
 from aiorpc.modes import AUTOCAST_DEVICES, Modes, WithModes
 from aiorpc.refs import Entry
 from aiorpc.runtime import actors
@@ -229,10 +229,12 @@ class Execution(Invocation):
     # On a handler thread.
 
     def run(self) -> None:
+        turn = self.turn  # The loop may retire this invocation as soon as its outcome is posted.
         try:
             contextvars.Context().run(self._run_in_scope)
         finally:
-            self._leave_turn()
+            if turn is not None:
+                turn.leave()
 
     def refuse(self, error: Overloaded) -> None:
         home = self.connection.home
@@ -256,7 +258,7 @@ class Execution(Invocation):
             outcome: Outcome | BaseException = self.pack(result)
             del result  # So that the caller, once it has the reply, finds nothing left here.
         except BaseException as error:
-            outcome = _without_frames(error)
+            outcome = without_frames(error) if isinstance(error, Failed | RpcError) else error
         home.post(self._finish, outcome)
 
     def continues_on_loop(self, result: Any) -> bool:
@@ -292,7 +294,9 @@ class Execution(Invocation):
         connection = self.connection
         # A creation's failure is kept for every holder, whatever this caller accepts.
         with_pickle = connection.sending.allow_code or self.entry is not None
-        return Failed(failures.of_handler(error, connection.endpoint.identity.name, with_pickle=with_pickle))
+        failure = failures.of_handler(error, connection.endpoint.identity.name, with_pickle=with_pickle)
+        without_frames(error)  # The handler's frame may hold the future that holds this error.
+        return Failed(failure)
 
     def _decode(self) -> tuple[Callable[..., Any], Any, dict[str, Any]]:
         arrival, resolved, exposed = self.arrival, self.resolved, self.exposed
@@ -366,10 +370,3 @@ class Execution(Invocation):
             return Outcome(value=result)
         value, token = deposits.cut(entry.id, result)
         return Outcome(NOTHING, None if token is None else Graph(self.inputs, [token], entry.id), value)
-
-
-def _without_frames(error: BaseException) -> BaseException:
-    """Frames hold arguments. An error of aiorpc's own making keeps them, to be logged."""
-    if isinstance(error, Failed):
-        return Failed(error.failure)
-    return error

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from aiorpc.codec import failures
 from aiorpc.codec.failures import Failed
-from aiorpc.errors import DeadlineExceeded, RpcError
+from aiorpc.errors import DeadlineExceeded, RpcError, without_frames
 from aiorpc.future import Future
 from aiorpc.refs import Entry
 from aiorpc.runtime.actors import Turn
@@ -176,7 +176,7 @@ class Invocation:
         if not isinstance(error, RpcError | Failed | asyncio.CancelledError):
             logger.error("internal error while handling a request", exc_info=error)
         failure = failures.of_runtime(error, maybe_ran=self.ran)
-        error.__traceback__ = None  # Its frames hold the arguments, and may hold the error itself.
+        without_frames(error)
         if self.entry is not None:
             self.entry.fail(failure)
         self.connection.answer({"id": self.number, "reply": {"failure": failure}}, NOTHING, False)

@@ -128,7 +128,7 @@ class Call:
         return self.start()
 
     def _encode(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> codec.Encoded:
-        options, value = self.connection.sending, args
+        options, value = self.sending(), args
         if isinstance(fn, str):
             if not 0 < len(fn) <= 2 * MAX_NAME_LENGTH or not fn.isprintable():
                 raise NotFound(f"{fn!r:.100} cannot be the name of anything")
@@ -144,6 +144,9 @@ class Call:
             self.request["keywords"] = True
             value = (*value, kwargs)
         return codec.encode(value, options, lambda: {"fn": fn, "args": args, "kwargs": kwargs})
+
+    def sending(self) -> codec.Options:
+        return self.connection.sending
 
     def inherit(self, parent: Invocation | None, timeout: float | None = None) -> None:
         """Fills in the request's scope, from this thread and from the handler that it is running."""

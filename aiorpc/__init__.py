@@ -24,6 +24,7 @@ from aiorpc.errors import (
 from aiorpc.future import Future
 from aiorpc.limits import Limits
 from aiorpc.loops import run
+from aiorpc.profiler import Profile, profile
 from aiorpc.rref import RRef
 from aiorpc.runtime.scope import current
 from aiorpc.runtime.stream import Stream
@@ -42,6 +43,7 @@ __all__ = [
     "Limits",
     "NotFound",
     "Overloaded",
+    "Profile",
     "ProtocolError",
     "RRef",
     "RefLost",
@@ -60,6 +62,7 @@ __all__ = [
     "connect",
     "current",
     "grad",
+    "profile",
     "run",
     "serve",
     "spawn",

@@ -179,6 +179,12 @@ class Future(Generic[T]):
         if other._settle(self._state, self._outcome):
             self._unseen = False
 
+    def _ended(self) -> Future[None]:
+        """Finishes when this does, however it does. Cancelling it leaves this one alone."""
+        end: Future[None] = Future(self._home)
+        self._listen(lambda _: end._succeed(None))
+        return end
+
     def _has_failed(self) -> bool:
         return self._state >= _FAILED
 

@@ -20,7 +20,13 @@ class Contender:
             stdout=subprocess.PIPE,
             text=True,
             start_new_session=True,
-            env={**os.environ, "OMP_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore", "TP_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"},
+            env={
+                **os.environ,
+                "OMP_NUM_THREADS": "1",
+                "PYTHONWARNINGS": "ignore",
+                "TP_SOCKET_IFNAME": "lo",
+                "GLOO_SOCKET_IFNAME": "lo",
+            },
         )
         self._answer()
 
@@ -76,7 +82,9 @@ def repetitions(seconds, times, calls=1):
 
 
 def duration(seconds):
-    return f"{seconds * 1e6:.0f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.{2 if seconds < 0.01 else 1}f} ms"
+    return (
+        f"{seconds * 1e6:.0f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.{2 if seconds < 0.01 else 1}f} ms"
+    )
 
 
 def print_table(header, rows):

@@ -30,7 +30,10 @@ def main():
         results = {}
         for row in [row for row in ROWS if row in args.rows]:
             if row == "training step":
-                peers = {"torch": start("torch_rpc", "default", "3"), "torch, TCP": start("torch_rpc", "tcp", "3")}
+                peers = {
+                    "torch": start("torch_rpc", "default", "3"),
+                    "torch, TCP": start("torch_rpc", "tcp", "3"),
+                }
             entries = {name: (contender, row) for name, contender in (ours | peers).items()}
             if row in SIZES:
                 entries |= {floor: (floors, f"{floor}: {row}") for floor in ("stream", "copies")}
@@ -38,7 +41,9 @@ def main():
         report(results)
         if "profiled" in args.rows:
             rows = {"off": "4 floats", "on": "4 floats, profiled"}
-            times = medians({name: (ours["aiorpc"], row) for name, row in rows.items()}, 4 * rounds, seconds / 2)
+            times = medians(
+                {name: (ours["aiorpc"], row) for name, row in rows.items()}, 4 * rounds, seconds / 2
+            )
             cells = [duration(times["off"]), duration(times["on"]), f"{times['on'] / times['off'] - 1:+.0%}"]
             print_table(["", "profile off", "profile on", "cost"], [["4 floats", *cells]])
     if args.json:
@@ -50,9 +55,15 @@ def report(results):
     for row, times in results.items():
         rows.append([row])
         for ours, theirs in (("aiorpc", "torch"), ("aiorpc, gRPC", "torch, TCP")):
-            rows[-1] += [duration(times[ours]), duration(times[theirs]), f"{times[theirs] / times[ours]:.2f}x"]
+            rows[-1] += [
+                duration(times[ours]),
+                duration(times[theirs]),
+                f"{times[theirs] / times[ours]:.2f}x",
+            ]
     print_table(["", "aiorpc", "torch", "ratio", "aiorpc, gRPC", "torch, TCP", "ratio"], rows)
-    floors = [[row, duration(t["stream"]), duration(t["copies"])] for row, t in results.items() if row in SIZES]
+    floors = [
+        [row, duration(t["stream"]), duration(t["copies"])] for row, t in results.items() if row in SIZES
+    ]
     print_table(["", "bare gRPC stream", "two memory copies"], floors)
 
 

@@ -30,6 +30,8 @@ from aiorpc.errors import (
 )
 from aiorpc.future import Future
 from aiorpc.loops import FORKED
+from aiorpc.profiler._torch import is_profiling
+from aiorpc.profiler.spans import Recorder, Span, active_recorder
 from aiorpc.refs import Hold
 from aiorpc.runtime.arrival import Arrival
 from aiorpc.runtime.message import NOTHING, Handle, Message
@@ -67,9 +69,12 @@ class Call:
         "parent",
         "request",
         "size",
+        "span",
         "tape",
         "target",
     )
+
+    kind = "call"
 
     def __init__(self, connection: Connection, request: dict[str, Any], target: Hold | None = None) -> None:
         if connection.home.forked:
@@ -90,6 +95,7 @@ class Call:
         self.parent: Invocation | None = None
         self.parcel: Parcel | None = None
         self.answered = False
+        self.span: Span | None = None
         self._tokens: Sequence[Token] = ()
         self._arrival: Arrival | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -108,6 +114,7 @@ class Call:
     ) -> Future[Any]:
         """Takes the snapshot of the arguments, and starts. With `fn` None, there are none."""
         self.function = fn
+        self.trace(active_recorder.get())
         if torch.is_grad_enabled() if options.grad is None else options.grad:
             self.grad = self.request["grad"] = _UNLINKED if options.unlinked else _RECORD
         try:
@@ -145,6 +152,18 @@ class Call:
             value = (*value, kwargs)
         return codec.encode(value, options, lambda: {"fn": fn, "args": args, "kwargs": kwargs})
 
+    def trace(self, recorder: Recorder | None) -> None:
+        if recorder is None and not is_profiling():
+            return
+        connection, is_fetch = self.connection, self.function is None
+        kind, function = ("fetch", "to_here") if is_fetch else (self.kind, describe(self.function))
+        self.span = Span(
+            kind, function, connection.endpoint.identity.name, connection.route.peer, self.future
+        )
+        self.span.begin(recorder)
+        if self.span.level:
+            self.scope["trace"] = self.span.level
+
     def sending(self) -> codec.Options:
         return self.connection.sending
 
@@ -169,6 +188,8 @@ class Call:
 
     def start(self) -> Future[Any]:
         future = self.future
+        if self.span is not None:
+            self.span.on_encoded(self.message.size)
         future._listen(self._on_done)
         if self.parent is not None:
             self.parent.adopt(future)
@@ -222,6 +243,8 @@ class Call:
         self.answered = True
         connection, reply = self.connection, envelope.reply
         arrival = Arrival(connection, envelope)
+        if self.span is not None:
+            self.span.on_reply(reply.trace, arrival.size)
         if reply.held:
             self.graph = Hold(connection.route, self.number)
         if reply.HasField("failure"):
@@ -235,7 +258,8 @@ class Call:
     def receive(self, arrival: Arrival, reply: pb.Reply) -> None:
         resolved = None
         if arrival.refs and arrival.defect is None:
-            resolved = Resolved(self.connection, arrival, self.grad, self.parent)
+            recorder = None if self.span is None else self.span.recorder
+            resolved = Resolved(self.connection, arrival, self.grad, self.parent, recorder)
         self.when_ready(arrival, functools.partial(self.result_of, arrival, resolved, reply.grad_refused))
 
     def when_ready(self, arrival: Arrival, result: Any) -> None:
@@ -248,6 +272,8 @@ class Call:
     def _deliver(self, result: Any, error: BaseException | None) -> None:
         if error is None:
             self._arrival = None
+            if self.span is not None:
+                self.span.on_complete()
             try:
                 self.future._succeed(result())
                 return
@@ -281,8 +307,7 @@ class Call:
             rows = [row for row, tensor in enumerate(tensors) if deposits.is_inexact(tensor)]
             rows = [row for row in rows if not decoder.is_module_parameter(row)]
         else:
-            assert self.graph is not None
-            tape.crossing.graph._succeed(RemoteGraph(self.graph, tape.crossing.inputs))
+            tape.crossing.graph._succeed(self.remote_graph(tape))
             rows = decoder.differentiable_rows(module_parameters=False)
         if rows or tied:
             outputs = tape.attach([*(tensors[row] for row in rows), *(empty() for _ in tied)])
@@ -291,6 +316,10 @@ class Call:
             for handle, output in zip(tied, outputs[len(rows) :], strict=True):
                 if isinstance(handle, Handle):
                     handle._token = Token(handle._use().id, tensor=output)
+
+    def remote_graph(self, tape: Tape) -> RemoteGraph | None:
+        name = "to_here" if self.function is None else describe(self.function)
+        return None if self.graph is None else RemoteGraph(self.graph, tape.crossing.inputs, name)
 
     def fail(self, error: BaseException) -> None:
         """`Failed` carries the other side's failure."""
@@ -325,6 +354,7 @@ class Fetch(Call):
 class Backward(Call):
     __slots__ = ("inputs", "only_tokens")
 
+    kind = "backward"
     inputs: int
     only_tokens: bool
 
@@ -347,9 +377,10 @@ class Backward(Call):
 class RemoteGraph:
     """The graph that a call left at its callee."""
 
-    __slots__ = ("_hold", "_inputs")
+    __slots__ = ("_hold", "_inputs", "_name")
 
-    def __init__(self, hold: Hold, inputs: int) -> None:
+    def __init__(self, hold: Hold, inputs: int, name: str) -> None:
+        self._name = name
         self._hold = hold
         self._inputs = inputs
 
@@ -363,7 +394,8 @@ class RemoteGraph:
             "context": pass_.context,
         }
         call = Backward(connection, {"operation": pb.OPERATION_BACKWARD, "backward": settings}, self._hold)
-        call.inputs = self._inputs
+        call.function, call.inputs = self._name, self._inputs
+        call.trace(active_recorder.get())
         call.only_tokens = not any(grad is not None and grad.numel() for grad in grads)
         call.message = Message.of(codec.encode(list(grads), connection.sending, "gradients"))
         call.inherit(running_invocation.get())

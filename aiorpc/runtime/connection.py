@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from aiorpc.codec import Options, failures
 from aiorpc.errors import Disconnected, ProtocolError, RpcError, Unauthorized
 from aiorpc.future import Future
+from aiorpc.profiler.spans import Recorder
 from aiorpc.refs import Ask, Entry, Hold, Route
 from aiorpc.runtime.actors import Lines
 from aiorpc.runtime.call import Call, Fetch
@@ -111,13 +112,16 @@ class Connection:
             raise ProtocolError("this operation cannot be relayed")
         return place
 
-    def fetch(self, what: Hold | bytes, grad: int, parent: Invocation | None) -> Future[Any]:
+    def fetch(
+        self, what: Hold | bytes, grad: int, parent: Invocation | None, recorder: Recorder | None
+    ) -> Future[Any]:
         """Gets the value of a hold or an id. Fails with `Failed` if the other side does."""
         request: dict[str, Any] = {"operation": pb.OPERATION_FETCH, "grad": grad}
         if isinstance(what, bytes):
             request["ref_id"] = what
         call = Fetch(self, request, what if isinstance(what, Hold) else None)
         call.grad = grad
+        call.trace(recorder)
         call.inherit(parent)
         return call.start()
 

@@ -11,7 +11,7 @@ from aiorpc.errors import RpcError
 from aiorpc.future import Future
 from aiorpc.refs import Hold
 from aiorpc.runtime.arrival import Arrival
-from aiorpc.runtime.call import Call, RemoteGraph
+from aiorpc.runtime.call import Call
 from aiorpc.runtime.message import owned
 from aiorpc.v1 import exchange_pb2 as pb
 
@@ -23,6 +23,8 @@ class Creation(Call):
     """A call whose result stays where it is made."""
 
     __slots__ = ("_was_started", "token")
+
+    kind = "remote"
 
     def __init__(self, connection: Connection, request: dict[str, Any], target: Hold | None = None) -> None:
         super().__init__(connection, request, target)
@@ -59,8 +61,7 @@ class Creation(Call):
 
     def _on_done(self, future: Future[Any]) -> None:
         if self.tape is not None and self.token is not None:
-            crossing = self.tape.crossing
-            crossing.graph._succeed(None if self.graph is None else RemoteGraph(self.graph, crossing.inputs))
+            self.tape.crossing.graph._succeed(self.remote_graph(self.tape))
             if self.graph is None:
                 self.token.clear()
         super()._on_done(future)

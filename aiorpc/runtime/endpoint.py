@@ -7,7 +7,7 @@ import contextvars
 import os
 import socket
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from aiorpc import jobs, loops
@@ -59,6 +59,8 @@ class Endpoint:
         self.active: set[Invocation] = set()  # Unanswered, or still running after an early answer.
         self.dialers: dict[str, Dialer] = {}
         self.peers: dict[str, Any] = {}  # A client for each dialer, under the same name.
+        self.profile_operators = False  # Whether callers that may not run code get operator detail.
+        self.on_answered: Callable[[Invocation, int | None, float], None] | None = None  # For metrics.
         self.draining = False
         self.closed = False
         self._idle: asyncio.Event | None = None

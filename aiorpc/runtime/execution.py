@@ -19,6 +19,7 @@ from aiorpc.codec.failures import Failed
 from aiorpc.codec.specs import DTYPES
 from aiorpc.errors import NotFound, Overloaded, RpcError, SerializationError, Unauthorized, without_frames
 from aiorpc.modes import AUTOCAST_DEVICES, Modes, WithModes
+from aiorpc.profiler.spans import DEQUEUED, RAN, active_recorder
 from aiorpc.refs import Entry
 from aiorpc.runtime import actors
 from aiorpc.runtime.actors import Turn
@@ -78,10 +79,6 @@ class Execution(Invocation):
         self.task: asyncio.Task[Any] | None = None
 
     @property
-    def trusted(self) -> bool:
-        return self.connection.allow_code and not self.scope.restricted
-
-    @property
     def sending(self) -> Options:
         return (
             self.connection.without_code(self.connection.sending)
@@ -101,7 +98,8 @@ class Execution(Invocation):
     def prepare(self, arrival: Arrival) -> Hashable:
         self.find_subject()
         if arrival.refs:
-            self.resolved = Resolved(self.connection, arrival, self.grad, self)
+            recorder = None if self.stopwatch is None else self.stopwatch.recorder
+            self.resolved = Resolved(self.connection, arrival, self.grad, self, recorder)
         target = self.target
         if target is not None:
             if not target.settled.done():
@@ -182,9 +180,9 @@ class Execution(Invocation):
         if self.replied:
             asyncio.current_task().cancel()  # type: ignore[union-attr]
         try:
-            if begun is None:
-                return await WithModes(self._call_and_complete(), self.modes())
-            return await WithModes(self.complete(begun[0]), begun[1])
+            work = self._call_and_complete() if begun is None else self.complete(begun[0])
+            watched = work if self.stopwatch is None else self.stopwatch.watching(work)
+            return await WithModes(watched, self.modes() if begun is None else begun[1])
         except BaseException as error:
             return error
 
@@ -268,6 +266,9 @@ class Execution(Invocation):
 
     def _enter_scope(self) -> None:
         running_invocation.set(self)
+        if self.stopwatch is not None:
+            self.stopwatch.mark(DEQUEUED)
+            active_recorder.set(self.stopwatch.recorder)
         if context := self.scope.context:
             ambient_context.set(context)
 
@@ -284,8 +285,13 @@ class Execution(Invocation):
         function, args, kwargs = self._decode()
         if self.replied:
             raise asyncio.CancelledError
+        return self.run_handler(function, args, kwargs)
+
+    def run_handler(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         self.ran = True
         try:
+            if self.stopwatch is not None:
+                return self.stopwatch.run(functools.partial(function, *args, **kwargs), on_loop=self.is_async)
             return function(*args, **kwargs)
         except BaseException as error:
             raise self.handler_failure(error) from None
@@ -346,6 +352,8 @@ class Execution(Invocation):
         return self.grad == _RECORD and (self.exposed is None or self.exposed.grad)
 
     def pack(self, result: Any) -> Outcome:
+        if self.stopwatch is not None:
+            self.stopwatch.mark(RAN)
         if self.entry is not None:
             return self._store(self.entry, result)
         if type(result) in _GENERATORS:

@@ -12,6 +12,7 @@ from aiorpc.codec import failures
 from aiorpc.codec.failures import Failed
 from aiorpc.errors import DeadlineExceeded, RpcError, without_frames
 from aiorpc.future import Future
+from aiorpc.profiler.spans import ARRIVED, Stopwatch
 from aiorpc.refs import Entry
 from aiorpc.runtime.actors import Turn
 from aiorpc.runtime.arrival import Arrival
@@ -34,6 +35,7 @@ class Invocation:
         "_timer",
         "aborted",
         "arrival",
+        "began",
         "busy",
         "children",
         "connection",
@@ -47,6 +49,7 @@ class Invocation:
         "request",
         "scope",
         "size",
+        "stopwatch",
         "turn",
         "turns",
     )
@@ -65,6 +68,8 @@ class Invocation:
         self.line: Hashable = None
         self.children: set[Future[Any]] = set()
         self.aborted: BaseException | None = None
+        self.began = time.monotonic()
+        self.stopwatch: Stopwatch | None = None
         self.ready = False
         self.busy = False  # A thread or a task has it, and will hand it back.
         self.ran = False
@@ -103,12 +108,27 @@ class Invocation:
 
     def _read_scope(self) -> None:
         self.turns = self.scope.turns[:_MAX_TURNS]
+        if self.scope.trace:
+            self._start_stopwatch()
         timeout = self.scope.timeout
         if self.scope.HasField("timeout") and timeout < 1e9:
             if timeout <= 0:
                 raise DeadlineExceeded("the call timed out before it began")
             self.deadline = time.monotonic() + timeout
             self._timer = self.connection.home.call_later(timeout, self._time_out)
+
+    def _start_stopwatch(self) -> None:
+        shares_operators = self.trusted or self.connection.endpoint.profile_operators
+        wants_operators = self.scope.trace == pb.TRACE_LEVEL_OPERATORS
+        level = pb.TRACE_LEVEL_OPERATORS if wants_operators and shares_operators else pb.TRACE_LEVEL_CALLS
+        stopwatch = self.stopwatch = Stopwatch(level)
+        assert self.arrival is not None
+        for chunks in self.arrival.waits:
+            chunks._listen(lambda _: stopwatch.mark(ARRIVED))
+
+    @property
+    def trusted(self) -> bool:
+        return self.connection.allow_code and not self.scope.restricted
 
     def _time_out(self) -> None:
         assert self.deadline is not None
@@ -163,12 +183,14 @@ class Invocation:
                 reply["held"] = True
             # Nobody waits for a creation's reply unless it has a graph.
             lazily = self.entry is not None and kept is None
+            if self.stopwatch is not None:
+                reply["trace"], lazily = self.stopwatch.finish(), False
             connection.answer({"id": self.number, "reply": reply}, message, lazily)
         except RpcError as error:
             connection.route.graphs.pop(self.number, None)
             self.fail(error)
         else:
-            self._end()
+            self._end(None)
 
     def fail(self, error: BaseException) -> None:
         if self.replied:
@@ -179,13 +201,16 @@ class Invocation:
         without_frames(error)
         if self.entry is not None:
             self.entry.fail(failure)
-        self.connection.answer({"id": self.number, "reply": {"failure": failure}}, NOTHING, False)
+        reply = {"failure": failure, "trace": self.stopwatch.finish() if self.stopwatch else None}
+        self.connection.answer({"id": self.number, "reply": reply}, NOTHING, False)
         if self.arrival is not None and not self.busy:
             self.arrival.abandon()
-        self._end()
+        self._end(failure.kind)
 
-    def _end(self) -> None:
+    def _end(self, failure_kind: int | None) -> None:
         self.replied = True
+        if (on_answered := self.connection.endpoint.on_answered) is not None:
+            on_answered(self, failure_kind, time.monotonic() - self.began)
         if self._timer is not None:
             self._timer.cancel()
         if self.line is not None:

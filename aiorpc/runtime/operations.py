@@ -86,12 +86,8 @@ class Backpropagation(Execution):
         seeds = arrival.decoder(self.receiving).value(())
         if type(seeds) is not list or not all(seed is None or type(seed) is torch.Tensor for seed in seeds):
             raise SerializationError("the gradients of a backward pass are not a list of tensors and None")
-        self.ran = True
-        try:
-            pass_ = Pass(settings.pass_id, settings.accumulate, settings.retain_graph, settings.context)
-            return graph.backward(pass_, seeds)
-        except BaseException as error:
-            raise self.handler_failure(error) from None
+        pass_ = Pass(settings.pass_id, settings.accumulate, settings.retain_graph, settings.context)
+        return self.run_handler(graph.backward, (pass_, seeds), {})
 
     def pack(self, result: Any) -> Outcome:
         grads, run = result

@@ -10,6 +10,7 @@ from aiorpc import refs
 from aiorpc.codec.failures import Failed
 from aiorpc.errors import RefLost, RpcError
 from aiorpc.future import Future, run_on
+from aiorpc.profiler.spans import Recorder
 from aiorpc.refs import Entry, Hold, Passed
 from aiorpc.runtime.arrival import Arrival
 from aiorpc.v1 import exchange_pb2 as pb
@@ -22,14 +23,20 @@ if TYPE_CHECKING:
 class Resolved:
     """A message's refs, once `arrival.waits` are over."""
 
-    __slots__ = ("_connection", "_grad", "_parent", "_results", "passed")
+    __slots__ = ("_connection", "_grad", "_parent", "_recorder", "_results", "passed")
 
     def __init__(
-        self, connection: Connection, arrival: Arrival, grad: int, parent: Invocation | None
+        self,
+        connection: Connection,
+        arrival: Arrival,
+        grad: int,
+        parent: Invocation | None,
+        recorder: Recorder | None = None,
     ) -> None:
         self._connection = connection
         self._grad = grad
         self._parent = parent
+        self._recorder = recorder
         self.passed: Sequence[Passed] = arrival.refs
         self._results: list[Any] = []
         for passed in self.passed:
@@ -67,7 +74,7 @@ class Resolved:
     async def _resolve(self, passed: Passed) -> Any:
         place = passed.place
         if isinstance(place, Future):
-            await _without_cancelling(place)
+            await place._ended()
             place = place.value()
         assert isinstance(place, Hold)
         peer = self._peer_for(place)
@@ -75,7 +82,7 @@ class Resolved:
             direct: Connection = peer.connection()
             if passed.by_value:
                 try:
-                    return await direct.fetch(place.id, self._grad, self._parent)
+                    return await direct.fetch(place.id, self._grad, self._parent, self._recorder)
                 except Failed as failed:
                     if failed.failure.kind != pb.FAILURE_KIND_REF_LOST:
                         raise
@@ -83,7 +90,7 @@ class Resolved:
                     pass  # The owner is out of our reach, but the sender may still reach it.
             place = await self._go_direct(place, direct)
         if passed.by_value:
-            return await place.route.connection.fetch(place, self._grad, self._parent)
+            return await place.route.connection.fetch(place, self._grad, self._parent, self._recorder)
         return place
 
     async def _go_direct(self, relayed: Hold, direct: Connection) -> Hold:
@@ -101,9 +108,3 @@ class Resolved:
                     ask = steps.send(True)
         except StopIteration as end:
             return end.value
-
-
-def _without_cancelling(shared: Future[Any]) -> Future[None]:
-    own: Future[None] = Future()
-    shared._listen(lambda _: own._succeed(None))
-    return own

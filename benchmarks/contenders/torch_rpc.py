@@ -14,7 +14,9 @@ from benchmarks.harness import repetitions, requests
 
 def init(rank, port, transport):
     only_tcp = {"_transports": ["uv"], "_channels": ["mpt_uv", "basic"]} if transport == "tcp" else {}
-    options = rpc.TensorPipeRpcBackendOptions(init_method=f"tcp://127.0.0.1:{port}", rpc_timeout=3600, **only_tcp)
+    options = rpc.TensorPipeRpcBackendOptions(
+        init_method=f"tcp://127.0.0.1:{port}", rpc_timeout=3600, **only_tcp
+    )
     rpc.init_rpc(f"rank{rank}", rank=rank, world_size=WORLD_SIZE, rpc_backend_options=options)
 
 
@@ -40,7 +42,9 @@ def time_training(seconds, times):
     for _ in repetitions(seconds, times):
         with autograd.context() as context:
             hidden = rpc.remote("rank1", forward, (first, inputs))
-            loss = torch.nn.functional.cross_entropy(rpc.rpc_sync("rank2", forward, (second, hidden)), targets)
+            loss = torch.nn.functional.cross_entropy(
+                rpc.rpc_sync("rank2", forward, (second, hidden)), targets
+            )
             autograd.backward(context, [loss])
             optimizer.step(context)
         losses.append(loss.item())

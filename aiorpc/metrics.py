@@ -1,0 +1,109 @@
+"""A worker's counters for Prometheus. Needs the `metrics` extra."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+try:
+    import prometheus_client
+    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+except ImportError as error:
+    raise ImportError("metrics need prometheus-client; install aiorpc-torch[metrics]") from error
+
+from aiorpc.addresses import Address
+from aiorpc.runtime.endpoint import Endpoint
+from aiorpc.runtime.execution import Execution
+from aiorpc.runtime.invocation import Invocation
+from aiorpc.server import Server
+from aiorpc.v1 import exchange_pb2 as pb
+
+_BUCKETS = (0.0001, 0.00025, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1, 2.5, 10, 25, 100)
+_GAUGES = {
+    "calls_in_flight": "Requests that are waiting or running.",
+    "calls_queued": "Requests that wait for a thread.",
+    "threads": "Handler threads.",
+    "rrefs": "Values that the worker owns.",
+    "graphs": "Autograd graphs that wait for a backward pass.",
+    "connections": "Connected clients.",
+    "draining": "1 while the worker shuts down.",
+}
+_OUTCOMES = {
+    **{kind: name.removeprefix("FAILURE_KIND_").lower() for name, kind in pb.FailureKind.items()},
+    pb.FAILURE_KIND_UNSPECIFIED: "internal",
+    pb.FAILURE_KIND_REMOTE: "error",
+    None: "ok",
+}
+_OPERATIONS = {kind: name.removeprefix("OPERATION_").lower() for name, kind in pb.Operation.items() if kind}
+
+
+class Metrics:
+    """Serves `/metrics` over HTTP, on a thread of its own."""
+
+    def __init__(self, endpoint: Endpoint, address: Address) -> None:
+        self._endpoint = endpoint
+        registry = prometheus_client.CollectorRegistry()
+        self._calls = prometheus_client.Counter(
+            "aiorpc_calls", "Requests answered.", ["operation", "function", "outcome"], registry=registry
+        )
+        self._seconds = prometheus_client.Histogram(
+            "aiorpc_call_seconds",
+            "From a request's arrival to its reply.",
+            ["operation", "function"],
+            buckets=_BUCKETS,
+            registry=registry,
+        )
+        registry.register(self)
+        prometheus_client.ProcessCollector(registry=registry)
+        try:
+            self._http, self._thread = prometheus_client.start_http_server(
+                address.port, address.host, registry
+            )
+        except OSError as error:
+            raise OSError(error.errno, f"cannot serve metrics on {address}: {error.strerror}") from None
+        self.address = str(Address(address.host, self._http.server_port))
+        endpoint.on_answered = self._count
+
+    def close(self) -> None:
+        if self._endpoint.on_answered == self._count:
+            self._endpoint.on_answered = None
+        self._http.shutdown()
+        self._http.server_close()
+        self._thread.join()
+
+    def _count(self, invocation: Invocation, failure_kind: int | None, seconds: float) -> None:
+        request = invocation.request
+        operation = _OPERATIONS.get(request.operation, "remote" if request.hold else "call")
+        function = _function_label(invocation)
+        self._calls.labels(operation, function, _OUTCOMES.get(failure_kind, "internal")).inc()
+        self._seconds.labels(operation, function).observe(seconds)
+
+    def collect(self) -> Iterator[Any]:
+        stats = self._endpoint.stats()
+        for name, meaning in _GAUGES.items():
+            yield GaugeMetricFamily(f"aiorpc_{name}", meaning, float(stats[name]))
+        for direction in ("received", "sent"):
+            family = CounterMetricFamily(f"aiorpc_{direction}_bytes", f"Bytes {direction}.", labels=["lane"])
+            for lane, counters in stats["lanes"].items():
+                family.add_metric([lane], counters[f"bytes_{direction}"])
+            yield family
+
+
+def _function_label(invocation: Invocation) -> str:
+    """Only names that the service chose, or any caller could make the worker keep endless series."""
+    if invocation.request.operation not in (pb.OPERATION_UNSPECIFIED, pb.OPERATION_STREAM):
+        return ""
+    if not isinstance(invocation, Execution) or invocation.exposed is None:
+        return "(other)"
+    exposed, method = invocation.exposed, invocation.method
+    if not invocation.request.name or (method is not None and method not in exposed.methods):
+        return "(other)"
+    return exposed.name if method in (None, "__call__") else f"{exposed.name}.{method}"
+
+
+def serve_metrics(server: Server, address: str) -> Metrics:
+    """Starts serving `server`'s metrics at `address`. They are not authenticated."""
+    parsed = Address.parse(address)
+    if parsed.path:
+        raise ValueError(f"metrics need HOST:PORT, not {address!r}")
+    return Metrics(server._endpoint, parsed)

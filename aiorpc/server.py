@@ -16,6 +16,7 @@ from aiorpc.client import Client
 from aiorpc.errors import Disconnected
 from aiorpc.executor import Executor
 from aiorpc.future import Future
+from aiorpc.gateway import Gateway, Health, add_reflection
 from aiorpc.jobs import DEFAULT_THREADS
 from aiorpc.limits import Limits
 from aiorpc.opening import Lifetime, Opening
@@ -49,6 +50,8 @@ class Server:
         self._grace: float | None = DEFAULT_GRACE
         self._hurry = asyncio.Event()
         self._clients = 0
+        self._gateway = Gateway(endpoint, token)
+        self._health = Health()
 
     def __repr__(self) -> str:
         return f"<aiorpc.Server on {self.address}>"
@@ -79,10 +82,15 @@ class Server:
         self.address = str(bound)
         endpoint.identity.address = str(_advertised(bound, advertise))
         endpoint.identity.name = name or endpoint.identity.address
-        methods = {"Exchange": grpc.stream_stream_rpc_method_handler(self._exchange)}
+        methods = {
+            "Exchange": grpc.stream_stream_rpc_method_handler(self._exchange),
+            **self._gateway.methods(),
+        }
         self._grpc.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(grpc_setup.SERVICE, methods)]
         )
+        add_reflection(self._grpc, self._token)
+        await self._health.start(self._grpc)
         await self._grpc.start()
         self._lifetime = Lifetime(self._shut_down)
         logger.info("worker %s is listening on %s", self.name, self.address)
@@ -125,6 +133,7 @@ class Server:
         endpoint = self._endpoint
         endpoint.draining = True
         try:
+            await self._health.enter_graceful_shutdown()
             if not self._lifetime.abrupt:
                 tasks = [asyncio.create_task(self._drain()), asyncio.create_task(self._hurry.wait())]
                 await asyncio.wait(tasks, timeout=self._grace, return_when=asyncio.FIRST_COMPLETED)
@@ -132,6 +141,8 @@ class Server:
                     task.cancel()
         finally:
             await endpoint.close(f"worker {self.name} has shut down")
+            await self._gateway.close()
+            self._health.stop()
             await self._grpc.stop(_STOP_SECONDS)
             endpoint.executor.close()
             logger.info("worker %s has stopped", self.name)
@@ -141,7 +152,11 @@ class Server:
         for connection in endpoint.connections:
             if not connection.is_client:
                 connection.announce_draining()
-        while endpoint.active or any(each.outbox.unread_bytes for each in endpoint.connections):
+        while (
+            endpoint.active
+            or self._gateway.in_flight
+            or any(each.outbox.unread_bytes for each in endpoint.connections)
+        ):
             await endpoint.wait_until_idle(None)
             await asyncio.sleep(0.005)  # Large results may still be on their way out.
 

@@ -11,11 +11,15 @@ import stat
 from typing import Any
 
 from aiorpc.addresses import Address
-from aiorpc.errors import Disconnected
+from aiorpc.errors import Disconnected, ProtocolError
 from aiorpc.limits import Limits
 from aiorpc.tls import Tls
 from aiorpc.transport import grpc_setup
+from aiorpc.transport.frames import MAX_FRAME_BYTES
 from aiorpc.transport.grpc_setup import grpc
+
+MAX_CALL_BYTES = 64 << 20
+"""A request or response of `Call` and `Stream`, which cannot be cut into chunks."""
 
 _EOF = grpc.aio.EOF
 
@@ -28,11 +32,16 @@ def bind(address: Address, *, tls: Tls | None, limits: Limits) -> tuple[grpc.aio
         _probe(address)
     except OSError as error:
         raise OSError(error.errno, f"cannot listen on {address}: {error.strerror}") from None
+    waiting = min(limits.max_calls_in_flight + limits.max_connections + 1000, 1 << 30)
     options = {
         **grpc_setup.common_options(limits),
         "grpc.so_reuseport": 0,  # Otherwise two workers silently share a port.
         "grpc.http2.min_ping_interval_without_data_ms": 50,
         "grpc.http2.max_ping_strikes": 0,
+        "grpc.max_receive_message_length": MAX_CALL_BYTES,
+        # By default gRPC cancels calls at random once a thousand wait for the loop to accept them.
+        "grpc.server.max_pending_requests": waiting,
+        "grpc.server.max_pending_requests_hard_limit": waiting,
     }
     server = grpc.aio.server(options=list(options.items()))
     try:
@@ -97,7 +106,11 @@ class ServerLink:
             frame = await self._context.read()
         except grpc.aio.BaseError:
             return None
-        return None if frame is _EOF else frame
+        if frame is _EOF:
+            return None
+        if len(frame) > MAX_FRAME_BYTES:
+            raise ProtocolError(f"a frame has {len(frame)} bytes, and may have {MAX_FRAME_BYTES}")
+        return frame
 
     async def write(self, frame: bytes) -> None:
         try:

@@ -105,7 +105,7 @@ class _Builder:
         self._ids = itertools.count(1)
 
     def add(self, node: _Node, parent: int | None, shift: int, within: tuple[int, int]) -> None:
-        """`shift` takes the caller's clock to the profile's. A call that was given up cuts off what it holds."""
+        """`shift` takes the caller's clock to the profile's. What outlasts its parent is cut off."""
         record, event_id = node.record, next(self._ids)
         start, encoded, received, end = (_clamp(time + shift, *within) for time in record.times)
         received = min(received, end)

@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import json
 import threading
 
@@ -237,7 +238,7 @@ async def test_the_trace_has_a_track_for_each_worker_and_an_arrow_for_each_call(
     assert arrow_ends["s"] == arrow_ends["f"] == list(range(1, 9))
     assert {e["pid"] for e in entries if e["name"] == "aten::mul"} == {processes["worker1"]}
     handlers = sorted((e["tid"], e["ts"], e["ts"] + e["dur"]) for e in entries if e.get("cat") == "handler")
-    assert all(a[0] != b[0] or a[2] <= b[1] for a, b in zip(handlers, handlers[1:], strict=False))
+    assert all(a[0] != b[0] or a[2] <= b[1] for a, b in itertools.pairwise(handlers))
 
 
 def test_calls_are_ranges_in_torchs_profiler_until_their_reply(plain_workers):

@@ -30,6 +30,7 @@ from aiorpc.tls import Tls
 from aiorpc.transport import grpc_server, grpc_setup
 from aiorpc.transport.grpc_client import Target
 from aiorpc.transport.grpc_setup import grpc
+from aiorpc.transport.lanes import check_lanes
 
 logger = logging.getLogger("aiorpc")
 
@@ -175,12 +176,14 @@ def serve(
     limits: Limits | None = None,
     lanes: Iterable[str] | None = None,
     threads: int | None = None,
+    profile_operators: bool = False,
 ) -> Opening[Server]:
     """Opens a `Server` for `service`.
 
     A worker that allows code or listens beyond loopback needs a `token` (default: `AIORPC_TOKEN`) or client
     certificates, unless `insecure`. `peers` maps names to the addresses of the only workers that it dials,
     and `advertise` is where they reach this one. `threads` is how many plain handlers run at once.
+    `profile_operators` lets a client's profile show torch's operators even if this worker allows no code.
     """
     if service is not None and not isinstance(service, Service):
         raise TypeError(f"serve() takes an aiorpc.Service, not {type(service).__name__}")
@@ -197,12 +200,16 @@ def serve(
     if isinstance(peers, str):
         raise TypeError(f"peers is a dict or a list of addresses, such as [{peers!r}]")
     named_peers = dict(peers) if isinstance(peers, Mapping) else {each: each for each in peers or ()}
+    for peer_address in named_peers.values():
+        Address.parse(peer_address)
+    lanes = check_lanes(lanes)
 
     async def open_server() -> Server:
         endpoint = Endpoint(
             loops.nearest(), RRef, allow_code=allow_code, limits=limits, lanes=lanes, service=service
         )
         endpoint.executor = Executor(threads or DEFAULT_THREADS, endpoint.limits.max_threads)
+        endpoint.profile_operators = bool(profile_operators)
         server = Server(endpoint, token, tls)
         for peer_name, peer_address in named_peers.items():
             server._add_peer(peer_name, peer_address)

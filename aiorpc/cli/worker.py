@@ -77,6 +77,8 @@ def configure(parser: Parser) -> None:
     add("--lanes", words, "LANE,...", "how large tensors may travel (default: grpc,shm)")
     add("--threads", count, "N", "how many plain handlers run at once", DEFAULT_THREADS)
     add("--grace", seconds, "SECONDS", "how long running calls get after SIGTERM", DEFAULT_GRACE)
+    add("--metrics", str, "ADDRESS", "serve Prometheus metrics at http://ADDRESS/metrics")
+    add("--profile-operators", switch, "", "let a client's profile show torch's operators", False)
     add("--log-level", _log_level, "LEVEL", ", ".join(_LOG_LEVELS), "warning")
     credentials.configure(parser, is_worker=True)
     _configure_limits(parser)
@@ -85,7 +87,7 @@ def configure(parser: Parser) -> None:
 def run(options: argparse.Namespace) -> None:
     with checking_settings():
         limits = {field.name: getattr(options, field.name) for field in dataclasses.fields(aiorpc.Limits)}
-        plain = ("name", "allow_code", "insecure", "advertise", "lanes", "threads")
+        plain = ("name", "allow_code", "insecure", "advertise", "lanes", "threads", "profile_operators")
         settings = {
             **{name: getattr(options, name) for name in plain},
             **credentials.read(options),
@@ -95,6 +97,7 @@ def run(options: argparse.Namespace) -> None:
     # This opens nothing. It finds a bad setting before a model has spent minutes loading.
     with checking_settings(), warnings.catch_warnings(record=True):
         aiorpc.serve(None, options.listen, **settings)
+    serve_metrics = _import_metrics() if options.metrics else None
 
     _on_stop_signal(signal.default_int_handler)
     # A handler's own child processes must still die of SIGTERM.
@@ -111,11 +114,24 @@ def run(options: argparse.Namespace) -> None:
     # The loop has a thread of its own, so that a handler which blocks it cannot hold up a signal.
     stops: queue.SimpleQueue[int] = queue.SimpleQueue()
     _on_stop_signal(lambda number, _: stops.put(number))
-    with checking_settings():
-        server = aiorpc.serve(service, options.listen, **settings).wait()
-    print(f"listening on {server.address}", flush=True)
-    _serve_until_stopped(server, stops, options.grace)
+    with contextlib.ExitStack() as stack:
+        with checking_settings():
+            server = stack.enter_context(aiorpc.serve(service, options.listen, **settings))
+            metrics = serve_metrics and serve_metrics(server, options.metrics)
+        print(f"listening on {server.address}", flush=True)
+        if metrics:
+            stack.callback(metrics.close)
+            print(f"metrics on http://{metrics.address}/metrics", flush=True)
+        _serve_until_stopped(server, stops, options.grace)
     exit_now_if_busy(server)
+
+
+def _import_metrics() -> Any:
+    try:
+        from aiorpc.metrics import serve_metrics
+    except ImportError:
+        raise CommandError("--metrics needs the prometheus-client package") from None
+    return serve_metrics
 
 
 def _serve_until_stopped(server: aiorpc.Server, stops: queue.SimpleQueue[int], grace: float) -> None:

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import functools
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch.autograd.graph import Node
+from torch.utils import _pytree
 
 set_grad_enabled: Callable[[bool], None] = torch._C._set_grad_enabled
 is_any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
@@ -72,3 +76,84 @@ def make_quantized(
 
 def storage_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def flatten(value: Any) -> tuple[list[Any], Callable[[Iterable[Any]], Any]]:
+    """The leaves of nested containers, and a function that puts other leaves in their places."""
+    leaves, structure = _pytree.tree_flatten(value)
+    return leaves, structure.unflatten
+
+
+def map_tensors(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    return _pytree.tree_map_only(torch.Tensor, change, value)
+
+
+def device_named_by_to(*args: Any, **kwargs: Any) -> torch.device | None:
+    return torch._C._nn._parse_to(*args, **kwargs)[0]
+
+
+def split_state_dict(state: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """The entries and the modules' format versions, as plain dicts that travel without pickle."""
+    versions = getattr(state, "_metadata", None)
+    return dict(state), None if versions is None else dict(versions)
+
+
+def join_state_dict(entries: dict[str, Any], versions: dict[str, Any] | None) -> dict[str, Any]:
+    state: Any = OrderedDict(entries)
+    if versions is not None:
+        state._metadata = OrderedDict(versions)
+    return state
+
+
+def version(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor:
+    base = tensor._base
+    return tensor if base is None else base
+
+
+def is_reentrant_checkpoint(node: Any) -> bool:
+    return getattr(node, "_forward_cls", None) is torch.utils.checkpoint.CheckpointFunction
+
+
+class Saved:
+    """A tensor that a node has saved for its backward."""
+
+    def __init__(self, raw: Any) -> None:
+        self.register_hooks = raw.register_hooks
+        self._raw = raw
+
+    @property
+    def tensor(self) -> torch.Tensor | None:
+        """None if it has been freed, or hooks have it."""
+        return self._raw.data if self._raw.unpack_hook is None else None
+
+    @property
+    def is_recomputed(self) -> bool:
+        return getattr(self._raw.unpack_hook, "__module__", None) == torch.utils.checkpoint.__name__
+
+    def is_intact(self) -> bool:
+        """Whether it has not been changed in place since."""
+        try:
+            self._raw.unpack()
+        except RuntimeError:
+            return False
+        return True
+
+
+def saved_tensors(node: Any) -> Iterator[Saved]:
+    for name in _saved_attributes(type(node)):
+        try:
+            found = getattr(node, name)
+        except RuntimeError:  # The node has run and freed them.
+            continue
+        yield from (
+            Saved(raw) for raw in (found if isinstance(found, tuple) else (found,)) if raw is not None
+        )
+
+
+@functools.lru_cache(maxsize=4096)
+def _saved_attributes(kind: Any) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]

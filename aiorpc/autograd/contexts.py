@@ -60,6 +60,21 @@ class Context:
         return self._gradients
 
 
+def id_of(context: Context | None) -> int:
+    """Of an open context. None stands for the one that this task is in, and 0 for none at all."""
+    if context is None:
+        return roots.own_context()
+    if not isinstance(context, Context):
+        raise TypeError(f"expected a gradient context, not {type(context).__name__}")
+    context._open_gradients()
+    return context.id
+
+
+def holds_of(context_id: int) -> object:
+    """What keeps a context's gradients alive, here and on the workers."""
+    return (of_context(context_id), roots.context_holds.get(context_id)) if context_id else None
+
+
 def context() -> Context:
     """A new gradient context."""
     return Context()

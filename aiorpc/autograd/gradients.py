@@ -38,6 +38,13 @@ class Gradients:
     def get(self, leaf: torch.Tensor) -> torch.Tensor | None:
         return self._sums.get(leaf)
 
+    def set(self, leaf: torch.Tensor, gradient: torch.Tensor | None) -> None:
+        with self._lock:
+            if gradient is None:
+                self._sums.pop(leaf, None)
+            else:
+                self._sums[leaf] = gradient
+
     def to_dict(self) -> dict[torch.Tensor, torch.Tensor]:
         with self._lock:
             return dict(self._sums)
@@ -62,22 +69,21 @@ def of_context(context_id: int) -> Gradients:
         return gradients
 
 
-def leaves_under(roots: Sequence[Root]) -> list[torch.Tensor]:
-    leaves: dict[torch.Tensor, None] = {
-        root: None for root in roots if isinstance(root, torch.Tensor) and root.grad_fn is None
-    }
+def nodes_under(roots: Sequence[Root]) -> Iterator[Any]:
     pending: list[Any] = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
     seen = {None}
     while pending:
         node = pending.pop()
         if node not in seen:
             seen.add(node)
-            edges = node.next_functions
-            if edges:
-                pending.extend(edge[0] for edge in edges)
-            elif hasattr(node, "variable"):
-                leaves[node.variable] = None
-    return list(leaves)
+            pending.extend(edge[0] for edge in node.next_functions)
+            yield node
+
+
+def leaves_under(roots: Sequence[Root]) -> list[torch.Tensor]:
+    leaves = [root for root in roots if isinstance(root, torch.Tensor) and root.grad_fn is None]
+    leaves += [node.variable for node in nodes_under(roots) if hasattr(node, "variable")]
+    return list(dict.fromkeys(leaves))
 
 
 @contextlib.contextmanager

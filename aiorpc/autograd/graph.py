@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.autograd.graph import get_gradient_edge
 
+from aiorpc.autograd import stash
 from aiorpc.autograd.gradients import Root, add
 from aiorpc.autograd.passes import ANCHOR, Grads, Pass, Run, recording
 from aiorpc.autograd.tape import guard_shared_memory
@@ -46,6 +47,7 @@ class Graph:
         with recording():
             self._roots: list[Root] | None = [_root(output) for output in outputs]
         live_graphs.add(self)
+        stash.watch(self, self._roots)
 
     @property
     def is_spent(self) -> bool:
@@ -69,7 +71,11 @@ class Graph:
             self._inputs = self._roots = None
             live_graphs.discard(self)
         leaves = inputs.leaves if inputs else {}
-        found = run.execute([roots[at] for at in used], [seeds[at] for at in used], list(leaves.values()))
+        try:
+            found = run.execute([roots[at] for at in used], [seeds[at] for at in used], list(leaves.values()))
+        finally:
+            if self.is_spent:
+                stash.unwatch(self)
         if inputs is None:
             return [], run
         by_row = dict(zip(leaves, found, strict=True))

@@ -18,7 +18,7 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 
 from aiorpc import _torch
-from aiorpc.autograd import gradients
+from aiorpc.autograd import fence, gradients, stash
 from aiorpc.autograd.gradients import Gradients, Root
 from aiorpc.future import Future
 
@@ -101,6 +101,7 @@ class Run:
                 run = _plain_runs.setdefault(task, new)
             if run is new:
                 _torch.after_backward_pass(run.finish_root)
+                fence.wait_for(fence.ahead_of(0))
         return run
 
     @property
@@ -111,13 +112,18 @@ class Run:
         return {ref: count for ref, count in self.balance.items() if count and ref not in self.excused}
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, roots: Sequence[Root]) -> Iterator[None]:
         outer, _this_thread.run = _this_thread.run, self
+        stash.watch(self, roots)
+        started_reading = stash.start_reading()
         try:
             # All nodes then run on this thread, which is how they find their run.
             with torch.autograd.set_multithreading_enabled(False):
                 yield
         finally:
+            if started_reading:
+                stash.stop_reading()
+            stash.unwatch(self)
             _this_thread.run = outer
             self.wait_for_started()
 
@@ -147,12 +153,12 @@ class Run:
         return [caught.get(leaf) for leaf in borrowed]
 
     def _accumulate(self, roots: Any, seeds: Any, apart: Sequence[torch.Tensor]) -> dict[torch.Tensor, Any]:
-        with gradients.diverted(apart) as caught, self.running():
+        with gradients.diverted(apart) as caught, self.running(roots):
             torch.autograd.backward(roots, seeds, retain_graph=self.pass_.retain_graph)
         return caught
 
     def _capture(self, roots: Any, seeds: Any, leaves: list[torch.Tensor]) -> dict[torch.Tensor, Any]:
-        with self.running():
+        with self.running(roots):
             found = torch.autograd.grad(
                 roots, [*leaves, ANCHOR], seeds, retain_graph=self.pass_.retain_graph, allow_unused=True
             )

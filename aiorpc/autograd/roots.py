@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from aiorpc.autograd import deposits, gradients
+from aiorpc.autograd import deposits, fence, gradients
 from aiorpc.autograd.passes import ANCHOR, Pass, Run
 from aiorpc.future import Future
 from aiorpc.jobs import in_thread
@@ -29,9 +29,18 @@ def backward(
     inputs: Tensors | None = None,
 ) -> Future[None]:
     """`torch.autograd.backward` as a future. Inside an `autograd.context()`, gradients go there."""
-    return backward_in(
-        gradients.ambient_context.get(), tensors, grad_tensors, retain_graph, create_graph, inputs
-    )
+    return backward_in(own_context(), tensors, grad_tensors, retain_graph, create_graph, inputs)
+
+
+def own_context() -> int:
+    """The id of the context that this task is in, or 0. Only its opener can keep gradients in it."""
+    context_id = gradients.ambient_context.get()
+    if context_id and context_id not in context_holds:
+        raise RuntimeError(
+            "this task is in a gradient context that has ended, or that belongs to the handler's caller. "
+            "Open one here with aiorpc.autograd.context()."
+        )
+    return context_id
 
 
 def backward_in(
@@ -89,7 +98,7 @@ def _gradients_of(run: Run, roots: Any, wanted: list[torch.Tensor], seeds: Any) 
     run.ledger.wanted = [tensor for tensor in dict.fromkeys(wanted) if tensor in deposits.shared_leaves]
     # A shared leaf may lie behind any call, so then they all have to run.
     targets = [*wanted, ANCHOR] if run.ledger.wanted else wanted
-    with run.running():
+    with run.running(roots):
         found = torch.autograd.grad(
             roots, targets, seeds, retain_graph=run.pass_.retain_graph, allow_unused=True
         )
@@ -101,6 +110,8 @@ def _gradients_of(run: Run, roots: Any, wanted: list[torch.Tensor], seeds: Any) 
 def _start(
     pass_: Pass, roots: list[torch.Tensor], create_graph: bool, work: Callable[[Run], Any]
 ) -> Future[Any]:
+    ahead = fence.ahead_of(pass_.context)
+
     def run_pass() -> Any:
         if create_graph:
             raise RuntimeError(
@@ -112,6 +123,7 @@ def _start(
                     f"tensor {index} does not require gradients. If it comes from an exposed name, expose "
                     "that with grad=True, and call it outside no_grad and without grad=False."
                 )
+        fence.wait_for(ahead)
         run = Run(pass_)
         try:
             result = work(run)

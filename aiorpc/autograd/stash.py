@@ -1,0 +1,216 @@
+"""Lets a parameter change while graphs that saved it still await their backward.
+
+An update first gives those graphs a copy of the old value. It finds finished graphs by walking them, which
+costs nothing while there are none. A forward that is under way cannot be walked, so a handler that an update
+might interrupt puts what it saves in boxes as it goes. Updates exclude the threads that compute with saved
+parameters, except while those wait for a call.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from aiorpc import _torch, executor, leases
+from aiorpc.autograd.gradients import nodes_under
+
+RECOMPUTED = (
+    "an optimizer step changed the parameters between this forward and its backward, so activation "
+    "checkpointing would recompute with other weights. Step after the backward, or do not checkpoint here."
+)
+
+
+class _Exclusion:
+    """Many readers or one updater. Readers go first, so a waiting update can be part of no deadlock."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition(threading.Lock())
+        self._readers = 0
+        self._updating = False
+
+    def acquire(self) -> None:
+        with self._changed:
+            while self._updating:
+                self._changed.wait()
+            self._readers += 1
+
+    def release(self) -> None:
+        with self._changed:
+            self._readers -= 1
+            self._changed.notify_all()
+
+    def begin_update(self, *, wait: bool) -> bool:
+        with self._changed:
+            if not self._changed.wait_for(lambda: not (self._readers or self._updating), None if wait else 0):
+                return False
+            self._updating = True
+            return True
+
+    def end_update(self) -> None:
+        with self._changed:
+            self._updating = False
+            self._changed.notify_all()
+
+
+_exclusion = _Exclusion()
+_lock = threading.Lock()
+_boxes: weakref.WeakSet[_Box] = weakref.WeakSet()
+_graphs: weakref.WeakKeyDictionary[Any, Sequence[Any]] = weakref.WeakKeyDictionary()
+
+# For each optimizer in this process, the id of the object in whose turn it runs, or None.
+_updaters: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()
+
+
+def watch(owner: object, roots: Sequence[Any]) -> None:
+    """Updates look after the graph under `roots` for as long as `owner` lives."""
+    with _lock:
+        _graphs[owner] = roots
+
+
+def unwatch(owner: object) -> None:
+    with _lock:
+        _graphs.pop(owner, None)
+
+
+def add_updater(updater: object, turn_of: object | None) -> None:
+    with _lock:
+        _updaters[updater] = None if turn_of is None else id(turn_of)
+
+
+def may_interrupt(subject: object) -> bool:
+    """Whether an update can come in the middle of a handler that holds the turn of `subject`."""
+    if not _updaters:
+        return False
+    with _lock:
+        turns = set(_updaters.values())
+    return None in turns or id(subject) not in turns
+
+
+def start_reading() -> bool:
+    """Holds updates off until `stop_reading`. Returns False if this thread already does."""
+    if leases.this_thread.lease is not None:
+        return False
+    _exclusion.acquire()
+    leases.this_thread.lease = _exclusion
+    return True
+
+
+def stop_reading() -> None:
+    if leases.this_thread.lease is not None:
+        leases.this_thread.lease = None
+        _exclusion.release()
+
+
+@contextlib.contextmanager
+def boxing() -> Iterator[None]:
+    """Around a stretch of forward that an update may interrupt."""
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(_box_and_read, _Box.open):
+            yield
+    finally:
+        stop_reading()
+
+
+@contextlib.contextmanager
+def exclusively() -> Iterator[None]:
+    """Runs the block while no other thread computes with saved parameters, or updates any."""
+    was_reading = leases.this_thread.lease is not None
+    stop_reading()
+    if not _exclusion.begin_update(wait=False):
+        with executor.blocking():
+            _exclusion.begin_update(wait=True)
+    try:
+        yield
+    finally:
+        _exclusion.end_update()
+        if was_reading:
+            start_reading()
+
+
+def preserve(parameters: Iterable[torch.Tensor]) -> None:
+    """Inside `exclusively`, before `parameters` change in place."""
+    if not _graphs and not _boxes:
+        return
+    storages = {_storage_of(parameter) for parameter in parameters} - {None}
+    with _lock:
+        graphs = list(_graphs.values())
+    for roots in graphs:
+        _box_saved(roots, storages)
+    with _lock:
+        boxes = list(_boxes)
+    copies: dict[Any, torch.Tensor] = {}
+    for box in boxes:
+        tensor = box.tensor
+        if _storage_of(tensor) in storages and box.is_intact:
+            view = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj())
+            if view not in copies:
+                copies[view] = tensor.clone()
+            box.put(copies[view])
+
+
+class _Box:
+    """A saved tensor. torch does not check the version of one that went through hooks, so this does."""
+
+    __slots__ = ("__weakref__", "_version", "tensor")
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.put(tensor.detach())
+        with _lock:
+            _boxes.add(self)
+
+    def put(self, tensor: torch.Tensor) -> None:
+        self.tensor, self._version = tensor, _torch.version(tensor)
+
+    @property
+    def is_intact(self) -> bool:
+        return _torch.version(self.tensor) == self._version
+
+    def open(self) -> torch.Tensor:
+        if not self.is_intact:
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an inplace "
+                f"operation: a {self.tensor.dtype} tensor is at version {_torch.version(self.tensor)}; "
+                f"expected version {self._version} instead"
+            )
+        return self.tensor
+
+
+def _box_and_read(tensor: torch.Tensor) -> _Box:
+    base = _torch.view_base(tensor)
+    if base.requires_grad and base.is_leaf:
+        start_reading()
+    return _Box(tensor)
+
+
+def _storage_of(tensor: torch.Tensor) -> int | None:
+    try:
+        return tensor.untyped_storage().data_ptr() or None
+    except RuntimeError:  # Sparse tensors and wrappers have none.
+        return None
+
+
+def _box_saved(roots: Sequence[Any], storages: set[int | None]) -> None:
+    recomputing, is_affected = [], False
+    for node in nodes_under(roots):
+        if hasattr(node, "variable"):
+            is_affected = is_affected or _storage_of(node.variable) in storages
+        elif _torch.is_reentrant_checkpoint(node):
+            recomputing.append(node)
+            is_affected = True  # Its parameters are not in the graph, so they may be any.
+        for saved in _torch.saved_tensors(node):
+            if saved.is_recomputed:
+                recomputing.append(node)
+            elif saved.tensor is not None and _storage_of(saved.tensor) in storages and saved.is_intact():
+                saved.register_hooks(_Box, _Box.open)
+    for node in recomputing if is_affected else ():
+        if RECOMPUTED not in node.metadata:
+            node.metadata[RECOMPUTED] = node.register_prehook(_refuse_to_recompute)
+
+
+def _refuse_to_recompute(_grads: object) -> None:
+    raise RuntimeError(RECOMPUTED)

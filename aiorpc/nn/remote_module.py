@@ -1,0 +1,165 @@
+"""A handle on a module that stays on a worker."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from aiorpc import _torch
+from aiorpc.client import Client
+from aiorpc.future import Future
+from aiorpc.rref import RRef
+
+Factory = Callable[..., torch.nn.Module] | str
+
+
+class IncompatibleKeys(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+class RemoteModule:
+    """A `torch.nn.Module` on a worker. Methods start at once and run there in the order they were called.
+
+    `RemoteModule(ref)` wraps a module that exists already.
+    """
+
+    def __init__(self, ref: RRef[Any]) -> None:
+        if not isinstance(ref, RRef):
+            raise TypeError(
+                f"RemoteModule wraps an RRef, not a {type(ref).__name__}; RemoteModule.create() makes one"
+            )
+        self.ref = ref
+        self._moves_inputs = False
+
+    def __repr__(self) -> str:
+        return f"<aiorpc.nn.RemoteModule: {self.ref!r}>"
+
+    @classmethod
+    def create(
+        cls,
+        client: Client,
+        factory: Factory,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        device: torch.device | str | int | None = None,
+    ) -> Future[RemoteModule]:
+        """Builds `factory(*args, **kwargs)` on the worker. With a `device`, it and its inputs go there.
+
+        `factory` may also be an exposed name, or a module to be copied.
+        """
+        if not isinstance(args, tuple | list):
+            raise TypeError(f"args is a tuple or a list, not {type(args).__name__}")
+        client = client.with_options(grad=False)
+        if isinstance(factory, str):
+            ref = client.remote(factory, *args, **(kwargs or {}))
+        elif not callable(factory):
+            raise TypeError(f"the factory has to be callable, not {type(factory).__name__}")
+        elif isinstance(factory, torch.nn.Module) and (args or kwargs):
+            raise TypeError("a module is copied as it is, so it takes no args or kwargs")
+        else:
+            ref = client.remote(_build, factory, args, dict(kwargs or {}))
+        module = cls(ref)
+        ready = ref._created() if device is None else module.to(device)
+        return ready.then(lambda done: (done.value(), module)[1])
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Runs forward, hooks included."""
+        return self.ref.call(self._forward, *args, **kwargs)
+
+    def remote(self, /, *args: Any, **kwargs: Any) -> RRef[Any]:
+        """Runs forward and leaves the output on the worker."""
+        return self.ref.remote(self._forward, *args, **kwargs)
+
+    def parameter(self, name: str) -> RRef[torch.nn.Parameter]:
+        """The parameter with a name such as `"layers.0.weight"`."""
+        return self._adopt(self._without_grad.remote(torch.nn.Module.get_parameter, name))
+
+    def named_parameters(self) -> Future[list[tuple[str, RRef[torch.nn.Parameter]]]]:
+        listed = self._without_grad.call(_parameter_refs)
+        return listed.then(lambda done: [(name, self._adopt(ref)) for name, ref in done.value()])
+
+    def parameters(self) -> Future[list[RRef[torch.nn.Parameter]]]:
+        return self.named_parameters().then(lambda done: [ref for _, ref in done.value()])
+
+    def state_dict(self) -> Future[dict[str, Any]]:
+        """A copy of the module's state, as torch makes it."""
+        parts = self._without_grad.call(_state_dict)
+        return parts.then(lambda done: _torch.join_state_dict(*done.value()))
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Future[IncompatibleKeys]:
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(f"a state dict is a mapping, not {type(state_dict).__name__}")
+        keys = self._without_grad.call(_load_state_dict, *_torch.split_state_dict(state_dict), strict)
+        return keys.then(lambda done: IncompatibleKeys(*done.value()))
+
+    def train(self, mode: bool = True) -> Future[None]:
+        return self._without_grad.call(_change, "train", mode)
+
+    def eval(self) -> Future[None]:
+        return self.train(False)
+
+    def to(self, *args: Any, **kwargs: Any) -> Future[None]:
+        """`Module.to`. Once it has named a device, the inputs of forward are moved there."""
+        self._moves_inputs = True
+        return self._without_grad.call(_change, "to", *args, **kwargs)
+
+    @property
+    def _forward(self) -> Any:
+        # By name where possible, which a worker that allows no code accepts too.
+        return forward_on_device if self._moves_inputs else "__call__"
+
+    @property
+    def _without_grad(self) -> RRef[Any]:
+        return self.ref.with_options(grad=False)
+
+    def _adopt(self, parameter: RRef[Any]) -> RRef[Any]:
+        vars(parameter)["_module"] = self.ref
+        return parameter
+
+
+def module_of(parameter: RRef[Any]) -> RRef[Any] | None:
+    """The module that handed this ref out. An optimizer keeps its steps in order with that one's calls."""
+    return vars(parameter).get("_module")
+
+
+# On the worker.
+
+
+def forward_on_device(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    device = vars(module).get("_aiorpc_device")
+    if device is not None:
+        args, kwargs = _torch.map_tensors(lambda tensor: tensor.to(device), (args, kwargs))
+    return module(*args, **kwargs)
+
+
+def _build(factory: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.nn.Module:
+    module = factory if isinstance(factory, torch.nn.Module) else factory(*args, **kwargs)
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"the factory returned a {type(module).__name__}, not a torch.nn.Module")
+    return module
+
+
+def _change(module: torch.nn.Module, method: str, /, *args: Any, **kwargs: Any) -> None:
+    """These methods return the module, which has to stay here."""
+    getattr(module, method)(*args, **kwargs)
+    if method == "to" and (device := _torch.device_named_by_to(*args, **kwargs)) is not None:
+        vars(module)["_aiorpc_device"] = device
+
+
+def _parameter_refs(module: torch.nn.Module) -> list[tuple[str, RRef[Any]]]:
+    return [(name, RRef(parameter)) for name, parameter in module.named_parameters()]
+
+
+def _state_dict(module: torch.nn.Module) -> tuple[dict[str, Any], Any]:
+    return _torch.split_state_dict(module.state_dict())
+
+
+def _load_state_dict(
+    module: torch.nn.Module, entries: dict[str, Any], versions: Any, strict: bool
+) -> tuple[list[str], list[str]]:
+    keys = module.load_state_dict(_torch.join_state_dict(entries, versions), strict)
+    return keys.missing_keys, keys.unexpected_keys

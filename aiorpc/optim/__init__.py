@@ -1,0 +1,5 @@
+"""Optimizers for parameters that live on workers."""
+
+from aiorpc.optim.optimizer import DistributedOptimizer
+
+__all__ = ["DistributedOptimizer"]

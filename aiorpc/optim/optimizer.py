@@ -1,0 +1,192 @@
+"""One optimizer over parameters in any number of processes."""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from aiorpc.autograd import contexts, fence
+from aiorpc.autograd.contexts import Context
+from aiorpc.future import Future, finished
+from aiorpc.gathering import all_done, gather
+from aiorpc.optim.placement import Part, Placement, Slot, on_loop_of, parse_groups, parse_ties, place
+from aiorpc.optim.shard import Settings, settings_of
+
+
+class DistributedOptimizer(torch.optim.Optimizer):
+    """Runs a torch optimizer next to each parameter. Get one from `create`.
+
+    `param_groups` is local and its settings go out with each step, so torch's schedulers drive it. Methods
+    start at once and keep their order, among themselves and with the calls of the remote modules.
+    """
+
+    def __init__(
+        self, optimizer_class: type[torch.optim.Optimizer], defaults: Settings, placement: Placement
+    ) -> None:
+        if not isinstance(placement, Placement):
+            raise TypeError("use `await DistributedOptimizer.create(...)`")
+        # The constructor of the base class insists on local tensors.
+        self.__setstate__(
+            {
+                "defaults": placement.defaults,
+                "state": defaultdict(dict),
+                "param_groups": placement.param_groups,
+            }
+        )
+        self._optimizer_class = optimizer_class
+        self._given_defaults = defaults
+        self._parts = placement.parts
+        self._ties = placement.ties
+        self._adding: Future[None] = finished(None)
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError("a DistributedOptimizer cannot be copied or pickled; save its state_dict()")
+
+    @classmethod
+    def create(
+        cls,
+        optimizer_class: type[torch.optim.Optimizer],
+        params: Any,
+        *,
+        tied: Iterable[Sequence[Any]] = (),
+        **defaults: Any,
+    ) -> Future[DistributedOptimizer]:
+        """Builds `optimizer_class(..., **defaults)` wherever there are parameters.
+
+        `params` holds remote modules, pipelines, parameter RRefs and local parameters, or torch-style groups
+        of them. Each pair in `tied` trains as one parameter: the one that comes first in `params`.
+        """
+        if not callable(optimizer_class):
+            raise TypeError(f"expected an optimizer class, not {type(optimizer_class).__name__}")
+        if isinstance(optimizer_class, type) and issubclass(optimizer_class, torch.optim.LBFGS):
+            raise TypeError("LBFGS needs a closure and all parameters in one process")
+        groups, ties = parse_groups(params), parse_ties(tied)
+
+        async def build(_: object) -> DistributedOptimizer:
+            optimizer = cls(optimizer_class, defaults, await place(optimizer_class, defaults, groups, ties))
+            await all_done(optimizer._spread_values())
+            return optimizer
+
+        return on_loop_of(groups).then(build)
+
+    def step(self, context: Context | None = None) -> Future[None]:  # type: ignore[override]
+        """Updates the parameters from `.grad` or, given a context or inside one, from its gradients."""
+        context_id = contexts.id_of(context)
+        settings = [settings_of(group) for group in self.param_groups]
+        calls = self._collect_gradients(context_id)
+        calls += [part.site.call("step", context_id, _share(settings, part)) for part in self._parts]
+        return _fenced([*calls, *self._spread_values()], context_id)
+
+    def zero_grad(self, set_to_none: bool = True) -> Future[None]:  # type: ignore[override]
+        """Clears `.grad` or, inside a context, its gradients."""
+        context_id = contexts.id_of(None)
+        calls = [part.site.call("zero_grad", context_id, set_to_none) for part in self._parts]
+        return _fenced(calls, context_id)
+
+    def clip_grad_norm_(
+        self,
+        max_norm: float,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = False,
+        *,
+        context: Context | None = None,
+    ) -> Future[torch.Tensor]:
+        """Clips by the norm over all parameters, sparse ones included, and returns that norm."""
+        context_id = contexts.id_of(context)
+        max_norm, norm_type = float(max_norm), float(norm_type)
+        calls = self._collect_gradients(context_id)
+        norms = [
+            part.site.keep("norms", context_id, norm_type) for part in self._parts if not part.is_replica
+        ]
+        total = self._parts[0].site.keep("total_norm", norms, norm_type, error_if_nonfinite)
+        calls += [part.site.call("clip", context_id, max_norm, total) for part in self._parts]
+        return _fenced(calls, context_id).then(lambda done: (done.value(), calls[-1].value())[1])
+
+    def state_dict(self) -> Future[dict[str, Any]]:  # type: ignore[override]
+        """What the same optimizer would return in one process, given the parameters in the same order."""
+        number = {slot: index for index, slot in enumerate(self._slots())}
+        param_groups = [
+            {**copy.deepcopy({**group, "params": None}), "params": [number[slot] for slot in group["params"]]}
+            for group in self.param_groups
+        ]
+        parts = [part for part in self._parts if not part.is_replica]
+
+        def merge(states: Future[list[dict[int, Any]]]) -> dict[str, Any]:
+            state = {
+                number[part.slots[position]]: entry
+                for part, of_part in zip(parts, states.value(), strict=True)
+                for position, entry in of_part.items()
+            }
+            return {"state": dict(sorted(state.items())), "param_groups": param_groups}
+
+        return gather([part.site.call("state") for part in parts]).then(merge)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> Future[None]:  # type: ignore[override]
+        """Takes the state of a torch optimizer or of this class, however its parameters were placed."""
+        if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= state_dict.keys():
+            raise TypeError("an optimizer's state dict is a mapping with 'state' and 'param_groups'")
+        saved, state = state_dict["param_groups"], state_dict["state"]
+        theirs, ours = ([len(group["params"]) for group in each] for each in (saved, self.param_groups))
+        if theirs != ours:
+            raise ValueError(f"the state dict has groups of {theirs} parameters, and the optimizer of {ours}")
+        number = dict(
+            zip(self._slots(), (index for group in saved for index in group["params"]), strict=True)
+        )
+        for group, loaded in zip(self.param_groups, saved, strict=True):
+            group.update(copy.deepcopy({name: value for name, value in loaded.items() if name != "params"}))
+        settings = [settings_of(group) for group in self.param_groups]
+        calls = []
+        for part in self._parts:
+            own = {at: state[number[slot]] for at, slot in enumerate(part.slots) if number[slot] in state}
+            calls.append(part.site.call("load_state", own, _share(settings, part)))
+        return all_done(calls)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> Future[None]:  # type: ignore[override]
+        """Unlike the other methods, this takes effect only when its future finishes."""
+        if not isinstance(param_group, dict):
+            raise TypeError(f"a parameter group is a dict, not {type(param_group).__name__}")
+        groups = parse_groups(param_group)
+
+        async def add(_: object) -> None:
+            taken = [slot.key for slot in self._slots()] + [tie.follower_key for tie in self._ties]
+            added = await place(
+                self._optimizer_class, self._given_defaults, groups, (), len(self.param_groups), taken
+            )
+            self.param_groups += added.param_groups
+            self._parts = [*self._parts, *added.parts]
+
+        self._adding = (on_loop_of(groups) if self._adding.done() else self._adding).then(add)
+        return self._adding
+
+    def _slots(self) -> list[Slot]:
+        return [slot for group in self.param_groups for slot in group["params"]]
+
+    def _collect_gradients(self, context_id: int) -> list[Future[Any]]:
+        """Moves each tied parameter's gradient to its leader. Doing it twice changes nothing."""
+        calls = []
+        for tie in self._ties:
+            gradient = tie.follower.keep("take_gradient", context_id, tie.follower_key)
+            calls.append(tie.leader.call("add_gradient", context_id, tie.leader_key, gradient))
+        return calls
+
+    def _spread_values(self) -> list[Future[Any]]:
+        return [
+            tie.follower.call("assign", tie.follower_key, tie.leader.keep("value", tie.leader_key))
+            for tie in self._ties
+        ]
+
+
+def _share(settings: list[Settings], part: Part) -> list[Settings]:
+    return settings[part.groups.start : part.groups.stop]
+
+
+def _fenced(calls: list[Future[Any]], context_id: int) -> Future[None]:
+    # The workers keep a context's gradients for these calls, even if its block ends first.
+    holds = contexts.holds_of(context_id)
+    for call in calls:
+        fence.add(call, context_id, holds)
+    return all_done(calls)

@@ -1,0 +1,282 @@
+"""Finds out where each parameter lives, and builds a shard in each such place."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from aiorpc import loops
+from aiorpc.future import Future, finished
+from aiorpc.gathering import gather
+from aiorpc.nn.pipeline import Pipeline
+from aiorpc.nn.remote_module import RemoteModule, module_of
+from aiorpc.optim import shard
+from aiorpc.optim.shard import Key, Settings, settings_of
+from aiorpc.optim.sites import LocalSite, Site
+from aiorpc.rref import RRef
+
+
+class Source(NamedTuple):
+    """One module or parameter, as the user gave it."""
+
+    value: RRef[Any] | torch.Tensor | torch.nn.Module
+    module: RRef[Any] | None = None  # In whose turn it is updated.
+
+
+class Group(NamedTuple):
+    settings: Settings
+    items: list[list[Source]]  # For each, its replicas.
+    names: list[str | None]
+
+
+class Copy(NamedTuple):
+    key: Key
+    source: Source
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Slot:
+    """Stands for a parameter in `param_groups`."""
+
+    shape: tuple[int, ...]
+    copies: list[Copy]  # One for each replica.
+    name: str | None = None
+
+    def __repr__(self) -> str:
+        value = self.copies[0].source.value
+        return (
+            f"<parameter {list(self.shape)} on {value.owner if isinstance(value, RRef) else 'this process'}>"
+        )
+
+    @property
+    def key(self) -> Key:
+        return self.copies[0].key
+
+
+class Part(NamedTuple):
+    """A shard, as its optimizer knows it."""
+
+    site: Site
+    groups: range  # Of the optimizer's `param_groups`.
+    slots: list[Slot]  # In the shard's order.
+    is_replica: bool  # Of another part, which speaks for it.
+
+
+class Tie(NamedTuple):
+    leader: Site
+    leader_key: Key
+    follower: Site
+    follower_key: Key
+
+
+class Placement(NamedTuple):
+    defaults: Settings
+    param_groups: list[dict[str, Any]]
+    parts: list[Part]
+    ties: list[Tie]
+
+
+def parse_groups(params: Any) -> list[Group]:
+    entries = _listed(params)
+    if not entries:
+        raise ValueError("the optimizer got an empty parameter list")
+    if not any(isinstance(entry, dict) for entry in entries):
+        entries = [{"params": entries}]
+    groups = []
+    for entry in entries:
+        if not isinstance(entry, dict) or "params" not in entry:
+            raise TypeError(f"a parameter group is a dict with 'params', not {entry!r:.80}")
+        group = Group(settings_of(entry), [], [])
+        for item in _listed(entry["params"]):
+            name, item = item if isinstance(item, tuple) and len(item) == 2 else (None, item)
+            for each in item.stages if isinstance(item, Pipeline) else [item]:
+                group.items.append([_source(replica) for replica in getattr(each, "replicas", [each])])
+                group.names.append(name)
+        groups.append(group)
+    return groups
+
+
+def parse_ties(tied: Iterable[Any]) -> list[list[Source]]:
+    ties = []
+    for pair in tied:
+        if not isinstance(pair, tuple | list) or len(pair) < 2:
+            raise TypeError(f"tied is a list of pairs of parameters, and {pair!r:.80} is not a pair")
+        ties.append([_source(member) for member in pair])
+    return ties
+
+
+def _listed(params: Any) -> list[Any]:
+    if isinstance(params, set | frozenset):
+        raise TypeError("parameters need an order, for the sake of state_dict(); pass a list, not a set")
+    is_one = isinstance(params, torch.Tensor | torch.nn.Module | dict) or not isinstance(params, Iterable)
+    return [params] if is_one or isinstance(params, Future) else list(params)
+
+
+def _source(item: Any) -> Source:
+    if isinstance(item, RemoteModule):
+        return Source(item.ref, item.ref)
+    if isinstance(item, RRef):
+        return Source(item, module_of(item))
+    if isinstance(item, torch.Tensor | torch.nn.Module):
+        return Source(item)
+    hint = "; await it first" if isinstance(item, Future) else ""
+    raise TypeError(
+        f"an optimizer takes remote modules, RRefs and parameters, not {type(item).__name__}{hint}"
+    )
+
+
+def on_loop_of(groups: Sequence[Group]) -> Future[None]:
+    """A finished future, whose continuations run on the loop of the parameters' connections."""
+    values = [source.value for group in groups for replicas in group.items for source in replicas]
+    refs = [value for value in values if isinstance(value, RRef) and not value.is_owner()]
+    return finished(None, refs[0]._hold().route.connection.home if refs else loops.background())
+
+
+async def place(
+    optimizer_class: type[torch.optim.Optimizer],
+    defaults: Settings,
+    groups: Sequence[Group],
+    tied: Sequence[Sequence[Source]] = (),
+    earlier: int = 0,
+    taken: Iterable[Key] = (),
+) -> Placement:
+    """The optimizer has `earlier` groups already, whose parameters are `taken`."""
+    slots, followers, leader_of = await _find_slots(groups, tied, set(taken))
+    if not any(slots):
+        raise ValueError("the optimizer got an empty parameter list")
+    plans: dict[Hashable, _Plan] = {}
+
+    def plan_for(copy: Copy, replica: int) -> _Plan:
+        source = copy.source
+        home = (copy.key[0], isinstance(source.value, RRef), id(source.module), replica)
+        return plans.setdefault(home, _Plan(source, replica > 0, [[] for _ in groups], [], []))
+
+    for index, of_group in enumerate(slots):
+        for slot in of_group:
+            for replica, copy in enumerate(slot.copies):
+                plan = plan_for(copy, replica)
+                plan.keys[index].append(copy.key)
+                plan.slots.append(slot)
+    for follower in followers:
+        plan_for(follower.copies[0], 0).followers.append(follower.key)
+    sites = {home: plan.build(optimizer_class, defaults, groups) for home, plan in plans.items()}
+    filled_defaults, filled = (await gather([site.call("settings") for site in sites.values()]))[0]
+
+    span = range(earlier, earlier + len(groups))
+    parts = [Part(sites[home], span, plan.slots, plan.is_replica) for home, plan in plans.items()]
+    site_of = {key: sites[home] for home, plan in plans.items() for key in plan.all_keys()}
+    ties = [
+        Tie(site_of[leader_of[each.key]], leader_of[each.key], site_of[each.key], each.key)
+        for each in followers
+    ]
+    param_groups = [_param_group(*each) for each in zip(filled, slots, strict=True)]
+    return Placement(filled_defaults, param_groups, parts, ties)
+
+
+def _param_group(settings: Settings, slots: list[Slot]) -> dict[str, Any]:
+    names = [slot.name for slot in slots if slot.name is not None]
+    if names and len(names) != len(slots):
+        raise ValueError("either all parameters of a group have names, or none has")
+    return {"params": slots, **({"param_names": names} if names else {}), **settings}
+
+
+class _Plan(NamedTuple):
+    near: Source
+    is_replica: bool
+    keys: list[list[Key]]  # For each group.
+    slots: list[Slot]
+    followers: list[Key]
+
+    def all_keys(self) -> list[Key]:
+        return [*(key for keys in self.keys for key in keys), *self.followers]
+
+    def build(self, optimizer_class: Any, defaults: Settings, groups: Sequence[Group]) -> Site:
+        members = [(group.settings, keys) for group, keys in zip(groups, self.keys, strict=True)]
+        args = (optimizer_class, defaults, members, self.followers)
+        value, module = self.near
+        if not isinstance(value, RRef):
+            return LocalSite(shard.build(None, False, *args))
+        built = (module or value).with_options(grad=False).remote(shard.build, module is not None, *args)
+        return Site(built, module)
+
+
+async def _find_slots(
+    groups: Sequence[Group], tied: Sequence[Sequence[Source]], taken: set[Key]
+) -> tuple[list[list[Slot]], list[Slot], dict[Key, Key]]:
+    """Returns each group's slots, those that follow a tied one, and for each follower its leader.
+
+    As in one module, a shared or tied parameter counts where it comes first.
+    """
+    items = [item for group in groups for item in group.items]
+    found = iter(await _describe([*items, *([member] for members in tied for member in members)]))
+    slots_of_groups = [[(name, next(found)) for name in group.names] for group in groups]
+    same_as = _tie_sets([[next(found) for _ in members] for members in tied])
+
+    group_of: dict[Key, int] = {}
+    leader_of: dict[Key, Key] = {}
+    slots: list[list[Slot]] = [[] for _ in groups]
+    followers: dict[Key, Slot] = {}
+    for index, named in enumerate(slots_of_groups):
+        for name, of_item in named:
+            for slot in of_item:
+                if slot.key in same_as and len(slot.copies) > 1:
+                    raise ValueError("a replicated parameter cannot be tied; tie it inside the module")
+                if slot.key in followers:
+                    followers[slot.key] = slot  # This one knows its module.
+                elif slot.key in taken or group_of.get(slot.key, index) != index:
+                    raise ValueError("some parameters appear in more than one parameter group")
+                elif slot.key not in group_of:
+                    slot.name, group_of[slot.key] = name, index
+                    slots[index].append(slot)
+                    for key, other in same_as.get(slot.key, {}).items():
+                        if key != slot.key:
+                            followers[key], leader_of[key] = other, slot.key
+    if not same_as.keys() <= group_of.keys() | followers.keys():
+        raise ValueError("neither parameter of a tied pair is among the optimizer's parameters")
+    return slots, list(followers.values()), leader_of
+
+
+def _tie_sets(tied: list[list[list[Slot]]]) -> dict[Key, dict[Key, Slot]]:
+    """For each tied parameter, all those that are to be one with it. Pairs may share members."""
+    same_as: dict[Key, dict[Key, Slot]] = {}
+    for members in tied:
+        if any(len(member) != 1 for member in members):
+            raise TypeError("tied takes parameters, not modules; use module.parameter(name)")
+        slots = [member[0] for member in members]
+        if len({slot.shape for slot in slots}) > 1:
+            raise ValueError(f"tied parameters differ in shape: {[list(slot.shape) for slot in slots]}")
+        merged = {slot.key: slot for slot in slots}
+        for slot in slots:
+            merged.update(same_as.get(slot.key, {}))
+        same_as.update(dict.fromkeys(merged, merged))
+    return same_as
+
+
+async def _describe(items: Sequence[Sequence[Source]]) -> list[list[Slot]]:
+    """The parameters of each item."""
+    sources = [source for replicas in items for source in replicas]
+    local = {
+        id(each): shard.list_parameters(each.value) for each in sources if not isinstance(each.value, RRef)
+    }
+    asked = [
+        each.value.with_options(grad=False).call(shard.list_parameters)
+        if isinstance(each.value, RRef)
+        else finished(local[id(each)])
+        for each in sources
+    ]
+    listings = iter(await gather(asked))
+    described = []
+    for replicas in items:
+        listed = [next(listings) for _ in replicas]
+        if len({tuple(shape for _, shape in listing) for listing in listed}) != 1:
+            raise ValueError("the replicas differ in their parameters")
+        described.append(
+            [
+                Slot(row[0][1], [Copy(key, source) for (key, _), source in zip(row, replicas, strict=True)])
+                for row in zip(*listed, strict=True)
+            ]
+        )
+    return described

@@ -1,0 +1,161 @@
+"""The part of an optimizer that runs where its parameters are."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import os
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from aiorpc.autograd import gradients, stash
+
+Key = tuple[bytes, int]  # A process and a parameter in it.
+Settings = dict[str, Any]  # A parameter group without its parameters.
+
+_INSTANCE = os.urandom(12)
+_listed: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+
+
+def list_parameters(value: Any) -> list[tuple[Key, tuple[int, ...]]]:
+    """The key and shape of a parameter, or of each one of a module."""
+    if not isinstance(value, torch.nn.Module | torch.Tensor):
+        raise TypeError(f"an optimizer takes parameters and modules, not a {type(value).__name__}")
+    parameters = list(value.parameters()) if isinstance(value, torch.nn.Module) else [value]
+    if not all(parameter.is_leaf for parameter in parameters):
+        raise ValueError("cannot optimize a tensor that is not a leaf")
+    _listed.update((id(parameter), parameter) for parameter in parameters)
+    process = _INSTANCE + os.getpid().to_bytes(4, "big")
+    return [((process, id(parameter)), tuple(parameter.shape)) for parameter in parameters]
+
+
+def build(near: Any, uses_its_turn: bool, *args: Any) -> Shard:
+    """`near` is the module whose turn the shard will use, or else any value in the right process."""
+    shard = Shard(*args)
+    stash.add_updater(shard, near if uses_its_turn else None)
+    return shard
+
+
+def run(_turn_of: object, shard: Shard, method: str, *args: Any) -> Any:
+    return getattr(shard, method)(*args)
+
+
+class Shard:
+    """A torch optimizer over some parameters, and the followers: ones that only mirror a tied parameter."""
+
+    def __init__(
+        self,
+        optimizer_class: type[torch.optim.Optimizer],
+        defaults: Settings,
+        groups: Sequence[tuple[Settings, Sequence[Key]]],
+        followers: Sequence[Key],
+    ) -> None:
+        param_groups = [
+            {**settings, "params": [_listed[key[1]] for key in keys]} for settings, keys in groups
+        ]
+        self._optimizer = optimizer_class(param_groups, **defaults)
+        self._own: list[torch.Tensor] = [each for group in param_groups for each in group["params"]]
+        self._all = [*self._own, *(_listed[key[1]] for key in followers)]
+        self._by_id = {id(parameter): parameter for parameter in self._all}
+
+    def settings(self) -> tuple[Settings, list[Settings]]:
+        """The optimizer's defaults, and each group with those filled in."""
+        return self._optimizer.defaults, [settings_of(group) for group in self._optimizer.param_groups]
+
+    def step(self, context_id: int, groups: Sequence[Settings]) -> None:
+        for group, settings in zip(self._optimizer.param_groups, groups, strict=True):
+            group.update(settings)
+        with self._gradients_of(context_id):
+            stash.preserve(parameter for parameter in self._own if parameter.grad is not None)
+            self._optimizer.step()
+
+    def zero_grad(self, context_id: int, set_to_none: bool) -> None:
+        with self._gradients_of(context_id):
+            for parameter in self._all:
+                if set_to_none:
+                    parameter.grad = None
+                elif parameter.grad is not None:
+                    parameter.grad.zero_()
+
+    def norms(self, context_id: int, norm_type: float) -> list[torch.Tensor]:
+        """The norm of each gradient."""
+        with self._gradients_of(context_id):
+            grads = [parameter.grad for parameter in self._own if parameter.grad is not None]
+            dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
+            return [torch.linalg.vector_norm(grad, norm_type).cpu() for grad in dense if grad.numel()]
+
+    def total_norm(
+        self, norms: Sequence[Sequence[torch.Tensor]], norm_type: float, error_if_nonfinite: bool
+    ) -> torch.Tensor:
+        each = [norm for of_shard in norms for norm in of_shard]
+        total = torch.linalg.vector_norm(torch.stack(each), norm_type) if each else torch.tensor(0.0)
+        if error_if_nonfinite and not total.isfinite():
+            raise RuntimeError(f"the gradients cannot be clipped, because their norm is {total.item()}")
+        return total
+
+    def clip(self, context_id: int, max_norm: float, total: torch.Tensor) -> torch.Tensor:
+        factor = (max_norm / (total + 1e-6)).clamp(max=1.0)  # The formula of torch's own clipping.
+        with self._gradients_of(context_id):
+            for parameter in self._own:
+                if parameter.grad is not None:
+                    parameter.grad.mul_(factor.to(parameter.device))
+        return total
+
+    def state(self) -> dict[int, Any]:
+        """By the parameter's position in this shard."""
+        return copy.deepcopy(self._optimizer.state_dict()["state"])
+
+    def load_state(self, state: dict[int, Any], groups: Sequence[Settings]) -> None:
+        packed = self._optimizer.state_dict()["param_groups"]
+        param_groups = [{**ours, **settings} for ours, settings in zip(packed, groups, strict=True)]
+        self._optimizer.load_state_dict({"state": copy.deepcopy(state), "param_groups": param_groups})
+
+    # Tied parameters.
+
+    def take_gradient(self, context_id: int, key: Key) -> torch.Tensor | None:
+        parameter = self._by_id[key[1]]
+        with self._gradients_of(context_id):
+            gradient, parameter.grad = parameter.grad, None
+        return gradient
+
+    def add_gradient(self, context_id: int, key: Key, gradient: torch.Tensor | None) -> None:
+        parameter = self._by_id[key[1]]
+        if gradient is not None:
+            with self._gradients_of(context_id):
+                parameter.grad = gradients.add(parameter.grad, gradient.to(parameter))
+
+    def value(self, key: Key) -> torch.Tensor:
+        with stash.exclusively():
+            return self._by_id[key[1]].detach().clone()
+
+    def assign(self, key: Key, value: torch.Tensor) -> None:
+        parameter = self._by_id[key[1]]
+        with stash.exclusively():
+            stash.preserve([parameter])
+            parameter.detach().copy_(value)
+
+    @contextlib.contextmanager
+    def _gradients_of(self, context_id: int) -> Iterator[None]:
+        """For the block, which no backward pass interrupts, a context's gradients are in `.grad`."""
+        with stash.exclusively():
+            if not context_id:
+                yield
+                return
+            apart = gradients.of_context(context_id)
+            before = [parameter.grad for parameter in self._all]
+            try:
+                for parameter in self._all:
+                    parameter.grad = apart.get(parameter)
+                yield
+                for parameter in self._all:
+                    apart.set(parameter, parameter.grad)
+            finally:
+                for parameter, gradient in zip(self._all, before, strict=True):
+                    parameter.grad = gradient
+
+
+def settings_of(group: dict[str, Any]) -> Settings:
+    return {name: value for name, value in group.items() if name not in ("params", "param_names")}

@@ -1,0 +1,58 @@
+"""How an optimizer reaches its shards. Calls to one shard run in the order they were made."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from aiorpc.autograd.deposits import parts_of
+from aiorpc.autograd.tape import Linked
+from aiorpc.future import Future, failed, finished
+from aiorpc.optim import shard
+from aiorpc.rref import RRef
+
+
+class Site:
+    """A shard on a worker. With a `module`, it runs in that one's turn, and so in order with its forward."""
+
+    def __init__(self, ref: RRef[shard.Shard], module: RRef[Any] | None = None) -> None:
+        self._turn = (module or ref).with_options(grad=False)
+        self._shard = ref.by_value()
+
+    def call(self, method: str, *args: Any) -> Future[Any]:
+        return self._turn.call(shard.run, self._shard, method, *args)
+
+    def keep(self, method: str, *args: Any) -> Any:
+        """Like `call`, but returns the result in a form that other sites take as an argument."""
+        return self._turn.remote(shard.run, self._shard, method, *args).by_value()
+
+
+class LocalSite(Site):
+    """A shard in this process. It runs at once, as a plain optimizer would, unless it needs other sites."""
+
+    def __init__(self, local: shard.Shard) -> None:
+        super().__init__(RRef(local))
+        self._local = local
+        self._queued: Future[Any] = finished(None)
+
+    def call(self, method: str, *args: Any) -> Future[Any]:
+        if self._has_to_wait(args):
+            self._queued = super().call(method, *args)
+            return self._queued
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                return finished(getattr(self._local, method)(*args))
+        except Exception as error:
+            return failed(error)
+
+    def keep(self, method: str, *args: Any) -> Any:
+        if not self._has_to_wait(args):
+            return self.call(method, *args).value()
+        kept = super().keep(method, *args)
+        self._queued = super().call("settings")  # Its turn comes after that one's.
+        self._queued._ignore_failure()
+        return kept
+
+    def _has_to_wait(self, args: tuple[Any, ...]) -> bool:
+        return not self._queued.done() or any(isinstance(each, Linked) for each in parts_of(args))

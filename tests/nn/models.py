@@ -1,0 +1,26 @@
+"""Small models, built the same way here and on the workers."""
+
+import torch
+from torch import nn
+
+
+def layer(seed, inputs=4, outputs=4):
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        return nn.Sequential(nn.Linear(inputs, outputs), nn.LayerNorm(outputs), nn.Tanh())
+
+
+def batch(seed, rows=6):
+    return torch.randn(rows, 4, generator=torch.Generator().manual_seed(seed))
+
+
+def gradients_of(module):
+    return {name: parameter.grad for name, parameter in module.named_parameters()}
+
+
+async def assert_same_state(remote, local):
+    torch.testing.assert_close(await remote.state_dict(), local.state_dict())
+
+
+async def assert_same_gradients(remote, local):
+    torch.testing.assert_close(await remote.ref.call(gradients_of), gradients_of(local))

@@ -15,6 +15,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Protocol
 
+from aiorpc import leases
 from aiorpc.errors import Overloaded
 
 logger = logging.getLogger("aiorpc")
@@ -41,18 +42,21 @@ _this_thread = _ThreadState()
 
 @contextlib.contextmanager
 def blocking() -> Iterator[None]:
-    """Frees the calling handler's slot while it waits. On other threads it does nothing."""
-    executor = _this_thread.executor
-    if executor is None:
-        yield
-        return
-    _this_thread.executor = None
-    executor._leave_slot()
+    """Frees the calling thread's handler slot and its lease, if it has them, while it waits."""
+    executor, lease = _this_thread.executor, leases.this_thread.lease
+    _this_thread.executor = leases.this_thread.lease = None
+    if lease is not None:
+        lease.release()
+    if executor is not None:
+        executor._leave_slot()
     try:
         yield
     finally:
-        executor._retake_slot()
-        _this_thread.executor = executor
+        if executor is not None:
+            executor._retake_slot()
+        if lease is not None:
+            lease.acquire()
+        _this_thread.executor, leases.this_thread.lease = executor, lease
 
 
 class Executor:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Generator, Mapping
+import contextlib
+from collections.abc import Awaitable, Callable, Generator, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -49,7 +50,10 @@ class Modes(NamedTuple):
 class WithModes(Generic[T]):
     """Awaits something under modes of its own, which the other tasks on the loop never see."""
 
-    def __init__(self, awaitable: Awaitable[T], modes: Modes) -> None:
+    def __init__(
+        self, awaitable: Awaitable[T], modes: Modes, around_steps: Callable[[], Any] = contextlib.nullcontext
+    ) -> None:
+        self._around_steps = around_steps
         self._awaitable = awaitable
         self.modes = modes
 
@@ -60,7 +64,8 @@ class WithModes(Generic[T]):
         while True:
             outer = self.modes.install()
             try:
-                waiting_on = resume(message)
+                with self._around_steps():
+                    waiting_on = resume(message)
             except StopIteration as stop:
                 return stop.value
             finally:

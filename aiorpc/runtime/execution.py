@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from aiorpc import codec
-from aiorpc.autograd import deposits
+from aiorpc.autograd import deposits, stash
 from aiorpc.autograd.gradients import ambient_context
 from aiorpc.autograd.graph import Graph, Inputs
 from aiorpc.autograd.tape import refusal
@@ -182,7 +182,10 @@ class Execution(Invocation):
         try:
             work = self._call_and_complete() if begun is None else self.complete(begun[0])
             watched = work if self.stopwatch is None else self.stopwatch.watching(work)
-            return await WithModes(watched, self.modes() if begun is None else begun[1])
+            modes = self.modes() if begun is None else begun[1]
+            if self.records and stash.may_interrupt(NO_SUBJECT):
+                return await WithModes(watched, modes, stash.boxing)
+            return await WithModes(watched, modes)
         except BaseException as error:
             return error
 
@@ -285,6 +288,9 @@ class Execution(Invocation):
         function, args, kwargs = self._decode()
         if self.replied:
             raise asyncio.CancelledError
+        if self.records and stash.may_interrupt(self.subject):
+            with stash.boxing():
+                return self.run_handler(function, args, kwargs)
         return self.run_handler(function, args, kwargs)
 
     def run_handler(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from aiorpc.codec import encode_plain
 from aiorpc.future import Future
-from aiorpc.modes import WithModes
+from aiorpc.modes import Modes, WithModes
 from aiorpc.profiler import _torch
 from aiorpc.v1 import exchange_pb2 as pb
 
@@ -181,10 +181,10 @@ class Stopwatch:
             return _torch.DispatchTimer(self._operators)
         return contextlib.nullcontext()
 
-    def watching(self, awaitable: Awaitable[T]) -> Awaitable[T]:
+    def watching(self, awaitable: Awaitable[T], modes: Modes) -> Awaitable[T]:
         if self.recorder.level != pb.TRACE_LEVEL_OPERATORS:
             return awaitable
-        return WithModes(awaitable, _BetweenSteps(self))  # type: ignore[arg-type]
+        return WithModes(awaitable, modes, self.step)
 
     def finish(self) -> dict[str, Any]:
         """The reply's `Trace`."""
@@ -202,20 +202,3 @@ class Stopwatch:
                 if len(trace["details"]) <= _MAX_DETAILS_BYTES:
                     break
         return trace
-
-
-class _BetweenSteps:
-    """Stands in for `Modes`, which `WithModes` swaps in and out around each step of a coroutine."""
-
-    def __init__(self, stopwatch: Stopwatch) -> None:
-        self._stopwatch = stopwatch
-        self._inside: contextlib.ExitStack | None = None
-
-    def install(self) -> _BetweenSteps:
-        inside, self._inside = self._inside, None
-        if inside is None:
-            self._inside = contextlib.ExitStack()
-            self._inside.enter_context(self._stopwatch.step())
-        else:
-            inside.close()
-        return self

@@ -181,8 +181,8 @@ class Execution(Invocation):
             asyncio.current_task().cancel()  # type: ignore[union-attr]
         try:
             work = self._call_and_complete() if begun is None else self.complete(begun[0])
-            watched = work if self.stopwatch is None else self.stopwatch.watching(work)
             modes = self.modes() if begun is None else begun[1]
+            watched = work if self.stopwatch is None else self.stopwatch.watching(work, modes)
             if self.records and stash.may_interrupt(NO_SUBJECT):
                 return await WithModes(watched, modes, stash.boxing)
             return await WithModes(watched, modes)

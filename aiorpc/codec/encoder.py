@@ -118,7 +118,8 @@ class _Encoder:
         if self._blobs:
             payload.blobs.extend(self._blobs)
         if self._objects:
-            payload.pickle_row = 1 + table.add_bytes(pickling.dumps(self._objects, table, self._add_ref))
+            pickled = pickling.dumps(self._objects, table, self._add_ref, self._options.shares_main)
+            payload.pickle_row = 1 + table.add_bytes(pickled)
             with _torch.ignoring_subclasses():
                 table.write(payload)
         else:

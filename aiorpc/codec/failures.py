@@ -56,7 +56,9 @@ def of_runtime(error: BaseException, *, maybe_ran: bool = False) -> pb.Failure:
     return pb.Failure(kind=kind, message=text, maybe_ran=maybe_ran or getattr(error, "maybe_ran", False))
 
 
-def of_handler(error: BaseException, worker: str, *, with_pickle: bool) -> pb.Failure:
+def of_handler(
+    error: BaseException, worker: str, *, with_pickle: bool, shares_main: bool = False
+) -> pb.Failure:
     """Describes what a handler raised."""
     kind = type(error)
     frames = error.__traceback__
@@ -76,7 +78,10 @@ def of_handler(error: BaseException, worker: str, *, with_pickle: bool) -> pb.Fa
     if _is_standard(failure.type_module):
         with contextlib.suppress(Exception):
             failure.arguments = _small(encode_plain(tuple(error.__reduce__()[1])))
-    if with_pickle:
+    if with_pickle and shares_main:
+        with contextlib.suppress(Exception):
+            failure.pickle = _small(pickle.dumps(error))
+    if with_pickle and not failure.pickle:
         with contextlib.suppress(Exception):
             failure.pickle = _small(cloudpickle.dumps(error))
     return failure

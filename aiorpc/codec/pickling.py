@@ -30,12 +30,16 @@ _MAX_REMEMBERED = 4096
 _pickle_of: dict[object, bytes] = {}
 
 
-def dumps(objects: list[Any], table: TableWriter, add_ref: Callable[[Reference], int]) -> bytes:
+def dumps(
+    objects: list[Any], table: TableWriter, add_ref: Callable[[Reference], int], shares_main: bool = False
+) -> bytes:
+    if shares_main and len(objects) == 1 and _is_named_in_main(objects[0]):
+        return pickle.dumps(objects, protocol=5)
     named = len(objects) == 1 and type(objects[0]) in _NAMED_TYPES and _is_importable(objects[0])
     if named and (data := _pickle_of.get(objects[0])) is not None:
         return data
     file = io.BytesIO()
-    _Pickler(file, table, add_ref).dump(objects)
+    (_SameScriptPickler if shares_main else _Pickler)(file, table, add_ref).dump(objects)
     if named and len(_pickle_of) < _MAX_REMEMBERED:
         _pickle_of[objects[0]] = file.getvalue()
     return file.getvalue()
@@ -150,6 +154,20 @@ class _Pickler(cloudpickle.Pickler):
         plain = kind is torch.Tensor or kind is torch.nn.Parameter
         build = (tensor_at, (row,)) if plain else (_subclass, (tensor_at, row, kind))
         return (*build, vars(tensor) or None, None, None, _set_attributes)
+
+
+class _SameScriptPickler(_Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        return NotImplemented if _is_named_in_main(obj) else super().reducer_override(obj)
+
+
+def _is_named_in_main(obj: Any) -> bool:
+    if not isinstance(obj, (types.FunctionType, type)) or obj.__module__ != "__main__":
+        return False
+    found: Any = sys.modules["__main__"]
+    for name in obj.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is obj
 
 
 def _holds_own_data(tensor: torch.Tensor) -> bool:

@@ -23,6 +23,8 @@ class Options:
     allocate: Callable[[int], Buffer] = Buffer.allocate
     large: int = 64 << 10
     """From this size, data gets a buffer of its own, which the receiver uses without a copy."""
+    shares_main: bool = False
+    """Whether the receiver runs the same script, so that what `__main__` defines travels by name."""
 
 
 class Reference:

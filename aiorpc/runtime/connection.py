@@ -84,7 +84,10 @@ class Connection:
         there = self._device_map
         back = {theirs: ours for ours, theirs in there.items()}
         outward, inward = (there, back) if self.is_client else (back, there)
-        self.sending = Options(peer_allows_code, self.endpoint.limits, outward, self.lanes.allocate)
+        limits, shares_main = self.endpoint.limits, self.endpoint.shares_main
+        self.sending = Options(
+            peer_allows_code, limits, outward, self.lanes.allocate, shares_main=shares_main
+        )
         self.receiving = Options(self.allow_code, self.endpoint.limits, inward)
 
     @staticmethod

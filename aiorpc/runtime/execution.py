@@ -306,7 +306,8 @@ class Execution(Invocation):
         connection = self.connection
         # A creation's failure is kept for every holder, whatever this caller accepts.
         with_pickle = connection.sending.allow_code or self.entry is not None
-        failure = failures.of_handler(error, connection.endpoint.identity.name, with_pickle=with_pickle)
+        name, shares_main = connection.endpoint.identity.name, connection.endpoint.shares_main
+        failure = failures.of_handler(error, name, with_pickle=with_pickle, shares_main=shares_main)
         without_frames(error)  # The handler's frame may hold the future that holds this error.
         return Failed(failure)
 

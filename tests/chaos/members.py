@@ -1,0 +1,202 @@
+"""The processes of the cluster. Each obeys the commands that come over its pipe, and exits when it closes."""
+
+import asyncio
+import collections
+import dataclasses
+import gc
+import os
+import signal
+import traceback
+
+import torch
+
+import aiorpc
+from aiorpc.autograd.graph import live_graphs
+from aiorpc.runtime.message import owned
+from tests.chaos import handlers
+from tests.chaos.journal import Journal
+from tests.chaos.scenarios import SCENARIOS, Player
+
+_LOSSES = (aiorpc.Disconnected, aiorpc.RefLost)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    name: str
+    serial: int  # Differs between a process and its successors.
+    seed: int
+    folder: str
+    addresses: dict  # Of the workers, by name.
+    lanes: tuple | None
+    limits: aiorpc.Limits
+    expect_losses: bool
+    patience: float
+
+
+def main(role, settings, pipe):
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    torch.set_num_threads(1)
+    gc.freeze()
+    journal = Journal(settings.folder, settings.name)
+    journal.note_logged_errors()
+    aiorpc.run(_obey(role(settings, journal), pipe))
+
+
+async def _obey(member, pipe):
+    commands = asyncio.Queue()
+
+    def receive():
+        try:
+            commands.put_nowait(pipe.recv())
+        except (EOFError, OSError):
+            os._exit(1)
+
+    asyncio.get_running_loop().add_reader(pipe.fileno(), receive)
+    while True:
+        command, *args = await commands.get()
+        pipe.send(await getattr(member, command)(*args))
+        if command == "close":
+            return
+
+
+def _leftovers(endpoints, **counts):
+    """The tables that are not empty."""
+    counts = collections.Counter(counts, rrefs=len(owned), graphs=len(live_graphs))
+    for endpoint in endpoints:
+        counts["calls being handled"] += len(endpoint.active)
+        for connection in endpoint.connections:
+            counts["calls awaiting a reply"] += len(connection.calls)
+            counts["holds"] += len(connection.route.refs) + len(connection.route.graphs)
+            counts["unread bytes"] += connection.outbox.unread_bytes
+            counts["half-received buffers"] += len(connection.inbox._deliveries)
+            if connection.lanes.arena is not None:
+                counts["lent blocks"] += len(connection.lanes.arena._lent)
+    return {name: count for name, count in counts.items() if count}
+
+
+class Worker:
+    def __init__(self, settings, journal):
+        self._settings = settings
+        handlers.journal = journal
+
+    async def start(self):
+        settings = self._settings
+        self._server = await aiorpc.serve(
+            handlers.service,
+            name=settings.name,
+            token="",
+            advertise=settings.addresses.get(settings.name),
+            limits=settings.limits,
+            lanes=settings.lanes,
+            threads=4,
+        )
+        return self._server.address
+
+    async def meet(self, addresses):
+        for name, address in addresses.items():
+            self._server._add_peer(name, address)
+
+    async def leftovers(self):
+        # No collection here: a worker that is idle has to let go without the collector's help.
+        return _leftovers([self._server._endpoint], **{"unfinished handlers": len(handlers.unfinished)})
+
+    async def close(self):
+        await self._server.close(grace=0.2)
+
+
+class Client:
+    def __init__(self, settings, journal):
+        self._settings = settings
+        self._journal = journal
+        self._player = Player({}, journal, settings.seed, settings.serial)
+        self._tasks = []
+        self._outcomes = collections.Counter()
+        self._resting = False
+
+    async def start(self):
+        self._connected = asyncio.gather(*map(self._connect, self._settings.addresses))
+
+    async def _connect(self, name):
+        settings = self._settings
+        while name not in self._player.clients:
+            try:
+                self._player.clients[name] = await aiorpc.connect(
+                    settings.addresses[name], token="", limits=settings.limits, lanes=settings.lanes
+                )
+            except aiorpc.Disconnected:
+                await asyncio.sleep(0.05)
+
+    async def play(self, concurrency):
+        self._resting = False
+        self._tasks = [asyncio.create_task(self._keep_playing()) for _ in range(concurrency)]
+
+    async def rest(self):
+        """Lets the scenarios in progress end. Returns how many had each outcome since the last rest."""
+        self._resting = True
+        await self._finish(self._tasks, "hung")
+        outcomes, self._outcomes = self._outcomes, collections.Counter()
+        return outcomes
+
+    async def recover(self):
+        """Without faults, every scenario has to succeed again."""
+        await self._finish([asyncio.create_task(self._succeed_at_each())], "never recovered")
+
+    async def leftovers(self):
+        self._player.kept_refs.clear()
+        self._player.kept_tensors.clear()
+        gc.collect()  # The scenarios' own tracebacks form cycles.
+        return _leftovers(client._dialer.endpoint for client in self._player.clients.values())
+
+    async def close(self):
+        await asyncio.gather(*(client.close() for client in self._player.clients.values()))
+
+    async def _finish(self, tasks, complaint):
+        done, pending = await asyncio.wait(tasks, timeout=self._settings.patience)
+        for task in pending:
+            self._journal.problem(f"{complaint}: {_where(task.get_coro())}")
+            task.cancel()
+        for task in done:
+            task.result()
+
+    async def _keep_playing(self):
+        await asyncio.shield(self._connected)
+        while not self._resting:
+            await self._play(self._player.random.choice(SCENARIOS))
+
+    async def _succeed_at_each(self):
+        self._player.kept_refs.clear()
+        for scenario in SCENARIOS:
+            # A connection that was stalled may be found dead only now.
+            while not await self._play(scenario):
+                pass
+
+    async def _play(self, scenario):
+        try:
+            await scenario(self._player)
+        except Exception as error:
+            loss = _kind_of_loss(error)
+            if loss is None or not self._settings.expect_losses:
+                self._journal.problem(f"{scenario.__name__}: {traceback.format_exc()}")
+            self._outcomes[loss or "wrong"] += 1
+        else:
+            self._outcomes["succeeded"] += 1
+            return True
+        await asyncio.sleep(0.02)
+        return False
+
+
+def _kind_of_loss(error):
+    """The name of the error, if it is one that a fault may cause, here or in a nested call."""
+    if isinstance(error, _LOSSES):
+        return type(error).__name__
+    if isinstance(error, aiorpc.RemoteError):
+        return next((f"nested {kind.__name__}" for kind in _LOSSES if kind.__name__ in error.args[0]), None)
+    return None
+
+
+def _where(coroutine):
+    places = []
+    while frame := getattr(coroutine, "cr_frame", None):
+        places.append(f"{frame.f_code.co_name}:{frame.f_lineno}")
+        coroutine = coroutine.cr_await
+    return " > ".join(places)

@@ -4,6 +4,7 @@ import asyncio
 import collections
 import dataclasses
 import gc
+import logging
 import os
 import signal
 import traceback
@@ -112,6 +113,8 @@ class Client:
         self._tasks = []
         self._outcomes = collections.Counter()
         self._resting = False
+        if settings.expect_losses:
+            logging.getLogger("aiorpc").addFilter(_is_not_an_unused_loss)
 
     async def start(self):
         self._connected = asyncio.gather(*map(self._connect, self._settings.addresses))
@@ -192,6 +195,11 @@ def _kind_of_loss(error):
     if isinstance(error, aiorpc.RemoteError):
         return next((f"nested {kind.__name__}" for kind in _LOSSES if kind.__name__ in error.args[0]), None)
     return None
+
+
+def _is_not_an_unused_loss(record):
+    """A scenario that stops early drops refs unused, and it is right to log that their creation failed."""
+    return not ("nobody looked" in record.msg and _kind_of_loss(record.exc_info[1]))
 
 
 def _where(coroutine):

@@ -61,6 +61,7 @@ class Future(Generic[T]):
                 yield from waiter.woken
             except asyncio.CancelledError:
                 self.cancel()
+                self._unseen = False  # It may have failed just before its task was told to give up on it.
                 raise
         try:
             return self.result()

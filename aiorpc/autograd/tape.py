@@ -183,11 +183,11 @@ class _Finish(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, _grad: torch.Tensor | None) -> Any:
         crossing, run = ctx.crossing, Run.current()
-        started = run.started.pop(crossing, None)
-        if started is None:
+        if crossing not in run.started:
             return (None,) * (2 + crossing.inputs + len(crossing.tied))
         try:
-            returned = started.wait()
+            # Not through a variable: a failure's traceback holds this frame, and the future holds that.
+            returned = run.started.pop(crossing).wait()
         except BaseException:
             run.wait_for_started()
             raise

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from aiorpc import refs
+from aiorpc.autograd.passes import Grads, Pass
 from aiorpc.autograd.tape import Tape, Token
 from aiorpc.codec import failures
-from aiorpc.errors import RpcError
+from aiorpc.errors import Disconnected, RefLost, RpcError
 from aiorpc.future import Future
 from aiorpc.refs import Hold
 from aiorpc.runtime.arrival import Arrival
@@ -17,6 +18,13 @@ from aiorpc.v1 import exchange_pb2 as pb
 
 if TYPE_CHECKING:
     from aiorpc.runtime.connection import Connection
+
+
+class _LostGraph(NamedTuple):
+    reason: str
+
+    def backward(self, pass_: Pass, grads: Grads) -> NoReturn:
+        raise RefLost(f"backward cannot reach the call that made a ref: {self.reason}", maybe_ran=True)
 
 
 class Creation(Call):
@@ -61,7 +69,11 @@ class Creation(Call):
 
     def _on_done(self, future: Future[Any]) -> None:
         if self.tape is not None and self.token is not None:
-            self.tape.crossing.graph._succeed(self.remote_graph(self.tape))
-            if self.graph is None:
+            error = future._outcome
+            # Only the reply may be lost, while other workers have the value and send gradients to it.
+            is_lost = isinstance(error, Disconnected | RefLost) and error.maybe_ran
+            graph = _LostGraph(str(error)) if is_lost else self.remote_graph(self.tape)
+            self.tape.crossing.graph._succeed(graph)
+            if graph is None:
                 self.token.clear()
         super()._on_done(future)

@@ -1,0 +1,88 @@
+"""Rare orders of events, each brought about on purpose."""
+
+import asyncio
+import contextlib
+import gc
+
+import pytest
+import torch
+
+import aiorpc
+from tests.chaos.proxy import Proxy
+from tests.support import PATIENCE, TOKEN, stat_reaches
+
+
+@pytest.fixture
+async def no_collector(workers):
+    gc.disable()
+    await asyncio.gather(*(worker.call(gc.disable) for worker in workers))
+    yield
+    gc.enable()
+    await asyncio.gather(*(worker.call(gc.enable) for worker in workers))
+
+
+def fail(*_):
+    raise ValueError("on purpose")
+
+
+def fail_in_backward(x):
+    y = x * 2
+    y.grad_fn.register_hook(fail)
+    return y
+
+
+async def test_a_failure_that_coincides_with_its_waiters_cancellation_is_not_logged(logged_errors):
+    async def wait_for(future):
+        await future
+
+    future = aiorpc.Future()
+    task = asyncio.create_task(wait_for(future))
+    await asyncio.sleep(0)
+    future.set_exception(aiorpc.DeadlineExceeded())
+    task.cancel()
+    await asyncio.wait([task])
+    del future, task
+    gc.collect()
+    assert not logged_errors
+
+
+async def test_a_failed_fetch_of_an_argument_keeps_no_ref(workers, no_collector):
+    a, b, _ = workers
+    with contextlib.suppress(ValueError):
+        await b.call(id, a.remote(fail).by_value())
+        pytest.fail("the creation's error did not arrive")
+    await stat_reaches(a, "rrefs", 0)
+
+
+async def test_a_failed_backward_keeps_no_graph(workers, no_collector):
+    a, b, _ = workers
+    y = await b.call(fail_in_backward, await a.call(torch.tanh, torch.ones((), requires_grad=True)))
+    with contextlib.suppress(ValueError):
+        await aiorpc.backward(y)
+        pytest.fail("the hook's error did not arrive")
+    del y
+    await stat_reaches(a, "graphs", 0)
+
+
+async def test_backward_reports_a_loss_that_took_only_the_reply_to_a_creation(workers):
+    a, b, _ = workers
+    proxy = Proxy()
+    await proxy.start()
+    proxy.upstream = int(a.address.rpartition(":")[2])
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(proxy.close)
+        producer = await stack.enter_async_context(
+            aiorpc.connect(proxy.address, token=TOKEN, allow_code=True, limits=aiorpc.Limits(peer_timeout=99))
+        )
+        ((requests, replies),) = proxy.connections
+        replies.stall(PATIENCE)
+        hidden = producer.remote(torch.tanh, torch.ones(3, requires_grad=True))
+        await stat_reaches(a, "rrefs", 1)
+        loss = await b.call(torch.sum, hidden.by_value())
+        fetch = hidden.to_here()
+        requests.cut()
+        replies.cut()
+        with pytest.raises(aiorpc.RefLost):
+            await fetch
+        with pytest.raises(aiorpc.RefLost, match="backward cannot reach"):
+            await aiorpc.backward(loss)

@@ -11,12 +11,12 @@ import contextlib
 import logging
 import threading
 import time
-from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Protocol
 
 from aiorpc import leases
 from aiorpc.errors import Overloaded
+from aiorpc.fair_queue import FairQueue
 
 logger = logging.getLogger("aiorpc")
 
@@ -67,7 +67,7 @@ class Executor:
         self._max_threads = max_threads
         self._name = name
         self._lock = threading.Lock()
-        self._queue: OrderedDict[Job, None] = OrderedDict()
+        self._queue: FairQueue[Job] = FairQueue()
         self._threads: set[threading.Thread] = set()
         self._idle: dict[threading.Thread, threading.Lock] = {}
         self._running = 0
@@ -83,12 +83,10 @@ class Executor:
     def threads(self) -> int:
         return len(self._threads)
 
-    def submit(self, job: Job, *, urgent: bool = False) -> None:
-        """Queues `job`. An urgent one goes first, because some thread is waiting for it."""
+    def submit(self, job: Job, sender: Hashable = None, *, urgent: bool = False) -> None:
+        """Queues `job` behind its sender's others. An urgent one goes first: some thread waits for it."""
         with self._lock:
-            self._queue[job] = None
-            if urgent:
-                self._queue.move_to_end(job, last=False)
+            self._queue.put(job, sender, first=urgent)
             if self._scouting or self._send_scout():
                 return
         self._refuse_stranded()
@@ -96,7 +94,7 @@ class Executor:
     def withdraw(self, job: Job) -> bool:
         """Removes `job` if no thread has taken it."""
         with self._lock:
-            return self._queue.pop(job, job) is None
+            return self._queue.remove(job)
 
     def close(self) -> None:
         """Ends the idle threads. A busy one ends when it runs out of jobs."""
@@ -132,8 +130,7 @@ class Executor:
         with self._lock:
             if self._running or self._scouting:
                 return
-            stranded = list(self._queue)
-            self._queue.clear()
+            stranded = [self._queue.take() for _ in range(len(self._queue))]
         for job in stranded:
             job.refuse(Overloaded(f"every thread waits on a nested call (max_threads={self._max_threads})"))
 
@@ -190,7 +187,7 @@ class Executor:
             return None
 
     def _take(self) -> Job:
-        job = self._queue.popitem(last=False)[0]
+        job = self._queue.take()
         self._started += 1
         if self._queue:
             self._send_scout()

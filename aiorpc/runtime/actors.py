@@ -13,6 +13,7 @@ from collections.abc import Collection, Hashable
 from typing import TYPE_CHECKING
 
 from aiorpc.executor import Executor, Job
+from aiorpc.fair_queue import FairQueue
 
 if TYPE_CHECKING:
     from aiorpc.runtime.invocation import Invocation
@@ -53,7 +54,7 @@ class _Gate:
 
     def __init__(self) -> None:
         self.holder: Turn | None = None
-        self.waiting: OrderedDict[Turn, None] = OrderedDict()
+        self.waiting: FairQueue[Turn] = FairQueue()
 
 
 # By the id of the object, for as long as some turn on it exists. It spans endpoints, as objects can.
@@ -64,13 +65,14 @@ _lock = threading.Lock()
 class Turn(_Gate):
     """The right to run one job on an object. It is also the gate for its own nested calls that re-enter."""
 
-    __slots__ = ("_executor", "_gate", "_job", "_subject", "_token", "over")
+    __slots__ = ("_executor", "_gate", "_job", "_sender", "_subject", "_token", "over")
 
-    def __init__(self, subject: object, executor: Executor, job: Job) -> None:
+    def __init__(self, subject: object, executor: Executor, job: Job, sender: Hashable) -> None:
         super().__init__()
         self._subject = subject
         self._executor = executor
         self._job: Job | None = job
+        self._sender = sender
         self._token: bytes | None = None
         self._gate: _Gate | None = None
         self.over = False
@@ -91,7 +93,7 @@ class Turn(_Gate):
                 gate = gate.holder
             self._gate = gate
             if gate.holder is not None:
-                gate.waiting[self] = None
+                gate.waiting.put(self, self._sender)
                 return
             gate.holder = self
         self._submit(urgent=bool(tokens))
@@ -99,7 +101,7 @@ class Turn(_Gate):
     def withdraw(self) -> bool:
         """Gives the turn up if it has not come yet."""
         with _lock:
-            if self._gate is None or self._gate.waiting.pop(self, self) is self:
+            if self._gate is None or not self._gate.waiting.remove(self):
                 return False
         self._job = None
         return True
@@ -113,7 +115,7 @@ class Turn(_Gate):
             while isinstance(turn, Turn) and turn.over and turn.holder is None:
                 gate = turn._gate
                 assert gate is not None
-                following = gate.holder = gate.waiting.popitem(last=False)[0] if gate.waiting else None
+                following = gate.holder = gate.waiting.take() if gate.waiting else None
                 if following is None and not isinstance(gate, Turn):
                     del _gates[id(self._subject)]
                 turn = gate
@@ -124,7 +126,7 @@ class Turn(_Gate):
     def _submit(self, *, urgent: bool) -> None:
         job, self._job = self._job, None
         assert job is not None
-        self._executor.submit(job, urgent=urgent)
+        self._executor.submit(job, self._sender, urgent=urgent)
 
 
 def is_busy(subject: object) -> bool:

@@ -153,9 +153,9 @@ class Execution(Invocation):
         if self.is_async:
             contextvars.Context().run(self._start_task, None)
         elif self.subject is NO_SUBJECT:
-            executor.submit(self, urgent=self.urgent)
+            executor.submit(self, self.connection, urgent=self.urgent)
         else:
-            self.turn = Turn(self.subject, executor, self)
+            self.turn = Turn(self.subject, executor, self, self.connection)
             self.turn.enter(self.turns)
 
     def interrupt(self) -> None:

@@ -98,9 +98,9 @@ class Streaming(Execution):
         job = FutureJob(functools.partial(self._step_context.run, self._in_own_modes, work))
         future, executor = job.future, self.connection.endpoint.executor
         if self.subject is NO_SUBJECT:
-            executor.submit(job)
+            executor.submit(job, self.connection)
         else:
-            self.turn = turn = Turn(self.subject, executor, job)
+            self.turn = turn = Turn(self.subject, executor, job, self.connection)
             future._listen(lambda _: turn.leave())
             turn.enter(self.turns)
         future._ignore_failure()

@@ -19,9 +19,12 @@ import dataclasses
 import inspect
 import itertools
 import logging
+import math
 import os
 import queue
 import signal
+import sys
+import time
 import traceback
 import warnings
 from collections.abc import Callable
@@ -46,6 +49,8 @@ from aiorpc.loading import BadSpec, exit_now_if_busy, load_service
 from aiorpc.server import DEFAULT_GRACE
 
 logger = logging.getLogger("aiorpc")
+
+STUCK_SECONDS = 15.0  # Past the grace period. An orderly stop takes a few at most.
 
 _DEFAULT_ADDRESS = "127.0.0.1:7070"
 _LOG_LEVELS = ("debug", "info", "warning", "error")
@@ -84,24 +89,27 @@ def configure(parser: Parser) -> None:
     _configure_limits(parser)
 
 
-def run(options: argparse.Namespace) -> None:
+def settings_of(options: argparse.Namespace) -> dict[str, Any]:
+    """The keyword arguments of `serve`."""
+    limits = {field.name: getattr(options, field.name) for field in dataclasses.fields(aiorpc.Limits)}
+    plain = ("listen", "name", "allow_code", "insecure", "advertise", "lanes", "threads", "profile_operators")
     with checking_settings():
-        limits = {field.name: getattr(options, field.name) for field in dataclasses.fields(aiorpc.Limits)}
-        plain = ("name", "allow_code", "insecure", "advertise", "lanes", "threads", "profile_operators")
-        settings = {
+        return {
             **{name: getattr(options, name) for name in plain},
             **credentials.read(options),
             "peers": _peers(options.peers or []),
             "limits": aiorpc.Limits(**limits),
         }
+
+
+def run(options: argparse.Namespace) -> None:
+    settings = settings_of(options)
     # This opens nothing. It finds a bad setting before a model has spent minutes loading.
     with checking_settings(), warnings.catch_warnings(record=True):
-        aiorpc.serve(None, options.listen, **settings)
+        aiorpc.serve(None, **settings)
     serve_metrics = _import_metrics() if options.metrics else None
 
     _on_stop_signal(signal.default_int_handler)
-    # A handler's own child processes must still die of SIGTERM.
-    os.register_at_fork(after_in_child=lambda: _on_stop_signal(signal.SIG_DFL))
     try:
         service = _load(options)
     except KeyboardInterrupt:
@@ -116,8 +124,10 @@ def run(options: argparse.Namespace) -> None:
     _on_stop_signal(lambda number, _: stops.put(number))
     with contextlib.ExitStack() as stack:
         with checking_settings():
-            server = stack.enter_context(aiorpc.serve(service, options.listen, **settings))
+            server = stack.enter_context(aiorpc.serve(service, **settings))
             metrics = serve_metrics and serve_metrics(server, options.metrics)
+        # A handler's own child processes must still die of SIGTERM.
+        os.register_at_fork(after_in_child=lambda: _on_stop_signal(signal.SIG_DFL))
         print(f"listening on {server.address}", flush=True)
         if metrics:
             stack.callback(metrics.close)
@@ -135,13 +145,20 @@ def _import_metrics() -> Any:
 
 
 def _serve_until_stopped(server: aiorpc.Server, stops: queue.SimpleQueue[int], grace: float) -> None:
-    closed = server.wait_closed()
+    closed, deadline = server.wait_closed(), math.inf
     while not closed.done():
         # With a timeout, because a signal that lands on another thread does not wake this one.
         with contextlib.suppress(queue.Empty):
             stops.get(timeout=0.1)
             server.close(grace)
-            grace = 0
+            deadline, grace = min(deadline, time.monotonic() + grace + STUCK_SECONDS), 0
+        if time.monotonic() > deadline:
+            print(
+                "aiorpc: stopping by force, since a handler blocks the event loop",
+                file=sys.stderr,
+                flush=True,
+            )
+            os._exit(1)
 
 
 def _on_stop_signal(handler: Any) -> None:

@@ -126,6 +126,7 @@ class Connection:
         call.grad = grad
         call.trace(recorder)
         call.inherit(parent)
+        call.scope["origin"] = call.number
         return call.start()
 
     def ask(self, ask: Ask) -> Future[None]:

@@ -69,19 +69,22 @@ class Dialer:
             latest = self.latest
             if latest is not None and not latest.closed:
                 return latest
-            connection = self.latest = Connection(
+            connection = Connection(
                 self.endpoint,
                 is_client=True,
                 label=f"{self.name} ({self.address})" if self.name else self.address,
                 device_map=self._device_map,
                 peer_allows_code=None if latest is None else latest.sending.allow_code,
             )
+            # Until the hello, this is all that a ref which is handed on can say of its owner.
+            connection.route.peer.name, connection.route.peer.address = self.name, self.address
+            self.latest = connection
         self.endpoint.home.post(contextvars.Context().run, self._start, connection)
         return connection
 
     def leads_to(self, identity: pb.Identity) -> bool:
         latest = self.latest
-        if latest is not None and not latest.closed and latest.route.peer.id:
+        if identity.id and latest is not None and not latest.closed and latest.route.peer.id:
             return latest.route.peer.id == identity.id
         return bool(identity.address) and (identity.address == self.address or identity.name == self.name)
 

@@ -102,15 +102,18 @@ class Execution(Invocation):
             self.resolved = Resolved(self.connection, arrival, self.grad, self, recorder)
         target = self.target
         if target is not None:
+            line = self.scope.origin, target
             if not target.settled.done():
                 arrival.wait_for(target.settled)
-                return target
-            if target in self.connection.lines or target.failure is not None:
-                return target
+                return line
+            if line in self.connection.lines or target.failure is not None:
+                return line
             self.subject = target.value
-        if self.subject is NO_SUBJECT or (self.turns and actors.may_reenter(self.subject, self.turns)):
+        if self.subject is NO_SUBJECT:
             return None
-        return id(self.subject)
+        # A method's nested calls keep their own order, but must not queue behind those that wait for it.
+        reenters = self.turns and actors.may_reenter(self.subject, self.turns)
+        return self.scope.origin, id(self.subject), self.turns[-1] if reenters else None
 
     def find_subject(self) -> None:
         connection, request = self.connection, self.request

@@ -64,7 +64,7 @@ class Relaying(Invocation):
         if isinstance(self._target, Future):
             arrival.wait_for(self._target)
         _wait_for_placeholders(arrival)
-        return _LINE
+        return _LINE, self.scope.origin
 
     def proceed(self) -> None:
         assert self.arrival is not None
@@ -96,6 +96,7 @@ class Relaying(Invocation):
                 "turns": self.turns,
                 "autocast": dict(scope.autocast),
                 "context": scope.context,
+                "origin": abs(hash((id(self.connection), scope.origin))) or 1,
                 # The owner trusts this process; that must not extend to a caller whom this process distrusts.
                 "restricted": scope.restricted or not self.connection.allow_code,
             },

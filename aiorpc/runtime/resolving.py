@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ from aiorpc.future import Future, run_on
 from aiorpc.profiler.spans import Recorder
 from aiorpc.refs import Entry, Hold, Passed
 from aiorpc.runtime.arrival import Arrival
+from aiorpc.runtime.message import owned
 from aiorpc.v1 import exchange_pb2 as pb
 
 if TYPE_CHECKING:
@@ -45,7 +47,7 @@ class Resolved:
             if isinstance(place, Entry):
                 if passed.by_value and not place.settled.done():
                     arrival.wait_for(place.settled)
-            elif passed.by_value or not isinstance(place, Hold) or self._peer_for(place) is not None:
+            elif passed.by_value or not isinstance(place, Hold) or self._has_shortcut(place):
                 result = run_on(connection.home, functools.partial(self._resolve, passed))
                 arrival.waits.append(result)
             self._results.append(result)
@@ -57,13 +59,19 @@ class Resolved:
         for passed, result in zip(self.passed, self._results, strict=True):
             if isinstance(result, Future):
                 items.append(result.value() if passed.by_value else handle_at(result.value()))
-            elif not passed.by_value:
-                items.append(handle_at(result))
-            elif result.failure is not None:
-                raise Failed(result.failure)
             else:
-                items.append(result.value)
+                items.append(_value_of(result) if passed.by_value else handle_at(result))
         return items
+
+    def _has_shortcut(self, hold: Hold) -> bool:
+        return self._is_ours(hold) or self._peer_for(hold) is not None
+
+    def _is_ours(self, hold: Hold) -> bool:
+        """Whether the ref has reached its owner ahead of the request that makes it."""
+        owner, own = hold.owner, self._connection.endpoint.identity
+        if owner is None or hold.route is not self._connection.route:
+            return False
+        return owner.id == own.id if owner.id else bool(own.address) and owner.address == own.address
 
     def _peer_for(self, hold: Hold) -> Any:
         """The dialer of a relayed hold's owner, if that is one of this endpoint's peers."""
@@ -77,6 +85,11 @@ class Resolved:
             await place._ended()
             place = place.value()
         assert isinstance(place, Hold)
+        if self._is_ours(place) and (entry := await _own_entry(place)) is not None:
+            if not passed.by_value:
+                return entry
+            await entry.settled._ended()
+            return _value_of(entry)
         peer = self._peer_for(place)
         if peer is not None:
             direct: Connection = peer.connection()
@@ -108,3 +121,15 @@ class Resolved:
                     ask = steps.send(True)
         except StopIteration as end:
             return end.value
+
+
+async def _own_entry(relayed: Hold) -> Entry | None:
+    with contextlib.suppress(RpcError):
+        await relayed.route.connection.ask(refs.Ask(pb.OPERATION_CONFIRM, relayed))
+    return owned.find(relayed.id)
+
+
+def _value_of(entry: Entry) -> Any:
+    if entry.failure is not None:
+        raise Failed(entry.failure)
+    return entry.value

@@ -32,11 +32,14 @@ class FairQueue(Generic[T]):
             self._lines.move_to_end(sender, last=False)
 
     def take(self) -> T:
-        sender, line = self._lines.popitem(last=False)
+        sender = next(iter(self._lines))
+        line = self._lines[sender]
         item = line.popitem(last=False)[0]
         del self._senders[item]
         if line:
-            self._lines[sender] = line
+            self._lines.move_to_end(sender)
+        else:
+            del self._lines[sender]
         return item
 
     def remove(self, item: T) -> bool:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from aiorpc import refs
 from aiorpc.codec.failures import Failed
-from aiorpc.errors import RefLost, RpcError
+from aiorpc.errors import RefLost, RpcError, without_frames
 from aiorpc.future import Future, run_on
 from aiorpc.profiler.spans import Recorder
 from aiorpc.refs import Entry, Hold, Passed
@@ -49,6 +49,7 @@ class Resolved:
                     arrival.wait_for(place.settled)
             elif passed.by_value or not isinstance(place, Hold) or self._has_shortcut(place):
                 result = run_on(connection.home, functools.partial(self._resolve, passed))
+                result._listen(_drop_frames)
                 arrival.waits.append(result)
             self._results.append(result)
 
@@ -133,3 +134,10 @@ def _value_of(entry: Entry) -> Any:
     if entry.failure is not None:
         raise Failed(entry.failure)
     return entry.value
+
+
+def _drop_frames(resolving: Future[Any]) -> None:
+    """The frames of its failure hold the message's refs, and the future itself."""
+    if resolving._has_failed() and not resolving.cancelled():
+        without_frames(resolving._outcome)
+        resolving._traceback = None

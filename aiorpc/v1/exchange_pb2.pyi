@@ -197,7 +197,7 @@ class Request(_message.Message):
     def __init__(self, operation: _Optional[_Union[Operation, str]] = ..., name: _Optional[str] = ..., target: _Optional[int] = ..., keywords: bool = ..., hold: _Optional[int] = ..., ref_id: _Optional[bytes] = ..., grad: _Optional[_Union[GradMode, str]] = ..., scope: _Optional[_Union[Scope, _Mapping]] = ..., backward: _Optional[_Union[Backward, _Mapping]] = ..., credit: _Optional[int] = ...) -> None: ...
 
 class Scope(_message.Message):
-    __slots__ = ("timeout", "turns", "autocast", "context", "restricted", "trace")
+    __slots__ = ("timeout", "turns", "autocast", "context", "restricted", "trace", "origin")
     class AutocastEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -211,13 +211,15 @@ class Scope(_message.Message):
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
     RESTRICTED_FIELD_NUMBER: _ClassVar[int]
     TRACE_FIELD_NUMBER: _ClassVar[int]
+    ORIGIN_FIELD_NUMBER: _ClassVar[int]
     timeout: float
     turns: _containers.RepeatedScalarFieldContainer[bytes]
     autocast: _containers.ScalarMap[str, str]
     context: int
     restricted: bool
     trace: TraceLevel
-    def __init__(self, timeout: _Optional[float] = ..., turns: _Optional[_Iterable[bytes]] = ..., autocast: _Optional[_Mapping[str, str]] = ..., context: _Optional[int] = ..., restricted: bool = ..., trace: _Optional[_Union[TraceLevel, str]] = ...) -> None: ...
+    origin: int
+    def __init__(self, timeout: _Optional[float] = ..., turns: _Optional[_Iterable[bytes]] = ..., autocast: _Optional[_Mapping[str, str]] = ..., context: _Optional[int] = ..., restricted: bool = ..., trace: _Optional[_Union[TraceLevel, str]] = ..., origin: _Optional[int] = ...) -> None: ...
 
 class Backward(_message.Message):
     __slots__ = ("pass_id", "accumulate", "retain_graph", "context")

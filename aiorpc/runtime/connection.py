@@ -22,7 +22,7 @@ from aiorpc.runtime.message import Message
 from aiorpc.service import Service
 from aiorpc.transport.inbox import Inbox
 from aiorpc.transport.lanes import Lanes
-from aiorpc.transport.link import Link
+from aiorpc.transport.link import Link, MemoryLink
 from aiorpc.transport.outbox import Outbox, Parcel
 from aiorpc.v1 import exchange_pb2 as pb
 
@@ -77,6 +77,7 @@ class Connection:
         self._set_options(self.allow_code if peer_allows_code is None else peer_allows_code)
         self._peer: pb.Hello | None = None
         self._ended: Future[None] = Future(self.home)
+        self._hung_up: Future[None] = Future(self.home)
         self._said_goodbye = False
         self._timer: asyncio.TimerHandle | None = None
 
@@ -152,10 +153,15 @@ class Connection:
         try:
             if not self.is_client:
                 self._greet()
+                if self.endpoint.draining:
+                    self.announce_draining()
             self._timer = self.home.call_later(_TICK_SECONDS, self._tick)
             await self._ended
             if self._said_goodbye:
-                await asyncio.wait([writer], timeout=_GOODBYE_SECONDS)
+                # Ending a gRPC stream under the other side's writes makes it lose what it has not read,
+                # the goodbye included. So the other side gets the time to hang up first.
+                ends: list[Any] = [writer] if isinstance(link, MemoryLink) else [writer, self._hung_up]
+                await asyncio.wait(ends, timeout=_GOODBYE_SECONDS)
         finally:
             self._end(self.reason)
             self.outbox.close()
@@ -195,6 +201,7 @@ class Connection:
         self._ended._succeed(None)
 
     def _on_reader_done(self, reader: asyncio.Task[None]) -> None:
+        self._hung_up._succeed(None)
         error = None if reader.cancelled() else reader.exception()
         was_refused = self.is_client and self._peer is None
         if error is None:
@@ -231,6 +238,8 @@ class Connection:
 
     def _on_envelope(self, envelope: pb.Envelope) -> None:
         if self.closed:
+            if envelope.goodbye.closing:  # The two goodbyes crossed.
+                self._hung_up._succeed(None)
             return
         body = envelope.WhichOneof("body")
         if self._peer is None:

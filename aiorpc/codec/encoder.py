@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import reprlib
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -30,6 +31,9 @@ _SEQUENCES: dict[type, int] = {
 _NODE_TENSOR, _NODE_STR, _NODE_INT, _NODE_DICT = pb.NODE_TENSOR, pb.NODE_STR, pb.NODE_INT, pb.NODE_DICT
 _Tensor = torch.Tensor
 _PLAIN = Options(large=sys.maxsize)
+
+_KEYS = reprlib.Repr()  # It survives a `__repr__` that raises.
+_KEYS.maxstring = 100
 
 
 class Encoded:
@@ -224,8 +228,8 @@ def _simplified(value: Any) -> Any:
 def _children(value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, Mapping):
         for key, item in value.items():
-            yield f".keys()[{key!r:.40}]", key
-            yield f"[{key!r:.40}]", item
+            yield f".keys()[{_KEYS.repr(key)}]", key
+            yield f"[{_KEYS.repr(key)}]", item
     elif isinstance(value, list | tuple | set | frozenset):
         yield from ((f"[{index}]", item) for index, item in enumerate(value))
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -261,9 +265,10 @@ def _path_to_failure(parts: Mapping[str, Any], options: Options) -> str:
 
 
 def _encodes(value: Any, options: Options) -> bool:
-    if type(value) is _Tensor and value.layout is torch.strided and not value.is_quantized:
-        return True
     try:
+        if type(value) is _Tensor:  # Whatever is wrong with one shows before its data is copied.
+            TableWriter(options).add(value)
+            return True
         _Encoder(options).encode(value)
     except Exception:
         return False

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 import os
-import pickle
 import sys
 import traceback
+from types import TracebackType
 from typing import Any
 
-import cloudpickle
-
 from aiorpc import errors
-from aiorpc.codec.decoder import decode_plain
-from aiorpc.codec.encoder import encode_plain
+from aiorpc.codec.decoder import Decoder
+from aiorpc.codec.encoder import encode
+from aiorpc.codec.types import Options
 from aiorpc.errors import RemoteError, RpcError
+from aiorpc.limits import Limits
 from aiorpc.v1 import exchange_pb2 as pb
+from aiorpc.v1 import payload_pb2
 
 _ERROR_OF_KIND: dict[int, type[RpcError]] = {
     pb.FAILURE_KIND_NOT_FOUND: errors.NotFound,
@@ -34,6 +36,8 @@ _KIND_OF_ERROR = {error: kind for kind, error in _ERROR_OF_KIND.items()}
 # A failure rides in its envelope, so it has to stay well below the size of a frame.
 _MAX_TEXT = 32 << 10
 _MAX_DATA = 256 << 10
+_PLAIN = Options(limits=Limits(max_message_bytes=_MAX_DATA), large=sys.maxsize)
+_WITH_CODE = dataclasses.replace(_PLAIN, allow_code=True)
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -71,19 +75,17 @@ def of_handler(
         worker=worker,
         type_module=_text(kind.__module__),
         type_name=_text(kind.__qualname__),
-        traceback=_text("".join(traceback.format_exception(kind, error, frames))),
+        traceback=_text(_formatted(error, frames)),
     )
     if not _keeps_its_type(kind):
         return failure
     if _is_standard(failure.type_module):
         with contextlib.suppress(Exception):
-            failure.arguments = _small(encode_plain(tuple(error.__reduce__()[1])))
-    if with_pickle and shares_main:
+            failure.arguments = _packed(tuple(error.__reduce__()[1]), _PLAIN)
+    if with_pickle:
         with contextlib.suppress(Exception):
-            failure.pickle = _small(pickle.dumps(error))
-    if with_pickle and not failure.pickle:
-        with contextlib.suppress(Exception):
-            failure.pickle = _small(cloudpickle.dumps(error))
+            options = dataclasses.replace(_WITH_CODE, shares_main=shares_main)
+            failure.pickle = _packed((error, error.args), options)
     return failure
 
 
@@ -101,7 +103,7 @@ def to_error(failure: pb.Failure, *, allow_code: bool) -> BaseException:
     error = _rebuilt(failure) if error is None else error
     if error is None or not _keeps_its_type(type(error)):
         return remote
-    error.__cause__ = remote
+    BaseException.__setattr__(error, "__cause__", remote)  # The class may be frozen.
     return error
 
 
@@ -116,7 +118,9 @@ def _is_standard(module: str) -> bool:
 
 def _unpickled(failure: pb.Failure) -> BaseException | None:
     try:
-        error = pickle.loads(failure.pickle)
+        error, args = Decoder(failure.pickle, (), _WITH_CODE).value(())
+        # Unpickling hands the finished message to a constructor that may well format it again.
+        BaseException.__setattr__(error, "args", args)
     except Exception:
         return None
     return error if isinstance(error, Exception) else None
@@ -129,13 +133,25 @@ def _rebuilt(failure: pb.Failure) -> BaseException | None:
     if not (isinstance(kind, type) and issubclass(kind, Exception) and _is_standard(kind.__module__)):
         return None
     try:
-        return kind(*decode_plain(failure.arguments)) if failure.arguments else kind(failure.message)
+        # A constructor may iterate over an argument, and a tensor of a few bytes can have any length.
+        if not failure.arguments or payload_pb2.Payload.FromString(failure.arguments).tensors:
+            return kind(failure.message)
+        return kind(*Decoder(failure.arguments, (), _PLAIN).value(()))
     except Exception:
         return None
 
 
-def _small(data: bytes) -> bytes:
-    return data if len(data) <= _MAX_DATA else b""
+def _packed(value: Any, options: Options) -> bytes:
+    """Empty if the value does not fit in a small payload alone."""
+    encoded = encode(value, options)
+    return b"" if encoded.buffers or encoded.refs or encoded.size > _MAX_DATA else encoded.payload
+
+
+def _formatted(error: BaseException, frames: TracebackType | None) -> str:
+    try:
+        return "".join(traceback.format_exception(type(error), error, frames))
+    except Exception:  # It reads the error's attributes, and so runs the error's code.
+        return "".join(traceback.format_tb(frames))
 
 
 def _text(value: object) -> str:

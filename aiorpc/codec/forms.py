@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import warnings
 
@@ -13,6 +14,12 @@ from aiorpc.v1 import payload_pb2 as pb
 
 _LAYOUTS = {form: layout for layout, form in SPARSE_FORMS.items()}
 _ELEMENTS_IN_A_BYTE = {torch.quint4x2: 2, torch.quint2x4: 4}
+
+# The sender has had torch's notices that a layout or dtype is in beta or deprecated. The filter is for good,
+# because `catch_warnings` is not safe on threads.
+warnings.filterwarnings(
+    "ignore", category=UserWarning, module=r"aiorpc\.(codec\.(forms|table_reader)|_torch)$"
+)
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -58,8 +65,8 @@ def _quantized_parts(tensor: torch.Tensor, spec: pb.TensorSpec) -> list[torch.Te
     if tensor.qscheme() in (torch.per_tensor_affine, torch.per_tensor_symmetric):
         return [
             data,
-            torch.tensor(tensor.q_scale(), dtype=torch.float64),
-            torch.tensor(tensor.q_zero_point()),
+            torch.tensor(tensor.q_scale(), dtype=torch.float64, device="cpu"),
+            torch.tensor(tensor.q_zero_point(), device="cpu"),
         ]
     spec.axis = tensor.q_per_channel_axis()
     return [data, tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()]
@@ -73,10 +80,7 @@ def _quantized_bytes(dtype: torch.dtype, shape: tuple[int, ...]) -> int:
 
 def put_together(spec: Spec, parts: list[torch.Tensor]) -> torch.Tensor:
     """Raises if the parts do not make a valid tensor. They must be private, or they could change later."""
-    with warnings.catch_warnings():
-        # The sender has had torch's notices that these layouts are in beta or deprecated.
-        warnings.simplefilter("ignore", UserWarning)
-        tensor = _build(spec, parts)
+    tensor = _build(spec, parts)
     if tensor.dtype != spec.dtype or (not tensor.is_nested and tensor.shape != spec.shape):
         raise ValueError("a tensor's parts do not match its dtype and shape")
     return tensor if spec.device is None else tensor.to(spec.device)
@@ -88,19 +92,12 @@ def _build(spec: Spec, parts: list[torch.Tensor]) -> torch.Tensor:
     if row.form == pb.FORM_SPARSE_COO:
         indices, values = parts
         _require_dtype(indices, torch.int64)
+        coalesced = row.coalesced or None
         return torch.sparse_coo_tensor(
-            indices, values, spec.shape, is_coalesced=row.coalesced or None, check_invariants=True
+            indices, values, spec.shape, is_coalesced=coalesced, device="cpu", check_invariants=True
         )
     if row.form in _LAYOUTS:
-        compressed, plain, values = parts
-        _require_dtype(compressed, torch.int32, torch.int64)
-        _require_dtype(plain, compressed.dtype)
-        # torch walks the rows while it checks them, so it must not be shown one that ends out of bounds.
-        if compressed.numel() and (compressed.min() < 0 or compressed.max() > plain.shape[-1]):
-            raise ValueError("compressed indices point outside the tensor")
-        return torch.sparse_compressed_tensor(
-            compressed, plain, values, spec.shape, layout=_LAYOUTS[row.form], check_invariants=True
-        )
+        return _compressed(parts, spec.shape, _LAYOUTS[row.form])
     if row.form == pb.FORM_QUANTIZED:
         data, scales, zero_points = parts
         axis = row.axis if row.HasField("axis") else None
@@ -112,17 +109,45 @@ def _build(spec: Spec, parts: list[torch.Tensor]) -> torch.Tensor:
             raise ValueError("a quantized tensor's data does not match its shape")
         if scales.shape != channels or zero_points.shape != channels:
             raise ValueError("a quantized tensor's scales do not match its shape")
-        return _torch.make_quantized(data, scales, zero_points, axis, size=spec.shape, dtype=spec.dtype)
+        return _torch.make_quantized(
+            data, scales, zero_points, axis, size=spec.shape, dtype=spec.dtype, device="cpu"
+        )
     if row.form == pb.FORM_META and not parts:
         return torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device="meta")
     if row.form == pb.FORM_NESTED:
         for part in parts:
             _require_dtype(part, spec.dtype)
-        return torch.nested.nested_tensor(parts, dtype=spec.dtype)
+        return torch.nested.nested_tensor(parts, dtype=spec.dtype, device="cpu")
     if row.form == pb.FORM_MKLDNN:
         (dense,) = parts
         return dense.to_mkldnn()
     raise ValueError(f"unknown tensor form {row.form}")
+
+
+def _compressed(parts: list[torch.Tensor], shape: tuple[int, ...], layout: torch.layout) -> torch.Tensor:
+    compressed, plain, values = parts
+    _require_dtype(compressed, torch.int32, torch.int64)
+    _require_dtype(plain, compressed.dtype)
+    # torch walks the rows while it checks them, so it must not be shown one that ends out of bounds.
+    if compressed.numel() and (compressed.min() < 0 or compressed.max() > plain.shape[-1]):
+        raise ValueError("compressed indices point outside the tensor")
+    build = functools.partial(
+        torch.sparse_compressed_tensor, values=values, size=shape, layout=layout, device="cpu"
+    )
+    try:
+        return build(compressed, plain, check_invariants=True)
+    except RuntimeError:
+        if not plain.numel() or not compressed.numel():
+            raise
+    # The check wants each row sorted, though torch's own matrix product does not leave them so.
+    build(compressed, _sorted_within_rows(compressed, plain), check_invariants=True)
+    return build(compressed, plain, check_invariants=False)
+
+
+def _sorted_within_rows(compressed: torch.Tensor, plain: torch.Tensor) -> torch.Tensor:
+    by_index, positions = plain.sort()
+    rows = torch.searchsorted(compressed, positions.to(compressed.dtype), right=True)
+    return by_index.gather(-1, rows.argsort(stable=True))
 
 
 def _require_dtype(part: torch.Tensor, *dtypes: torch.dtype) -> None:

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from typing import TypeVar
 
 import numpy as np
 import torch
 
 from aiorpc.codec.memory import Buffer
+from aiorpc.codec.specs import span_of
+
+T = TypeVar("T")
 
 # A tensor's first byte, the byte after its last, and its row.
 Extent = tuple[int, int, int]
@@ -20,24 +24,53 @@ _MAX_COMPARED = 512
 def overlapping_groups(extents: list[Extent], tensors: list[torch.Tensor]) -> Iterator[list[Extent]]:
     """Yields each set of two or more extents that have to arrive in one buffer."""
     extents.sort()
+    for cluster, reach in _runs(extents):
+        yield from _split(cluster, reach, tensors)
+
+
+def _runs(ranges: list[tuple[int, int, T]]) -> Iterator[tuple[list[tuple[int, int, T]], int]]:
+    """Each run of two or more sorted ranges that reach into one another, and where it ends."""
     first, reach = 0, 0
-    for index, (start, end, _) in enumerate(extents):
+    for index, (start, end, _) in enumerate(ranges):
         if start >= reach:
             if index - first > 1:
-                yield from _split(extents[first:index], reach, tensors)
+                yield ranges[first:index], reach
             first = index
         if end > reach:
             reach = end
-    if len(extents) - first > 1:
-        yield from _split(extents[first:], reach, tensors)
+    if len(ranges) - first > 1:
+        yield ranges[first:], reach
 
 
 def _split(cluster: list[Extent], reach: int, tensors: list[torch.Tensor]) -> Iterator[list[Extent]]:
     """Two columns of a matrix interleave without touching, and must not drag the matrix along."""
     own_bytes = sum(min(tensors[row].nbytes, end - start) for start, end, row in cluster)
-    if reach - cluster[0][0] <= own_bytes or len(cluster) > _MAX_COMPARED:
+    if reach - cluster[0][0] <= own_bytes:
         yield cluster
-        return
+    elif len(cluster) <= _MAX_COMPARED:
+        yield from _compare_pairs(cluster, tensors)
+    else:
+        # Too many pairs. Tensors that keep to different columns of the rows cannot touch, though.
+        row_bytes = max(
+            max(tensors[row].stride(), default=1) * tensors[row].element_size() for *_, row in cluster
+        )
+        columns = sorted(
+            (*_columns(each, tensors[each[2]], cluster[0][0], row_bytes or 1), each) for each in cluster
+        )
+        fit = all(end <= row_bytes for _, end, _ in columns)
+        for run, _ in _runs(columns) if fit else [(columns, 0)]:
+            yield sorted(extent for *_, extent in run)
+
+
+def _columns(extent: Extent, tensor: torch.Tensor, origin: int, row_bytes: int) -> tuple[int, int]:
+    """The bytes that the tensor keeps to, if memory is cut into rows from `origin` on."""
+    size = tensor.element_size()
+    first = (extent[0] - origin) % row_bytes
+    steps = [stride * size % row_bytes for stride in tensor.stride()]
+    return first, first + span_of(tensor.shape, steps) - 1 + size
+
+
+def _compare_pairs(cluster: list[Extent], tensors: list[torch.Tensor]) -> Iterator[list[Extent]]:
     shadows = {extent: _shadow(extent, tensors[extent[2]]) for extent in cluster}
     group_of = {extent: [extent] for extent in cluster}
     for one, other in itertools.combinations(cluster, 2):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import pickle
 import sys
 import types
+import weakref
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import cloudpickle
@@ -28,6 +30,9 @@ _MAX_REMEMBERED = 4096
 
 # Calls name the same importable functions again and again, and setting up a pickler is most of their cost.
 _pickle_of: dict[object, bytes] = {}
+
+# For each class that has travelled by value, whether it was defined in this process.
+_is_original: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
 
 
 def dumps(
@@ -94,6 +99,18 @@ def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
     vars(tensor).update(attributes)
 
 
+def _set_class_state(setter: Callable[[type, Any], Any], cls: type, state: Any) -> None:
+    """cloudpickle would give a class that comes home new methods, cut off from their module's globals."""
+    if not _is_original.setdefault(cls, False):
+        setter(cls, state)
+
+
+def _hook_table(next_id: int) -> OrderedDict[int, Any]:
+    """Each process counts hooks from 0, so a new one could take the key of one that has arrived."""
+    RemovableHandle.next_id = max(RemovableHandle.next_id, next_id)
+    return OrderedDict()
+
+
 class _Unpickler(pickle.Unpickler):
     lookups: dict[str, Callable[[int], Any]]
 
@@ -108,7 +125,7 @@ class _Pickler(cloudpickle.Pickler):
         super().__init__(file, protocol=5)
         self._table = table
         self._add_ref = add_ref
-        self._hook_tables: set[int] = set()
+        self._hook_tables: dict[int, set[int]] = {}  # By id, the keys that travel.
         self._module_parameters: set[int] = set()
 
     def reducer_override(self, obj: Any) -> Any:
@@ -127,13 +144,29 @@ class _Pickler(cloudpickle.Pickler):
         if issubclass(kind, torch.nn.Module):
             self._note_module(obj)
         elif kind is RemovableHandle:
-            self._hook_tables.add(id(obj.hooks_dict_ref()))
+            self._note_hooks(table() or {} for table in (obj.hooks_dict_ref, *obj.extra_dict_ref))
         elif kind is OrderedDict and id(obj) in self._hook_tables:
-            return OrderedDict, (), None, None, (item for item in obj.items() if _is_structural(item[1]))
+            kept = [item for item in obj.items() if item[0] in self._hook_tables[id(obj)]]
+            return _hook_table, (RemovableHandle.next_id,), None, None, iter(kept)
+        elif issubclass(kind, type):
+            return self._reduce_class(obj)
         return super().reducer_override(obj)
 
+    def _reduce_class(self, cls: type) -> Any:
+        reduced = super().reducer_override(cls)
+        if reduced is NotImplemented or len(reduced) < 6:
+            return reduced
+        _is_original.setdefault(cls, True)
+        return (*reduced[:5], functools.partial(_set_class_state, reduced[5]))
+
+    def _note_hooks(self, tables: Iterable[dict[int, Any]]) -> None:
+        """Some tables hold hooks, and others their options under the same keys."""
+        tables = [table for table in tables if table]
+        kept = {key for table in tables for key, hook in table.items() if _is_structural(hook)}
+        self._hook_tables.update((id(table), kept) for table in tables)
+
     def _note_module(self, module: torch.nn.Module) -> None:
-        self._hook_tables.update(map(id, _torch.module_hook_tables(module)))
+        self._note_hooks(_torch.module_hook_tables(module))
         for parameter in _torch.own_parameters(module):
             if _holds_own_data(parameter):
                 with _torch.ignoring_subclasses():

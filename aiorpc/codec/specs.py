@@ -36,6 +36,8 @@ class Spec(NamedTuple):
     strides: tuple[int, ...]
     span: int
     """Bytes from the first element to the end of the last."""
+    excess: int
+    """How many more bytes a dense tensor would take if its elements did not share memory."""
     buffer: int
     offset: int
     requires_grad: bool
@@ -106,11 +108,13 @@ def _parse(row: bytes) -> Spec:
         raise ValueError(f"offset {spec.offset} is not aligned for {spec.dtype}")
     if spec.requires_grad and not (dtype.is_floating_point or dtype.is_complex):
         raise ValueError(f"a {spec.dtype} tensor cannot require gradients")
+    span = span_of(shape, strides) * dtype.itemsize
     return Spec(
         dtype,
         shape,
         strides,
-        span_of(shape, strides) * dtype.itemsize,
+        span,
+        0 if spec.form else max(math.prod(shape) * dtype.itemsize - span, 0),
         spec.buffer,
         spec.offset,
         spec.requires_grad,

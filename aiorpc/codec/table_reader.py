@@ -44,9 +44,13 @@ class TableReader:
 
     def _read(self, rows: list[bytes], packed: memoryview) -> None:
         tensors, position, available = self.tensors, 0, len(packed)
+        expanded = 0
         for row in rows:
             spec = parse_row(row)
-            dtype, shape, strides, span, buffer, _, requires_grad, role, device, form = spec
+            dtype, shape, strides, span, excess, buffer, _, requires_grad, role, device, form = spec
+            if excess:
+                expanded += excess
+                self._check_expanded(expanded)
             if device is not None:
                 self._check_device(device)
             if form is not None:
@@ -99,6 +103,14 @@ class TableReader:
         if self._copy_allowance < 0:
             raise ValueError("the value uses the same bytes more than once")
         return tensor
+
+    def _check_expanded(self, size: int) -> None:
+        """An expanded tensor costs its sender four bytes, and the first operation on it its full size."""
+        limit = self._options.limits.max_message_bytes
+        if size > limit:
+            raise LimitExceeded(
+                f"the value's tensors expand to over {size} bytes (max_message_bytes={limit})"
+            )
 
     def _check_device(self, device: torch.device) -> None:
         if str(device) not in self._options.device_map.values():

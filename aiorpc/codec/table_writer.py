@@ -19,6 +19,7 @@ from aiorpc.errors import LimitExceeded
 from aiorpc.v1 import payload_pb2 as pb
 
 _STRIDED = torch.strided
+_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _warned_hooks = WeakIdKeyDictionary()
 
 
@@ -33,6 +34,7 @@ class TableWriter:
         "_roles",
         "_row_of",
         "_rows",
+        "_size",
         "_sources",
         "buffers",
         "differentiable",
@@ -48,6 +50,7 @@ class TableWriter:
         self._roles: dict[int, int] = {}
         self._devices: dict[int, str] = {}
         self._borrowed: set[int] = set()
+        self._size = 0
         self.differentiable: dict[int, torch.Tensor] = {}
         self.buffers: list[Buffer] = []
 
@@ -96,7 +99,9 @@ class TableWriter:
         return row
 
     def borrow(self, tensor: torch.Tensor) -> None:
-        self._borrowed.add(self.add(tensor))
+        """Only a mark: a tensor that merely wraps others never gets a row."""
+        self._sources.append(tensor)
+        self._borrowed.add(id(tensor))
 
     def is_module_parameter(self, row: int) -> bool:
         return self._roles.get(row) == pb.ROLE_MODULE_PARAMETER
@@ -111,10 +116,14 @@ class TableWriter:
             self._rows.append(spec)
         else:
             data = tensor.detach()
-            if data.is_conj() or data.is_neg():
-                data = data.resolve_conj().resolve_neg()
-            elif data.numel() and not data.data_ptr():  # torch's lazy zeros have no memory.
+            if data.numel() and not data.untyped_storage().nbytes():
+                raise ValueError("the tensor's storage has been freed")
+            if data.numel() and not data.data_ptr():  # torch's lazy zeros have no memory.
                 data = data.clone()
+                if data.is_cpu and not data.data_ptr():
+                    raise ValueError("the tensor has no data of its own")
+            elif data.is_conj() or data.is_neg():
+                data = _unexpanded(data).resolve_conj().resolve_neg().expand(data.shape)
             elif data.numel():
                 start = data.data_ptr()
                 self._extents.append((start, start + _span_bytes(data), len(self._rows)))
@@ -133,6 +142,7 @@ class TableWriter:
         shared = self._write_overlapping() if len(self._extents) > 1 else None
         roles, devices, differentiable = self._roles, self._devices, self.differentiable
         large = options.large
+        borrowed = set(map(self._row_of.get, self._borrowed)) if self._borrowed else ()
         specs: list[bytes] = []
         pack: list[Any] = []
         packed_bytes = 0
@@ -162,10 +172,10 @@ class TableWriter:
                 if data.is_cpu and data.is_contiguous():
                     size = data.nbytes
                 else:
-                    data = rows[row] = _without_gaps(data)
+                    data = rows[row] = self._without_gaps(data)
                     size, strides = _span_bytes(data), data.stride()
                 if size >= large:
-                    buffer = self._write_large(row, data, size)
+                    buffer = self._write_large(data, size, row in borrowed)
                 elif size:
                     start = data.data_ptr()
                     pack.append(MEMORY[start : start + size])
@@ -174,22 +184,38 @@ class TableWriter:
             specs.append(dense_row(data.dtype, data.shape, strides, grad, role, device, buffer, offset))
         payload.tensors.extend(specs)
         if packed_bytes < large:
+            if packed_bytes > options.limits.max_message_bytes:
+                self._check_room(packed_bytes)
             payload.packed = b"".join(pack)
         else:
             payload.packed_buffer = self._write_pack(pack, packed_bytes)
 
+    def _check_room(self, size: int) -> None:
+        """Comes before each copy, so that a value which is too large is refused without its snapshot."""
+        total, limit = self._size + size, self._options.limits.max_message_bytes
+        if total > limit:
+            raise LimitExceeded(f"the value has at least {total} bytes (max_message_bytes={limit})")
+
     def _allocate(self, size: int) -> Buffer:
-        limit = self._options.limits.max_message_bytes
-        if size > limit:
-            raise LimitExceeded(f"the value has a tensor of {size} bytes (max_message_bytes={limit})")
+        self._check_room(size)
+        self._size += size
         return self._options.allocate(size)
+
+    def _without_gaps(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The same values in CPU memory, with nothing else between them."""
+        if tensor.is_cpu and _is_gapless(tensor):
+            return tensor
+        source = _as_bits(_unexpanded(tensor))
+        self._check_room(source.nbytes)
+        copy = torch.empty_like(source, device="cpu", pin_memory=tensor.is_cuda)
+        return copy.copy_(source).view(tensor.dtype).expand(tensor.shape)
 
     def _append(self, buffer: Buffer) -> int:
         self.buffers.append(buffer)
         return len(self.buffers)
 
-    def _write_large(self, row: int, data: torch.Tensor, size: int) -> int:
-        if row in self._borrowed:
+    def _write_large(self, data: torch.Tensor, size: int, is_borrowed: bool) -> int:
+        if is_borrowed:
             return self._append(Buffer(data.data_ptr(), size, data.untyped_storage(), borrowed=True))
         buffer = self._allocate(size)
         memory.copy(buffer.address, data.data_ptr(), size)
@@ -213,12 +239,9 @@ class TableWriter:
                 continue
             base = group[0][0] - group[0][0] % ALIGNMENT
             buffer = self._allocate(max(end for _, end, _ in group) - base)
-            # The gaps may hold data that the sender did not mean to send, and so may a reused buffer.
-            np.asarray(buffer).fill(0)
+            _fill(buffer, base, group, self._rows)
             number = self._append(buffer)
-            for start, end, row in group:
-                _copy_elements(self._rows[row], buffer, start - base, end - start)
-                places[row] = (number, start - base)
+            places.update({row: (number, start - base) for start, _, row in group})
         return places
 
 
@@ -243,23 +266,30 @@ def _is_gapless(tensor: torch.Tensor) -> bool:
     return True
 
 
-def _without_gaps(tensor: torch.Tensor) -> torch.Tensor:
-    """The same values in CPU memory, with nothing else between them."""
-    if tensor.is_cpu and _is_gapless(tensor):
-        return tensor
-    source = _unexpanded(tensor)
-    copy = torch.empty_like(source, device="cpu", pin_memory=tensor.is_cuda)
-    return copy.copy_(source).expand(tensor.shape)
+def _fill(buffer: Buffer, base: int, group: list[Extent], rows: list[Any]) -> None:
+    """Lays the tensors out as they lie from the address `base` on. Tied weights are copied once."""
+    data, done, strided = np.asarray(buffer), 0, []
+    for start, end, row in group:
+        tensor, offset, stop = rows[row], start - base, end - base
+        if not (tensor.is_cpu and _is_gapless(tensor)):
+            strided.append((tensor, offset))
+        elif stop > done:
+            # The gaps may hold data that the sender did not mean to send, and so may a reused buffer.
+            data[done:offset] = 0
+            offset = max(offset, done)
+            memory.copy(buffer.address + offset, base + offset, stop - offset)
+            done = stop
+    data[done:] = 0
+    for tensor, offset in strided:
+        source = _as_bits(_unexpanded(tensor))
+        target = torch.empty(0, dtype=source.dtype, device="cpu")
+        target.set_(buffer.storage(), offset // source.element_size(), source.shape, source.stride())
+        target.copy_(source)
 
 
-def _copy_elements(tensor: torch.Tensor, buffer: Buffer, offset: int, span: int) -> None:
-    if tensor.is_cpu and _is_gapless(tensor):
-        memory.copy(buffer.address + offset, tensor.data_ptr(), span)
-        return
-    source = _unexpanded(tensor.detach())
-    target = torch.empty(0, dtype=tensor.dtype, device="cpu")
-    target.set_(buffer.storage(), offset // tensor.element_size(), source.shape, source.stride())
-    target.copy_(source)
+def _as_bits(tensor: torch.Tensor) -> torch.Tensor:
+    """torch cannot copy every dtype that it can store, and may change a bool's or a NaN's bits if it does."""
+    return tensor.view(_INTEGER_OF_SIZE.get(tensor.element_size(), tensor.dtype))
 
 
 def _warn_of_hooks(tensor: torch.Tensor) -> None:

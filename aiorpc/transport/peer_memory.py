@@ -34,10 +34,11 @@ class PeerMemory:
         )
 
     def tick(self) -> None:
-        if self._children:
-            self._children = [each for each in self._children if each[0].is_alive()]
-            for _ in range(len(self._postponed)):
-                self._drop(self._postponed.popleft())
+        for each in self._children.copy():  # Another thread may be forking.
+            if not each[0].is_alive():
+                self._children.remove(each)
+        for _ in range(len(self._postponed)):
+            self._drop(self._postponed.popleft())
 
     def close(self) -> None:
         """Tensors that outlive the connection keep their own pages, and not the whole file's."""
@@ -51,7 +52,7 @@ class PeerMemory:
         self._mapping.discard(position, self._mapping.size - position)
 
     def _drop(self, offset: int) -> None:
-        if any(offset in blocks for _, blocks in self._children):
+        if self._children and any(offset in blocks for _, blocks in self._children.copy()):
             self._postponed.append(offset)
             return
         size = self._held.pop(offset)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import mmap
 import threading
 from collections import deque
 from typing import Generic, TypeVar
@@ -11,7 +12,7 @@ from aiorpc.codec import Buffer
 
 T = TypeVar("T")
 
-PAGE = 4096
+PAGE = mmap.PAGESIZE  # Discarding part of a page would wipe the neighbouring block.
 _MAX_PRIVATE_BYTES = 512 << 20
 _IDLE_TICKS = 2
 

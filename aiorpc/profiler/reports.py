@@ -57,7 +57,7 @@ class _Tracks:
         lane = next((lane for lane in lanes if lane[1] < start), None)
         if lane is None:
             lanes.append(lane := [len(self.metadata) + 1, end])
-            name = {"name": f"{role} {len(lanes)}"}
+            name = {"name": role}
             self.metadata.append({"ph": "M", "name": "thread_name", "pid": pid, "tid": lane[0], "args": name})
         lane[1] = end
         return {"pid": pid, "tid": lane[0]}

@@ -21,6 +21,11 @@ class Stub:
         return (await self.Call(request(name, *args, **fields))).result
 
 
+def open_channel(server):
+    settings = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
+    return grpc.aio.insecure_channel(server.address, settings)
+
+
 def request(name, *args, **fields):
     return pb.CallRequest(name=name, args=args, **fields)
 
@@ -41,9 +46,6 @@ async def serving(no_leaks):
             for name, target in exposed.items():
                 service.expose(target, name=name)
             server = await stack.enter_async_context(aiorpc.serve(service, **options or {}))
-            settings = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
-            return Stub(
-                server, await stack.enter_async_context(grpc.aio.insecure_channel(server.address, settings))
-            )
+            return Stub(server, await stack.enter_async_context(open_channel(server)))
 
         yield start

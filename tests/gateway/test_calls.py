@@ -7,8 +7,10 @@ import pytest
 import torch
 
 import aiorpc
+from aiorpc.transport.frames import MAX_FRAME_BYTES
 from aiorpc.transport.grpc_setup import grpc
-from tests.gateway.conftest import failure, request
+from aiorpc.v1.exchange_pb2 import Frame
+from tests.gateway.conftest import Stub, failure, open_channel, request
 from tests.support import TOKEN, eventually
 
 Code = grpc.StatusCode
@@ -77,6 +79,14 @@ async def test_a_call_carries_more_than_a_frame_but_not_without_limit(serving):
     assert (await failure(stub.result("echo", {"blob": bytes(65 << 20)}))).code() == Code.RESOURCE_EXHAUSTED
 
 
+async def test_a_frame_of_exchange_keeps_its_own_limit(serving):
+    call = (await serving()).channel.stream_stream("/aiorpc.v1.Worker/Exchange")()
+    await call.read()
+    await call.write(bytes(MAX_FRAME_BYTES + 1))
+    goodbye = Frame.FromString(await call.read()).envelopes[0].goodbye
+    assert goodbye.closing and f"may have {MAX_FRAME_BYTES}" in goodbye.failure.message
+
+
 async def test_an_object_is_one_actor_for_every_kind_of_client(serving):
     stub = await serving(counter=Counter())
     async with aiorpc.connect(stub.server.address) as client:
@@ -84,6 +94,16 @@ async def test_an_object_is_one_actor_for_every_kind_of_client(serving):
         plain = await asyncio.gather(*(stub.result("counter.add", {"integer": 1}) for _ in range(50)))
         totals = [*await asyncio.gather(*native), *(each.integer for each in plain)]
     assert sorted(totals) == list(range(1, 101))
+
+
+async def test_calls_share_a_batch():
+    service = aiorpc.Service()
+    batch = aiorpc.Batch(max_size=4, max_wait=100)
+    service.expose(lambda items: [len(items)] * len(items), name="size", batch=batch)
+    async with aiorpc.serve(service) as server, open_channel(server) as channel:
+        stub = Stub(server, channel)
+        results = await asyncio.gather(*(stub.result("size", {"integer": n}) for n in range(4)))
+    assert [each.integer for each in results] == [4] * 4
 
 
 async def test_a_burst_of_calls_is_not_shed(serving):

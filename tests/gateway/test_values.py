@@ -106,6 +106,7 @@ def test_a_malformed_tensor_is_refused(tensor, complaint):
         read(tensor=tensor)
 
 
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
 def test_random_tensors_give_a_value_or_a_typed_error():
     rng, accepted = random.Random(0), 0
     for _ in range(3000):

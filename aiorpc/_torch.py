@@ -17,11 +17,21 @@ is_any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 ignoring_subclasses: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
 backward_pass_id: Callable[[], int] = torch._C._current_graph_task_id
 backward_pass_keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+next_priority: Callable[[], int] = torch.autograd._get_sequence_nr
 backward_pass_will_run: Callable[[Node], bool] = torch._C._will_engine_execute_node
 
 
 def after_backward_pass(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def backward_pass_captures(leaf: torch.Tensor) -> bool:
+    """Whether the engine is running for a `torch.autograd.grad` that asks for `leaf`."""
+    try:
+        backward_pass_will_run(torch.autograd.graph.get_gradient_edge(leaf).node)
+    except RuntimeError:  # torch declines to answer in just that case.
+        return True
+    return False
 
 
 def set_priority(node: Any, priority: int) -> None:

@@ -9,13 +9,15 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from aiorpc.autograd import gradients
+from aiorpc import _torch
+from aiorpc.autograd import gradients, stash
 from aiorpc.autograd.passes import ANCHOR, Run, empty, recording
 from aiorpc.autograd.tape import Linked, Token, guard_shared_memory
 
@@ -56,8 +58,27 @@ def refuse(value: Any, message: str) -> Any:
 
 def share_leaves(value: Any) -> None:
     for part in value.parameters() if isinstance(value, torch.nn.Module) else parts_of(value):
-        if isinstance(part, torch.Tensor) and part.requires_grad and part.grad_fn is None:
+        is_leaf = isinstance(part, torch.Tensor) and part.requires_grad and part.grad_fn is None
+        if is_leaf and part not in shared_leaves:
             shared_leaves[part] = True
+            part.register_hook(_plain_grad_guard(weakref.ref(part)))  # type: ignore[union-attr]
+
+
+def _plain_grad_guard(shared: weakref.ref[Any]) -> Callable[[Any], None]:
+    """A plain `torch.autograd.grad` skips the calls that lead to a leaf only by way of its RRef."""
+
+    @torch.utils.hooks.unserializable_hook
+    def guard(_grad: torch.Tensor | None) -> None:
+        leaf = shared()
+        if Run.is_running() or leaf is None or not _torch.backward_pass_captures(leaf):
+            return
+        if any(leaf is each for roots in stash.watched() for each in gradients.leaves_under(roots)):
+            raise RuntimeError(
+                "torch.autograd.grad would miss what this tensor contributed through its RRef. "
+                "Use aiorpc.grad."
+            )
+
+    return guard
 
 
 def requires_grad(value: Any) -> bool:

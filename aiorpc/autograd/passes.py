@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
+import warnings
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -29,6 +30,14 @@ Grads = Sequence[torch.Tensor | None]
 with torch.inference_mode(False), torch.enable_grad():
     ANCHOR = torch.empty(0, dtype=torch.float32, device="cpu", requires_grad=True)
     _ANCHOR_NODE = get_gradient_edge(ANCHOR).node
+
+
+# For each open context in this process: what keeps its gradients alive on the workers.
+context_holds: dict[int, list[object]] = {}
+
+_OUTSIDE_CONTEXT = (
+    "tensor.backward() fills .grad, not the gradient context that it was called in; use aiorpc.backward"
+)
 
 
 def empty() -> torch.Tensor:
@@ -87,6 +96,11 @@ class Run:
             self.ledger = _ledgers.setdefault(pass_.id, Ledger())
 
     @staticmethod
+    def is_running() -> bool:
+        """Whether this thread's engine was started by aiorpc, and not by a plain call of torch."""
+        return _this_thread.run is not None
+
+    @staticmethod
     def current() -> Run:
         """The run that the engine is in. For a plain `tensor.backward()`, the first node to ask makes it."""
         run = _this_thread.run
@@ -102,6 +116,8 @@ class Run:
             if run is new:
                 _torch.after_backward_pass(run.finish_root)
                 fence.wait_for(fence.ahead_of(0))
+                if accumulate and gradients.ambient_context.get() in context_holds:
+                    warnings.warn(_OUTSIDE_CONTEXT, stacklevel=1)
         return run
 
     @property

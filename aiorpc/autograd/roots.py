@@ -9,15 +9,12 @@ from typing import Any
 import torch
 
 from aiorpc.autograd import deposits, fence, gradients
-from aiorpc.autograd.passes import ANCHOR, Pass, Run
+from aiorpc.autograd.passes import ANCHOR, Pass, Run, context_holds
 from aiorpc.future import Future
 from aiorpc.jobs import in_thread
 
 Tensors = torch.Tensor | Sequence[torch.Tensor]
 Seeds = torch.Tensor | Sequence[torch.Tensor | None] | None
-
-# For each open context in this process: what keeps its gradients alive on the workers.
-context_holds: dict[int, list[object]] = {}
 
 
 def backward(

@@ -9,6 +9,7 @@ parameters, except while those wait for a call.
 from __future__ import annotations
 
 import contextlib
+import gc
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -77,6 +78,11 @@ def unwatch(owner: object) -> None:
         _graphs.pop(owner, None)
 
 
+def watched() -> list[Sequence[Any]]:
+    with _lock:
+        return list(_graphs.values())
+
+
 def add_updater(updater: object, turn_of: object | None) -> None:
     with _lock:
         _updaters[updater] = None if turn_of is None else id(turn_of)
@@ -132,14 +138,15 @@ def exclusively() -> Iterator[None]:
             start_reading()
 
 
-def preserve(parameters: Iterable[torch.Tensor]) -> None:
-    """Inside `exclusively`, before `parameters` change in place."""
-    if not _graphs and not _boxes:
+def preserve(parameters: Iterable[torch.Tensor], *, everywhere: bool = False) -> None:
+    """Inside `exclusively`, before `parameters` change in place.
+
+    `everywhere` takes in the graphs that no call has recorded, at the price of a search through the heap.
+    """
+    if not _graphs and not _boxes and not everywhere:
         return
     storages = {_storage_of(parameter) for parameter in parameters} - {None}
-    with _lock:
-        graphs = list(_graphs.values())
-    for roots in graphs:
+    for roots in [*watched(), _every_tensor()] if everywhere else watched():
         _box_saved(roots, storages)
     with _lock:
         boxes = list(_boxes)
@@ -185,6 +192,10 @@ def _box_and_read(tensor: torch.Tensor) -> _Box:
     if base.requires_grad and base.is_leaf:
         start_reading()
     return _Box(tensor)
+
+
+def _every_tensor() -> list[torch.Tensor]:
+    return [each for each in gc.get_objects() if type(each) is torch.Tensor]
 
 
 def _storage_of(tensor: torch.Tensor) -> int | None:

@@ -19,6 +19,7 @@ from aiorpc.codec import Reference
 from aiorpc.future import Future
 
 _START_PRIORITY = 1 << 62
+_LEAST_ORDINARY_PRIORITY = 256
 
 # Held while nodes that were put off are being built.
 _building = threading.RLock()
@@ -109,6 +110,7 @@ class Tape:
 
     def attach(self, outputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         """Returns `outputs`, which nobody else may have seen, as results of the call."""
+        outrank_finishes()
         if self._link is None:
             self._link = self._make_link(())
         with recording():
@@ -121,6 +123,14 @@ class Tape:
         self.crossing.tied, self.tokens = list(tied), ()
         with recording():
             return _Finish.apply(self.crossing, ANCHOR, *inputs, *tied.values())
+
+
+def outrank_finishes() -> None:
+    """A thread numbers its nodes from 0, which is where the finishes rank. This skips the low numbers."""
+    if _torch.next_priority() < _LEAST_ORDINARY_PRIORITY:
+        with recording():
+            for _ in range(_LEAST_ORDINARY_PRIORITY):
+                ANCHOR.view(0)
 
 
 def refusal(name: str) -> str:

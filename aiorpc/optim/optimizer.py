@@ -68,7 +68,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
         async def build(_: object) -> DistributedOptimizer:
             optimizer = cls(optimizer_class, defaults, await place(optimizer_class, defaults, groups, ties))
-            await all_done(optimizer._spread_values())
+            await all_done(optimizer._spread_values(0))
             return optimizer
 
         return on_loop_of(groups).then(build)
@@ -79,7 +79,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         settings = [settings_of(group) for group in self.param_groups]
         calls = self._collect_gradients(context_id)
         calls += [part.site.call("step", context_id, _share(settings, part)) for part in self._parts]
-        return _fenced([*calls, *self._spread_values()], context_id)
+        return _fenced([*calls, *self._spread_values(context_id)], context_id)
 
     def zero_grad(self, set_to_none: bool = True) -> Future[None]:  # type: ignore[override]
         """Clears `.grad` or, inside a context, its gradients."""
@@ -173,9 +173,11 @@ class DistributedOptimizer(torch.optim.Optimizer):
             calls.append(tie.leader.call("add_gradient", context_id, tie.leader_key, gradient))
         return calls
 
-    def _spread_values(self) -> list[Future[Any]]:
+    def _spread_values(self, context_id: int) -> list[Future[Any]]:
         return [
-            tie.follower.call("assign", tie.follower_key, tie.leader.keep("value", tie.leader_key))
+            tie.follower.call(
+                "assign", context_id, tie.follower_key, tie.leader.keep("value", tie.leader_key)
+            )
             for tie in self._ties
         ]
 

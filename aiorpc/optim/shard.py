@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from aiorpc.autograd import gradients, stash
+from aiorpc.autograd import gradients, passes, stash
 
 Key = tuple[bytes, int]  # A process and a parameter in it.
 Settings = dict[str, Any]  # A parameter group without its parameters.
@@ -69,7 +69,7 @@ class Shard:
         for group, settings in zip(self._optimizer.param_groups, groups, strict=True):
             group.update(settings)
         with self._gradients_of(context_id):
-            stash.preserve(parameter for parameter in self._own if parameter.grad is not None)
+            self._preserve([parameter for parameter in self._own if parameter.grad is not None], context_id)
             self._optimizer.step()
 
     def zero_grad(self, context_id: int, set_to_none: bool) -> None:
@@ -131,11 +131,15 @@ class Shard:
         with stash.exclusively():
             return self._by_id[key[1]].detach().clone()
 
-    def assign(self, key: Key, value: torch.Tensor) -> None:
+    def assign(self, context_id: int, key: Key, value: torch.Tensor) -> None:
         parameter = self._by_id[key[1]]
         with stash.exclusively():
-            stash.preserve([parameter])
+            self._preserve([parameter], context_id)
             parameter.detach().copy_(value)
+
+    def _preserve(self, parameters: list[torch.Tensor], context_id: int) -> None:
+        # Another trainer in this process may have used the parameters in its own code, outside any call.
+        stash.preserve(parameters, everywhere=bool(passes.context_holds.keys() - {context_id}))
 
     @contextlib.contextmanager
     def _gradients_of(self, context_id: int) -> Iterator[None]:

@@ -1,0 +1,83 @@
+import asyncio
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import aiorpc
+from aiorpc.autograd.gradients import ambient_context, of_context
+from tests.nn.models import batch, gradients_of, layer
+from tests.support import both_lanes, eventually
+
+pytestmark = both_lanes
+
+same = torch.testing.assert_close
+
+
+def context_gradients(module, context_id=None):
+    apart = of_context(context_id or ambient_context.get())
+    return {name: apart.get(parameter) for name, parameter in module.named_parameters()}
+
+
+async def test_concurrent_trainers_keep_their_gradients_apart(workers):
+    module, scale = workers[0].remote(layer, 0), batch(9).requires_grad_()
+
+    async def train(seed):
+        local, local_scale = layer(0), batch(9).requires_grad_()
+        async with aiorpc.autograd.context() as context:
+            for _ in range(2):
+                hidden = module.remote("forward", batch(seed) * scale)
+                await aiorpc.backward((await workers[1].call(torch.square, hidden.by_value())).sum())
+                local(batch(seed) * local_scale).square().sum().backward()
+            assert list(map(id, context.gradients())) == [id(scale)]
+            same(context.gradients()[scale], local_scale.grad)
+            same(await module.call(context_gradients), gradients_of(local))
+
+    await asyncio.gather(*map(train, range(6)))
+    assert scale.grad is None
+    assert set((await module.call(gradients_of)).values()) == {None}
+
+
+async def test_workers_forget_a_context_when_it_ends(workers):
+    module = workers[0].remote(layer, 0)
+    with aiorpc.autograd.context() as context:
+        await context.backward((await module.call("forward", batch(0))).sum())
+        assert None not in (await module.call(context_gradients)).values()
+
+    async def is_forgotten():
+        return set((await module.call(context_gradients, context.id)).values()) == {None}
+
+    await eventually(is_forgotten)
+    with pytest.raises(RuntimeError, match="not open"):
+        context.gradients()
+
+
+def checkpointed(module, x, reentrant):
+    return checkpoint(module, x, use_reentrant=reentrant)
+
+
+async def test_only_the_modern_checkpoint_works_in_a_context(workers):
+    local, module, x = layer(0), workers[0].remote(layer, 0), batch(0).requires_grad_()
+    local(x).square().sum().backward()
+    with aiorpc.autograd.context() as context:
+        with pytest.raises(RuntimeError, match="use_reentrant"):
+            await context.backward((await module.call(checkpointed, x, True)).square().sum())
+        await context.backward((await module.call(checkpointed, x, False)).square().sum())
+        same(await module.call(context_gradients), gradients_of(local))
+
+
+def backward_inside(x):
+    aiorpc.backward(x.detach().requires_grad_().sum()).wait()
+
+
+async def test_a_handler_cannot_lose_gradients_in_its_callers_context(workers):
+    with aiorpc.autograd.context(), pytest.raises(RuntimeError, match="Open one here"):
+        await workers[0].call(backward_inside, batch(0))
+
+
+def test_plain_backward_warns_that_it_passes_the_context_by(plain_workers):
+    x = batch(0).requires_grad_()
+    with aiorpc.autograd.context() as context, pytest.warns(UserWarning, match=r"use aiorpc\.backward"):
+        plain_workers[0].call(torch.sum, x).wait().backward()
+        assert context.gradients() == {}
+    same(x.grad, torch.ones_like(x))

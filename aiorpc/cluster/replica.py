@@ -1,0 +1,91 @@
+"""One address of a pool, and the effort to stay connected to it."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+from aiorpc.errors import Disconnected, RpcError
+from aiorpc.future import Future
+from aiorpc.runtime.connection import Connection
+from aiorpc.runtime.dialer import Dialer
+
+logger = logging.getLogger("aiorpc")
+
+_FIRST_PAUSE = 0.05
+_LONGEST_PAUSE = 1.0
+
+
+class Replica:
+    """Its state changes on the loop. Any thread may read it, and add to `calls`."""
+
+    def __init__(self, dialer: Dialer, on_change: Callable[[], None]) -> None:
+        self.address = dialer.address
+        self.connection: Connection | None = None  # The last one that opened.
+        self.error: RpcError | None = None  # Why there is none now.
+        self.calls: set[Future[Any]] = set()
+        self._dialer = dialer
+        self._on_change = on_change
+        self._dialled = self._failed_dial = -math.inf  # When the latest dial, and the last bad one, began.
+        self._wanted = -math.inf
+        self._pause = _FIRST_PAUSE
+        self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def is_connected(self) -> bool:
+        return self.connection is not None and not self.connection.closed
+
+    @property
+    def is_live(self) -> bool:
+        connection = self.connection
+        return connection is not None and not connection.closed and not connection.peer_is_draining
+
+    def is_known_since(self, moment: float) -> bool:
+        """Whether what is known of it is no older than `moment`."""
+        return self.is_connected or self._failed_dial >= moment
+
+    def hurry(self) -> None:
+        """Something waits for a replica, so the next dial does not sit out its pause."""
+        self._wanted = time.monotonic()
+        if self._timer is not None and self._pause > _FIRST_PAUSE:
+            self._pause = _FIRST_PAUSE
+            self.dial()
+
+    def dial(self) -> None:
+        self.stop()
+        self._dialled = time.monotonic()
+        connection, home = self._dialer.connection(), self._dialer.endpoint.home
+        connection.opened._listen(lambda _: home.post_later(self._on_greeting, connection))
+
+    def stop(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+
+    def _on_greeting(self, connection: Connection) -> None:
+        if connection.opened._has_failed():
+            self._failed_dial = self._dialled
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+            self._on_loss(connection)
+            return
+        self.connection, self.error, self._pause = connection, None, _FIRST_PAUSE
+        connection._ended._listen(lambda _: connection.home.post_later(self._on_loss, connection))
+        self._on_change()
+
+    def _on_loss(self, connection: Connection) -> None:
+        endpoint, reason = self._dialer.endpoint, connection.reason
+        if endpoint.closed:
+            return
+        if type(reason) is not type(self.error):
+            # Replicas come and go, but one that refuses the pool needs somebody's attention.
+            level = logging.INFO if isinstance(reason, Disconnected) else logging.WARNING
+            logger.log(level, "replica %s is out of the pool: %s", self.address, reason)
+        self.error = reason
+        if self._wanted > self._dialled:
+            self._pause = _FIRST_PAUSE
+        self._timer = endpoint.home.call_later(self._pause, self.dial)
+        self._on_change()

@@ -26,6 +26,8 @@ T = TypeVar("T")
 class StreamCall(Call):
     __slots__ = ("_arrivals", "_credit", "_readers", "items", "window")
 
+    kind = "stream"
+
     def __init__(self, connection: Connection, request: dict[str, Any], target: Hold | None = None) -> None:
         super().__init__(connection, request, target)
         request["operation"] = pb.OPERATION_STREAM
@@ -33,7 +35,7 @@ class StreamCall(Call):
         self.items: deque[Future[Any]] = deque()  # In order; a small one may be complete before a large one.
         self._arrivals: set[Arrival] = set()
         self._readers: list[Future[None]] = []
-        self.future._listen(lambda _: connection.home.post(self._wake_readers))
+        self.future._listen(lambda _: connection.home.post(self._on_last))
 
     def grant(self, items: int) -> None:
         self._credit += items
@@ -44,12 +46,29 @@ class StreamCall(Call):
         self.future._ignore_failure()
         self.future.cancel()
         self.items.clear()
+        self._drop_unfinished()
+
+    def _on_last(self) -> None:
+        if self.answered:
+            self._wake_readers()
+        else:  # Timed out or cancelled, so the rest of a large item is not worth waiting for.
+            self._drop_unfinished()
+
+    def _drop_unfinished(self) -> None:
         while self._arrivals:
             self._arrivals.pop().abandon()
+        for item in list(self.items):
+            if not item.done():
+                if self.future._has_failed():
+                    self.future._copy_to(item)
+                else:
+                    item.cancel()
         self._wake_readers()
 
     def on_item(self, envelope: pb.Envelope) -> None:
         arrival = Arrival(self.connection, envelope)
+        if self.span is not None:
+            self.span.bytes_received += arrival.size
         self._credit -= 1
         if self._credit < 0:
             raise ProtocolError("a stream sent more items than it had credit for")
@@ -65,7 +84,8 @@ class StreamCall(Call):
 
     def reader_of(self, arrival: Arrival) -> Any:
         has_refs = arrival.refs and arrival.defect is None
-        resolved = Resolved(self.connection, arrival, 0, self.parent) if has_refs else None
+        recorder = None if self.span is None else self.span.recorder
+        resolved = Resolved(self.connection, arrival, 0, self.parent, recorder) if has_refs else None
         return functools.partial(self._item_of, arrival, resolved)
 
     def _item_of(self, arrival: Arrival, resolved: Resolved | None) -> Any:
@@ -120,6 +140,7 @@ class Stream(Generic[T]):
     """What a remote generator yields. Iterate with `async for` or `for`.
 
     Closing the stream, or dropping it, closes the generator. It is also a context manager of both kinds.
+    One thread at a time may iterate; any may close it.
     """
 
     def __init__(self, call: StreamCall) -> None:
@@ -171,13 +192,16 @@ class Stream(Generic[T]):
 
     def _take(self, end: type[Exception]) -> T:
         call = self._call
-        if self._closed:
+        try:
+            item = call.items.popleft()
+        except IndexError:
+            item = None
+        if self._closed:  # Checked after, since another thread may close the stream at any moment.
             raise end
-        if not call.items:
+        if item is None:
             self._closed = True
             call.future.value()
             raise end
-        item = call.items.popleft()
         if item._has_failed():
             self.close()
         self._consumed += 1

@@ -9,8 +9,9 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from aiorpc import codec
-from aiorpc.future import Future
 from aiorpc.jobs import FutureJob
 from aiorpc.modes import Modes
 from aiorpc.runtime.actors import Turn
@@ -23,18 +24,20 @@ if TYPE_CHECKING:
     from aiorpc.runtime.connection import Connection
 
 _END: Any = object()
+_SLOW_LINK_SECONDS = 0.005
 
 
 class Streaming(Execution):
     """A generator that waits for credit holds no thread, and no turn on its object."""
 
-    __slots__ = ("_credit", "_credited", "_step_context", "_step_modes")
+    __slots__ = ("_credit", "_credited", "_step_context", "_step_inference", "_step_modes")
 
     def __init__(self, connection: Connection, number: int, request: pb.Request, arrival: Arrival) -> None:
         super().__init__(connection, number, request, arrival)
         self.grad = pb.GRAD_MODE_UNLINKED if request.grad else 0
         self._credit = request.credit
         self._credited = asyncio.Event()
+        self._step_inference = False
 
     def on_credit(self, items: int) -> None:
         self._credit += items
@@ -91,7 +94,17 @@ class Streaming(Execution):
         while self._credit <= 0:
             self._credited.clear()
             await self._credited.wait()
+        while self._link_is_behind():
+            await asyncio.sleep(_SLOW_LINK_SECONDS)
         return not self.replied
+
+    def _link_is_behind(self) -> bool:
+        """Credit counts items, not bytes or streams. Stopping halfway leaves room for other replies."""
+        outbox, limits = self.connection.outbox, self.connection.endpoint.limits
+        return not self.replied and (
+            2 * outbox.unread_bytes > limits.max_buffered_bytes
+            or 2 * outbox.unread_answers > limits.max_calls_in_flight
+        )
 
     async def _step(self, work: Callable[[], Any]) -> Any:
         """Runs `work` on a thread. It waits even if cancelled: a running generator cannot be closed."""
@@ -105,19 +118,23 @@ class Streaming(Execution):
             turn.enter(self.turns)
         future._ignore_failure()
         try:
-            await _end_of(future)
+            await future._ended()
         except asyncio.CancelledError:
             with contextlib.suppress(asyncio.CancelledError):
-                await _end_of(future)
+                await future._ended()
             raise
         return future.value()
 
     def _in_own_modes(self, work: Callable[[], Any]) -> Any:
-        outer = self._step_modes.install()
-        try:
-            return work()
-        finally:
-            self._step_modes = outer.install()
+        """A `with` block around a `yield` must follow the generator, and leave each thread as it was."""
+        with torch.inference_mode(self._step_inference):
+            outer = self._step_modes.install()
+            try:
+                with contextlib.nullcontext() if self.stopwatch is None else self.stopwatch.step():
+                    return work()
+            finally:
+                self._step_inference = torch.is_inference_mode_enabled()
+                self._step_modes = outer.install()
 
     def _guarded(self, function: Callable[..., Any], *args: Any) -> Any:
         try:
@@ -130,7 +147,6 @@ class Streaming(Execution):
 
     def _send(self, message: Message) -> None:
         if not self.replied:
-            self.connection.invocations.check_reader()
             self._credit -= 1
             self.connection.answer({"id": self.number, "item": {}}, message, False)
 
@@ -139,9 +155,3 @@ def _iterate(source: Any) -> Any:
     if not hasattr(source, "__next__") and not isinstance(source, list | tuple | range):
         raise TypeError(f"stream() needs a generator, but the handler returned a {type(source).__name__}")
     return iter(source)
-
-
-def _end_of(future: Future[Any]) -> Future[None]:
-    end: Future[None] = Future()
-    future._listen(lambda _: end._succeed(None))
-    return end

@@ -6,8 +6,10 @@ import dataclasses
 import ipaddress
 import os
 import re
+import urllib.parse
 
-_HOST_NAME = re.compile(r"[A-Za-z0-9_]([A-Za-z0-9_.-]*)")
+_HOST_NAME = re.compile(r"(\w[\w-]{0,62}\.)*\w[\w-]{0,62}\.?", re.ASCII)
+_DOTTED_NUMBERS = re.compile(r"[0-9.]+")
 _LONGEST_SOCKET_PATH = 107
 
 
@@ -29,7 +31,11 @@ class Address:
             path = rest.removeprefix("unix:").removeprefix("//")
             if not path or len(os.fsencode(os.path.abspath(path))) > _LONGEST_SOCKET_PATH:
                 raise ValueError(f"address {text!r} needs a path of 1 to {_LONGEST_SOCKET_PATH} bytes")
+            if "%" in os.path.abspath(path) or not path.isprintable():  # gRPC would read % as an escape.
+                raise ValueError(f"address {text!r} needs a printable path without %")
             return Address(path=os.path.abspath(path))
+        if "," in rest:
+            raise ValueError(f"{text!r} is not one address; for several workers, use pool()")
         scheme, separator, after = rest.partition("://")
         if separator and scheme.lower() not in ("grpc", "tcp"):
             raise ValueError(f"address {text!r} has an unknown scheme; write HOST:PORT or unix:PATH")
@@ -38,11 +44,11 @@ class Address:
             raise ValueError(f"address {text!r} has no port; write HOST:PORT, such as 127.0.0.1:7070")
         if not (port.isascii() and port.isdigit() and len(port) <= 5 and int(port) <= 65535):
             raise ValueError(f"address {text!r} has a bad port; it must be a number up to 65535")
-        if host.startswith("[") and host.endswith("]") and _ip(host[1:-1]) is not None:
-            return Address(host[1:-1], int(port))
+        if host.startswith("[") and host.endswith("]") and (ip := _ip(host[1:-1])) is not None:
+            return Address(str(ip), int(port))
         if ":" in host:
             raise ValueError(f"address {text!r} needs brackets and a port for IPv6, such as [::1]:7070")
-        if host and not _HOST_NAME.fullmatch(host):
+        if host and not _is_host(host):
             raise ValueError(f"address {text!r} has a bad host name")
         return Address(host.lower() or "127.0.0.1", int(port))
 
@@ -65,9 +71,15 @@ class Address:
     def grpc_target(self) -> str:
         """With its resolver spelled out, since gRPC reads a host named `unix` or `dns` as a scheme."""
         if self.path:
-            return str(self)
+            return f"unix:{urllib.parse.quote(self.path)}"
         ip = _ip(self.host)
         return f"dns:///{self}" if ip is None else f"ipv{ip.version}:{self}"
+
+
+def _is_host(host: str) -> bool:
+    if _DOTTED_NUMBERS.fullmatch(host):
+        return _ip(host) is not None
+    return len(host) <= 254 and _HOST_NAME.fullmatch(host) is not None
 
 
 def _ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:

@@ -68,7 +68,7 @@ class Batched:
     def __reduce__(self) -> Any:
         return Batched, (self.name, self.function, self.batch)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
+    async def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
             bound = self.__signature__.bind(*args, **kwargs)
         except TypeError as error:
@@ -79,11 +79,11 @@ class Batched:
         endpoint = invocation.connection.endpoint
         if endpoint not in self._queues:
             self._queues[endpoint] = _Queue()
-        return self._queues[endpoint].add(_Caller(invocation, bound.arguments), self)
+        return await self._queues[endpoint].add(_Caller(invocation, bound.arguments), self)
 
     def bind(self, callers: Sequence[_Caller]) -> Callable[[], Any]:
         columns = {name: [each.arguments[name] for each in callers] for name in callers[0].arguments}
-        bound = inspect.BoundArguments(self.__signature__, columns)  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(self.__signature__, columns)
         return functools.partial(self.function, *bound.args, **bound.kwargs)
 
     def split(self, results: Any, size: int) -> Sequence[Any]:

@@ -5,8 +5,11 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import types
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeVar, overload
+
+import torch
 
 from aiorpc.batching import Batch, Batched
 from aiorpc.errors import NotFound, Unauthorized
@@ -89,6 +92,8 @@ class Service:
         """
         if target is _UNSET:
             return functools.partial(self.expose, name=name, methods=methods, grad=grad, batch=batch)
+        if isinstance(target, str):
+            raise TypeError(f"expose() takes what to expose first; to rename it, pass name={target!r:.80}")
         kind = _kind_of(target)
         if name is None:
             name = getattr(target, "__name__", None) if kind != "object" else None
@@ -164,7 +169,7 @@ class Service:
                 **_summary(exposed.name, exposed.target),
                 "kind": exposed.kind,
                 "methods": [
-                    _summary(method, getattr(exposed.target, method, None))
+                    _summary(method, _as_called(exposed, method))
                     for method in sorted(exposed.methods - {"__call__"})
                 ],
             }
@@ -179,8 +184,8 @@ def is_async(function: object) -> bool:
 def _batched(exposed: Exposed, batch: Batch) -> Exposed:
     if exposed.kind != "function":
         raise ValueError(
-            f"batch= applies to functions, not to the {exposed.kind} {exposed.name!r}; expose a bound method, "
-            "or a function that calls it"
+            f"batch= applies to functions, not to the {exposed.kind} {exposed.name!r}; expose a bound "
+            "method, or a function that calls it"
         )
     if exposed.grad:
         raise ValueError("batch= cannot go with grad=True: a batch would join its callers' graphs into one")
@@ -190,6 +195,8 @@ def _batched(exposed: Exposed, batch: Batch) -> Exposed:
 def _kind_of(target: object) -> Literal["function", "class", "object"]:
     if inspect.isclass(target):
         return "class"
+    if isinstance(target, torch.nn.Module):
+        return "object"
     if inspect.isroutine(target) or isinstance(target, functools.partial) or hasattr(target, "__wrapped__"):
         return "function"
     return "object"
@@ -215,9 +222,19 @@ def _is_method(member: object) -> bool:
     return isinstance(member, classmethod) or (callable(member) and not inspect.isclass(member))
 
 
+def _as_called(exposed: Exposed, method: str) -> Any:
+    """The method without its `self`."""
+    member = getattr(exposed.target, method, None)
+    is_unbound = exposed.kind == "class" and inspect.isfunction(
+        inspect.getattr_static(exposed.target, method, None)
+    )
+    return types.MethodType(member, exposed.target) if is_unbound and member else member
+
+
 def _summary(name: str, member: Any) -> dict[str, Any]:
     try:
-        signature = str(inspect.signature(getattr(member, "forward", member)))
+        signature = str(inspect.signature(member.forward if isinstance(member, torch.nn.Module) else member))
     except (TypeError, ValueError):
         signature = "(...)" if callable(member) else ""
-    return {"name": name, "signature": signature, "doc": inspect.cleandoc(member.__doc__ or "")}
+    documented = member.func if isinstance(member, functools.partial) else member
+    return {"name": name, "signature": signature, "doc": inspect.cleandoc(documented.__doc__ or "")}

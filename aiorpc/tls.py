@@ -24,6 +24,11 @@ class Tls:
     """The name to expect in the worker's certificate, if it is not the host in the address."""
 
     def __post_init__(self) -> None:
+        for name in ("cert", "key", "ca"):
+            path = getattr(self, name)
+            # Without the value, which may be a key.
+            if not isinstance(path, str | os.PathLike | None) or "-----BEGIN" in str(path):
+                raise TypeError(f"Tls.{name} is the path of a PEM file")
         if (self.cert is None) != (self.key is None):
             raise ValueError("Tls needs both cert and key, or neither")
         if self.verify_clients and self.ca is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 import warnings
 
 from aiorpc.addresses import Address
@@ -13,6 +14,11 @@ from aiorpc.transport import grpc_setup
 from aiorpc.transport.grpc_setup import grpc
 
 _EOF = grpc.aio.EOF
+
+# gRPC tells these failures apart only in its text.
+_UNREACHED = re.compile("refused|no such file|unreachable|no route|resol|time", re.IGNORECASE)
+_UNTRUSTED = re.compile("CERTIFICATE_VERIFY_FAILED")
+_MISNAMED = re.compile("Hostname Verification|is not in peer certificate")
 
 
 class Target:
@@ -26,6 +32,7 @@ class Target:
         if token and tls is None and not self.address.is_loopback:
             warnings.warn(f"the token goes to {self.address} unencrypted; pass tls=", stacklevel=3)
         self.metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        self.tls = tls
         self._credentials = None if tls is None else grpc_setup.channel_credentials(tls)
         self._options = {
             **grpc_setup.common_options(limits),
@@ -50,6 +57,7 @@ class Target:
 class ClientLink:
     def __init__(self, target: Target, *, wait_for_ready: bool) -> None:
         self._address = target.address
+        self._tls = target.tls
         self._channel = target.open_channel()
         exchange = self._channel.stream_stream(f"/{grpc_setup.SERVICE}/Exchange")
         self._call = exchange(metadata=target.metadata, wait_for_ready=wait_for_ready)
@@ -85,4 +93,18 @@ class ClientLink:
             return Overloaded(f"{self._address} refused the connection: {details}")
         if code == grpc.StatusCode.UNIMPLEMENTED:
             return ProtocolError(f"{self._address} speaks gRPC but is not an aiorpc worker")
-        return Disconnected(f"cannot reach a worker at {self._address}: {details}")
+        return self._failed_dial(details or "")
+
+    def _failed_dial(self, details: str) -> RpcError:
+        details = details.removeprefix("failed to connect to all addresses; last error: ")
+        if _UNTRUSTED.search(details):
+            return Unauthorized(f"the certificate of {self._address} is not trusted (Tls.ca): {details}")
+        if _MISNAMED.search(details):
+            return Unauthorized(f"the certificate of {self._address} has another name (Tls.server_name)")
+        if _UNREACHED.search(details):
+            hint = ""
+        elif self._tls is None:
+            hint = " (if it uses TLS, pass tls=)"
+        else:
+            hint = " (it may want another client certificate, or have been started without tls=)"
+        return Disconnected(f"cannot reach a worker at {self._address}{hint}: {details}")

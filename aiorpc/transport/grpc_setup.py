@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import os
 import ssl
 from pathlib import Path
@@ -58,7 +59,7 @@ def resolve_token(token: str | None) -> str | None:
         token = os.environ.get("AIORPC_TOKEN", "")
     if not isinstance(token, str):
         raise TypeError(f"a token is a string, not {type(token).__name__}")
-    token = token.strip()
+    token = token.removeprefix("\ufeff").strip()
     if not (token.isascii() and token.isprintable() and len(token) <= 4096):
         raise ValueError("a token is one line of at most 4096 printable ASCII characters")
     return token or None
@@ -70,19 +71,21 @@ def channel_credentials(tls: Tls) -> grpc.ChannelCredentials:
 
 
 def server_credentials(tls: Tls) -> grpc.ServerCredentials:
+    _check(tls)
     if tls.cert is None:
         raise ValueError("a worker's Tls needs cert and key")
-    _check(tls)
     clients = _read(tls.ca) if tls.verify_clients else None
     return grpc.ssl_server_credentials([(_read(tls.key), _read(tls.cert))], clients, tls.verify_clients)
 
 
 def _read(path: PathLike | None) -> bytes | None:
-    return None if path is None else Path(path).read_bytes()
+    return None if path is None else Path(path).read_bytes().removeprefix(codecs.BOM_UTF8)
 
 
 def _check(tls: Tls) -> None:
     """gRPC accepts any bytes, and fails later without saying why."""
+    if not isinstance(tls, Tls):
+        raise TypeError(f"tls is an aiorpc.Tls, not {type(tls).__name__}")
     for path in (tls.ca, tls.cert, tls.key):
         _read(path)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

@@ -15,7 +15,7 @@ from aiorpc.autograd import deposits
 from aiorpc.autograd.gradients import ambient_context
 from aiorpc.autograd.graph import SPENT
 from aiorpc.autograd.passes import Grads, Pass, empty, recording
-from aiorpc.autograd.tape import Returned, Tape, Token, refusal
+from aiorpc.autograd.tape import Returned, Tape, Token, outrank_finishes, refusal
 from aiorpc.codec import Decoder, failures
 from aiorpc.codec.failures import Failed
 from aiorpc.codec.specs import DTYPE_NAMES
@@ -125,6 +125,7 @@ class Call:
             self.future._fail(without_frames(error))
             return self.future
         if self.grad == _RECORD:
+            outrank_finishes()
             inputs = encoded.differentiable(module_parameters=True) if encoded else ()
             if token or (encoded and encoded.refs):
                 handles = encoded.refs if encoded else ()

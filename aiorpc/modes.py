@@ -14,6 +14,7 @@ T = TypeVar("T")
 
 AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 _NO_AUTOCAST: Mapping[str, torch.dtype] = {}
+_DEFAULT_DTYPES = {kind: torch.bfloat16 if kind == "cpu" else torch.float16 for kind in AUTOCAST_DEVICES}
 
 
 def current_autocast() -> Mapping[str, torch.dtype]:
@@ -40,8 +41,8 @@ class Modes(NamedTuple):
         if previous.autocast or self.autocast:
             for kind in AUTOCAST_DEVICES:
                 torch.set_autocast_enabled(kind, kind in self.autocast)
-            for kind, dtype in self.autocast.items():
-                torch.set_autocast_dtype(kind, dtype)
+                # Even where it is off: a later `torch.autocast(kind)` takes its dtype from here.
+                torch.set_autocast_dtype(kind, self.autocast.get(kind, _DEFAULT_DTYPES[kind]))
             # Cached casts would outlive the next optimizer step.
             torch.clear_autocast_cache()
         return previous
@@ -61,8 +62,14 @@ class WithModes(Generic[T]):
         steps = self._awaitable.__await__()
         resume: Any = steps.send
         message: Any = None
+        # Inference mode has no setter, only guards. Between steps, a guard of ours covers the awaitable's.
+        cover: torch.inference_mode | None = None
         while True:
+            outer_inference = torch.is_inference_mode_enabled()
             outer = self.modes.install()
+            if cover is not None:
+                cover.__exit__(None, None, None)
+                cover = None
             try:
                 with self._around_steps():
                     waiting_on = resume(message)
@@ -70,7 +77,12 @@ class WithModes(Generic[T]):
                 return stop.value
             finally:
                 message = None
-                self.modes = outer.install()
+                if torch.is_inference_mode_enabled() is outer_inference:
+                    self.modes = outer.install()
+                else:
+                    self.modes, cover = Modes.current(), torch.inference_mode(outer_inference)
+                    cover.__enter__()
+                    outer.install()
             try:
                 resume, message = steps.send, (yield waiting_on)
             except BaseException as error:

@@ -9,7 +9,7 @@ import contextvars
 import multiprocessing.util
 import os
 from collections.abc import Awaitable, Callable, Generator
-from typing import Any, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, Protocol, TypeVar
 
 from aiorpc import loops
 from aiorpc.future import Future, run_on
@@ -33,44 +33,66 @@ class Opening(Generic[R]):
 
     def __init__(self, open_resource: Callable[[], Awaitable[R]]) -> None:
         self._open = open_resource
-        self._resource: R | None = None
+        self._entered: list[R] = []
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise AttributeError(
+                f"this is not open yet, so it has no {name!r}: use `async with`, `await`, `with` or .wait()"
+            )
 
     def __await__(self) -> Generator[Any, None, R]:
-        return self._start(loops.nearest()).__await__()
+        attempt = _Attempt(loops.nearest(), self._open)
+        try:
+            return (yield from attempt.future.__await__())
+        except BaseException:
+            attempt.abandon()
+            raise
 
     async def __aenter__(self) -> R:
-        self._resource = await self
-        return self._resource
+        self._entered.append(await self)
+        return self._entered[-1]
 
     async def __aexit__(self, *_: object) -> None:
-        await asyncio.shield(self._close())
+        await asyncio.shield(self._entered.pop().close())
 
     def wait(self) -> R:
         """Opens it and returns it; the caller closes it."""
         home = loops.background()
         home.refuse_to_block()
-        future = self._start(home)
+        attempt = _Attempt(home, self._open)
         try:
-            return future.wait()
-        finally:
-            future.cancel()
+            return attempt.future.wait()
+        except BaseException:
+            attempt.abandon()
+            raise
 
     def __enter__(self) -> R:
-        self._resource = self.wait()
-        return self._resource
+        self._entered.append(self.wait())
+        return self._entered[-1]
 
     def __exit__(self, *_: object) -> None:
-        self._close().wait()
+        self._entered.pop().close().wait()
 
-    def _start(self, home: loops.LoopQueue) -> Future[R]:
+
+class _Attempt(Generic[R]):
+    """An opening under way. Whenever its caller gives up, what has been opened is closed."""
+
+    def __init__(self, home: loops.LoopQueue, open_resource: Callable[[], Awaitable[R]]) -> None:
         _close_at_exit()
+        self._opened: Future[R] = Future(home)
         # A connection outlives the handler that opens it, and must not inherit its deadline.
-        return contextvars.Context().run(run_on, home, self._open)
+        self.future = contextvars.Context().run(run_on, home, lambda: self._open(open_resource))
 
-    def _close(self) -> Future[None]:
-        resource, self._resource = self._resource, None
-        assert resource is not None
-        return resource.close()
+    async def _open(self, open_resource: Callable[[], Awaitable[R]]) -> R:
+        resource = await open_resource()
+        self._opened._succeed(resource)
+        return resource
+
+    def abandon(self) -> None:
+        self.future.cancel()
+        self._opened._listen(lambda opened: opened.value().close()._ignore_failure())
 
 
 class Lifetime:

@@ -19,6 +19,7 @@ from aiorpc.errors import LimitExceeded
 from aiorpc.v1 import payload_pb2 as pb
 
 _STRIDED = torch.strided
+_SMALL_SPAN = 8 << 10
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _warned_hooks = WeakIdKeyDictionary()
 
@@ -202,12 +203,16 @@ class TableWriter:
         return self._options.allocate(size)
 
     def _without_gaps(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The same values in CPU memory, with nothing else between them."""
+        """The same values in CPU memory, with nothing of the sender's between them."""
         if tensor.is_cpu and _is_gapless(tensor):
             return tensor
         source = _as_bits(_unexpanded(tensor))
         self._check_room(source.nbytes)
-        copy = torch.empty_like(source, device="cpu", pin_memory=tensor.is_cuda)
+        if self._options.keeps_strides and 0 < _span_bytes(source) <= max(2 * source.nbytes, _SMALL_SPAN):
+            zeros = torch.zeros(span_of(source.shape, source.stride()), dtype=source.dtype, device="cpu")
+            copy = zeros.as_strided(source.shape, source.stride())
+        else:
+            copy = torch.empty_like(source, device="cpu", pin_memory=tensor.is_cuda)
         return copy.copy_(source).view(tensor.dtype).expand(tensor.shape)
 
     def _append(self, buffer: Buffer) -> int:

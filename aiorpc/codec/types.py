@@ -25,6 +25,8 @@ class Options:
     """From this size, data gets a buffer of its own, which the receiver uses without a copy."""
     shares_main: bool = False
     """Whether the receiver runs the same script, so that what `__main__` defines travels by name."""
+    keeps_strides: bool = False
+    """Whether a view with small gaps keeps its strides, as in torch RPC. The gaps arrive as zeros."""
 
 
 class Reference:

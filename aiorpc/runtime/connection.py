@@ -85,9 +85,14 @@ class Connection:
         there = self._device_map
         back = {theirs: ours for ours, theirs in there.items()}
         outward, inward = (there, back) if self.is_client else (back, there)
-        limits, shares_main = self.endpoint.limits, self.endpoint.shares_main
+        endpoint = self.endpoint
         self.sending = Options(
-            peer_allows_code, limits, outward, self.lanes.allocate, shares_main=shares_main
+            peer_allows_code,
+            endpoint.limits,
+            outward,
+            self.lanes.allocate,
+            shares_main=endpoint.shares_main,
+            keeps_strides=endpoint.keeps_strides,
         )
         self.receiving = Options(self.allow_code, self.endpoint.limits, inward)
 

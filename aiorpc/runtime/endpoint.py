@@ -61,7 +61,7 @@ class Endpoint:
         self.peers: dict[str, Any] = {}  # A client for each dialer, under the same name.
         self.profile_operators = False  # Whether callers that may not run code get operator detail.
         self.on_answered: Callable[[Invocation, int | None, float], None] | None = None  # For metrics.
-        self.shares_main = False  # See `codec.Options`.
+        self.shares_main = self.keeps_strides = False  # See `codec.Options`.
         self.draining = False
         self.closed = False
         self._idle: asyncio.Event | None = None

@@ -1,11 +1,11 @@
 """asyncio-native RPC for PyTorch over gRPC."""
 
-import importlib
-from typing import Any
-
-from aiorpc import autograd
+from aiorpc import autograd, nn, optim
 from aiorpc.autograd.roots import backward, grad
+from aiorpc.batching import Batch
 from aiorpc.client import Client, connect
+from aiorpc.cluster.join import Group, join
+from aiorpc.cluster.pool import Pool, pool
 from aiorpc.cluster.spawn import Workers, spawn
 from aiorpc.codec import borrow
 from aiorpc.errors import (
@@ -35,14 +35,17 @@ from aiorpc.tls import Tls
 __version__ = "0.1.0"
 
 __all__ = [
+    "Batch",
     "Client",
     "DeadlineExceeded",
     "Disconnected",
     "Future",
+    "Group",
     "LimitExceeded",
     "Limits",
     "NotFound",
     "Overloaded",
+    "Pool",
     "Profile",
     "ProtocolError",
     "RRef",
@@ -62,24 +65,12 @@ __all__ = [
     "connect",
     "current",
     "grad",
+    "join",
+    "nn",
+    "optim",
+    "pool",
     "profile",
     "run",
     "serve",
     "spawn",
 ]
-
-_LAZY = {
-    "Batch": "aiorpc.batching",
-    "Group": "aiorpc.cluster.join",
-    "join": "aiorpc.cluster.join",
-    "Pool": "aiorpc.cluster.pool",
-    "pool": "aiorpc.cluster.pool",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name in ("nn", "optim", "compat"):
-        return importlib.import_module(f"aiorpc.{name}")
-    if name in _LAZY:
-        return getattr(importlib.import_module(_LAZY[name]), name)
-    raise AttributeError(f"module 'aiorpc' has no attribute {name!r}")

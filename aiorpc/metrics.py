@@ -18,6 +18,8 @@ from aiorpc.runtime.invocation import Invocation
 from aiorpc.server import Server
 from aiorpc.v1 import exchange_pb2 as pb
 
+__all__ = ["Metrics", "serve_metrics"]
+
 _BUCKETS = (0.0001, 0.00025, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1, 2.5, 10, 25, 100)
 _GAUGES = {
     "calls_in_flight": "Requests that are waiting or running.",

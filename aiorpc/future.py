@@ -325,7 +325,7 @@ class _Callback(_Consumer):
 class _Continuation(_Consumer):
     """The traceback of what `fn` raises holds this object, so it lets go of both futures when it ends."""
 
-    __slots__ = ("_context", "_fn", "_future", "_home", "_modes", "_source")
+    __slots__ = ("_context", "_fn", "_following", "_future", "_home", "_modes", "_source")
 
     def __init__(self, source: Future[Any], fn: Callable[[Future[Any]], Any], future: Future[Any]) -> None:
         assert future._home is not None
@@ -335,16 +335,21 @@ class _Continuation(_Consumer):
         self._context = contextvars.copy_context()
         self._source: Future[Any] | None = source
         self._future: Future[Any] | None = future
+        self._following = False  # The source is now the future that `fn` returned.
         future._listen(self._on_end)
         source._listen(self)
 
     def __call__(self, source: Future[Any]) -> None:
-        self._home.post_later(self._context.run, self._apply, source)
+        if not self._following:
+            self._home.post_later(self._context.run, self._apply, source)
+        elif (future := self._future) is not None:
+            self._home.post(source._copy_to, future)
 
     def _on_end(self, future: Future[Any]) -> None:
         source, self._source, self._future = self._source, None, None
         if source is not None and future.cancelled():
-            others = (each for each in source._listeners if each is not self)
+            with source._lock:
+                source._listeners = others = [each for each in source._listeners if each is not self]
             if not any(isinstance(each, _Consumer) for each in others):
                 # Through the queue, so that a long chain does not recurse.
                 self._home.post(source.cancel)
@@ -373,13 +378,9 @@ class _Continuation(_Consumer):
 
     def _follow(self, result: Any, future: Future[Any]) -> None:
         if isinstance(result, Future):
-            self._source = result
-            result._listen(functools.partial(_copy_on, self._home, future))
+            self._source, self._following = result, True
+            result._listen(self)
         elif inspect.isawaitable(result):
             _start_task(self._home, functools.partial(WithModes, result, self._modes), future)
         else:
             future._succeed(result)
-
-
-def _copy_on(home: loops.LoopQueue, target: Future[T], source: Future[T]) -> None:
-    home.post(source._copy_to, target)

@@ -57,16 +57,20 @@ class LoopQueue:
         _all_queues.add(self)
 
     def is_current(self) -> bool:
-        return threading.get_ident() == self._thread and self.loop.is_running()
+        return running() is self.loop
 
     def post(self, fn: Callable[..., object], *args: Any) -> None:
         """Runs `fn(*args)` on the loop: at once if this is the loop's thread and nothing is ahead of it."""
-        self._queue.append((fn, args))
-        if threading.get_ident() == self._thread and self.loop.is_running():
-            if not self._draining:
+        queue = self._queue
+        queue.append((fn, args))
+        if running() is not self.loop:
+            if not self._woken:
+                self._wake()
+        elif not self._draining:
+            if len(queue) == 1:
                 self._drain()
-        elif not self._woken:
-            self._wake()
+            else:  # What other threads have posted must not take on this task's context.
+                contextvars.Context().run(self._drain)
 
     def post_later(self, fn: Callable[..., object], *args: Any) -> None:
         """Never runs `fn` inside the caller, so a finalizer may use it."""
@@ -90,7 +94,9 @@ class LoopQueue:
     def refuse_to_block(self) -> None:
         if self.forked:
             raise RuntimeError(FORKED)
-        if threading.get_ident() == self._thread and not self.loop.is_closed():
+        loop = self.loop
+        is_paused_here = threading.get_ident() == self._thread and not (loop.is_running() or loop.is_closed())
+        if running() is loop or is_paused_here:
             raise RuntimeError(
                 "blocking here would stop the event loop that has to deliver the result. Use the awaitable "
                 "form: `await future`, `async with`, `async for` or `await aiorpc.backward(loss)`."

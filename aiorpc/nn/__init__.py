@@ -1,6 +1,8 @@
 """Modules that live on workers."""
 
+from aiorpc.nn.data_parallel import DataParallel
 from aiorpc.nn.pipeline import Pipeline
 from aiorpc.nn.remote_module import RemoteModule
+from aiorpc.nn.sync_batchnorm import SyncBatchNorm
 
-__all__ = ["Pipeline", "RemoteModule"]
+__all__ = ["DataParallel", "Pipeline", "RemoteModule", "SyncBatchNorm"]

@@ -1,0 +1,90 @@
+"""The private torch names behind data-parallel training.
+
+They are apart from `_torch` because some builds of torch have no `torch.distributed`.
+"""
+
+from __future__ import annotations
+
+import json
+import uuid
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNormBase
+from torch.nn.parallel import DistributedDataParallel
+
+__all__ = ["BatchNormBase"]
+
+
+def private_group(
+    store: dist.Store, rank: int, size: int, host: str | None, device: torch.device, timeout: timedelta
+) -> dist.ProcessGroup:
+    """A group that stands by itself, where `new_group` would need the default one. `forget` it after use.
+
+    Gloo listens on `host`, or without one where `GLOO_SOCKET_IFNAME` says.
+    """
+    kinds = dist.ProcessGroup.BackendType
+    group: Any = dist.ProcessGroup(store, rank, size)
+    gloo_class: Any = dist.ProcessGroupGloo
+    if host is None:
+        gloo = gloo_class(store, rank, size, timeout)
+    else:
+        options = gloo_class._Options()
+        options._devices = [gloo_class.create_device(hostname=host)]
+        options._timeout = timeout
+        gloo = gloo_class(store, rank, size, options)
+    group._register_backend(torch.device("cpu"), kinds.GLOO, gloo)
+    if device.type == "cuda":
+        nccl = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), rank, size)
+        group._register_backend(torch.device("cuda"), kinds.NCCL, nccl)
+    group._set_default_backend(kinds.NCCL if device.type == "cuda" else kinds.GLOO)
+    group._set_group_name(f"aiorpc-{uuid.uuid4()}")
+    # The functions that take a rank, such as `broadcast`, look it up here.
+    dist.distributed_c10d._world.pg_group_ranks[group] = {each: each for each in range(size)}
+    return group
+
+
+def forget(group: dist.ProcessGroup) -> None:
+    dist.distributed_c10d._world.pg_group_ranks.pop(group, None)
+
+
+def operations_started(group: Any) -> int:
+    """Collectives, and also messages between two members."""
+    return sum(group._get_backend(device)._get_sequence_number_for_group() for device in group._device_types)
+
+
+def is_in_collective(group: dist.ProcessGroup) -> bool:
+    """Whether torch's flight recorder has one of the group's as started and not finished."""
+    c10d: Any = torch._C._distributed_c10d
+    dumps = [getattr(c10d, name, None) for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json")]
+    traces = [json.loads(dump(includeCollectives=True, onlyActive=True)) for dump in dumps if dump]
+    return any(
+        entry["process_group"][0] == group.group_name and not entry["retired"]
+        for trace in traces
+        for entry in trace.get("entries", ())
+    )
+
+
+def reduced_parameters(module: torch.nn.Module) -> list[torch.nn.Parameter]:
+    """Those whose gradients DDP averages."""
+    ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+    return [each for name, each in module.named_parameters() if each.requires_grad and name not in ignored]
+
+
+def broadcast_buffers_if_due(ddp: DistributedDataParallel) -> None:
+    if ddp.will_sync_module_buffers():
+        ddp._sync_buffers()
+    ddp.require_forward_param_sync = ddp.module.training
+
+
+def prepare_reduction(ddp: DistributedDataParallel, output: torch.Tensor) -> torch.Tensor:
+    """What DDP does around a forward, so that the next backward, from the tensor returned, all-reduces."""
+    ddp.require_forward_param_sync = False
+    ddp._pre_forward(output)
+    return ddp._post_forward(output)
+
+
+def remove_hooks(ddp: DistributedDataParallel) -> None:
+    ddp._remove_autograd_hooks()

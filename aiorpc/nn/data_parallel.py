@@ -1,0 +1,282 @@
+"""One model on several workers, which train it together through torch's `DistributedDataParallel`."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import inspect
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from aiorpc.autograd.passes import ANCHOR, Grads, Run, recording
+from aiorpc.client import Client
+from aiorpc.future import Future, run_on
+from aiorpc.nn import shards
+from aiorpc.nn.lockstep import Lockstep, home_of, named
+from aiorpc.nn.remote_module import RemoteModule
+from aiorpc.nn.replica import Recipe, Replica
+from aiorpc.rref import RRef
+
+T = TypeVar("T")
+
+Device = torch.device | str | int
+
+
+class DataParallel:
+    """Replicas of one model, with equal weights and gradients. Make one with `create`.
+
+    `replicas` has a `RemoteModule` for each. Every method starts at once and keeps its order.
+    """
+
+    def __init__(self, replicas: list[RemoteModule], lockstep: Lockstep, dim: int) -> None:
+        self.replicas = replicas
+        self._lockstep = lockstep
+        self._dim = dim
+        self._reduces = True
+        self._last_reduced_pass = b""
+
+    @classmethod
+    def create(
+        cls,
+        clients: Sequence[Client],
+        factory: Callable[..., torch.nn.Module],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        devices: Sequence[Device] | None = None,
+        sync_batchnorm: bool = False,
+        gradient_predivide_factor: float = 1.0,
+        ddp_kwargs: Mapping[str, Any] | None = None,
+    ) -> Future[DataParallel]:
+        """Builds `factory(*args, **kwargs)` on each worker. All start with the weights of the first.
+
+        `factory` may also be a module to be copied. `devices` has one for each client. A
+        `gradient_predivide_factor` other than 1 divides gradients by it before the all-reduce, and by the
+        rest of the number of replicas after. `ddp_kwargs` go to `DistributedDataParallel`.
+        """
+        clients = _checked_clients(clients)
+        places = _checked_devices(devices, len(clients))
+        if not callable(factory):
+            raise TypeError(f"the factory has to be callable, not {type(factory).__name__}")
+        if not isinstance(args, tuple | list):
+            raise TypeError(f"args is a tuple or a list, not {type(args).__name__}")
+        if isinstance(factory, torch.nn.Module) and (args or kwargs):
+            raise TypeError("a module is copied as it is, so it takes no args or kwargs")
+        if not 0 < gradient_predivide_factor < math.inf:
+            raise ValueError(f"gradient_predivide_factor must be positive, not {gradient_predivide_factor}")
+        options = dict(ddp_kwargs or {})
+        if taken := options.keys() & {"module", "process_group", "device_mesh"}:
+            raise TypeError(f"ddp_kwargs cannot have {min(taken)!r}; DataParallel supplies it")
+        recipe = Recipe(factory, args, dict(kwargs or {}), sync_batchnorm, gradient_predivide_factor, options)
+        names, addresses = [each.name for each in clients], [each.address for each in clients]
+        replicas = [
+            client.with_options(grad=False).remote(Replica, recipe, rank, addresses, places[rank])
+            for rank, client in enumerate(clients)
+        ]
+        built = [ref.call("introduce") for ref in replicas]
+
+        async def assemble() -> DataParallel:
+            meeting_points, layouts = zip(*await _all(built, names), strict=True)
+            _check_alike(layouts, names)
+            await _all([ref.call("meet_at", meeting_points[0]) for ref in replicas], names)
+            modules = [ref.with_options(grad=False).remote("module") for ref in replicas]
+            lockstep = Lockstep(names, replicas, modules)
+            await lockstep.perform("ready", [()] * len(names), list)
+            return cls([RemoteModule(ref) for ref in modules], lockstep, options.get("dim", 0))
+
+        return run_on(home_of(built[0]), assemble)
+
+    def __repr__(self) -> str:
+        return f"<aiorpc.nn.DataParallel on {', '.join(self._lockstep.names)}>"
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a DataParallel stays with its driver; send or save its state_dict() instead")
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Splits the tensors among the replicas, runs forward, and joins the outputs."""
+        parts, real = shards.scatter((args, kwargs), len(self.replicas), self._dim)
+        step = _Step(self, parts, real) if torch.is_grad_enabled() else None
+        arguments = [
+            (part, step and [each.requires_grad for each in shards.tensors_of(part)], rank >= real)
+            for rank, part in enumerate(parts)
+        ]
+
+        def finish(results: list[Any]) -> Any:
+            if step is None:
+                return shards.gather([output for output, _, _ in results[:real]], self._dim)
+            with recording():
+                return shards.gather(step.attach(results)[:real], self._dim)
+
+        return self._lockstep.perform("forward", arguments, finish)
+
+    def run(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[list[T]]:
+        """Calls `fn(ddp_module, rank, world_size, *args, **kwargs)` on every worker, with gradients on."""
+        if not callable(fn) or inspect.iscoroutinefunction(fn):
+            raise TypeError(f"run() takes a plain function, since collectives block; not {fn!r}")
+        return self._lockstep.perform("run", [(fn, args, kwargs)] * len(self.replicas), list)
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """The gradients of batches sent inside stay on each replica, until those of a later one join them."""
+        before, self._reduces = self._reduces, False
+        try:
+            yield
+        finally:
+            self._reduces = before
+
+    def state_dict(self) -> Future[dict[str, Any]]:
+        """The plain model's, from the first replica."""
+        return self.replicas[0].state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Future[Any]:
+        return self._on_all([each.load_state_dict(state_dict, strict=strict) for each in self.replicas])
+
+    def train(self, mode: bool = True) -> Future[Any]:
+        return self._on_all([each.train(mode) for each in self.replicas])
+
+    def eval(self) -> Future[Any]:
+        return self.train(False)
+
+    def _on_all(self, calls: list[Future[T]]) -> Future[T]:
+        async def first() -> T:
+            return (await _all(calls, self._lockstep.names))[0]
+
+        return run_on(home_of(calls[0]), first)
+
+
+class _Step:
+    """One scattered batch, as a single node of the driver's graph.
+
+    With a node for each replica, the engine could skip one or start the backwards of two batches in
+    different orders, and the collectives inside would not pair up.
+    """
+
+    def __init__(self, owner: DataParallel, parts: list[Any], real: int) -> None:
+        self._owner = owner
+        self._reduces = owner._reduces
+        self._real = real
+        self._inputs = [
+            tensor
+            for part in parts
+            for tensor in dict.fromkeys(shards.tensors_of(part))
+            if tensor.requires_grad
+        ]
+        self._input_devices = [tensor.device for tensor in self._inputs]
+        self._recordings: list[RRef[Any]] = []
+        # For each of the node's outputs: its replica, and its position among that replica's tensors.
+        self._places: list[tuple[int, int]] = []
+        self._likes: list[list[torch.Tensor]] = []
+
+    def attach(self, results: list[Any]) -> list[Any]:
+        """Returns the replicas' outputs, as results of this step."""
+        outputs, positions, self._recordings = map(list, zip(*results, strict=True))
+        tensors = [shards.tensors_of(output) for output in outputs]
+        self._likes = [[each.to("meta") for each in own] for own in tensors]
+        self._places = [(rank, at) for rank, own in enumerate(positions) for at in own]
+        inputs, self._inputs = self._inputs, []
+        if self._places:
+            attached = _Node.apply(self, [tensors[rank][at] for rank, at in self._places], ANCHOR, *inputs)
+            for (rank, at), tensor in zip(self._places, attached, strict=True):
+                tensors[rank][at] = tensor
+        return [shards.with_tensors(output, own) for output, own in zip(outputs, tensors, strict=True)]
+
+    def backward(self, run: Run, grads: Grads) -> Grads:
+        if torch.is_grad_enabled():
+            raise RuntimeError("create_graph=True cannot cross a DataParallel. Use it inside run().")
+        if not self._recordings:
+            raise RuntimeError(
+                "Trying to backward through a DataParallel call a second time, but the workers have freed "
+                "its graph. Pass retain_graph=True to the first backward."
+            )
+        owner, pass_ = self._owner, run.pass_
+        # What a pass adds after its all-reduce, or puts in a context, no later all-reduce is sure to cover.
+        reduces = self._reduces or bool(pass_.context) or owner._last_reduced_pass == pass_.id
+        if reduces:
+            owner._last_reduced_pass = pass_.id
+        seeds = self._seeds(grads)
+        arguments = [
+            (ref, tuple(pass_), own, reduces) for ref, own in zip(self._recordings, seeds, strict=True)
+        ]
+        if not pass_.retain_graph and all(seeds[rank][at] is not None for rank, at in self._places):
+            self._recordings = []
+        future = owner._lockstep.perform("backward", arguments, list)
+        found: list[torch.Tensor | None] = []
+        try:
+            for input_grads, balance, hold in future.wait():
+                found += input_grads
+                run.balance.update(balance)
+                run.holds += [] if hold is None else [hold]
+        finally:
+            future.cancel()
+        return [
+            None if each is None else each.to(device)
+            for each, device in zip(found, self._input_devices, strict=True)
+        ]
+
+    def _seeds(self, grads: Grads) -> list[list[torch.Tensor | None]]:
+        seeds: list[list[torch.Tensor | None]] = [[None] * len(own) for own in self._likes]
+        for (rank, at), grad in zip(self._places, grads, strict=True):
+            if rank >= self._real and seeds[0][at] is not None:
+                # Padding goes the first shard's way, so as to meet it in every collective.
+                grad = torch.zeros_like(self._likes[rank][at], device="cpu")
+            seeds[rank][at] = grad
+        return seeds
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, step: _Step, outputs: list[torch.Tensor], *_inputs: torch.Tensor) -> Any:
+        ctx.step = step
+        ctx.set_materialize_grads(False)
+        return tuple(each.detach() for each in outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
+        if all(grad is None for grad in grads):
+            return (None,) * len(ctx.needs_input_grad)
+        run = Run.current()
+        try:
+            return None, None, None, *ctx.step.backward(run, grads)
+        except BaseException:
+            run.wait_for_started()
+            raise
+
+
+async def _all(calls: list[Future[T]], names: list[str]) -> list[T]:
+    """Fails as soon as one call does."""
+    for call in calls:
+        call._ignore_failure()
+    pending: list[Any] = calls
+    await asyncio.wait(pending, return_when="FIRST_EXCEPTION")
+    for rank, call in enumerate(calls):
+        if call.done() and (error := call.exception()) is not None:
+            raise named(error, rank, names[rank])
+    return [call.value() for call in calls]
+
+
+def _check_alike(layouts: Sequence[list[str]], names: list[str]) -> None:
+    """Collectives that do not match hang, or even end the process."""
+    for layout, name in zip(layouts, names, strict=True):
+        for expected, found in itertools.zip_longest(layouts[0], layout, fillvalue="nothing"):
+            if found != expected:
+                raise ValueError(f"the models differ: {name} has {found} where {names[0]} has {expected}")
+
+
+def _checked_clients(clients: Sequence[Client]) -> list[Client]:
+    if isinstance(clients, Client) or not all(isinstance(each, Client) for each in clients):
+        raise TypeError("clients is a sequence of aiorpc clients, one for each replica")
+    if not clients:
+        raise ValueError("a DataParallel needs at least one client")
+    return list(clients)
+
+
+def _checked_devices(devices: Sequence[Device] | None, count: int) -> list[torch.device | None]:
+    if devices is None:
+        return [None] * count
+    if isinstance(devices, Device) or len(devices) != count:
+        raise ValueError(f"devices needs one device for each of the {count} clients, not {devices!r}")
+    return [torch.device(each) for each in devices]

@@ -1,0 +1,117 @@
+"""Calls that go to all the replicas of a group, in one order, and that end together if one of them fails."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from aiorpc import loops
+from aiorpc.errors import Disconnected, RefLost
+from aiorpc.future import Future, failed, run_on
+from aiorpc.nn import replica
+from aiorpc.rref import RRef
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 1.0
+# Longer than a connection takes by default to notice a silent peer.
+_ABORT_SECONDS = 10.0
+
+
+class Lockstep:
+    def __init__(self, names: list[str], replicas: list[RRef[Any]], modules: list[RRef[Any]]) -> None:
+        self.names = names
+        self._replicas = [ref.with_options(grad=False) for ref in replicas]
+        self._modules = [ref.with_options(grad=False) for ref in modules]
+        self._lock = threading.Lock()
+        self._numbers = itertools.count()
+        self._generation = 1
+        self._loss: str | None = None
+
+    def perform(
+        self, task: str, arguments: Sequence[Sequence[Any]], finish: Callable[[list[Any]], T]
+    ) -> Future[T]:
+        """Starts a method of every `Replica`, each with its arguments. `finish` gets their results."""
+        if self._loss is not None:
+            return failed(Disconnected(self._loss))
+        # Collectives pair up by their order, so calls from two threads must not interleave.
+        with self._lock:
+            generation, number = self._generation, next(self._numbers)
+            calls = [
+                module.call(replica.perform, ref, generation, number, task, args)
+                for module, ref, args in zip(self._modules, self._replicas, arguments, strict=True)
+            ]
+
+        async def supervise() -> T:
+            try:
+                await self._wait(calls, number)
+            except Exception as error:
+                raise await self._abort(calls, generation, error) from error.__cause__
+            return finish([call.value()[0] for call in calls])
+
+        def on_end(future: Future[T]) -> None:
+            # At once, and not in the task, so that the caller's next call belongs to the next generation.
+            if future.cancelled():
+                self._break_up(calls, generation)
+
+        future = run_on(home_of(calls[0]), supervise)
+        future._listen(on_end)
+        return future
+
+    async def _wait(self, calls: list[Future[Any]], number: int) -> None:
+        pending: set[Any] = set(calls)
+        while pending:
+            done, pending = await asyncio.wait(pending, timeout=_POLL_SECONDS, return_when="FIRST_COMPLETED")
+            for rank, call in enumerate(calls):
+                if call.done() and (error := call.exception()) is not None:
+                    raise named(error, rank, self.names[rank])
+            if not done and len(pending) < len(calls):
+                await self._check_for_stranded(calls, number)
+
+    async def _check_for_stranded(self, calls: list[Future[Any]], number: int) -> None:
+        """A replica that has started more collectives than one that has returned will wait for ever."""
+        fewest, gone = min((call.value()[1], rank) for rank, call in enumerate(calls) if call.done())
+        asked = [ref.call("is_stranded", number, fewest) for ref in self._replicas]
+        for rank, answer in enumerate(await asyncio.gather(*asked, return_exceptions=True)):
+            if answer is True:
+                raise RuntimeError(
+                    f"replica {gone} on {self.names[gone]} has returned, while replica {rank} on "
+                    f"{self.names[rank]} waits for it in a collective. All replicas must run the same number "
+                    "of steps, through the same synchronized layers."
+                )
+
+    def _break_up(self, calls: list[Future[Any]], generation: int) -> list[Future[None]]:
+        with self._lock:
+            self._generation = max(self._generation, generation + 1)
+        aborts = [
+            ref.with_options(timeout=_ABORT_SECONDS).call("abort", generation) for ref in self._replicas
+        ]
+        for future in (*calls, *aborts):
+            future._ignore_failure()
+        for call in calls:
+            call.cancel()
+        return aborts
+
+    async def _abort(self, calls: list[Future[Any]], generation: int, first: Exception) -> BaseException:
+        """Returns the error to report. The others notice a death too, and may say so before we see it."""
+        aborts = self._break_up(calls, generation)
+        for rank, error in enumerate(await asyncio.gather(*aborts, return_exceptions=True)):
+            if isinstance(error, Disconnected | RefLost):
+                self._loss = f"replica {rank} on {self.names[rank]} is lost: {error}"
+                return Disconnected(self._loss, maybe_ran=True)
+        return first
+
+
+def named(error: BaseException, rank: int, name: str) -> BaseException:
+    """Puts the replica in the message, and keeps the type."""
+    if len(error.args) <= 1 and all(isinstance(each, str) for each in error.args):
+        error.args = (": ".join([f"replica {rank} on {name}", *error.args]),)
+    return error
+
+
+def home_of(call: Future[Any]) -> loops.LoopQueue:
+    """The connection's loop. The caller's own may be about to block on the result."""
+    return call._home or loops.nearest()

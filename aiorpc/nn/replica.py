@@ -1,0 +1,223 @@
+"""A worker's half of a `DataParallel`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from aiorpc import _torch_distributed
+from aiorpc.autograd import stash
+from aiorpc.autograd.passes import Grads, Pass, Run, empty
+from aiorpc.executor import blocking
+from aiorpc.nn import reduction, shards
+from aiorpc.nn.membership import Membership
+from aiorpc.nn.sync_batchnorm import SyncBatchNorm, convert
+from aiorpc.rref import RRef
+from aiorpc.runtime.scope import Current, current
+
+_WATCH_SECONDS = 0.2
+
+
+@dataclasses.dataclass
+class Recipe:
+    factory: Callable[..., torch.nn.Module]
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    sync_batchnorm: bool
+    predivide_factor: float
+    ddp_kwargs: dict[str, Any]
+
+
+class Recording:
+    """What a forward leaves for its backward. The driver's graph keeps it alive.
+
+    Not a dataclass: `RRef` would look inside, and cut the outputs from their history.
+    """
+
+    def __init__(self, inputs: list[torch.Tensor], outputs: list[torch.Tensor], is_padding: bool) -> None:
+        self.inputs = inputs
+        self.outputs = outputs
+        self.is_padding = is_padding
+        stash.watch(self, [each for each in outputs if each.requires_grad])
+
+
+class Replica:
+    """Work comes through `perform`. The async methods answer while that work is stuck in a collective."""
+
+    def __init__(self, recipe: Recipe, rank: int, addresses: list[str], device: torch.device | None) -> None:
+        module = recipe.factory
+        if not isinstance(module, torch.nn.Module):
+            module = module(*recipe.args, **recipe.kwargs)
+        if not isinstance(module, torch.nn.Module):
+            raise TypeError(f"the factory must return a torch.nn.Module, not {type(module).__name__}")
+        if any(map(torch.nn.parameter.is_lazy, module.parameters())):
+            raise ValueError("the model has lazy layers; let the factory run a batch through it first")
+        # torch's own layer would not synchronize: it does so only where a default group exists.
+        kind = _torch_distributed.BatchNormBase if recipe.sync_batchnorm else torch.nn.SyncBatchNorm
+        self._module = convert(module if device is None else module.to(device), kind)
+        self._norms = [layer for layer in self._module.modules() if isinstance(layer, SyncBatchNorm)]
+        self._wrapping = recipe.predivide_factor, recipe.ddp_kwargs
+        self._default_device = device or torch.device("cpu")
+        self._membership = Membership(rank, addresses, self._device)
+        self._ddp: Any = None
+        self._reduced: list[torch.nn.Parameter] = []
+        self._performing: int | None = None
+
+    def __del__(self) -> None:
+        # The model may outlive us, through `DataParallel.replicas`.
+        if hasattr(self, "_ddp"):
+            self._unwrap()
+            self._membership.leave()
+
+    @property
+    def _device(self) -> torch.device:
+        first = next(self._module.parameters(), None)
+        return self._default_device if first is None else first.device
+
+    async def module(self) -> torch.nn.Module:
+        return self._module
+
+    async def introduce(self) -> tuple[tuple[str, int] | None, list[str]]:
+        """Where this replica serves the store, if it does, and a line on each of its tensors."""
+        tensors = [*self._module.named_parameters(), *self._module.named_buffers()]
+        layout = [
+            f"{name} ({each.dtype}, {list(each.shape)}, requires_grad={each.requires_grad})"
+            for name, each in tensors
+        ]
+        return self._membership.meeting_point, layout
+
+    async def meet_at(self, meeting_point: tuple[str, int]) -> None:
+        self._membership.meeting_point = meeting_point
+
+    async def abort(self, generation: int) -> None:
+        self._membership.abort(generation)
+
+    async def is_stranded(self, number: int, operations: int) -> bool:
+        """Whether the call `number` is in a collective beyond the `operations` of one that has returned."""
+        membership = self._membership
+        is_ahead = self._performing == number and membership.operations_started() > operations
+        return is_ahead and membership.is_in_collective() and self._performing == number
+
+    # In the model's turn.
+
+    def perform(self, generation: int, number: int, task: str, args: Sequence[Any]) -> tuple[Any, int]:
+        """Returns the task's result, and how many operations the group has had from this replica."""
+        device = self._device
+        on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+        # Two groups that each held a worker's last thread would wait for each other.
+        with blocking(), on_device:
+            self._join(generation)
+            self._performing = number
+            for layer in self._norms:
+                layer.process_group = self._membership.group
+            try:
+                return getattr(self, task)(*args), self._membership.operations_started()
+            finally:
+                self._performing = None
+                # A call to this replica alone must not wait for the others.
+                for layer in self._norms:
+                    layer.process_group, layer._is_padding = None, False
+
+    def _join(self, generation: int) -> None:
+        membership = self._membership
+        membership.check(generation)
+        if membership.generation != generation:
+            self._unwrap()
+            membership.form(generation)
+        reduced = _torch_distributed.reduced_parameters(self._module)
+        # DDP would silently leave out a layer that has been unfrozen since it was built.
+        if self._ddp is None or list(map(id, reduced)) != list(map(id, self._reduced)):
+            self._unwrap()
+            assert membership.group is not None
+            with torch.enable_grad():
+                self._ddp = reduction.wrap(self._module, membership.group, *self._wrapping)
+            self._reduced = reduced
+
+    def _unwrap(self) -> None:
+        ddp, self._ddp = self._ddp, None
+        if isinstance(ddp, reduction.Reducing):
+            _torch_distributed.remove_hooks(ddp)
+
+    def ready(self) -> None:
+        """The task that only joins."""
+
+    def forward(self, shard: Any, differentiable: list[bool] | None, is_padding: bool) -> Any:
+        """`differentiable` has a flag for each tensor of `shard`, or is None if there is to be no graph."""
+        if self._reduced:
+            _torch_distributed.broadcast_buffers_if_due(self._ddp)
+        self._mark(is_padding)
+        inputs: list[torch.Tensor] = []
+        flags, device = iter(differentiable or ()), self._device
+        placed: dict[int, torch.Tensor] = {}
+
+        def place(tensor: torch.Tensor) -> torch.Tensor:
+            wants_gradient = next(flags, False)
+            if id(tensor) not in placed:
+                leaf = tensor.detach().requires_grad_(wants_gradient)
+                inputs.extend([leaf] if wants_gradient else [])
+                # Copied, because a model may change its input in place, and a leaf may not be.
+                placed[id(tensor)] = leaf.to(device, copy=wants_gradient)
+            return placed[id(tensor)]
+
+        with torch.set_grad_enabled(differentiable is not None):
+            args, kwargs = shards.map_tensors(place, shard)
+            output = self._module(*args, **kwargs)
+        tensors = shards.tensors_of(output) if differentiable is not None else []
+        positions = [at for at, tensor in enumerate(tensors) if tensor.requires_grad]
+        recording = RRef(Recording(inputs, tensors, is_padding)) if differentiable is not None else None
+        return shards.map_tensors(torch.Tensor.detach, output), positions, recording
+
+    def backward(self, ref: RRef[Recording], pass_: Sequence[Any], seeds: Grads, reduce: bool) -> Any:
+        """`seeds` go with the tensors of the output. Without any, the replica still joins the all-reduce."""
+        recording, run = ref.local_value(), Run(Pass(*pass_), call=object())
+        self._mark(recording.is_padding)  # Checkpointing runs layers again.
+        roots, grads = [], []
+        for output, seed in zip(recording.outputs, seeds, strict=True):
+            if seed is not None:
+                roots.append(output)
+                grads.append(seed.to(output.device))
+        with torch.enable_grad(), contextlib.ExitStack() as stack:
+            if self._reduced and run.pass_.accumulate:
+                gradients = reduction.ShardGradients(self._ddp, self._reduced)
+                stack.enter_context(gradients.scaled())
+                if reduce:
+                    roots.append(gradients.reducing_root())
+                    grads.append(empty())
+            found = run.execute(roots, grads, recording.inputs) if roots else [None] * len(recording.inputs)
+        return found, run.unsettled(), RRef(run) if run.has_state_to_keep else None
+
+    def run(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        with self._aborting_if_cancelled(current()), torch.enable_grad():
+            return fn(self._ddp, self._membership.rank, self._membership.size, *args, **kwargs)
+
+    def _mark(self, is_padding: bool) -> None:
+        for layer in self._norms:
+            layer._is_padding = is_padding
+
+    @contextlib.contextmanager
+    def _aborting_if_cancelled(self, call: Current) -> Iterator[None]:
+        """A driver that has died aborts nothing, and the job would train on for nobody."""
+        over, membership = threading.Event(), self._membership
+
+        def watch(generation: int) -> None:
+            while not over.wait(_WATCH_SECONDS):
+                if call.cancelled:
+                    membership.abort(generation)
+
+        watcher = threading.Thread(target=watch, args=[membership.generation], name="aiorpc-job", daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            over.set()
+            watcher.join()
+
+
+def perform(_module: torch.nn.Module, replica: RRef[Replica], *order: Any) -> tuple[Any, int]:
+    """Called on the model, to keep its order with the calls of an optimizer or a `RemoteModule`."""
+    return replica.local_value().perform(*order)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -19,6 +20,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 1 if the command failed, 2 if it was given wrongly."""
     argv = list(sys.argv[1:] if argv is None else argv)
     top, parsers = _parsers()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # JSON is, whatever the locale.
     try:
         if not argv or argv[0] not in parsers:
             top.parse_args(argv[:1])

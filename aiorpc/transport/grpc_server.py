@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import errno
 import hmac
+import logging
 import os
 import socket
 import stat
@@ -22,6 +23,17 @@ MAX_CALL_BYTES = 64 << 20
 """A request or response of `Call` and `Stream`, which cannot be cut into chunks."""
 
 _EOF = grpc.aio.EOF
+_OWN_METHODS = (f"[/{grpc_setup.SERVICE}/", "[/grpc.health.", "[/grpc.reflection.")
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """gRPC logs a traceback whenever a caller times out or leaves just as its answer is being sent."""
+    error = record.exc_info[1] if record.exc_info else None
+    is_own = any(prefix in record.getMessage() for prefix in _OWN_METHODS)
+    return not (is_own and isinstance(error, grpc.aio.InternalError))
+
+
+logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)
 
 
 def bind(address: Address, *, tls: Tls | None, limits: Limits) -> tuple[grpc.aio.Server, Address]:

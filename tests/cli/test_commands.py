@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import aiorpc
-from aiorpc.cli import status
+from aiorpc.cli import main, status
 from tests.cli import app
 from tests.support import TOKEN, free_port
 
@@ -127,6 +127,12 @@ def test_any_result_is_printed_as_strict_json(result):
     assert result("assorted") == expected
     result("assorted", "-o", "out.json")
     assert json.loads(Path("out.json").read_bytes()) == expected
+
+
+def test_output_is_utf8_whatever_the_locale(address, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), encoding="ascii"))
+    assert main(["call", address, "echo", "é"]) == 0
+    assert written.getvalue() == '"é"\n'.encode()
 
 
 @pytest.mark.parametrize("name", ["out.csv", "missing/out.npy"])

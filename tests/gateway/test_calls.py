@@ -2,11 +2,13 @@ import asyncio
 import itertools
 import struct
 import time
+from unittest import mock
 
 import pytest
 import torch
 
 import aiorpc
+from aiorpc.gateway import values
 from aiorpc.transport.frames import MAX_FRAME_BYTES
 from aiorpc.transport.grpc_setup import grpc
 from aiorpc.v1.exchange_pb2 import Frame
@@ -173,6 +175,15 @@ async def test_a_deadline_ends_the_call_and_its_handler(serving):
     stub = await serving(gate=(gate := Gate()))
     assert (await failure(stub.Call(request("gate.wait"), timeout=0.3))).code() == Code.DEADLINE_EXCEEDED
     await eventually(lambda: gate.left.is_set() == gate.entered.is_set())
+
+
+@pytest.mark.parametrize(("error", "logged"), [(grpc.aio.InternalError, 0), (ZeroDivisionError, 1)])
+async def test_a_bug_is_logged_but_not_an_answer_that_finds_its_caller_gone(serving, caplog, error, logged):
+    stub = await serving(echo=echo)
+    # The race cannot be staged, so this raises what gRPC does when it loses it.
+    with mock.patch.object(values, "response", side_effect=error):
+        await failure(stub.result("echo"))
+    assert len(caplog.records) == logged
 
 
 @pytest.mark.parametrize("limit", [{"max_calls_in_flight": 1}, {"max_buffered_bytes": 1500}], ids=str)

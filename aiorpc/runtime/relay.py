@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 from aiorpc.codec.failures import Failed
-from aiorpc.errors import ProtocolError, RefLost
+from aiorpc.errors import ProtocolError, RefLost, RpcError
 from aiorpc.future import Future
 from aiorpc.refs import Hold
 from aiorpc.refs.table import ID_BYTES
@@ -114,6 +114,8 @@ class Relaying(Invocation):
                     break
                 self.connection.invocations.check_reader()
                 self.connection.answer({"id": self.number, "item": {}}, call.items.popleft().value(), False)
+            if isinstance(lost := call.future.exception(), RpcError):
+                self.ran = lost.maybe_ran
             message: Message = call.future.value()
             self.succeed(message, call.graph, call.refused)
         except (Exception, asyncio.CancelledError) as error:

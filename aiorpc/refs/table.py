@@ -21,7 +21,18 @@ def new_id() -> bytes:
 class Entry:
     """A value, or the promise of one, or the failure of its creation."""
 
-    __slots__ = ("__weakref__", "endpoint", "failure", "grad", "id", "is_shared", "settled", "value")
+    __slots__ = (
+        "__weakref__",
+        "created",
+        "endpoint",
+        "failure",
+        "grad",
+        "id",
+        "is_shared",
+        "settled",
+        "used",
+        "value",
+    )
 
     def __init__(self, ref_id: bytes, settled: Future[None] | None = None) -> None:
         self.id = ref_id
@@ -31,6 +42,8 @@ class Entry:
         self.is_shared = False  # Whether anyone but its creator has asked for it.
         self.grad = True  # Whether gradients may flow back into the value.
         self.endpoint: Any = None  # Where it was made, and so where its methods run.
+        self.created: Future[Any] | None = None  # If it stands for a request that could not be sent.
+        self.used = False
 
     def resolve(self, value: Any) -> None:
         if not self.settled.done():
@@ -57,6 +70,10 @@ class Table:
             raise ProtocolError(f"a new ref needs an unused id of {ID_BYTES} bytes")
         entry = self._entries[ref_id] = Entry(ref_id, settled)
         return entry
+
+    def disown_all(self) -> None:
+        """For a forked child, whose copies must not answer for the parent's values."""
+        self._entries = weakref.WeakValueDictionary()
 
     def find(self, ref_id: bytes) -> Entry | None:
         entry = self._entries.get(ref_id)

@@ -149,7 +149,7 @@ def _close_at_exit() -> None:
         _registered_in = os.getpid()
         atexit.register(_close_all)
         # A child of multiprocessing leaves without running atexit.
-        multiprocessing.util.Finalize(None, _close_all, exitpriority=0)
+        multiprocessing.util.Finalize(None, _close_all, exitpriority=1)
 
 
 def _close_all() -> None:

@@ -6,6 +6,7 @@ serves until the pipe closes or its parent dies.
 
 from __future__ import annotations
 
+import gc
 import os
 import pickle
 import signal
@@ -31,6 +32,7 @@ def run(pipe: Connection, parent: int, settings: tuple[Any, dict[str, Any]] | No
     # Ctrl-C reaches the whole process group. It is the parent's to handle, and the parent closes us.
     signal.signal(signal.SIGINT, lambda *_: None)
     signal.set_wakeup_fd(-1)
+    gc.freeze()  # Every full collection, and the exit, would otherwise walk all of torch's objects.
     try:
         service, options = settings or pickle.loads(pipe.recv_bytes())
         server = serve(load_service(service) if isinstance(service, str) else service, **options).wait()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import multiprocessing
+import multiprocessing.util
 import os
 import secrets
 import socket
@@ -34,7 +34,7 @@ from aiorpc.v1 import exchange_pb2 as pb
 
 _SERVE_OPTIONS = {"listen", "token", "tls", "insecure", "allow_code", "peers", "limits", "lanes", "threads"}
 _CONNECT_OPTIONS = {"connect_timeout", "device_map"}
-_EXIT_SECONDS = child.GRACE + 8
+_EXIT_SECONDS = child.GRACE + 20
 
 # Unlike multiprocessing's own "spawn", this does not import the parent's script again.
 _BOOTSTRAP = """\
@@ -89,6 +89,8 @@ def spawn(
     """
     if type(n) is not int or n < 1:
         raise ValueError(f"spawn() needs a positive number of workers, not {n!r}")
+    if not isinstance(service, str | Service | None):
+        raise TypeError(f"spawn() takes 'module:attr' or an aiorpc.Service, not {type(service).__name__}")
     if start_method not in ("spawn", "fork"):
         raise ValueError(f"start_method is 'spawn' or 'fork', not {start_method!r}")
     if unknown := options.keys() - _SERVE_OPTIONS - _CONNECT_OPTIONS:
@@ -162,6 +164,8 @@ class _Process:
                     *sys.path,
                 ]
                 self._child = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)
+        # At exit, multiprocessing waits for its children, though the loop that dismisses them may be idle.
+        self._hang_up = multiprocessing.util.Finalize(None, _hang_up, [self.pipe], exitpriority=0)
         # A large service would fill the pipe before the child reads it, so a thread writes.
         self._sending = in_thread(lambda: self.pipe.send_bytes(self._settings)) if self._settings else None
 
@@ -183,9 +187,7 @@ class _Process:
         return message
 
     def dismiss(self) -> None:
-        # Shut down, not just closed: a forked child of ours may have a copy of the descriptor.
-        with contextlib.suppress(OSError), socket.socket(fileno=os.dup(self.pipe.fileno())) as ours:
-            ours.shutdown(socket.SHUT_RDWR)
+        self._hang_up()
         if self._sending is not None:
             self._sending._ignore_failure()
         self.pipe.close()
@@ -197,6 +199,12 @@ class _Process:
             if loop.time() > deadline:
                 self._child.kill()
             await asyncio.sleep(0.01)
+
+
+def _hang_up(pipe: Connection) -> None:
+    # Shut down, not just closed: a forked child of ours may have a copy of the descriptor.
+    with contextlib.suppress(OSError), socket.socket(fileno=os.dup(pipe.fileno())) as ours:
+        ours.shutdown(socket.SHUT_RDWR)
 
 
 def _forked(pipe: Connection, parents_ends: list[Connection], parent: int, settings: Any) -> None:

@@ -120,7 +120,7 @@ async def test_plain_handlers_run_on_threads_and_async_ones_on_the_loop(workers)
 
 @both_kinds
 async def test_a_handlers_error_keeps_its_type_and_says_where_it_came_from(workers, failing):
-    with pytest.raises(Custom, match="^broken$") as caught:
+    with pytest.raises(Custom, match=r"^broken$") as caught:
         await workers[1].call(failing, lambda: Custom("broken"))
     cause = caught.value.__cause__
     assert type(cause) is RemoteError and cause.maybe_ran and cause.worker == "worker1"
@@ -135,7 +135,7 @@ async def test_a_caller_that_allows_no_code_gets_only_builtin_and_torch_types(wo
         assert (caught.value.errno, caught.value.filename) == (2, "/no/such/file")
         with pytest.raises(torch.linalg.LinAlgError):
             await call(torch.linalg.inv, torch.zeros(2, 2))
-        with pytest.raises(RemoteError, match="test_client.Custom on worker worker0: broken"):
+        with pytest.raises(RemoteError, match=r"test_client\.Custom on worker worker0: broken"):
             await call(fail, Custom("broken"))
 
 
@@ -149,8 +149,9 @@ async def test_a_caller_that_allows_no_code_gets_only_builtin_and_torch_types(wo
         StopAsyncIteration,
         asyncio.CancelledError,
         aiorpc.NotFound,
-    ]
-    + [lambda: NeedsTwo(1, 2), lambda: Custom(threading.Lock())],
+        lambda: NeedsTwo(1, 2),
+        lambda: Custom(threading.Lock()),
+    ],
 )
 async def test_an_error_that_would_mislead_or_cannot_travel_is_a_remote_error(workers, failing, make_error):
     with pytest.raises(RemoteError) as caught:
@@ -164,7 +165,7 @@ async def test_stop_iteration_is_a_remote_error(workers):
 
 
 async def test_an_enormous_or_ill_formed_message_still_arrives(workers):
-    with pytest.raises(ValueError, match="^x+"):
+    with pytest.raises(ValueError, match=r"^x+"):
         await workers[0].call(fail_now, lambda: ValueError("x" * 5_000_000 + "\ud800"))
 
 
@@ -341,7 +342,7 @@ async def test_calls_that_race_a_close_each_end_and_those_that_never_ran_say_so(
 
 
 async def test_past_the_workers_window_calls_wait_their_turn():
-    async with in_process(limits=aiorpc.Limits(max_calls_in_flight=2)) as (server, client):
+    async with in_process(limits=aiorpc.Limits(max_calls_in_flight=2)) as (_, client):
         assert await asyncio.gather(*(client.call(echo, index) for index in range(20))) == list(range(20))
         held = [client.call(asyncio.sleep, 1000) for _ in range(2)]
         with pytest.raises(aiorpc.DeadlineExceeded) as caught:

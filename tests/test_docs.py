@@ -1,0 +1,46 @@
+"""Runs the manual. A ```python block is a whole program; a fragment is marked ```py."""
+
+import re
+
+import pytest
+
+from tests.runtime.processes import running
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PROGRAMS = [
+    pytest.param(source, id=f"{page.stem}-{index}")
+    for page in PAGES
+    for index, source in enumerate(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S), 1)
+]
+
+# Forked workers behave the same, and need not import torch again.
+_PRELUDE = """
+import runpy
+if {forks}:
+    aiorpc.spawn.__kwdefaults__["start_method"] = "fork"
+os.chdir({folder!r})
+sys.argv = ["program.py"]
+runpy.run_path("program.py", run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize("source", PROGRAMS)
+async def test_a_program_in_the_manual_runs(source, tmp_path):
+    (tmp_path / "program.py").write_text(source)
+    spawns_first = len(re.findall(r"aiorpc\.(spawn|serve|connect|join|pool)\(", source)) == 1
+    async with running(_PRELUDE.format(forks=spawns_first, folder=str(tmp_path))) as process:
+        assert await process.ended() == 0, process.stderr
+        assert "Traceback" not in process.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []

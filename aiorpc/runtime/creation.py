@@ -8,7 +8,7 @@ from aiorpc import refs
 from aiorpc.autograd.passes import Grads, Pass
 from aiorpc.autograd.tape import Tape, Token
 from aiorpc.codec import failures
-from aiorpc.errors import Disconnected, RefLost, RpcError
+from aiorpc.errors import Disconnected, RefLost
 from aiorpc.future import Future
 from aiorpc.refs import Hold
 from aiorpc.runtime.arrival import Arrival
@@ -57,7 +57,8 @@ class Creation(Call):
         if not self._was_started:
             # Nothing was sent. The failure lives here instead, and so still reaches every holder.
             place = owned.create(refs.new_id())
-            place.fail(failures.of_runtime(self.future.exception() or RpcError()))
+            place.fail(failures.of_runtime(self.future._outcome))
+            place.created = self.future
         return self.connection.endpoint.handle_type._at(place, self.token)
 
     def start_timer(self) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import functools
+import time
 import types
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -217,7 +218,10 @@ class Execution(Invocation):
                 outcome.__traceback__ = None
             self.retire()
         elif isinstance(outcome, BaseException):
-            self.fail(outcome)
+            if self.deadline is not None and time.monotonic() >= self.deadline:
+                self._time_out()  # A nested call has the same deadline, and its timer may have come first.
+            else:
+                self.fail(outcome)
         elif self.entry is None:
             self.succeed(outcome.message, outcome.kept, self.refused)
         else:

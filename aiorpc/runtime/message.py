@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -14,6 +15,8 @@ from aiorpc.transport.outbox import MAX_INLINE_PAYLOAD, Parcel
 
 # Every value that this process owns. One table, since an `RRef(value)` belongs to no particular endpoint.
 owned = refs.Table()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=owned.disown_all)
 
 # The ref and buffer tables ride in the envelope, which has to fit in a frame.
 _MAX_TABLE_BYTES = 3 << 20
@@ -42,7 +45,7 @@ class Handle(Linked):
         place = self._place
         if place is None:
             raise RefLost("the ref was released")
-        if type(place) is Hold and place.created is not None and not place.used:
+        if place.created is not None and not place.used:
             place.used = True
             place.created._ignore_failure()  # This use will report it.
         return place

@@ -159,6 +159,10 @@ class Future(Generic[T]):
     def get_loop(self) -> asyncio.AbstractEventLoop:
         return loops.running() or (self._home or loops.background()).loop
 
+    @property
+    def _cancel_message(self) -> object:
+        return self._outcome if self._state == _CANCELLED else None
+
     def _make_cancelled_error(self) -> asyncio.CancelledError:
         return asyncio.CancelledError() if self._outcome is None else asyncio.CancelledError(self._outcome)
 

@@ -7,7 +7,7 @@ import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from aiorpc.client import Client
@@ -21,6 +21,7 @@ from aiorpc.future import Future, failed, run_on
 from aiorpc.jobs import in_thread
 from aiorpc.opening import Lifetime, Opening
 from aiorpc.runtime.dialer import DeviceMap, check_device_map
+from aiorpc.runtime.endpoint import Endpoint
 from aiorpc.runtime.scope import check_seconds
 from aiorpc.server import Server, serve
 from aiorpc.service import Service
@@ -199,8 +200,12 @@ def join_at(
     service: Service | None,
     device_maps: Mapping[Any, DeviceMap],
     options: dict[str, Any],
+    prepare: Callable[[Endpoint], None] = lambda _: None,
 ) -> Opening[Group]:
-    """`device_maps` is by member's name, with the one for all others under None."""
+    """`device_maps` is by member's name, with the one for all others under None.
+
+    `prepare` gets the endpoint before any member can call it.
+    """
     check_name(name)
     if service is not None and not isinstance(service, Service):
         raise TypeError(f"join() takes an aiorpc.Service, not {type(service).__name__}")
@@ -228,6 +233,7 @@ def join_at(
             desk = Desk(service)
             server = await serve(desk.service, name=name, **options | where)
             cleanup.push_async_callback(server.close, 0)
+            prepare(server._endpoint)
             address = server._endpoint.identity.address
             me = Member(os.urandom(16).hex(), name, place.rank, place.world_size, address, this_host())
             me = me.signed(token)

@@ -151,27 +151,19 @@ class Group:
 
 
 class _Joining(Opening[Group]):
-    """A member that fails does not wait for the others: they may be waiting for it."""
-
     async def __aexit__(self, *error: object) -> None:
-        self._hurry_after(error[0])
-        await super().__aexit__(*error)
+        await asyncio.shield(self._leave(has_failed=error[0] is not None))
 
     def __exit__(self, *error: object) -> None:
-        self._hurry_after(error[0])
-        super().__exit__(*error)
+        self._leave(has_failed=error[0] is not None).wait()
 
-    def _hurry_after(self, error_type: object) -> None:
-        if error_type is not None and self._resource is not None:
-            self._resource.close(0)._ignore_failure()
-
-    def _close(self) -> Future[None]:
-        group = self._resource
-        assert group is not None
-        if not group._lifetime.closing:
-            return super()._close()
-        # Whoever called close() has been told how it went.
-        return super()._close().then(lambda closed: closed.exception() and None)
+    def _leave(self, *, has_failed: bool) -> Future[Any]:
+        group = self._entered.pop()
+        if not has_failed and not group._lifetime.closing:
+            return group.close()
+        # A member that fails does not wait for the others, who may be waiting for it. Its error matters more
+        # than that of the close, and whoever has called close() already has been told how it went.
+        return group.close(0 if has_failed else None).then(Future.exception)
 
 
 def join(

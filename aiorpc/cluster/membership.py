@@ -134,7 +134,7 @@ class Membership:
             return self._add(member)
         colleague = self._colleagues.get(sender)
         if what == "goodbye":
-            return colleague and self._drop(colleague)
+            return self._drop(colleague) if colleague else None
         if colleague is None:
             raise Disconnected(f"{self.me.name} does not count the caller among its group")
         return await colleague.on_meet(*details)

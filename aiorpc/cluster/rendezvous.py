@@ -47,7 +47,7 @@ class Rendezvous:
         return self._found
 
     async def strike(self, member: Member) -> None:
-        await self._step(lambda: self._roster and self._roster.strike(member.id))
+        await self._step(lambda: self._roster.strike(member.id) if self._roster else None)
 
     async def close(self) -> None:
         self._closed = True

@@ -84,8 +84,8 @@ class Roster:
     def _check_entry(self) -> None:
         me = self._me
         others = list(self.present.values())
-        if me.world_size is None and not others:
-            others = [each for each in self._latest_formed[:1] if not each.is_gone(me)]
+        if me.world_size is None and not others and self._is_late_for(self._latest_formed):
+            others = self._latest_formed[:1]
         for other in others:
             if self._differs(other):
                 raise RuntimeError(
@@ -97,6 +97,10 @@ class Roster:
                     raise RuntimeError(clash)
                 if objection := self._trust.objection(me, other):
                     raise objection
+
+    def _is_late_for(self, fixed: list[Member]) -> bool:
+        """A latecomer to a group of fixed size would be alone in an open one, and never learn why."""
+        return bool(fixed) and ((self._me.rank or 0) >= len(fixed) or not fixed[0].is_gone(self._me))
 
     @property
     def _next_key(self) -> str:

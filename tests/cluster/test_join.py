@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import trustme
 
 import aiorpc
 from aiorpc.cluster.members import Member, this_host
@@ -187,7 +188,7 @@ async def test_the_others_outlive_a_killed_member_and_their_close_names_it(file_
     assert await a["b"].call(abs, -1) == 1
     for outcome in await asyncio.gather(a.close(), closing, return_exceptions=True):
         assert isinstance(outcome, aiorpc.Disconnected)
-        assert str(outcome).startswith("victim has died") and ";" not in str(outcome).split("(")[0]
+        assert str(outcome).startswith("victim has died") and str(outcome).count("has died") == 1
 
 
 async def test_a_process_joins_again_at_the_same_place(url):
@@ -303,6 +304,23 @@ async def test_an_open_group_refuses_a_member_with_a_world_size(file_url):
     async with aiorpc.join("a", init_method=file_url):
         with pytest.raises(RuntimeError, match="b has world_size=2, but a has None"):
             await joins(file_url, "ab")[1]
+
+
+async def test_a_latecomer_to_a_fixed_group_is_refused(tmp_path, file_url):
+    plant(tmp_path / "store", Member("x", "a", 0, 1, f"unix:{tmp_path}/socket", this_host()))
+    with pytest.raises(RuntimeError, match="b has world_size=None, but a has 1"):
+        await aiorpc.join("b", rank=1, init_method=file_url)
+
+
+async def test_client_certificates_do_instead_of_a_token(tmp_path):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "own")
+    tls = aiorpc.Tls(cert=tmp_path / "own", key=tmp_path / "own", ca=tmp_path / "ca", verify_clients=True)
+    async with fixed_group(f"tcp://127.0.0.1:{free_port()}", "ab", tls=tls) as (a, b):
+        assert a["b"].address.startswith("127.0.0.1:")
+        assert await a["b"].call(abs, -1) == 1
+        await asyncio.gather(a.close(), b.close())
 
 
 async def test_without_a_token_only_this_user_can_reach_a_member(file_url):

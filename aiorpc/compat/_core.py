@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -25,6 +27,9 @@ __all__ = ["Executor", "Group", "ambient_context", "blocking", "check_name", "ch
 
 _PLAIN_MODES = modes.Modes(grad=True)
 
+_visitors: Counter[int] = Counter()
+_visitors_lock = threading.Lock()
+
 
 # Groups.
 
@@ -44,7 +49,7 @@ def join(
 
     def prepare(endpoint: Endpoint) -> None:
         endpoint.handle_type = ref_type
-        endpoint.shares_main = True
+        endpoint.shares_main = endpoint.keeps_strides = True
 
     return join_at(place, name, service, device_maps, options, prepare).wait()
 
@@ -85,6 +90,13 @@ def when_done(future: aiorpc.Future[Any], listener: Callable[[Any], object]) -> 
     future._listen(listener)
 
 
+def wait(future: aiorpc.Future[Any], timeout: float | None) -> None:
+    """Times out with a `RuntimeError`, as everything in torch RPC does."""
+    if not future.done() and not future._block(timeout):
+        raise aiorpc.DeadlineExceeded(f"the wait timed out after {timeout:g} s")
+    future.result()
+
+
 def pending_like(other: aiorpc.Future[Any]) -> aiorpc.Future[Any]:
     """A new future that, like `other`, refuses to block the loop that `other` needs."""
     return aiorpc.Future(other._home)
@@ -120,15 +132,14 @@ class Ref(Handle):
     def _value_on_owner(self, timeout: float | None) -> Any:
         place = self._place
         if isinstance(place, Entry):
-            if not place.settled.done():
-                place.settled.wait(timeout)
+            wait(place.settled, timeout)
             return self._native(None).to_here().wait()
         assert place is not None
         # This process has called itself.
         self._use()
-        (place.created or self._native(timeout)._created()).wait(timeout)
+        wait(place.created or self._native(timeout)._created(), timeout)
         entry = owned.find(place.id)
-        if entry is None or (self._token and _options(None).unlinked is False):
+        if entry is None or (self._token and not _options(None).unlinked):
             return self._native(timeout).to_here().wait()  # A copy, but tied to the call that made it.
         return aiorpc.RRef._at(entry).to_here().wait()
 
@@ -156,10 +167,6 @@ def is_open_here(context_id: int) -> bool:
     return context_id in roots.context_holds
 
 
-def has_gradients(context_id: int) -> bool:
-    return context_id in gradients._of_context
-
-
 def gradients_of(context_id: int) -> dict[torch.Tensor, torch.Tensor]:
     return gradients.of_context(context_id).to_dict()
 
@@ -169,18 +176,27 @@ def keep_until_closed(context_id: int, kept: object) -> None:
 
 
 def backward(context_id: int, tensors: list[torch.Tensor], retain_graph: bool) -> None:
-    roots.backward_in(context_id, tensors, None, retain_graph).wait()
+    try:
+        roots.backward_in(context_id, tensors, None, retain_graph).wait()
+    except RuntimeError:
+        raise
+    except Exception as error:  # torch reports every failure of a pass as a RuntimeError.
+        raise RuntimeError(f"the backward pass raised {type(error).__name__}: {error}") from error
 
 
 @contextlib.contextmanager
 def visiting(context_id: int) -> Iterator[list[object]]:
     """For a pass that starts here, in another process's context. Yields what keeps its gradients alive."""
-    kept = roots.context_holds.setdefault(context_id, [])
-    kept.append(gradients.of_context(context_id))
+    with _visitors_lock:
+        _visitors[context_id] += 1
+        kept = roots.context_holds.setdefault(context_id, [gradients.of_context(context_id)])
     try:
         yield kept
     finally:
-        roots.context_holds.pop(context_id, None)
+        with _visitors_lock:
+            _visitors[context_id] -= 1
+            if not _visitors[context_id]:
+                del _visitors[context_id], roots.context_holds[context_id]
 
 
 @contextlib.contextmanager

@@ -76,7 +76,7 @@ def _check_open(context_id: int) -> None:
         raise TypeError(f"a context's id is an int, not {type(context_id).__name__}")
     if _is_ours(context_id):
         is_open = _core.is_open_here(context_id)
-    elif context_id == _core.ambient_context.get() != 0 or _core.has_gradients(context_id):
+    elif context_id == _core.ambient_context.get() != 0:
         is_open = True
     else:
         opener = context_id >> _RANK_SHIFT

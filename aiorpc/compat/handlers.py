@@ -17,7 +17,6 @@ logger = logging.getLogger("aiorpc.compat")
 
 ASYNC_MARK = "_wrapped_async_rpc_function"  # The one that torch's decorator leaves, so both work.
 
-_NUMBERS = (int, float, bool, complex)
 _AnyTorchFuture: type = torch.futures.Future.__mro__[1]
 
 # One name for all calls leaves the user's function as the only thing to pickle, which is the fast case.
@@ -61,9 +60,10 @@ def _apply(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, An
 
 def _apply_operator(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """torch sends these to its operator table, where numbers give a number, and misuse a RuntimeError."""
-    if args and not kwargs and all(type(each) in _NUMBERS for each in args):
+    if args and not kwargs and all(type(each) in (int, float) for each in args):
+        overload = "int" if all(type(each) is int for each in args) else "float"
         with contextlib.suppress(RuntimeError, AttributeError):
-            return getattr(torch.ops.aten, func.__name__)(*args)
+            return getattr(getattr(torch.ops.aten, func.__name__), overload)(*args)
     try:
         return func(*args, **kwargs)
     except TypeError as error:

@@ -81,6 +81,10 @@ class RRef(_core.Ref, Generic[T]):
         else:
             raise RuntimeError("backward() on another worker's value needs dist_autograd_ctx_id")
 
+    def _get_future(self) -> Future[None]:
+        """Finishes when the value has been made. Private in torch, but its only way to wait for that."""
+        return Future(self._creation() or self._native(None)._created())
+
     def _call_sync(self, timeout: float, name: str, /, *args: Any, **kwargs: Any) -> Any:
         return calls.start(self.owner(), timeout, "run_method", self, name, *args, **kwargs).wait()
 

@@ -18,10 +18,6 @@ def open_gate():
     gate.set()
 
 
-def read_notes():
-    return notes
-
-
 def note(value):
     notes.append(value)
 
@@ -32,11 +28,6 @@ def fail():
 
 def name_of_callee():
     return rpc.get_worker_info().name
-
-
-def note_after_gate(worker):
-    gate.wait()
-    rpc.rpc_sync(worker, note, ("late",))
 
 
 def wait_at_gate():
@@ -96,6 +87,15 @@ def test_operators_take_numbers_and_report_misuse_as_torch_does():
 
 
 @in_group
+def test_a_view_keeps_its_strides_unless_that_would_drag_a_large_storage_along():
+    for rows, stride in [(4, 4), (4000, 1)]:
+        column = torch.rand(rows, 4)[:, 1]
+        echoed = rpc.rpc_sync("b", lambda x: x, (column,))
+        assert echoed.equal(column) and echoed.stride() == (stride,)
+        assert echoed.as_strided([(rows - 1) * stride + 1], [1]).count_nonzero() <= rows
+
+
+@in_group
 def test_errors_keep_their_type_and_unsendable_arguments_fail_at_the_call():
     with pytest.raises(KeyError, match="missing") as caught:
         rpc.rpc_sync("b", fail)
@@ -127,7 +127,8 @@ def test_timeouts_default_to_a_minute_and_leave_the_handler_running():
 
 def outlast_deadline(worker):
     rpc.rpc_sync(worker, note, ("begun",))
-    note_after_gate(worker)
+    gate.wait()
+    rpc.rpc_sync(worker, note, ("late",))
 
 
 @in_group

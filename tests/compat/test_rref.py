@@ -80,11 +80,26 @@ def test_proxies_run_methods_of_one_object_concurrently():
 def test_a_failed_creation_fails_every_use():
     for owner in "ab":
         rref = rpc.remote(owner, int, ("x",))
-        for use in (rref.to_here, rref.rpc_sync().bit_length):
+        for use in (rref.to_here, rref.rpc_sync().bit_length, rref._get_future().wait):
             with pytest.raises(ValueError, match="invalid literal"):
                 use()
         with pytest.raises(ValueError, match="invalid literal"):
             rpc.rpc_sync("c", describe, (rref,))
+
+
+def wait_for_barrier(rref):
+    return rref.local_value().meet()
+
+
+@in_group
+def test_to_here_times_out_and_can_be_repeated():
+    for owner in "ab":
+        room = rpc.remote(owner, Room)
+        slow = rpc.remote(owner, wait_for_barrier, (room,))
+        with pytest.raises(RuntimeError, match="timed out"):
+            slow.to_here(timeout=0.01)
+        assert not slow.confirmed_by_owner()
+        assert room.rpc_sync().meet() + slow.to_here() == 1
 
 
 @in_group

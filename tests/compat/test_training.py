@@ -103,6 +103,10 @@ def test_misuse_of_a_context_is_refused():
         ]:
             with pytest.raises(RuntimeError, match=text):
                 autograd.backward(context, roots)
+        doubled = x * 2
+        doubled.register_hook(lambda _: {}["absent"])
+        with pytest.raises(RuntimeError, match="KeyError"):
+            autograd.backward(context, [doubled.sum()])
         with pytest.raises(TypeError, match="list of tensors"):
             autograd.backward(context, x.sum())
         with pytest.raises(RuntimeError, match="already inside"), autograd.context():

@@ -124,7 +124,7 @@ def _set_rpc_timeout(timeout: float) -> None:
 
 
 def _wait_all_workers(timeout: float = DEFAULT_SHUTDOWN_TIMEOUT) -> None:
-    agent.current().group.barrier().wait(timeout or None)
+    _core.wait(agent.current().group.barrier(), timeout or None)
 
 
 def _callable(func: Callable[..., Any]) -> Callable[..., Any]:

@@ -11,7 +11,7 @@ import os
 import threading
 import warnings
 import weakref
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from torch.autograd.graph import get_gradient_edge
 from aiorpc import _torch
 from aiorpc.autograd import fence, gradients, stash
 from aiorpc.autograd.gradients import Gradients, Root
+from aiorpc.errors import RefLost
 from aiorpc.future import Future
 
 Grads = Sequence[torch.Tensor | None]
@@ -62,12 +63,22 @@ class Pass(NamedTuple):
     context: int = 0
 
 
+# Passes whose ledger went with gradients still in it. One that comes back has lost a connection on the way.
+# This only gives the error its type: the root's balance catches any that have been forgotten here.
+_dropped: deque[bytes] = deque(maxlen=256)
+
+
 class Ledger:
-    def __init__(self) -> None:
+    def __init__(self, pass_id: bytes) -> None:
+        self._pass_id = pass_id
         self.lock = threading.Lock()
         self.deposits: dict[bytes, tuple[list[torch.Tensor | None], int]] = {}  # Ref id -> sums and count.
         self.wanted: list[torch.Tensor] = []  # Leaves that `grad()` asks for, which a callee may reach.
         self.found = Gradients()
+
+    def __del__(self) -> None:
+        if self.deposits:
+            _dropped.append(self._pass_id)
 
 
 _ledgers: weakref.WeakValueDictionary[bytes, Ledger] = weakref.WeakValueDictionary()
@@ -93,7 +104,9 @@ class Run:
         self.excused: set[bytes] = set()
         self.gradients = gradients.of_context(pass_.context) if pass_.context else None
         with _lock:
-            self.ledger = _ledgers.setdefault(pass_.id, Ledger())
+            self.ledger = _ledgers.setdefault(pass_.id, Ledger(pass_.id))
+        if pass_.id in _dropped:
+            raise RefLost("a connection was lost during backward, and gradients with it", maybe_ran=True)
 
     @staticmethod
     def is_running() -> bool:

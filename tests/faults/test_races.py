@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import aiorpc
+from aiorpc.autograd import passes
 from tests.chaos.proxy import Proxy
-from tests.support import PATIENCE, TOKEN, stat_reaches
+from tests.support import PATIENCE, TOKEN, eventually, stat_reaches
 
 
 @pytest.fixture
@@ -85,4 +86,29 @@ async def test_backward_reports_a_loss_that_took_only_the_reply_to_a_creation(wo
         with pytest.raises(aiorpc.RefLost):
             await fetch
         with pytest.raises(aiorpc.RefLost, match="backward cannot reach"):
+            await aiorpc.backward(loss)
+
+
+def count_passes():
+    return len(passes._ledgers)
+
+
+async def test_backward_reports_a_loss_that_took_a_consumers_gradient_before_the_producer_had_it(workers):
+    a, b, _ = workers
+    loop = asyncio.get_running_loop()
+    async with aiorpc.connect(b.address, token=TOKEN, allow_code=True) as consumer:
+
+        async def is_forgotten():
+            return not await a.call(count_passes)
+
+        async def lose_consumer():
+            await consumer.close()
+            await eventually(is_forgotten)
+
+        hidden = a.remote(torch.tanh, torch.ones(3, requires_grad=True))
+        loss = await consumer.call(torch.sum, hidden.by_value())
+        # The token's gradient passes after the consumer's backward and before the producer's.
+        token = hidden._token.tensor()
+        token.register_hook(lambda _: asyncio.run_coroutine_threadsafe(lose_consumer(), loop).result())
+        with pytest.raises(aiorpc.RemoteError, match=r"RefLost.*a connection was lost"):
             await aiorpc.backward(loss)

@@ -19,6 +19,13 @@ def describe(dtype: np.dtype) -> Any:
     return npy.dtype_to_descr(dtype)
 
 
+def without_padding(array: np.ndarray) -> np.ndarray:
+    """A copy with zeros between the fields, where a view of some of them has the others."""
+    copy = np.zeros(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
 def rebuild(data: torch.Tensor, description: Any, shape: Any) -> np.ndarray:
     dtype = npy.descr_to_dtype(description)
     if not is_plain(dtype) or dtype.shape:

@@ -186,7 +186,10 @@ class _Pickler(cloudpickle.Pickler):
             row = self._table.add_parameter(tensor) if is_parameter else self._table.add(tensor)
         plain = kind is torch.Tensor or kind is torch.nn.Parameter
         build = (tensor_at, (row,)) if plain else (_subclass, (tensor_at, row, kind))
-        return (*build, vars(tensor) or None, None, None, _set_attributes)
+        if plain:
+            return (*build, vars(tensor) or None, None, None, _set_attributes)
+        state = tensor.__getstate__() if _overrides(kind, "__getstate__") else vars(tensor) or None
+        return (*build, state, None, None, None if _overrides(kind, "__setstate__") else _set_attributes)
 
 
 class _SameScriptPickler(_Pickler):
@@ -205,8 +208,15 @@ def _is_named_in_main(obj: Any) -> bool:
 
 def _holds_own_data(tensor: torch.Tensor) -> bool:
     """Subclasses that only wrap other tensors, or have no data yet, know best how to pickle themselves."""
-    wraps = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    return not wraps and not isinstance(tensor, UninitializedTensorMixin)
+    kind = type(tensor)
+    has_slots = kind.__basicsize__ != torch.Tensor.__basicsize__  # So a plain tensor cannot become one.
+    return not (
+        _overrides(kind, "__torch_dispatch__") or has_slots or isinstance(tensor, UninitializedTensorMixin)
+    )
+
+
+def _overrides(kind: type, method: str) -> bool:
+    return getattr(kind, method, None) is not getattr(torch.Tensor, method, None)
 
 
 def _is_structural(hook: Any) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from aiorpc import _torch
-from aiorpc.codec import forms, memory
+from aiorpc.codec import arrays, forms, memory
 from aiorpc.codec.memory import ALIGNMENT, MEMORY, Buffer
 from aiorpc.codec.overlap import Extent, overlapping_groups
 from aiorpc.codec.specs import dense_row, span_of
@@ -91,7 +91,7 @@ class TableWriter:
 
     def add_array(self, array: np.ndarray) -> int:
         """Adds the array's bytes in C order, as a uint8 row."""
-        array = np.ascontiguousarray(array)
+        array = arrays.without_padding(array) if array.dtype.names else np.ascontiguousarray(array)
         if not array.nbytes:
             return self.add_bytes(b"")
         start, row = memory.address_of(array), len(self._rows)
@@ -117,8 +117,7 @@ class TableWriter:
             self._rows.append(spec)
         else:
             data = tensor.detach()
-            if data.numel() and not data.untyped_storage().nbytes():
-                raise ValueError("the tensor's storage has been freed")
+            _check_storage(data, _span_bytes(data))
             if data.numel() and not data.data_ptr():  # torch's lazy zeros have no memory.
                 data = data.clone()
                 if data.is_cpu and not data.data_ptr():
@@ -220,6 +219,7 @@ class TableWriter:
         return len(self.buffers)
 
     def _write_large(self, data: torch.Tensor, size: int, is_borrowed: bool) -> int:
+        _check_storage(data, size)
         if is_borrowed:
             return self._append(Buffer(data.data_ptr(), size, data.untyped_storage(), borrowed=True))
         buffer = self._allocate(size)
@@ -254,6 +254,12 @@ def _span_bytes(tensor: torch.Tensor) -> int:
     return span_of(tensor.shape, tensor.stride()) * tensor.element_size()
 
 
+def _check_storage(tensor: torch.Tensor, span: int) -> None:
+    """Sharding frees storages under their tensors, and a `resize_` that fails keeps the new shape."""
+    if span and tensor.storage_offset() * tensor.element_size() + span > tensor.untyped_storage().nbytes():
+        raise ValueError("the tensor's storage has been freed, or is too small for its shape")
+
+
 def _unexpanded(tensor: torch.Tensor) -> torch.Tensor:
     if 0 not in tensor.stride() or not tensor.numel():
         return tensor
@@ -276,6 +282,7 @@ def _fill(buffer: Buffer, base: int, group: list[Extent], rows: list[Any]) -> No
     data, done, strided = np.asarray(buffer), 0, []
     for start, end, row in group:
         tensor, offset, stop = rows[row], start - base, end - base
+        _check_storage(tensor, end - start)
         if not (tensor.is_cpu and _is_gapless(tensor)):
             strided.append((tensor, offset))
         elif stop > done:

@@ -48,6 +48,26 @@ def test_a_subclass_is_sent_without_its_own_operations(wrap):
     assert arrived.tolist() == [0, 1, 2]
 
 
+class Slotted(torch.Tensor):
+    __slots__ = ("scale",)
+
+
+class Selective(torch.Tensor):
+    def __getstate__(self):
+        return (self.scale,)
+
+    def __setstate__(self, state):
+        (self.scale,) = state
+
+
+def test_a_subclass_may_have_slots_or_choose_its_own_state():
+    slotted, selective = torch.ones(2).as_subclass(Slotted), torch.ones(2).as_subclass(Selective)
+    slotted.scale, selective.scale, selective.lock = 2, 3, threading.Lock()
+    arrived = with_code([slotted, selective])
+    assert_same(arrived, [slotted, selective])
+    assert [each.scale for each in arrived] == [2, 3]
+
+
 def test_a_subclass_still_shares_memory_with_its_base():
     base = torch.zeros(4)
     base, tagged = with_code((base, base[2:].as_subclass(Tagged)))

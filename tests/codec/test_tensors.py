@@ -115,6 +115,14 @@ def test_a_tensor_whose_storage_was_freed_is_refused():
         encode([1, tensor])
 
 
+def test_a_tensor_that_has_outgrown_its_storage_is_refused():
+    tensor = torch.ones(100_000)
+    tensor.untyped_storage().resize_(64)
+    for value in (tensor, borrow(tensor), [tensor, tensor.detach()]):
+        with pytest.raises(SerializationError, match="too small"):
+            encode(value)
+
+
 def test_a_parameter_arrives_as_a_leaf_without_its_grad():
     parameter = torch.nn.Parameter(torch.ones(2))
     parameter.grad = torch.ones(2)

@@ -55,6 +55,12 @@ def test_a_read_only_array_arrives_writable():
     assert round_trip(np.frombuffer(bytes(100_000), np.uint8)).flags.writeable
 
 
+def test_a_view_of_some_fields_does_not_bring_the_others():
+    table = np.array([(1, b"private")] * 3, [("id", "i4"), ("note", "S8")])
+    encoded = encode([table[["id"]], table[["id"]][0]])
+    assert b"private" not in encoded.payload and decode(encoded)[0]["id"].tolist() == [1, 1, 1]
+
+
 def test_an_array_still_shares_memory_with_its_tensor():
     tensor = torch.zeros(6)
     tensor, array = round_trip((tensor, tensor.numpy()[2:]))

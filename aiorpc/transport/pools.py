@@ -36,6 +36,16 @@ class Shelf(Generic[T]):
     def put(self, size: int, block: T) -> None:
         self._returned.append((size, block))
 
+    def put_within(self, size: int, block: T, limit: int) -> None:
+        """Drops the block if the shelf is full. It never waits for the lock, which its thread may hold."""
+        if self._lock.acquire(blocking=False):
+            try:
+                self._sort_returned()
+            finally:
+                self._lock.release()
+        if self.spare_bytes + size <= limit:
+            self.put(size, block)
+
     def take(self, size: int) -> T | None:
         with self._lock:
             self._sort_returned()
@@ -75,16 +85,12 @@ class PrivatePool:
         rounded = size_class(size)
         if not PAGE <= size <= _MAX_PRIVATE_BYTES:
             return Buffer.allocate(size)
-        block = self._shelf.take(rounded)
-        if block is None:
-            if self._shelf.spare_bytes > _MAX_PRIVATE_BYTES:
-                self._shelf.take_idle(everything=True)
-            block = Buffer.allocate(rounded)
+        block = self._shelf.take(rounded) or Buffer.allocate(rounded)
         return Buffer(block.address, size, block, functools.partial(self._recycle, block))
 
     def _recycle(self, block: Buffer) -> None:
         if not self._closed:
-            self._shelf.put(block.size, block)
+            self._shelf.put_within(block.size, block, _MAX_PRIVATE_BYTES)
 
     def tick(self) -> None:
         self._shelf.take_idle()

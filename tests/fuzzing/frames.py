@@ -37,22 +37,21 @@ _LIMITS = Limits(
 _NO_DESCRIPTOR = 2**31 - 1
 
 
-class _Side:
-    """One end of a link, with a record of what it wrote."""
+class _Side(MemoryLink):
+    """A connection and its end of a link, with a record of what it wrote."""
 
-    def __init__(self, link, *, is_client, lanes=None):
+    def __init__(self, incoming, outgoing, *, is_client, lanes=None, limits=_LIMITS):
+        super().__init__(incoming, outgoing)
         self.endpoint = Endpoint(
-            loops.nearest(), RRef, allow_code=False, limits=_LIMITS, lanes=lanes, service=service
+            loops.nearest(), RRef, allow_code=False, limits=limits, lanes=lanes, service=service
         )
         self.connection = Connection(self.endpoint, is_client=is_client, label="the fuzzer")
         self.written = []
-        self.read = link.read
-        self._link = link
         self.running = asyncio.create_task(self.connection.run(self))
 
     async def write(self, frame):
         self.written.append(frame)
-        await self._link.write(frame)
+        await super().write(frame)
 
     async def run_script(self, script):
         connection = self.connection
@@ -77,11 +76,9 @@ async def seeds():
     found = []
     for number, script in enumerate(SCRIPTS):
         for lanes in (None, ("grpc",)):
-            near, far = MemoryLink.pair()
-            client, worker = (
-                _Side(near, is_client=True, lanes=lanes),
-                _Side(far, is_client=False, lanes=lanes),
-            )
+            there, back = asyncio.Queue(), asyncio.Queue()
+            client = _Side(back, there, is_client=True, lanes=lanes)
+            worker = _Side(there, back, is_client=False, lanes=lanes)
             await worker.connection.opened
             worker.connection.sending = dataclasses.replace(worker.connection.sending, large=256)
             await asyncio.wait_for(client.run_script(script), PATIENCE)
@@ -98,14 +95,14 @@ def mutate(random, parts):
     return [header, *frames]
 
 
-async def check(parts):
+async def check(parts, limits=_LIMITS):
     """Returns the envelopes that the connection wrote."""
     header, *frames = parts or [b""]
     role, script = (header + b"\0\0")[:2]
     tables = len(owned), len(live_graphs)
     with _logged_errors() as errors:
         written = await asyncio.wait_for(
-            _feed(frames, bool(role % 2), SCRIPTS[script % len(SCRIPTS)]), PATIENCE
+            _feed(frames, bool(role % 2), SCRIPTS[script % len(SCRIPTS)], limits), PATIENCE
         )
 
         def is_clean():
@@ -122,10 +119,9 @@ async def check(parts):
     return envelopes
 
 
-async def _feed(frames, is_client, script):
-    near, far = MemoryLink.pair()
-    side = _Side(near, is_client=is_client)
-    reading = asyncio.create_task(_discard_all(far))
+async def _feed(frames, is_client, script, limits):
+    incoming = asyncio.Queue()
+    side = _Side(incoming, asyncio.Queue(), is_client=is_client, limits=limits)
     calling = asyncio.create_task(side.run_script(script) if is_client else asyncio.sleep(0))
     role = "worker" if is_client else "client"
     descriptor = _NO_DESCRIPTOR
@@ -136,15 +132,13 @@ async def _feed(frames, is_client, script):
             await _settle(side)
             if side.connection.closed:
                 break
-            await far.write(_offering_only(frame, descriptor))
+            incoming.put_nowait(_offering_only(frame, descriptor))
         await _settle(side)
         await side.close()
         # The script gets whatever the frames say, so it may fail in any way. But it has to end.
         await asyncio.gather(calling, return_exceptions=True)
         await eventually(lambda: not side.endpoint.active, "the end of every request")
     finally:
-        reading.cancel()
-        await asyncio.wait([reading])
         if descriptor != _NO_DESCRIPTOR:
             os.close(descriptor)
     return side.written
@@ -158,11 +152,6 @@ async def _settle(side):
         if not any(each.busy and each.task is None for each in side.endpoint.active):
             break
         await asyncio.sleep(0.001)
-
-
-async def _discard_all(link):
-    while True:
-        await link.read()
 
 
 def _offering_only(data, descriptor):

@@ -11,12 +11,12 @@ from aiorpc.limits import Limits
 from aiorpc.opening import Lifetime, Opening
 from aiorpc.rref import RRef
 from aiorpc.runtime.call import Call, check_function
+from aiorpc.runtime.catalog import MAX_NAME_LENGTH
 from aiorpc.runtime.creation import Creation
 from aiorpc.runtime.dialer import DeviceMap, Dialer
 from aiorpc.runtime.endpoint import Endpoint
 from aiorpc.runtime.scope import DEFAULT_OPTIONS, UNCHANGED, CallOptions, running_invocation
 from aiorpc.runtime.stream import Stream, StreamCall
-from aiorpc.service import MAX_NAME_LENGTH
 from aiorpc.tls import Tls
 from aiorpc.transport import grpc_setup
 from aiorpc.transport.grpc_client import Target

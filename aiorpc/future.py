@@ -226,6 +226,9 @@ class Future(Generic[T]):
         try:
             with blocking():
                 return gate.lock.acquire(timeout=-1 if timeout is None else min(max(timeout, 0), 1e9))
+        except KeyboardInterrupt:
+            self._ignore_failure()  # The close that follows fails the call, which is no news.
+            raise
         finally:
             if self._state == _PENDING:
                 with self._lock, contextlib.suppress(ValueError):

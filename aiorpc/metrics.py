@@ -30,7 +30,7 @@ _GAUGES = {
     "connections": "Connected clients.",
     "draining": "1 while the worker shuts down.",
 }
-_OUTCOMES = {
+_OUTCOMES: dict[Any, str] = {
     **{kind: name.removeprefix("FAILURE_KIND_").lower() for name, kind in pb.FailureKind.items()},
     pb.FAILURE_KIND_UNSPECIFIED: "internal",
     pb.FAILURE_KIND_REMOTE: "error",

@@ -21,11 +21,12 @@ from aiorpc.jobs import DEFAULT_THREADS
 from aiorpc.limits import Limits
 from aiorpc.opening import Lifetime, Opening
 from aiorpc.rref import RRef
+from aiorpc.runtime.catalog import MAX_NAME_LENGTH
 from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.dialer import DeviceMap, Dialer
 from aiorpc.runtime.endpoint import Endpoint
 from aiorpc.runtime.scope import check_seconds
-from aiorpc.service import MAX_NAME_LENGTH, Service
+from aiorpc.service import Service
 from aiorpc.tls import Tls
 from aiorpc.transport import grpc_server, grpc_setup
 from aiorpc.transport.grpc_client import Target
@@ -193,6 +194,8 @@ def serve(
         isinstance(name, str) and 0 < len(name) <= MAX_NAME_LENGTH and name.isprintable()
     ):
         raise ValueError(f"a worker's name is 1 to {MAX_NAME_LENGTH} printable characters, not {name!r:.80}")
+    if tls is not None and not isinstance(tls, Tls):
+        raise TypeError(f"tls is an aiorpc.Tls, not {type(tls).__name__}")
     address = Address.parse(listen)
     token = grpc_setup.resolve_token(token)
     _check_safety(address, token, tls, insecure=insecure, allow_code=allow_code)

@@ -6,15 +6,15 @@ from tests.support import ROOT
 
 PACKAGE = ROOT / "aiorpc"
 LAYERS = [
-    "errors limits leases fair_queue addresses tls _torch v1",
+    "errors limits leases fair_queue addresses tls _torch _torch_distributed v1",
     "loops executor modes",
     "future",
     "jobs gathering opening",
     "codec",
     "transport refs autograd profiler",
+    "runtime",
     "batching",
     "service",
-    "runtime",
     "rref",
     "client",
     "gateway",
@@ -43,11 +43,18 @@ def test_a_module_imports_only_from_layers_below_it():
         for name in imports_of(path):
             package, _, rest = name.partition(".")
             other = rest.partition(".")[0]
-            if package == "aiorpc" and other and other != own and HEIGHT.get(other, HEIGHT["__init__"]) >= HEIGHT[own]:
+            if (
+                package == "aiorpc"
+                and other
+                and other != own
+                and HEIGHT.get(other, HEIGHT["__init__"]) >= HEIGHT[own]
+            ):
                 upward += [] if own in ("__init__", "__main__") else [f"{path.relative_to(ROOT)}: {name}"]
     assert upward == []
 
 
 def test_nothing_depends_on_torch_rpc():
     retiring = ("torch.distributed.rpc", "torch.distributed.autograd")
-    assert [path for path in PACKAGE.rglob("*.py") for name in imports_of(path) if name.startswith(retiring)] == []
+    assert [
+        path for path in PACKAGE.rglob("*.py") for name in imports_of(path) if name.startswith(retiring)
+    ] == []

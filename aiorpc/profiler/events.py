@@ -116,7 +116,10 @@ class _Builder:
             shift += _clamp(self._offsets[record.caller, record.callee], *_offset_bounds(record))
             moments = (_clamp(time + shift, encoded, received) for time in record.remote_times)
             arrived, dequeued, decoded, ran, packed = itertools.accumulate(moments, max)
-        spans = ((name, *(_clamp(t + shift, decoded, ran) for t in times)) for name, *times in node.operators)
+        spans = [
+            (name, _clamp(first + shift, decoded, ran), _clamp(last + shift, decoded, ran))
+            for name, first, last in node.operators
+        ]
         self.events.append(
             Event(
                 id=event_id,

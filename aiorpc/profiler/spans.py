@@ -28,12 +28,12 @@ class Recorder:
     __slots__ = ("capacity", "dropped", "level", "open", "outer", "spans")
 
     def __init__(self, level: int, capacity: int, outer: Recorder | None = None) -> None:
-        self.level = max(level, outer.level) if outer is not None and outer.open else level
+        self.open: bool = True
+        self.level: int = max(level, outer.level) if outer is not None and outer.open else level
         self.capacity = capacity
         self.outer = outer
         self.spans: list[Span] = []
         self.dropped = 0
-        self.open = True
 
     def add(self, span: Span) -> bool:
         """Returns whether anyone wants the span."""

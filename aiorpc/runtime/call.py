@@ -34,10 +34,10 @@ from aiorpc.profiler._torch import is_profiling
 from aiorpc.profiler.spans import Recorder, Span, active_recorder
 from aiorpc.refs import Hold
 from aiorpc.runtime.arrival import Arrival
+from aiorpc.runtime.catalog import MAX_NAME_LENGTH
 from aiorpc.runtime.message import NOTHING, Handle, Message
 from aiorpc.runtime.resolving import Resolved
 from aiorpc.runtime.scope import CallOptions, running_invocation
-from aiorpc.service import MAX_NAME_LENGTH
 from aiorpc.transport.outbox import Parcel
 from aiorpc.v1 import exchange_pb2 as pb
 

@@ -16,10 +16,10 @@ from aiorpc.refs import Ask, Entry, Hold, Route
 from aiorpc.runtime.actors import Lines
 from aiorpc.runtime.call import Call, Fetch
 from aiorpc.runtime.calls import Calls
+from aiorpc.runtime.catalog import Catalog
 from aiorpc.runtime.invocation import Invocation
 from aiorpc.runtime.invocations import Invocations
 from aiorpc.runtime.message import Message
-from aiorpc.service import Service
 from aiorpc.transport.inbox import Inbox
 from aiorpc.transport.lanes import Lanes
 from aiorpc.transport.link import Link, MemoryLink
@@ -108,7 +108,7 @@ class Connection:
             parcel.is_answer = True
             self.outbox.put(parcel, lazily=lazily)
 
-    def offered_service(self, *, while_draining: bool = False) -> Service:
+    def offered_service(self, *, while_draining: bool = False) -> Catalog:
         if self.is_client and self.twin is None:
             raise Unauthorized("a client serves only the refs that it has sent")
         if self.endpoint.draining and not while_draining:

@@ -16,11 +16,11 @@ from aiorpc.errors import Disconnected
 from aiorpc.executor import Executor
 from aiorpc.limits import Limits
 from aiorpc.refs import Entry, Hold
+from aiorpc.runtime.catalog import Catalog
 from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.dialer import Dialer
 from aiorpc.runtime.invocation import Invocation
 from aiorpc.runtime.message import Handle, owned
-from aiorpc.service import Service
 from aiorpc.transport.lanes import Traffic, check_lanes
 from aiorpc.transport.link import MemoryLink
 from aiorpc.v1 import exchange_pb2 as pb
@@ -41,7 +41,7 @@ class Endpoint:
         allow_code: bool,
         limits: Limits | None = None,
         lanes: Iterable[str] | None = None,
-        service: Service | None = None,
+        service: Catalog | None = None,
         executor: Executor | None = None,
     ) -> None:
         if limits is not None and not isinstance(limits, Limits):
@@ -51,7 +51,7 @@ class Endpoint:
         self.allow_code = bool(allow_code)
         self.limits = limits or Limits()
         self.lanes = check_lanes(lanes)
-        self.service = service or Service()
+        self.service = service or Catalog()
         self.executor = executor or jobs.shared_executor()
         self.identity = pb.Identity(id=os.urandom(16), name=process_name())
         self.traffic = Traffic()

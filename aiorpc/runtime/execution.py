@@ -25,11 +25,11 @@ from aiorpc.refs import Entry
 from aiorpc.runtime import actors
 from aiorpc.runtime.actors import Turn
 from aiorpc.runtime.arrival import Arrival
+from aiorpc.runtime.catalog import Exposed, is_async
 from aiorpc.runtime.invocation import Invocation
 from aiorpc.runtime.message import NOTHING, Message
 from aiorpc.runtime.resolving import Resolved
 from aiorpc.runtime.scope import running_invocation
-from aiorpc.service import Exposed, is_async
 from aiorpc.v1 import exchange_pb2 as pb
 
 if TYPE_CHECKING:

@@ -1,0 +1,130 @@
+"""The names that a worker answers to, and what callers may do with each."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import types
+from typing import Any, Literal
+
+import torch
+
+from aiorpc.errors import NotFound, Unauthorized
+
+MAX_NAME_LENGTH = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Exposed:
+    name: str
+    target: Any
+    kind: Literal["function", "class", "object"]
+    methods: frozenset[str]
+    grad: bool
+    is_async: bool
+
+    def check_method(self, method: str) -> None:
+        # The same answer whether or not the method exists, so that a caller learns nothing from it.
+        if method not in self.methods:
+            offered = ", ".join(sorted(self.methods)) or "none"
+            raise NotFound(f"{self.name!r} exposes no method {method!r:.100}; its methods: {offered}")
+
+
+class Catalog:
+    """What the runtime sees of a `Service`. Its methods are private because users hold the same object."""
+
+    def __init__(self) -> None:
+        self._by_name: dict[str, Exposed] = {}
+        self._by_identity: dict[int, Exposed] = {}
+
+    def __getstate__(self) -> dict[str, Exposed]:
+        return self._by_name
+
+    def __setstate__(self, by_name: dict[str, Exposed]) -> None:
+        self._by_name, self._by_identity = {}, {}
+        for exposed in by_name.values():
+            self._add(exposed)
+
+    def _add(self, exposed: Exposed) -> None:
+        self._by_name[exposed.name] = exposed
+        if exposed.kind != "function":
+            self._by_identity[id(exposed.target)] = exposed
+
+    def _find(self, name: str) -> tuple[Exposed, str | None]:
+        """What `name` stands for, and the method to call if that is an object."""
+        exposed = self._by_name.get(name)
+        method = "__call__"
+        if exposed is None:
+            owner, _, method = name.rpartition(".")
+            exposed = self._by_name.get(owner)
+            if exposed is None or exposed.kind != "object":
+                raise self._not_found(name)
+        if exposed.kind != "object":
+            return exposed, None
+        exposed.check_method(method)
+        return exposed, method
+
+    def _find_object(self, name: str) -> Exposed:
+        exposed = self._by_name.get(name)
+        if exposed is None:
+            raise self._not_found(name)
+        if exposed.kind != "object":
+            raise NotFound(f"{name!r} is a {exposed.kind}, not an object; use call() or remote()")
+        return exposed
+
+    def _not_found(self, name: str) -> NotFound:
+        names = ", ".join(sorted(self._by_name)[:20]) or "nothing"
+        return NotFound(f"the worker exposes no name {name!r:.100}; it exposes: {names}")
+
+    def _policy_of(self, value: object) -> Exposed | None:
+        """The entry that says what may be done with `value`, if it is an exposed object or instance."""
+        exposed = self._by_identity.get(id(value))
+        if exposed is not None and exposed.kind == "object":
+            return exposed
+        return self._by_identity.get(id(type(value)))
+
+    def _check_method(self, value: object, method: str) -> Exposed:
+        exposed = self._policy_of(value)
+        if exposed is None:
+            raise Unauthorized(
+                f"a {type(value).__name__} is not an exposed class or object, so its methods run only "
+                "where code is allowed (allow_code)"
+            )
+        exposed.check_method(method)
+        return exposed
+
+    def _describe(self) -> list[dict[str, Any]]:
+        return [
+            {
+                **_summary(exposed.name, exposed.target),
+                "kind": exposed.kind,
+                "methods": [
+                    _summary(method, _as_called(exposed, method))
+                    for method in sorted(exposed.methods - {"__call__"})
+                ],
+            }
+            for exposed in self._by_name.values()
+        ]
+
+
+def is_async(function: object) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
+
+
+def _as_called(exposed: Exposed, method: str) -> Any:
+    """The method without its `self`."""
+    member = getattr(exposed.target, method, None)
+    is_unbound = exposed.kind == "class" and inspect.isfunction(
+        inspect.getattr_static(exposed.target, method, None)
+    )
+    return types.MethodType(member, exposed.target) if is_unbound and member else member
+
+
+def _summary(name: str, member: Any) -> dict[str, Any]:
+    try:
+        signature = str(inspect.signature(member.forward if isinstance(member, torch.nn.Module) else member))
+    except (TypeError, ValueError):
+        signature = "(...)" if callable(member) else ""
+    documented = member.func if isinstance(member, functools.partial) else member
+    return {"name": name, "signature": signature, "doc": inspect.cleandoc(documented.__doc__ or "")}

@@ -14,7 +14,7 @@ COMPAT = [f"aiorpc.compat.{name}" for name in ("rpc", "autograd", "optim", "nn")
 
 # Users get these from a function, and never construct them.
 MADE_FOR_YOU = {"Client", "Server", "Stream", "Workers", "Group", "Pool", "Metrics", "Current", "Opening"}
-MADE_FOR_YOU |= {"DataParallel", "Event", "Operator"}
+MADE_FOR_YOU |= {"DataParallel", "DistributedOptimizer", "Event", "Operator"}
 UNEXPORTED = {"aiorpc.runtime.scope": "Current", "aiorpc.opening": "Opening"}
 
 
@@ -41,7 +41,8 @@ def describe(name, thing):
     for member in fields | {member for base in own for member in vars(base)}:
         if not member.startswith("_") or member in ("__call__", "__getitem__"):
             value = getattr(thing, member, None)
-            yield f"{name}.{member}{signature(value) if inspect.isfunction(value) or inspect.ismethod(value) else ''}"
+            is_method = inspect.isfunction(value) or inspect.ismethod(value)
+            yield f"{name}.{member}{signature(value) if is_method else ''}"
 
 
 def public_api(modules):

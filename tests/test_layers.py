@@ -22,8 +22,9 @@ LAYERS = [
     "loading metrics",
     "cluster nn",
     "optim",
+    "__init__",
     "compat cli",
-    "__init__ __main__",
+    "__main__",
 ]
 HEIGHT = {name: height for height, layer in enumerate(LAYERS) for name in layer.split()}
 
@@ -49,7 +50,7 @@ def test_a_module_imports_only_from_layers_below_it():
                 and other != own
                 and HEIGHT.get(other, HEIGHT["__init__"]) >= HEIGHT[own]
             ):
-                upward += [] if own in ("__init__", "__main__") else [f"{path.relative_to(ROOT)}: {name}"]
+                upward.append(f"{path.relative_to(ROOT)}: {name}")
     assert upward == []
 
 

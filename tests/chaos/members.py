@@ -7,6 +7,7 @@ import gc
 import logging
 import os
 import signal
+import sys
 import traceback
 
 import torch
@@ -75,7 +76,12 @@ def _leftovers(endpoints, **counts):
     return {name: count for name, count in counts.items() if count}
 
 
-class Worker:
+class _Role:
+    async def count_objects(self):
+        return sys.getallocatedblocks()
+
+
+class Worker(_Role):
     def __init__(self, settings, journal):
         self._settings = settings
         handlers.journal = journal
@@ -105,7 +111,7 @@ class Worker:
         await self._server.close(grace=0.2)
 
 
-class Client:
+class Client(_Role):
     def __init__(self, settings, journal):
         self._settings = settings
         self._journal = journal

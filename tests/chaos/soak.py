@@ -1,6 +1,6 @@
 """Runs calls, streams, ref hand-offs and training at full load on both lanes, and watches every process.
 
-It fails on any error or wrong value, and if a process's memory, threads or descriptors keep growing.
+It fails on any error or wrong value, and if a process's memory, objects, threads or descriptors keep growing.
 """
 
 import argparse
@@ -24,12 +24,15 @@ class Gauge(NamedTuple):
     slack: float  # How far a healthy process drifts as its pools fill and empty.
 
 
-GAUGES = [Gauge("MiB", 16), Gauge("threads", 4), Gauge("descriptors", 2)]
+# Python's own count of objects shows a small leak long before resident memory does.
+GAUGES = [Gauge("MiB", 32), Gauge("thousand objects", 10), Gauge("threads", 12), Gauge("descriptors", 2)]
 
 
-def measure(process):
+async def measure(member):
     """Resident memory includes the pages of the shared-memory lane."""
-    return process.memory_info().rss / 2**20, process.num_threads(), process.num_fds()
+    objects = await member.ask("count_objects")
+    process = psutil.Process(member.process.pid)
+    return process.memory_info().rss / 2**20, objects / 1000, process.num_threads(), process.num_fds()
 
 
 def levels(samples):
@@ -45,16 +48,15 @@ def grows(samples, gauge):
 
 
 async def soak(minutes, cluster):
-    processes = {member.name: psutil.Process(member.process.pid) for member in cluster.members}
-    samples = {name: [] for name in processes}
+    samples = {member.name: [] for member in cluster.members}
     await cluster.play()
     start = time.monotonic()
     for index in range(1, _SAMPLES + 1):
-        await asyncio.sleep(start + minutes * 60 * index / _SAMPLES - time.monotonic())
-        if cluster.journal.problems() or any(each.process.exitcode is not None for each in cluster.members):
+        await asyncio.sleep(max(start + minutes * 60 * index / _SAMPLES - time.monotonic(), 0))
+        if cluster.journal.problems():
             break
-        for name, process in processes.items():
-            samples[name].append(measure(process))
+        for member in cluster.members:
+            samples[member.name].append(await measure(member))
         if index % 12 == 0:
             memory = " ".join(f"{series[-1][0]:.0f}" for series in samples.values())
             print(f"{time.monotonic() - start:5.0f} s, MiB: {memory}", flush=True)

@@ -42,9 +42,9 @@ class Pipeline:
         for part_args, part_kwargs in _split((args, kwargs), self.microbatches):
             # Each call is handed its stage's previous output, only to depend on it in the autograd graph.
             # So a stage runs backward on one microbatch at a time, and the next stage gets the first early.
-            output = latest[0] = self.stages[0].ref.remote(_run_stage, latest[0], part_args, part_kwargs)
+            output = latest[0] = self.stages[0].ref.remote(stage_forward, latest[0], part_args, part_kwargs)
             for index, stage in enumerate(self.stages[1:], 1):
-                output = latest[index] = stage.ref.remote(_run_stage, latest[index], output.by_value(), {})
+                output = latest[index] = stage.ref.remote(stage_forward, latest[index], output.by_value(), {})
             outputs.append(output.to_here())
         return _join_when_done(outputs)
 
@@ -55,7 +55,7 @@ class Pipeline:
         return self.train(False)
 
 
-def _run_stage(module: torch.nn.Module, _previous: object, inputs: Any, kwargs: dict[str, Any]) -> Any:
+def stage_forward(module: torch.nn.Module, _previous: object, inputs: Any, kwargs: dict[str, Any]) -> Any:
     return forward_on_device(module, *(inputs if isinstance(inputs, tuple) else (inputs,)), **kwargs)
 
 

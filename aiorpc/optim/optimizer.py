@@ -13,6 +13,7 @@ from aiorpc.autograd import contexts, fence
 from aiorpc.autograd.contexts import Context
 from aiorpc.future import Future, finished
 from aiorpc.gathering import all_done, gather
+from aiorpc.optim import shard
 from aiorpc.optim.placement import Part, Placement, Slot, on_loop_of, parse_groups, parse_ties, place
 from aiorpc.optim.shard import Settings, settings_of
 
@@ -78,13 +79,13 @@ class DistributedOptimizer(torch.optim.Optimizer):
         context_id = contexts.id_of(context)
         settings = [settings_of(group) for group in self.param_groups]
         calls = self._collect_gradients(context_id)
-        calls += [part.site.call("step", context_id, _share(settings, part)) for part in self._parts]
+        calls += [part.site.call(shard.step, context_id, _share(settings, part)) for part in self._parts]
         return _fenced([*calls, *self._spread_values(context_id)], context_id)
 
     def zero_grad(self, set_to_none: bool = True) -> Future[None]:  # type: ignore[override]
         """Clears `.grad` or, inside a context, its gradients."""
         context_id = contexts.id_of(None)
-        calls = [part.site.call("zero_grad", context_id, set_to_none) for part in self._parts]
+        calls = [part.site.call(shard.zero_grad, context_id, set_to_none) for part in self._parts]
         return _fenced(calls, context_id)
 
     def clip_grad_norm_(
@@ -100,10 +101,12 @@ class DistributedOptimizer(torch.optim.Optimizer):
         max_norm, norm_type = float(max_norm), float(norm_type)
         calls = self._collect_gradients(context_id)
         norms = [
-            part.site.keep("norms", context_id, norm_type) for part in self._parts if not part.is_replica
+            part.site.keep(shard.gradient_norms, context_id, norm_type)
+            for part in self._parts
+            if not part.is_replica
         ]
-        total = self._parts[0].site.keep("total_norm", norms, norm_type, error_if_nonfinite)
-        calls += [part.site.call("clip", context_id, max_norm, total) for part in self._parts]
+        total = self._parts[0].site.keep(shard.total_norm, norms, norm_type, error_if_nonfinite)
+        calls += [part.site.call(shard.clip_gradients, context_id, max_norm, total) for part in self._parts]
         return _fenced(calls, context_id).then(lambda done: (done.value(), calls[-1].value())[1])
 
     def state_dict(self) -> Future[dict[str, Any]]:  # type: ignore[override]
@@ -123,7 +126,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             }
             return {"state": dict(sorted(state.items())), "param_groups": param_groups}
 
-        return gather([part.site.call("state") for part in parts]).then(merge)
+        return gather([part.site.call(shard.state_dict) for part in parts]).then(merge)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> Future[None]:  # type: ignore[override]
         """Takes the state of a torch optimizer or of this class, however its parameters were placed."""
@@ -142,7 +145,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         calls = []
         for part in self._parts:
             own = {at: state[number[slot]] for at, slot in enumerate(part.slots) if number[slot] in state}
-            calls.append(part.site.call("load_state", own, _share(settings, part)))
+            calls.append(part.site.call(shard.load_state_dict, own, _share(settings, part)))
         return all_done(calls)
 
     def add_param_group(self, param_group: dict[str, Any]) -> Future[None]:  # type: ignore[override]
@@ -169,14 +172,17 @@ class DistributedOptimizer(torch.optim.Optimizer):
         """Moves each tied parameter's gradient to its leader. Doing it twice changes nothing."""
         calls = []
         for tie in self._ties:
-            gradient = tie.follower.keep("take_gradient", context_id, tie.follower_key)
-            calls.append(tie.leader.call("add_gradient", context_id, tie.leader_key, gradient))
+            gradient = tie.follower.keep(shard.take_gradient, context_id, tie.follower_key)
+            calls.append(tie.leader.call(shard.add_gradient, context_id, tie.leader_key, gradient))
         return calls
 
     def _spread_values(self, context_id: int) -> list[Future[Any]]:
         return [
             tie.follower.call(
-                "assign", context_id, tie.follower_key, tie.leader.keep("value", tie.leader_key)
+                shard.write_parameter,
+                context_id,
+                tie.follower_key,
+                tie.leader.keep(shard.read_parameter, tie.leader_key),
             )
             for tie in self._ties
         ]

@@ -163,7 +163,7 @@ async def place(
     for follower in followers:
         plan_for(follower.copies[0], 0).followers.append(follower.key)
     sites = {home: plan.build(optimizer_class, defaults, groups) for home, plan in plans.items()}
-    filled_defaults, filled = (await gather([site.call("settings") for site in sites.values()]))[0]
+    filled_defaults, filled = (await gather([site.call(shard.read_settings) for site in sites.values()]))[0]
 
     span = range(earlier, earlier + len(groups))
     parts = [Part(sites[home], span, plan.slots, plan.is_replica) for home, plan in plans.items()]

@@ -6,7 +6,7 @@ import contextlib
 import copy
 import os
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -39,10 +39,6 @@ def build(near: Any, uses_its_turn: bool, *args: Any) -> Shard:
     return shard
 
 
-def run(_turn_of: object, shard: Shard, method: str, *args: Any) -> Any:
-    return getattr(shard, method)(*args)
-
-
 class Shard:
     """A torch optimizer over some parameters, and the followers: ones that only mirror a tied parameter."""
 
@@ -61,7 +57,7 @@ class Shard:
         self._all = [*self._own, *(_listed[key[1]] for key in followers)]
         self._by_id = {id(parameter): parameter for parameter in self._all}
 
-    def settings(self) -> tuple[Settings, list[Settings]]:
+    def read_settings(self) -> tuple[Settings, list[Settings]]:
         """The optimizer's defaults, and each group with those filled in."""
         return self._optimizer.defaults, [settings_of(group) for group in self._optimizer.param_groups]
 
@@ -80,7 +76,7 @@ class Shard:
                 elif parameter.grad is not None:
                     parameter.grad.zero_()
 
-    def norms(self, context_id: int, norm_type: float) -> list[torch.Tensor]:
+    def gradient_norms(self, context_id: int, norm_type: float) -> list[torch.Tensor]:
         """The norm of each gradient."""
         with self._gradients_of(context_id):
             grads = [parameter.grad for parameter in self._own if parameter.grad is not None]
@@ -96,7 +92,7 @@ class Shard:
             raise RuntimeError(f"the gradients cannot be clipped, because their norm is {total.item()}")
         return total
 
-    def clip(self, context_id: int, max_norm: float, total: torch.Tensor) -> torch.Tensor:
+    def clip_gradients(self, context_id: int, max_norm: float, total: torch.Tensor) -> torch.Tensor:
         factor = (max_norm / (total + 1e-6)).clamp(max=1.0)  # The formula of torch's own clipping.
         with self._gradients_of(context_id):
             for parameter in self._own:
@@ -104,11 +100,11 @@ class Shard:
                     parameter.grad.mul_(factor.to(parameter.device))
         return total
 
-    def state(self) -> dict[int, Any]:
+    def state_dict(self) -> dict[int, Any]:
         """By the parameter's position in this shard."""
         return copy.deepcopy(self._optimizer.state_dict()["state"])
 
-    def load_state(self, state: dict[int, Any], groups: Sequence[Settings]) -> None:
+    def load_state_dict(self, state: dict[int, Any], groups: Sequence[Settings]) -> None:
         packed = self._optimizer.state_dict()["param_groups"]
         param_groups = [{**ours, **settings} for ours, settings in zip(packed, groups, strict=True)]
         self._optimizer.load_state_dict({"state": copy.deepcopy(state), "param_groups": param_groups})
@@ -127,11 +123,11 @@ class Shard:
             with self._gradients_of(context_id):
                 parameter.grad = gradients.add(parameter.grad, gradient.to(parameter))
 
-    def value(self, key: Key) -> torch.Tensor:
+    def read_parameter(self, key: Key) -> torch.Tensor:
         with stash.exclusively():
             return self._by_id[key[1]].detach().clone()
 
-    def assign(self, context_id: int, key: Key, value: torch.Tensor) -> None:
+    def write_parameter(self, context_id: int, key: Key, value: torch.Tensor) -> None:
         parameter = self._by_id[key[1]]
         with stash.exclusively():
             self._preserve([parameter], context_id)
@@ -163,3 +159,27 @@ class Shard:
 
 def settings_of(group: dict[str, Any]) -> Settings:
     return {name: value for name, value in group.items() if name not in ("params", "param_names")}
+
+
+def _in_turn(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A method of `Shard`, as a function to call on the ref whose turn it needs. Profiles show its name."""
+
+    def run(_turn_of: object, shard: Shard, *args: Any) -> Any:
+        return method(shard, *args)
+
+    run.__name__ = run.__qualname__ = method.__name__
+    return run
+
+
+read_settings = _in_turn(Shard.read_settings)
+step = _in_turn(Shard.step)
+zero_grad = _in_turn(Shard.zero_grad)
+gradient_norms = _in_turn(Shard.gradient_norms)
+total_norm = _in_turn(Shard.total_norm)
+clip_gradients = _in_turn(Shard.clip_gradients)
+state_dict = _in_turn(Shard.state_dict)
+load_state_dict = _in_turn(Shard.load_state_dict)
+take_gradient = _in_turn(Shard.take_gradient)
+add_gradient = _in_turn(Shard.add_gradient)
+read_parameter = _in_turn(Shard.read_parameter)
+write_parameter = _in_turn(Shard.write_parameter)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,12 +21,12 @@ class Site:
         self._turn = (module or ref).with_options(grad=False)
         self._shard = ref.by_value()
 
-    def call(self, method: str, *args: Any) -> Future[Any]:
-        return self._turn.call(shard.run, self._shard, method, *args)
+    def call(self, method: Callable[..., Any], *args: Any) -> Future[Any]:
+        return self._turn.call(method, self._shard, *args)
 
-    def keep(self, method: str, *args: Any) -> Any:
+    def keep(self, method: Callable[..., Any], *args: Any) -> Any:
         """Like `call`, but returns the result in a form that other sites take as an argument."""
-        return self._turn.remote(shard.run, self._shard, method, *args).by_value()
+        return self._turn.remote(method, self._shard, *args).by_value()
 
 
 class LocalSite(Site):
@@ -36,21 +37,21 @@ class LocalSite(Site):
         self._local = local
         self._queued: Future[Any] = finished(None)
 
-    def call(self, method: str, *args: Any) -> Future[Any]:
+    def call(self, method: Callable[..., Any], *args: Any) -> Future[Any]:
         if self._has_to_wait(args):
             self._queued = super().call(method, *args)
             return self._queued
         try:
             with torch.inference_mode(False), torch.no_grad():
-                return finished(getattr(self._local, method)(*args))
+                return finished(method(None, self._local, *args))
         except Exception as error:
             return failed(error)
 
-    def keep(self, method: str, *args: Any) -> Any:
+    def keep(self, method: Callable[..., Any], *args: Any) -> Any:
         if not self._has_to_wait(args):
             return self.call(method, *args).value()
         kept = super().keep(method, *args)
-        self._queued = super().call("settings")  # Its turn comes after that one's.
+        self._queued = super().call(shard.read_settings)  # Its turn comes after that one's.
         self._queued._ignore_failure()
         return kept
 

@@ -1,0 +1,49 @@
+import math
+
+import pytest
+import torch
+
+import aiorpc
+from docs.examples import finetune_gpt2, parameter_server, split_training
+
+
+async def test_the_demo_learns_the_digits(workers, capsys):
+    assert await split_training.train(workers, epochs=3) > 0.9
+    assert "69/69" in capsys.readouterr().err
+
+
+async def test_trainers_share_a_sharded_sparse_embedding(workers):
+    before, after = await parameter_server.train(workers[:2], workers[1:], steps=40)
+    targets = parameter_server.trigrams()[:, 2]
+    # What the best model that ignored the embeddings would score.
+    unigram = torch.distributions.Categorical(targets.bincount().float()).entropy()
+    assert before > math.log(parameter_server.WORDS) > unigram > after
+
+
+@pytest.mark.timeout(600)
+async def test_split_distilgpt2_matches_one_process_across_a_resume(tmp_path):
+    example, checkpoint = finetune_gpt2, tmp_path / "run.pt"
+    batches = example.batches_of(example.python_reference()[:2000], example.MODEL, rows=2, length=16)[:1]
+    async with aiorpc.spawn(2) as workers:  # Not the shared ones, which would stay large.
+        losses = await example.finetune(workers, example.MODEL, batches, 1, save=checkpoint)
+        losses += await example.finetune(workers, example.MODEL, batches, 3, resume=checkpoint)
+    saved = torch.load(checkpoint, mmap=True)
+    checkpoint.unlink()
+
+    model = example.pretrained(example.MODEL)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=example.LEARNING_RATE, fused=True)
+    schedule, expected = example.warm_up(optimizer), []
+    for step in range(3):
+        if step == 1:
+            torch.testing.assert_close(saved["model"], model.state_dict(), rtol=0, atol=1e-4)
+            assert saved["optimizer"]["param_groups"] == optimizer.state_dict()["param_groups"]
+            assert saved["optimizer"]["state"].keys() == optimizer.state_dict()["state"].keys()
+        loss = model(batches[0], labels=batches[0]).loss
+        optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), example.MAX_NORM)
+        optimizer.step()
+        schedule.step()
+        expected.append(loss.item())
+    assert losses == pytest.approx(expected, abs=1e-4)
+    assert losses[2] < losses[0] - 0.1

@@ -154,7 +154,8 @@ class Saved:
 
 
 def saved_tensors(node: Any) -> Iterator[Saved]:
-    for name in _saved_attributes(type(node)):
+    kind: Any = type(node)
+    for name in _saved_attributes(kind):
         try:
             found = getattr(node, name)
         except RuntimeError:  # The node has run and freed them.

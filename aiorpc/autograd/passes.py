@@ -19,7 +19,7 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 
 from aiorpc import _torch
-from aiorpc.autograd import fence, gradients, stash
+from aiorpc.autograd import exclusion, fence, gradients, stash
 from aiorpc.autograd.gradients import Gradients, Root
 from aiorpc.errors import RefLost
 from aiorpc.future import Future
@@ -144,14 +144,11 @@ class Run:
     def running(self, roots: Sequence[Root]) -> Iterator[None]:
         outer, _this_thread.run = _this_thread.run, self
         stash.watch(self, roots)
-        started_reading = stash.start_reading()
         try:
             # All nodes then run on this thread, which is how they find their run.
-            with torch.autograd.set_multithreading_enabled(False):
+            with exclusion.reading(), torch.autograd.set_multithreading_enabled(False):
                 yield
         finally:
-            if started_reading:
-                stash.stop_reading()
             stash.unwatch(self)
             _this_thread.run = outer
             self.wait_for_started()

@@ -2,8 +2,7 @@
 
 An update first gives those graphs a copy of the old value. It finds finished graphs by walking them, which
 costs nothing while there are none. A forward that is under way cannot be walked, so a handler that an update
-might interrupt puts what it saves in boxes as it goes. Updates exclude the threads that compute with saved
-parameters, except while those wait for a call.
+might interrupt puts what it saves in boxes as it goes.
 """
 
 from __future__ import annotations
@@ -17,7 +16,8 @@ from typing import Any
 
 import torch
 
-from aiorpc import _torch, executor, leases
+from aiorpc import _torch
+from aiorpc.autograd import exclusion
 from aiorpc.autograd.gradients import nodes_under
 
 RECOMPUTED = (
@@ -25,40 +25,6 @@ RECOMPUTED = (
     "checkpointing would recompute with other weights. Step after the backward, or do not checkpoint here."
 )
 
-
-class _Exclusion:
-    """Many readers or one updater. Readers go first, so a waiting update can be part of no deadlock."""
-
-    def __init__(self) -> None:
-        self._changed = threading.Condition(threading.Lock())
-        self._readers = 0
-        self._updating = False
-
-    def acquire(self) -> None:
-        with self._changed:
-            while self._updating:
-                self._changed.wait()
-            self._readers += 1
-
-    def release(self) -> None:
-        with self._changed:
-            self._readers -= 1
-            self._changed.notify_all()
-
-    def begin_update(self, *, wait: bool) -> bool:
-        with self._changed:
-            if not self._changed.wait_for(lambda: not (self._readers or self._updating), None if wait else 0):
-                return False
-            self._updating = True
-            return True
-
-    def end_update(self) -> None:
-        with self._changed:
-            self._updating = False
-            self._changed.notify_all()
-
-
-_exclusion = _Exclusion()
 _lock = threading.Lock()
 _boxes: weakref.WeakSet[_Box] = weakref.WeakSet()
 _graphs: weakref.WeakKeyDictionary[Any, Sequence[Any]] = weakref.WeakKeyDictionary()
@@ -97,49 +63,15 @@ def may_interrupt(subject: object) -> bool:
     return None in turns or id(subject) not in turns
 
 
-def start_reading() -> bool:
-    """Holds updates off until `stop_reading`. Returns False if this thread already does."""
-    if leases.this_thread.lease is not None:
-        return False
-    _exclusion.acquire()
-    leases.this_thread.lease = _exclusion
-    return True
-
-
-def stop_reading() -> None:
-    if leases.this_thread.lease is not None:
-        leases.this_thread.lease = None
-        _exclusion.release()
-
-
 @contextlib.contextmanager
 def boxing() -> Iterator[None]:
     """Around a stretch of forward that an update may interrupt."""
-    try:
-        with torch.autograd.graph.saved_tensors_hooks(_box_and_read, _Box.open):
-            yield
-    finally:
-        stop_reading()
-
-
-@contextlib.contextmanager
-def exclusively() -> Iterator[None]:
-    """Runs the block while no other thread computes with saved parameters, or updates any."""
-    was_reading = leases.this_thread.lease is not None
-    stop_reading()
-    if not _exclusion.begin_update(wait=False):
-        with executor.blocking():
-            _exclusion.begin_update(wait=True)
-    try:
+    with exclusion.reading(tentative=True), torch.autograd.graph.saved_tensors_hooks(_box, _Box.open):
         yield
-    finally:
-        _exclusion.end_update()
-        if was_reading:
-            start_reading()
 
 
 def preserve(parameters: Iterable[torch.Tensor], *, everywhere: bool = False) -> None:
-    """Inside `exclusively`, before `parameters` change in place.
+    """Inside `exclusion.updating`, before `parameters` change in place.
 
     `everywhere` takes in the graphs that no call has recorded, at the price of a search through the heap.
     """
@@ -187,10 +119,10 @@ class _Box:
         return self.tensor
 
 
-def _box_and_read(tensor: torch.Tensor) -> _Box:
+def _box(tensor: torch.Tensor) -> _Box:
     base = _torch.view_base(tensor)
     if base.requires_grad and base.is_leaf:
-        start_reading()
+        exclusion.confirm()
     return _Box(tensor)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from aiorpc.autograd import gradients, passes, stash
+from aiorpc.autograd import exclusion, gradients, passes, stash
 
 Key = tuple[bytes, int]  # A process and a parameter in it.
 Settings = dict[str, Any]  # A parameter group without its parameters.
@@ -124,12 +124,12 @@ class Shard:
                 parameter.grad = gradients.add(parameter.grad, gradient.to(parameter))
 
     def read_parameter(self, key: Key) -> torch.Tensor:
-        with stash.exclusively():
+        with exclusion.updating():
             return self._by_id[key[1]].detach().clone()
 
     def write_parameter(self, context_id: int, key: Key, value: torch.Tensor) -> None:
         parameter = self._by_id[key[1]]
-        with stash.exclusively():
+        with exclusion.updating():
             self._preserve([parameter], context_id)
             parameter.detach().copy_(value)
 
@@ -140,7 +140,7 @@ class Shard:
     @contextlib.contextmanager
     def _gradients_of(self, context_id: int) -> Iterator[None]:
         """For the block, which no backward pass interrupts, a context's gradients are in `.grad`."""
-        with stash.exclusively():
+        with exclusion.updating():
             if not context_id:
                 yield
                 return

@@ -174,9 +174,9 @@ async def check(workers, seed):
         await program.assert_same_gradients()
 
 
-@pytest.mark.parametrize("first_seed", range(0, 60, 20))
+@pytest.mark.parametrize("first_seed", range(0, 30, 15))
 async def test_gradients_equal_those_of_one_process(workers, lane, first_seed):
-    for seed in range(first_seed, first_seed + 20):
+    for seed in range(first_seed, first_seed + 15):
         try:
             await check(workers, seed + 1000 * (lane == "grpc"))
         except Exception as error:

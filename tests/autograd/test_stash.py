@@ -205,3 +205,21 @@ async def test_a_trained_module_can_use_torch_func(workers):
     local(leaf(5)).square().sum().backward()
     torch.optim.SGD(local.parameters(), lr=1.0).step()
     await assert_same_state(module, local)
+
+
+def wait_for(events):
+    events[0].set()
+    assert events[1].wait(PATIENCE)
+
+
+def two_events():
+    return threading.Event(), threading.Event()
+
+
+async def test_an_unrelated_handler_does_not_hold_a_step_up_for_good(workers):
+    module, events = await RemoteModule.create(workers[0], layer, (0,)), workers[0].remote(two_events)
+    optimizer = await DistributedOptimizer.create(torch.optim.SGD, module, lr=1.0)
+    blocked = workers[0].call(wait_for, events.by_value())
+    await events.call(lambda pair: pair[0].wait(PATIENCE))
+    await other_trainer_steps(optimizer, module)
+    await asyncio.gather(events.call(lambda pair: pair[1].set()), blocked)

@@ -243,9 +243,10 @@ async def test_giving_up_on_a_fetch_leaves_the_creation_alone(workers):
     assert await ref.to_here() == "made"
 
 
-async def test_a_dropped_creation_still_runs_and_its_failure_is_logged(workers, logged_errors):
+@pytest.mark.parametrize("argument", [ValueError("unheard"), {"unheard": threading.Lock()}])
+async def test_the_failure_of_a_creation_that_nobody_uses_is_logged(workers, logged_errors, argument):
     async with without_collector():
-        workers[0].remote(fail, ValueError("unheard"))
+        workers[0].remote(fail, argument)
         await eventually(lambda: logged_errors)
     assert "unheard" in logged_errors.pop()
 

@@ -6,6 +6,7 @@ serves until the pipe closes or its parent dies.
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import os
 import pickle
@@ -39,7 +40,9 @@ def run(pipe: Connection, parent: int, settings: tuple[Any, dict[str, Any]] | No
     except EOFError:
         return
     except Exception as error:
-        pipe.send(failures.of_handler(error, f"{os.getpid()}", with_pickle=True).SerializeToString())
+        failure = failures.of_handler(error, f"process {os.getpid()}", with_pickle=True)
+        with contextlib.suppress(OSError):  # The parent hangs up as soon as it hears of one failure.
+            pipe.send(failure.SerializeToString())
         return
     signal.signal(signal.SIGTERM, lambda *_: server._endpoint.home.post_later(server.close))
     try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import io
 import multiprocessing.util
 import os
 import secrets
@@ -100,6 +101,8 @@ def spawn(
     async def open_workers() -> Workers:
         if start_method == "fork" and grpc_setup.has_been_used():
             raise RuntimeError(loops.FORKED)
+        if start_method == "fork":
+            _name_main_classes()
         shared = {key: options.get(key) for key in ("allow_code", "limits", "lanes")}
         endpoint = Endpoint(loops.nearest(), RRef, **shared)  # type: ignore[arg-type]
         processes: list[_Process] = []
@@ -199,6 +202,17 @@ class _Process:
             if loop.time() > deadline:
                 self._child.kill()
             await asyncio.sleep(0.01)
+
+
+def _name_main_classes() -> None:
+    """cloudpickle knows a class of `__main__` by an id that it picks on first sight.
+
+    Picked before a fork, the id is shared, and a worker's instance comes back as one of the parent's class.
+    """
+    pickler = cloudpickle.Pickler(io.BytesIO())
+    for value in list(vars(sys.modules["__main__"]).values()):
+        if issubclass(type(value), type) and value.__module__ == "__main__":
+            pickler.reducer_override(value)
 
 
 def _hang_up(pipe: Connection) -> None:

@@ -99,6 +99,15 @@ async def test_a_timeout_ends_a_chain_as_a_timeout(workers, hop):
     await stat_reaches(workers[1], "calls_in_flight", 0)
 
 
+async def test_a_failure_that_comes_after_the_deadline_is_a_timeout(workers):
+    async def fail_before_the_timer_can_fire():
+        time.sleep(max(deadline() - time.monotonic(), 0))
+        raise KeyError
+
+    with pytest.raises(aiorpc.DeadlineExceeded):
+        await workers[0].with_options(timeout=0.1).remote(fail_before_the_timer_can_fire).to_here()
+
+
 async def test_a_handlers_own_nested_timeout_is_not_mistaken_for_the_callers(workers):
     async def impatient():
         await peer(1).with_options(timeout=0.01).call(asyncio.sleep, 1000)

@@ -63,6 +63,14 @@ async def test_asyncios_combinators_take_it():
     assert asyncio.ensure_future(never) is never
 
 
+async def test_a_gather_reports_a_cancelled_future_among_its_outcomes():
+    cancelled = Future()
+    later(cancelled.cancel, "not needed")
+    gathered = asyncio.gather(cancelled, finished(1), return_exceptions=True)
+    error, result = await asyncio.wait_for(gathered, 10)
+    assert (type(error), error.args, result) == (asyncio.CancelledError, ("not needed",), 1)
+
+
 async def test_wait_for_cancels_it_unless_it_is_shielded():
     future = Future()
     with pytest.raises(asyncio.TimeoutError):

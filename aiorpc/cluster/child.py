@@ -21,6 +21,7 @@ from aiorpc.server import Server, serve
 
 GRACE = 2.0
 _WATCH_SECONDS = 0.2
+_ORPHAN_SECONDS = 3.0
 
 
 def main(fd: int, parent: int) -> None:
@@ -45,6 +46,8 @@ def run(pipe: Connection, parent: int, settings: tuple[Any, dict[str, Any]] | No
             pipe.send(failure.SerializeToString())
         return
     signal.signal(signal.SIGTERM, lambda *_: server._endpoint.home.post_later(server.close))
+    # A process that a handler forks would inherit that, and so outlive its `terminate()`.
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     try:
         pipe.send(server.address)
         peers = pipe.recv()
@@ -55,7 +58,18 @@ def run(pipe: Connection, parent: int, settings: tuple[Any, dict[str, Any]] | No
             pass
     except (EOFError, OSError):
         pass
-    server.close(GRACE if os.getppid() == parent else 0).wait()
+    _stop(server, parent)
+
+
+def _stop(server: Server, parent: int) -> None:
+    """A handler that blocks the loop keeps the server from closing. The parent then kills us, if it lives."""
+    closed = server.close(GRACE if os.getppid() == parent else 0)
+    while not closed.done():
+        is_orphan = os.getppid() != parent
+        with contextlib.suppress(TimeoutError):
+            closed.wait(_ORPHAN_SECONDS)
+        if is_orphan and not closed.done():
+            os._exit(1)
     exit_now_if_busy(server)
 
 

@@ -42,6 +42,8 @@ _BOOTSTRAP = """\
 import sys
 _, fd, parent, *sys.path[:] = sys.argv
 del sys.argv[1:]
+import signal
+signal.signal(signal.SIGINT, lambda *_: None)
 from aiorpc.cluster.child import main
 main(int(fd), int(parent))
 """

@@ -50,6 +50,8 @@ def take(ref: pb.Ref, route: Route, table: Table) -> Passed | None:
     place: Place | None
     if ref.returning:
         place = route.refs.get(ref.hold)
+        if isinstance(place, Entry) and not ref.by_value:
+            place.is_shared = True  # The handler may keep it.
     else:
         route.check_peer_number(ref.hold)
         if len(ref.id) != ID_BYTES or ref.owner.ByteSize() > _LONGEST_IDENTITY:

@@ -1,8 +1,10 @@
 """Local workers, and the life of a process that uses aiorpc: each script must exit with 0, and quietly."""
 
 import contextlib
+import multiprocessing
 import os
 import signal
+import time
 
 import psutil
 import pytest
@@ -134,9 +136,38 @@ async def test_workers_die_with_their_parent(method):
         assert parent.stderr == ""
 
 
-@pytest.mark.parametrize(
-    "wait", ["plain()", "asyncio.run(main())", "aiorpc.run(main())"]
-)
+async def test_a_worker_whose_loop_is_blocked_dies_with_its_parent_too():
+    source = """
+        import time
+
+        async def block():
+            print(os.getpid(), flush=True)
+            time.sleep(100)
+
+        with aiorpc.spawn(1, start_method="fork") as (worker,):
+            worker.call(block).wait()
+    """
+    async with running(source) as parent:
+        worker = await parent.first_line()
+        await parent.kill()
+        await gone(worker)
+
+
+async def test_a_process_that_a_handler_forks_can_be_terminated(workers):
+    def fork_and_terminate():
+        context = multiprocessing.get_context("fork")
+        started = context.Event()
+        process = context.Process(target=lambda: (started.set(), time.sleep(20)))
+        process.start()
+        started.wait()
+        process.terminate()
+        process.join()
+        return process.exitcode
+
+    assert await workers[0].call(fork_and_terminate) == -signal.SIGTERM
+
+
+@pytest.mark.parametrize("wait", ["plain()", "asyncio.run(main())", "aiorpc.run(main())"])
 async def test_ctrl_c_is_the_parents_to_handle(wait):
     source = f"""
         import signal

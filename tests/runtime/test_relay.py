@@ -145,10 +145,11 @@ async def test_a_relayed_ref_is_lost_with_its_relay(owner, stranger, lane):
     await stranger.call(drop)
 
 
-async def test_a_ref_that_a_peer_took_up_survives_its_sender(workers, lane):
-    a, b, _ = workers
+@pytest.mark.parametrize("holder", [0, 1])
+async def test_a_value_that_another_holds_is_still_made_after_its_creator_has_gone(workers, lane, holder):
+    a, b = workers[0], workers[holder]
     async with client_of(a.address, lane) as to_a, client_of(b.address, lane) as to_b:
-        await to_b.call(keep, to_a.remote(wait_for_flag, "finish", "made"))
+        await (to_b if holder else to_a).call(keep, to_a.remote(wait_for_flag, "finish", "made"))
     await a.call(raise_flag, "finish")
     assert await b.call(fetch_kept) == "made"
     await b.call(drop)

@@ -133,6 +133,8 @@ class Ref(Handle):
         place = self._place
         if isinstance(place, Entry):
             wait(place.settled, timeout)
+            if place.failure is None:
+                return vars(self).get("_uncut", place.value)
             return self._native(None).to_here().wait()
         assert place is not None
         # This process has called itself.

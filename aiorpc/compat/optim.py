@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from aiorpc.compat import _core, autograd, rpc
+from aiorpc.compat import _core, autograd, calls, rpc
+from aiorpc.compat.agent import UNSET_TIMEOUT
 
 __all__ = ["DistributedOptimizer"]
 
@@ -28,17 +29,14 @@ class DistributedOptimizer:
             if not isinstance(rref, rpc.RRef):
                 raise TypeError(f"params_rref holds a {type(rref).__name__}; wrap a local one in RRef()")
             by_owner.setdefault(rref.owner(), []).append(rref)
-        self.remote_optimizers = _results(
-            [
-                rpc.rpc_async(owner, _build, (optimizer_class, rrefs, args, kwargs))
-                for owner, rrefs in by_owner.items()
-            ]
+        self.remote_optimizers = _call_all(
+            _build, {owner: (optimizer_class, rrefs, args, kwargs) for owner, rrefs in by_owner.items()}
         )
 
     def step(self, context_id: int) -> None:
         """Steps every worker's optimizer with the context's gradients. Steps on one parameter take turns."""
         autograd._check_open(context_id)
-        _results([rpc.rpc_async(each.owner(), _step, (each, context_id)) for each in self.remote_optimizers])
+        _call_all(_step, {each.owner(): (each, context_id) for each in self.remote_optimizers})
 
 
 def _build(
@@ -54,8 +52,9 @@ def _step(rref: rpc.RRef[torch.optim.Optimizer], context_id: int) -> None:
         optimizer.step()
 
 
-def _results(futures: list[torch.futures.Future[Any]]) -> list[Any]:
+def _call_all(func: Callable[..., Any], arguments: dict[rpc.WorkerInfo, tuple[Any, ...]]) -> list[Any]:
     """Raises only when all have ended, so that no step lands after the caller has moved on."""
+    futures = [calls.start(to, UNSET_TIMEOUT, "run", func, *args) for to, args in arguments.items()]
     for future in futures:
         with contextlib.suppress(Exception):
             future.wait()

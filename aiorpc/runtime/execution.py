@@ -179,6 +179,9 @@ class Execution(Invocation):
             self._enter_scope()
         self.task = self.connection.home.start_task(self._run_as_task(begun))
         self.task.add_done_callback(self._on_task_done, context=contextvars.Context())
+        if begun is not None and isinstance(coroutine := begun[0], types.CoroutineType):
+            # A task that is cancelled before its first step would leave it "never awaited".
+            self.task.add_done_callback(lambda _: coroutine.close())
 
     async def _run_as_task(self, begun: tuple[Any, Modes] | None) -> Outcome | BaseException:
         if self.replied:

@@ -1,11 +1,13 @@
 """Deadlines and cancellation reach a handler and its nested calls, and those do not starve the pool."""
 
 import asyncio
+import gc
 import time
 
 import pytest
 
 import aiorpc
+from aiorpc.runtime.execution import Execution
 from tests.runtime.handlers import client_of, echo, in_process, keep, raise_flag, take, wait_for_flag
 from tests.support import PATIENCE, free_port, stat_reaches
 
@@ -148,6 +150,21 @@ async def test_a_call_that_is_given_up_in_the_queue_never_runs():
         raise_flag("unblock")
         await asyncio.gather(blocker, client.call("note", "wanted"))
     assert ran == ["wanted"]
+
+
+@pytest.mark.filterwarnings("error:coroutine .* was never awaited")
+async def test_a_returned_coroutine_that_is_cancelled_before_it_starts_draws_no_warning(monkeypatch):
+    start_task = Execution._start_task
+
+    def start_and_cancel(execution, begun):
+        start_task(execution, begun)
+        execution.abort(aiorpc.Disconnected("the caller has gone"))
+
+    monkeypatch.setattr(Execution, "_start_task", start_and_cancel)
+    async with in_process() as (_, client):
+        with pytest.raises(aiorpc.Disconnected):
+            await client.call(lambda: asyncio.sleep(1000))
+    gc.collect()
 
 
 def count_down(depth):

@@ -42,7 +42,7 @@ async def shared_workers():
             return started[lane]
 
         yield on_lane
-    assert all(workers.exit_codes == [0, 0, 0] for workers in started.values())
+    assert [workers.exit_codes for workers in started.values()] == [[0, 0, 0]] * len(started)
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 import sys
 
 import psutil
@@ -48,6 +49,8 @@ async def measure(steps: int) -> list[list[int]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="100 steps in place of 10,000")
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # The workers share this machine's cores.
+    torch.set_num_threads(1)
     samples = aiorpc.run(measure(100 if parser.parse_args().quick else 10_000))
     growth = max(last - early for early, last in zip(samples[1], samples[-1], strict=True))
     print(f"largest growth after warm-up: {growth / MIB:.1f} MiB (allowed: {ALLOWED_GROWTH / MIB:.0f})")

@@ -8,6 +8,7 @@ wait for each other. Each keeps its gradients in its own context, and steps the 
 
 import argparse
 import asyncio
+import os
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -92,6 +93,7 @@ async def train(
 
 
 async def main(servers: int, trainers: int, steps: int) -> None:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # The workers share this machine's cores.
     async with aiorpc.spawn(servers + trainers) as workers:
         before, after = await train(list(workers)[:servers], list(workers)[servers:], steps)
     print(f"held-out loss: {before:.2f} before, {after:.2f} after")

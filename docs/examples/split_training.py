@@ -5,6 +5,7 @@ The data comes with scikit-learn: the handwritten digits of Alpaydin and Kaynak,
 
 import argparse
 import math
+import os
 
 import torch
 from torch import nn
@@ -63,6 +64,8 @@ async def train(workers: aiorpc.Workers, epochs: int) -> float:
 
 
 async def main(epochs: int) -> None:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # The workers share this machine's cores.
+    torch.set_num_threads(1)
     print("Starting two workers...", flush=True)
     async with aiorpc.spawn(2) as workers:
         for worker, half in zip(workers, ("convolution", "classifier"), strict=True):

@@ -35,16 +35,18 @@ MODELS = {"conv net": conv_net, "MLP": mlp}
 
 
 def train(ddp, rank, world_size, steps):
+    start = time.process_time()
     optimizer = torch.optim.SGD(ddp.parameters(), lr=1e-3)
     images, labels = torch.randn(ROWS, 1, 16, 16), torch.randint(10, (ROWS,))
     for _ in range(steps):
         optimizer.zero_grad()
         nn.functional.cross_entropy(ddp(images), labels).backward()
         optimizer.step()
+    return time.process_time() - start
 
 
 def serve_under_torchrun():
-    """Trains the model that each line of stdin names, and answers with a line."""
+    """Trains the model that each line of stdin names, and answers with the CPU time."""
     dist.init_process_group("gloo")
     rank = dist.get_rank()
     models = {name: DistributedDataParallel(factory()) for name, factory in MODELS.items()}
@@ -54,9 +56,9 @@ def serve_under_torchrun():
         if not line[0]:
             break
         steps, name = line[0].strip().split(maxsplit=1)
-        train(models[name], rank, REPLICAS, int(steps))
+        cpu = train(models[name], rank, REPLICAS, int(steps))
         if rank == 0:
-            print("done", flush=True)
+            print(cpu, flush=True)
     dist.destroy_process_group()
 
 
@@ -71,29 +73,39 @@ def torchrun():
 
         def run(name, steps):
             print(steps, name, file=job.stdin, flush=True)
-            if not job.stdout.readline():
+            if not (answer := job.stdout.readline()):
                 raise SystemExit(f"torchrun ended with status {job.wait()}")
+            return float(answer)
 
         yield run
 
 
+def timed(run, *args):
+    """Seconds on the clock, taken here so as to include the call, and CPU seconds of rank 0."""
+    start = time.perf_counter()
+    cpu = run(*args)
+    return time.perf_counter() - start, cpu
+
+
 def compare(rounds, steps):
-    """Both are timed from here, so a step's time includes its share of the call."""
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # What torchrun does for its own processes.
     with torchrun() as under_torchrun, aiorpc.spawn(REPLICAS) as workers:
-        for name, factory in MODELS.items():
-            group = DataParallel.create(workers, factory).wait()
-            theirs, ours = [], []
-            for _ in range(rounds + 1):
-                start = time.perf_counter()
-                under_torchrun(name, steps)
-                middle = time.perf_counter()
-                group.run(train, steps).wait()
-                theirs.append((middle - start) / steps)
-                ours.append((time.perf_counter() - middle) / steps)
-            del theirs[0], ours[0]  # The first round warms up.
-            ratio = statistics.median(one / other for one, other in zip(ours, theirs, strict=True))
-            yield name, duration(statistics.median(theirs)), duration(statistics.median(ours)), f"{ratio:.2f}"
+        # All at the start, as under torchrun: malloc tunes itself to the largest block freed so far.
+        groups = {name: DataParallel.create(workers, factory).wait() for name, factory in MODELS.items()}
+
+        def on_workers(name, steps):
+            return groups[name].run(train, steps).wait()[0]
+
+        for name in MODELS:
+            pairs = [
+                [timed(run, name, steps) for run in (under_torchrun, on_workers)] for _ in range(rounds + 1)
+            ]
+            del pairs[0]  # The first round warms up.
+            times = [statistics.median(pair[side][0] for pair in pairs) / steps for side in (0, 1)]
+            ratios = [
+                statistics.median(ours[kind] / theirs[kind] for theirs, ours in pairs) for kind in (0, 1)
+            ]
+            yield name, *map(duration, times), *(f"{ratio:.2f}" for ratio in ratios)
 
 
 def main():
@@ -105,7 +117,7 @@ def main():
         serve_under_torchrun()
     else:
         rows = list(compare(2, 3) if options.quick else compare(15, 30))
-        print_table(("a step on 2 replicas", "torchrun", "DataParallel.run", "time ratio"), rows)
+        print_table(("a step on 2 replicas", "torchrun", "DataParallel.run", "time ratio", "CPU ratio"), rows)
 
 
 if __name__ == "__main__":

@@ -90,6 +90,9 @@ def timed(run, *args):
 def compare(rounds, steps):
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # What torchrun does for its own processes.
     with torchrun() as under_torchrun, aiorpc.spawn(REPLICAS) as workers:
+        for worker in workers:
+            # Linux shares a busy machine out by session, and torchrun gives each rank its own.
+            worker.call(os.setsid).wait()
         # All at the start, as under torchrun: malloc tunes itself to the largest block freed so far.
         groups = {name: DataParallel.create(workers, factory).wait() for name, factory in MODELS.items()}
 

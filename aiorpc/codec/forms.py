@@ -131,6 +131,8 @@ def _compressed(parts: list[torch.Tensor], shape: tuple[int, ...], layout: torch
     # torch walks the rows while it checks them, so it must not be shown one that ends out of bounds.
     if compressed.numel() and (compressed.min() < 0 or compressed.max() > plain.shape[-1]):
         raise ValueError("compressed indices point outside the tensor")
+    if plain.numel() and compressed.shape[-1] < 2:  # With no row to walk, it would check nothing.
+        raise ValueError("a sparse tensor has elements, but no row or column to hold them")
     build = functools.partial(
         torch.sparse_compressed_tensor, values=values, size=shape, layout=layout, device="cpu"
     )

@@ -58,8 +58,9 @@ def test_a_sparse_product_travels_though_torch_leaves_its_rows_unsorted():
         lambda **options: torch.sparse_csr_tensor([0, 2], [3, 0], [1, 2], (1, 3), **options),
         lambda **options: torch.sparse_csr_tensor([0, 9, 2], [0, 1], [1, 2], (2, 3), **options),
         lambda **options: torch.sparse_csr_tensor([0, 2, 1, 2], [0, 1], [1, 2], (3, 3), **options),
+        lambda **options: torch.sparse_csr_tensor([0], [1], [1], (0, 3), **options),
     ],
-    ids=["past the end", "negative", "not coalesced", "column", "row start", "rows out of order"],
+    ids=["past the end", "negative", "not coalesced", "column", "row start", "rows out of order", "no rows"],
 )
 @pytest.mark.filterwarnings("ignore:Sparse")
 def test_sparse_indices_that_do_not_fit_are_refused(build):

@@ -10,6 +10,7 @@ from aiorpc.codec import Decoder, Options
 from aiorpc.v1 import payload_pb2
 from tests.codec import samples
 from tests.codec.support import assert_same, buffer_of, encode, round_trip
+from tests.fuzzing.forms import invent_payload
 from tests.fuzzing.mutations import mutate_bytes, mutate_list, mutate_serialized
 
 _OPTIONS = Options(limits=Limits(max_message_bytes=1 << 20), device_map={"cuda:0": "meta"})
@@ -25,6 +26,8 @@ def seeds():
 
 
 def mutate(random, parts):
+    if random.random() < 0.1:
+        return [invent_payload(random)]
     payload, *buffers = parts or [b""]
     if buffers and random.random() < 0.25:
         mutate_list(random, buffers, lambda data: mutate_bytes(random, data))

@@ -16,6 +16,7 @@ from multiprocessing.connection import Connection
 from typing import Any, overload
 
 import cloudpickle
+import torch
 
 from aiorpc import loops
 from aiorpc.client import Client
@@ -119,7 +120,7 @@ def spawn(
             for index in range(n):
                 settings = {key: value for key, value in options.items() if key in _SERVE_OPTIONS}
                 settings["name"] = f"worker{index}"
-                processes.append(_Process(start_method, service, settings, processes))
+                processes.append(_Process(start_method, service, settings, processes, _environment(n)))
             clients = await _connect(endpoint, processes, options)
         except BaseException:
             await shut_down()
@@ -145,9 +146,19 @@ async def _connect(endpoint: Endpoint, processes: list[_Process], options: dict[
     return list(endpoint.peers.values())
 
 
+def _environment(workers: int) -> dict[str, str]:
+    """Shares the cores out. OpenMP's threads spin while they wait, so too many of them slow everything."""
+    return {"OMP_NUM_THREADS": str(max(torch.get_num_threads() // workers, 1)), **os.environ}
+
+
 class _Process:
     def __init__(
-        self, start_method: str, service: Any, settings: dict[str, Any], siblings: list[_Process]
+        self,
+        start_method: str,
+        service: Any,
+        settings: dict[str, Any],
+        siblings: list[_Process],
+        environment: dict[str, str],
     ) -> None:
         self.name: str = settings["name"]
         self._settings = b"" if start_method == "fork" else cloudpickle.dumps((service, settings))
@@ -168,7 +179,9 @@ class _Process:
                     str(os.getpid()),
                     *sys.path,
                 ]
-                self._child = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)
+                self._child = subprocess.Popen(
+                    command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, env=environment
+                )
         # At exit, multiprocessing waits for its children, though the loop that dismisses them may be idle.
         self._hang_up = multiprocessing.util.Finalize(None, _hang_up, [self.pipe], exitpriority=0)
         # A large service would fill the pipe before the child reads it, so a thread writes.

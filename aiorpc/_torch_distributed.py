@@ -37,7 +37,8 @@ def private_group(
         gloo = gloo_class(store, rank, size, options)
     group._register_backend(torch.device("cpu"), kinds.GLOO, gloo)
     if device.type == "cuda":
-        nccl = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), rank, size)
+        nccl_class: Any = dist.ProcessGroupNCCL
+        nccl = nccl_class(dist.PrefixStore("nccl", store), rank, size, nccl_class.Options())
         group._register_backend(torch.device("cuda"), kinds.NCCL, nccl)
     group._set_default_backend(kinds.NCCL if device.type == "cuda" else kinds.GLOO)
     group._set_group_name(f"aiorpc-{uuid.uuid4()}")

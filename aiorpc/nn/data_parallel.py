@@ -8,7 +8,7 @@ import inspect
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -16,7 +16,7 @@ from aiorpc.autograd.passes import ANCHOR, Grads, Run, recording
 from aiorpc.client import Client
 from aiorpc.future import Future, run_on
 from aiorpc.nn import shards
-from aiorpc.nn.lockstep import Lockstep, home_of, named
+from aiorpc.nn.lockstep import Lockstep, first_failure, home_of
 from aiorpc.nn.remote_module import RemoteModule
 from aiorpc.nn.replica import Recipe, Replica
 from aiorpc.rref import RRef
@@ -212,6 +212,7 @@ class _Step:
                 run.holds += [] if hold is None else [hold]
         finally:
             future.cancel()
+            del future  # It holds its error, whose traceback holds this frame.
         return [
             None if each is None else each.to(device)
             for each, device in zip(found, self._input_devices, strict=True)
@@ -247,15 +248,19 @@ class _Node(torch.autograd.Function):
 
 
 async def _all(calls: list[Future[T]], names: list[str]) -> list[T]:
-    """Fails as soon as one call does."""
-    for call in calls:
-        call._ignore_failure()
-    pending: list[Any] = calls
-    await asyncio.wait(pending, return_when="FIRST_EXCEPTION")
-    for rank, call in enumerate(calls):
-        if call.done() and (error := call.exception()) is not None:
-            raise named(error, rank, names[rank])
-    return [call.value() for call in calls]
+    """Fails as soon as one call does. Empties `calls`."""
+    for index in range(len(calls)):
+        calls[index]._ignore_failure()
+    await asyncio.wait(cast(Any, calls), return_when="FIRST_EXCEPTION")
+    failure = first_failure(calls, names)
+    try:
+        if failure is not None:
+            raise failure
+        return [call.value() for call in calls]
+    finally:
+        # The traceback holds this frame and its callers, and a cycle would keep the replicas in memory.
+        del failure
+        calls.clear()
 
 
 def _check_alike(layouts: Sequence[list[str]], names: list[str]) -> None:

@@ -46,11 +46,15 @@ class Lockstep:
             ]
 
         async def supervise() -> T:
+            failure = await self._wait(calls, number)
+            if failure is None:
+                return finish([call.value()[0] for call in calls])
             try:
-                await self._wait(calls, number)
-            except Exception as error:
-                raise await self._abort(calls, generation, error) from error.__cause__
-            return finish([call.value()[0] for call in calls])
+                raise await self._abort(calls, generation, failure)
+            finally:
+                # The traceback holds this frame, and a cycle would keep the replicas in memory.
+                del failure
+                calls.clear()
 
         def on_end(future: Future[T]) -> None:
             # At once, and not in the task, so that the caller's next call belongs to the next generation.
@@ -61,27 +65,32 @@ class Lockstep:
         future._listen(on_end)
         return future
 
-    async def _wait(self, calls: list[Future[Any]], number: int) -> None:
+    async def _wait(self, calls: list[Future[Any]], number: int) -> BaseException | None:
+        """Returns as soon as there is a failure."""
         pending: set[Any] = set(calls)
-        while pending:
+        failure = None
+        while pending and failure is None:
             done, pending = await asyncio.wait(pending, timeout=_POLL_SECONDS, return_when="FIRST_COMPLETED")
-            for rank, call in enumerate(calls):
-                if call.done() and (error := call.exception()) is not None:
-                    raise named(error, rank, self.names[rank])
-            if not done and len(pending) < len(calls):
-                await self._check_for_stranded(calls, number)
+            failure = first_failure(calls, self.names)
+            if failure is None and not done:
+                failure = await self._find_stranded(calls, number)
+        return failure
 
-    async def _check_for_stranded(self, calls: list[Future[Any]], number: int) -> None:
+    async def _find_stranded(self, calls: list[Future[Any]], number: int) -> RuntimeError | None:
         """A replica that has started more collectives than one that has returned will wait for ever."""
-        fewest, gone = min((call.value()[1], rank) for rank, call in enumerate(calls) if call.done())
+        returned = [rank for rank, call in enumerate(calls) if call.done() and call.exception() is None]
+        if not returned:
+            return None
+        fewest, gone = min((calls[rank].value()[1], rank) for rank in returned)
         asked = [ref.call("is_stranded", number, fewest) for ref in self._replicas]
         for rank, answer in enumerate(await asyncio.gather(*asked, return_exceptions=True)):
             if answer is True:
-                raise RuntimeError(
+                return RuntimeError(
                     f"replica {gone} on {self.names[gone]} has returned, while replica {rank} on "
                     f"{self.names[rank]} waits for it in a collective. All replicas must run the same number "
                     "of steps, through the same synchronized layers."
                 )
+        return None
 
     def _break_up(self, calls: list[Future[Any]], generation: int) -> list[Future[None]]:
         with self._lock:
@@ -95,7 +104,7 @@ class Lockstep:
             call.cancel()
         return aborts
 
-    async def _abort(self, calls: list[Future[Any]], generation: int, first: Exception) -> BaseException:
+    async def _abort(self, calls: list[Future[Any]], generation: int, first: BaseException) -> BaseException:
         """Returns the error to report. The others notice a death too, and may say so before we see it."""
         aborts = self._break_up(calls, generation)
         for rank, error in enumerate(await asyncio.gather(*aborts, return_exceptions=True)):
@@ -105,11 +114,14 @@ class Lockstep:
         return first
 
 
-def named(error: BaseException, rank: int, name: str) -> BaseException:
-    """Puts the replica in the message, and keeps the type."""
-    if len(error.args) <= 1 and all(isinstance(each, str) for each in error.args):
-        error.args = (": ".join([f"replica {rank} on {name}", *error.args]),)
-    return error
+def first_failure(calls: Sequence[Future[Any]], names: list[str]) -> BaseException | None:
+    """Among the calls that are done. The error keeps its type, and its message gains the replica."""
+    for rank, call in enumerate(calls):
+        if call.done() and (error := call.exception()) is not None:
+            if len(error.args) <= 1 and all(isinstance(each, str) for each in error.args):
+                error.args = (": ".join([f"replica {rank} on {names[rank]}", *error.args]),)
+            return error
+    return None
 
 
 def home_of(call: Future[Any]) -> loops.LoopQueue:

@@ -65,6 +65,7 @@ class Membership:
         while not store.check([f"arrived{rank}" for rank in range(self.size)]):
             self.check(generation)
             time.sleep(_POLL_SECONDS)
+        self.check(generation)
         host = None if "GLOO_SOCKET_IFNAME" in os.environ else self._host
         group = _torch_distributed.private_group(
             store, self.rank, self.size, host, self._device, _MEETING_TIMEOUT

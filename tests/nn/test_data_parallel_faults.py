@@ -1,4 +1,6 @@
 import asyncio
+import contextlib
+import gc
 import itertools
 import os
 import signal
@@ -21,7 +23,7 @@ from tests.nn.replicated import (
     replicate,
     step_both,
 )
-from tests.support import TOKEN, eventually
+from tests.support import TOKEN, eventually, stat_reaches
 
 
 class Tripwire(nn.Module):
@@ -83,6 +85,27 @@ async def test_a_replica_that_raises_fails_the_step_and_the_group_goes_on(worker
     await assert_trains(group, oracle, batch(7))
 
 
+async def test_a_failure_needs_no_garbage_collection_to_free_the_replicas(workers):
+    async def fail_in_every_way():
+        with contextlib.suppress(ValueError):
+            await DataParallel.create(workers, complain)
+        group, _ = await replicate(workers, wired(), sync_batchnorm=True)
+        for when in ("forward", "backward"):
+            await group.replicas[1].ref.call(arm, when, complain)
+            with contextlib.suppress(ValueError):
+                await step(group)
+        with contextlib.suppress(RuntimeError):
+            await group.load_state_dict({})
+
+    gc.disable()
+    try:
+        await fail_in_every_way()
+        for worker in workers:
+            await stat_reaches(worker, "rrefs", 0)
+    finally:
+        gc.enable()
+
+
 async def test_a_failed_forward_loses_no_accumulated_gradients(workers):
     group, oracle = await replicate(workers, mlp())
     with group.no_sync():
@@ -93,9 +116,7 @@ async def test_a_failed_forward_loses_no_accumulated_gradients(workers):
 
 
 async def test_dead_and_frozen_replicas_are_named_and_the_survivors_start_anew(workers):
-    # Silence counts for sooner than by default, only to keep the test short.
-    limits = aiorpc.Limits(peer_timeout=4)
-    async with aiorpc.spawn(2, limits=limits) as doomed:
+    async with aiorpc.spawn(2) as doomed:
         survivors = workers[:2]
         for victim, action, when, rank in [
             (doomed[0], die, "forward", 0),

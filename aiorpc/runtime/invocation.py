@@ -199,13 +199,15 @@ class Invocation:
             logger.error("internal error while handling a request", exc_info=error)
         failure = failures.of_runtime(error, maybe_ran=self.ran)
         without_frames(error)
-        if self.entry is not None:
-            self.entry.fail(failure)
+        entry, arrival = self.entry, None if self.busy else self.arrival
         reply = {"failure": failure, "trace": self.stopwatch.finish() if self.stopwatch else None}
         self.connection.answer({"id": self.number, "reply": reply}, NOTHING, False)
-        if self.arrival is not None and not self.busy:
-            self.arrival.abandon()
         self._end(failure.kind)
+        # Last, because settling a future may run posted work, and so this invocation's own outcome.
+        if entry is not None:
+            entry.fail(failure)
+        if arrival is not None:
+            arrival.abandon()
 
     def _end(self, failure_kind: int | None) -> None:
         self.replied = True

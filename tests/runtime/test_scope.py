@@ -7,6 +7,7 @@ import time
 import pytest
 
 import aiorpc
+from aiorpc.refs import Entry
 from aiorpc.runtime.execution import Execution
 from tests.runtime.handlers import client_of, echo, in_process, keep, raise_flag, take, wait_for_flag
 from tests.support import PATIENCE, free_port, stat_reaches
@@ -165,6 +166,28 @@ async def test_a_returned_coroutine_that_is_cancelled_before_it_starts_draws_no_
         with pytest.raises(aiorpc.Disconnected):
             await client.call(lambda: asyncio.sleep(1000))
     gc.collect()
+
+
+async def test_a_handler_that_ends_just_as_its_call_is_given_up_is_answered_once(monkeypatch):
+    answered, fail = [], Entry.fail
+
+    def let_the_handler_end_first(entry, failure):
+        raise_flag("finish")
+        give_up = time.monotonic() + PATIENCE
+        while not server._endpoint.home._queue and time.monotonic() < give_up:
+            time.sleep(0.001)
+        fail(entry, failure)
+
+    async with in_process() as (server, client):
+        fetch = client.remote(lambda: (raise_flag("started"), wait_for_flag("finish"))).to_here()
+        await client.call(wait_for_flag, "started")
+        (creation,) = [each for each in server._endpoint.active if each.entry is not None]
+        monkeypatch.setattr(Entry, "fail", let_the_handler_end_first)
+        monkeypatch.setattr(server._endpoint, "on_answered", lambda each, *_: answered.append(each))
+        creation.abort(aiorpc.DeadlineExceeded("too late"))
+        assert answered.count(creation) == 1
+        with pytest.raises(aiorpc.DeadlineExceeded):
+            await fetch
 
 
 def count_down(depth):

@@ -50,7 +50,7 @@ class LoopQueue:
         self._thread = thread
         self._queue: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
         self._woken = False
-        self._draining = False
+        self._busy = False
         self._tasks: set[asyncio.Task[Any]] = set()
         # Posted work must not keep its poster's context variables, or what they hold, alive.
         self._context = contextvars.Context()
@@ -60,17 +60,16 @@ class LoopQueue:
         return running() is self.loop
 
     def post(self, fn: Callable[..., object], *args: Any) -> None:
-        """Runs `fn(*args)` on the loop: at once if this is the loop's thread and nothing is ahead of it."""
-        queue = self._queue
-        queue.append((fn, args))
-        if running() is not self.loop:
-            if not self._woken:
+        """Runs `fn(*args)` on the loop: at once if this is the loop's thread and nothing is ahead of it.
+
+        Nothing else runs inside this call, so the caller knows what can change under it.
+        """
+        if not self._queue and not self._busy and running() is self.loop:
+            self._run(fn, args)
+        else:
+            self._queue.append((fn, args))
+            if not self._woken or (self.loop.is_closed() and not self._busy):
                 self._wake()
-        elif not self._draining:
-            if len(queue) == 1:
-                self._drain()
-            else:  # What other threads have posted must not take on this task's context.
-                contextvars.Context().run(self._drain)
 
     def post_later(self, fn: Callable[..., object], *args: Any) -> None:
         """Never runs `fn` inside the caller, so a finalizer may use it."""
@@ -111,21 +110,23 @@ class LoopQueue:
             self._on_wake()
 
     def _on_wake(self) -> None:
-        self._woken = False
-        self._drain()
-
-    def _drain(self) -> None:
         queue = self._queue
-        self._draining = True
         try:
             while queue:
-                fn, args = queue.popleft()
-                try:
-                    fn(*args)
-                except Exception:
-                    logger.exception("internal error in %r", fn)
+                self._run(*queue.popleft())
         finally:
-            self._draining = False
+            self._woken = False
+        if queue:  # Posted just before the flag was cleared.
+            self._wake()
+
+    def _run(self, fn: Callable[..., object], args: tuple[Any, ...]) -> None:
+        self._busy = True
+        try:
+            fn(*args)
+        except Exception:
+            logger.exception("internal error in %r", fn)
+        finally:
+            self._busy = False
 
 
 _all_queues: weakref.WeakSet[LoopQueue] = weakref.WeakSet()

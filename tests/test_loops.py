@@ -32,13 +32,15 @@ async def test_posts_from_many_threads_run_on_the_loop_in_each_threads_order():
 async def test_posted_work_never_runs_inside_other_posted_work():
     home, order = loops.nearest(), []
     home.post(lambda: (home.post(order.append, "inner"), order.append("outer")))
+    await eventually(lambda: len(order) == 2)
     assert order == ["outer", "inner"]
 
 
 async def test_a_post_that_raises_is_logged_and_stops_no_other(logged_errors):
     home, order = loops.nearest(), []
     home.post(lambda: (home.post(order.append, "next"), 1 / 0))
-    assert order == ["next"] and "ZeroDivisionError" in logged_errors.pop()
+    await eventually(lambda: order == ["next"])
+    assert "ZeroDivisionError" in logged_errors.pop()
 
 
 async def test_another_threads_post_does_not_see_the_context_of_whoever_runs_next():
@@ -48,6 +50,7 @@ async def test_another_threads_post_does_not_see_the_context_of_whoever_runs_nex
     thread.join()
     variable.set("the task's")
     home.post(seen.append, "after")
+    assert seen == []  # The poster may be in the middle of changing what the other thread's work uses.
     await eventually(lambda: len(seen) == 2)
     assert seen == ["unset", "after"]
 

@@ -2,20 +2,20 @@
 
 import argparse
 import contextlib
-import json
 from pathlib import Path
 
 from benchmarks.harness import Contender, duration, medians, print_table
 
 SIZES = ["4 floats", "500 x 4 KiB", "1 MiB", "64 MiB"]
 ROWS = ["4 floats", "4 floats, plain", "1,000 in flight", *SIZES[1:], "remote + to_here", "training step"]
+PAIRS = [("aiorpc", "torch"), ("aiorpc, gRPC", "torch, TCP")]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="one short round, to see that it runs")
     parser.add_argument("--rows", nargs="+", choices=[*ROWS, "profiled"], default=[*ROWS, "profiled"])
-    parser.add_argument("--json", type=Path, help="also write the medians, in seconds, to this file")
+    parser.add_argument("--chart", type=Path, help="also draw the ratios in this file")
     args = parser.parse_args()
     rounds, seconds = (1, 0.2) if args.quick else (8, 0.4)
 
@@ -46,15 +46,15 @@ def main():
             )
             cells = [duration(times["off"]), duration(times["on"]), f"{times['on'] / times['off'] - 1:+.0%}"]
             print_table(["", "profile off", "profile on", "cost"], [["4 floats", *cells]])
-    if args.json:
-        args.json.write_text(json.dumps(results, indent=1) + "\n")
+    if args.chart:
+        draw(results, args.chart)
 
 
 def report(results):
     rows = []
     for row, times in results.items():
         rows.append([row])
-        for ours, theirs in (("aiorpc", "torch"), ("aiorpc, gRPC", "torch, TCP")):
+        for ours, theirs in PAIRS:
             rows[-1] += [
                 duration(times[ours]),
                 duration(times[theirs]),
@@ -65,6 +65,25 @@ def report(results):
         [row, duration(t["stream"]), duration(t["copies"])] for row, t in results.items() if row in SIZES
     ]
     print_table(["", "bare gRPC stream", "two memory copies"], floors)
+
+
+def draw(results, path):
+    from matplotlib import pyplot
+
+    figure, panels = pyplot.subplots(1, 2, figsize=(9, 3.4), sharex=True, sharey=True, layout="constrained")
+    titles = ["Both at their defaults", "aiorpc on gRPC alone, torch RPC on TCP"]
+    for panel, (ours, theirs), title in zip(panels, PAIRS, titles, strict=True):
+        ratios = [times[theirs] / times[ours] for times in results.values()]
+        colours = ["#2a6fbb" if ratio >= 1 else "#c8622d" for ratio in ratios]
+        bars = panel.barh(list(results), [ratio - 1 for ratio in ratios], left=1, color=colours, height=0.6)
+        panel.bar_label(bars, [f"{ratio:.1f}x" for ratio in ratios], padding=3)
+        panel.axvline(1, color="black", linewidth=0.8)
+        panel.set(title=title, xscale="log", xlim=(0.25, 64), xlabel="torch RPC's time / aiorpc's")
+        panel.set_xticks([0.5, 1, 2, 4, 8, 16, 32], ["0.5", "1", "2", "4", "8", "16", "32"])
+        panel.minorticks_off()
+        panel.spines[["top", "right"]].set_visible(False)
+    panels[0].invert_yaxis()
+    figure.savefig(path, dpi=110)
 
 
 if __name__ == "__main__":

@@ -39,14 +39,7 @@ class Desk:
     def __init__(self, service: Service | None) -> None:
         own = Service()
         own.expose(self._answer, name=CONTROL)
-        control = own._find(CONTROL)
-
-        class WithControl(Service):
-            def _find(self, name: str) -> Any:
-                return control if name == CONTROL else super()._find(name)
-
-        self.service = WithControl()
-        vars(self.service).update(vars(service or Service()))  # Shared, so later exposures show.
+        self.service = (service or Service())._extended_by(own)
 
     async def _answer(self, sender: str, what: str, *details: Any) -> Any:
         return await self.membership.answer(sender, what, *details)

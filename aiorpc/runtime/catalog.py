@@ -6,11 +6,13 @@ import dataclasses
 import functools
 import inspect
 import types
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 
 from aiorpc.errors import NotFound, Unauthorized
+
+C = TypeVar("C", bound="Catalog")
 
 MAX_NAME_LENGTH = 256
 
@@ -37,12 +39,13 @@ class Catalog:
     def __init__(self) -> None:
         self._by_name: dict[str, Exposed] = {}
         self._by_identity: dict[int, Exposed] = {}
+        self._unlisted: dict[str, Exposed] = {}
 
     def __getstate__(self) -> dict[str, Exposed]:
         return self._by_name
 
     def __setstate__(self, by_name: dict[str, Exposed]) -> None:
-        self._by_name, self._by_identity = {}, {}
+        self._by_name, self._by_identity, self._unlisted = {}, {}, {}
         for exposed in by_name.values():
             self._add(exposed)
 
@@ -51,9 +54,15 @@ class Catalog:
         if exposed.kind != "function":
             self._by_identity[id(exposed.target)] = exposed
 
+    def _extended_by(self: C, internal: Catalog) -> C:
+        """A view that also answers to the names of `internal`, without listing them. Later additions show."""
+        view = object.__new__(type(self))
+        vars(view).update(vars(self), _unlisted=internal._by_name)
+        return view
+
     def _find(self, name: str) -> tuple[Exposed, str | None]:
         """What `name` stands for, and the method to call if that is an object."""
-        exposed = self._by_name.get(name)
+        exposed = self._unlisted.get(name) or self._by_name.get(name)
         method = "__call__"
         if exposed is None:
             owner, _, method = name.rpartition(".")

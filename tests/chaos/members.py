@@ -8,6 +8,7 @@ import logging
 import os
 import signal
 import sys
+import time
 import traceback
 
 import torch
@@ -119,6 +120,7 @@ class Client(_Role):
         self._tasks = []
         self._outcomes = collections.Counter()
         self._resting = False
+        self._latest_loss = None
         if settings.expect_losses:
             logging.getLogger("aiorpc").addFilter(_is_not_an_unused_loss)
 
@@ -132,7 +134,8 @@ class Client(_Role):
                 self._player.clients[name] = await aiorpc.connect(
                     settings.addresses[name], token="", limits=settings.limits, lanes=settings.lanes
                 )
-            except aiorpc.Disconnected:
+            except aiorpc.Disconnected as error:
+                self._latest_loss = f"{error} (at {time.strftime('%X')})"
                 await asyncio.sleep(0.05)
 
     async def play(self, concurrency):
@@ -162,7 +165,8 @@ class Client(_Role):
     async def _finish(self, tasks, complaint):
         done, pending = await asyncio.wait(tasks, timeout=self._settings.patience)
         for task in pending:
-            self._journal.problem(f"{complaint}: {_where(task.get_coro())}")
+            where = f"{_where(task.get_coro())} (at {time.strftime('%X')})"
+            self._journal.problem(f"{complaint}: {where}; latest loss: {self._latest_loss}")
             task.cancel()
         for task in done:
             task.result()
@@ -186,6 +190,7 @@ class Client(_Role):
             loss = _kind_of_loss(error)
             if loss is None or not self._settings.expect_losses:
                 self._journal.problem(f"{scenario.__name__}: {traceback.format_exc()}")
+            self._latest_loss = f"{error} (at {time.strftime('%X')})"
             self._outcomes[loss or "wrong"] += 1
         else:
             self._outcomes["succeeded"] += 1

@@ -36,6 +36,8 @@ class Limits:
     """Shared memory for what this side sends on one connection. Only the part in use takes up memory."""
     peer_timeout: float = 8.0
     """Seconds of silence after which the other side counts as dead."""
+    poll_seconds: float = 0.001
+    """How long the loop polls for an answer before it sleeps, while answers come that fast. 0 turns it off."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -43,5 +45,7 @@ class Limits:
             whole = field.type == "int"
             if isinstance(value, bool) or not isinstance(value, int if whole else (int, float)):
                 raise TypeError(f"Limits.{field.name} must be {'an int' if whole else 'a number'}: {value!r}")
+            if field.name == "poll_seconds" and value == 0:
+                continue
             if not (0 < value < 1 << 63 and math.isfinite(value)):
                 raise ValueError(f"Limits.{field.name} must be positive and finite: {value!r}")

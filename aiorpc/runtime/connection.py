@@ -24,6 +24,7 @@ from aiorpc.transport.inbox import Inbox
 from aiorpc.transport.lanes import Lanes
 from aiorpc.transport.link import Link, MemoryLink
 from aiorpc.transport.outbox import Outbox, Parcel
+from aiorpc.transport.polling import Polling
 from aiorpc.v1 import exchange_pb2 as pb
 
 if TYPE_CHECKING:
@@ -65,8 +66,9 @@ class Connection:
         self.peer_is_draining = False
 
         self.lanes = Lanes(endpoint.lanes if lanes is None else lanes, is_client=is_client)
-        self.outbox = Outbox(self.home, self.lanes, endpoint.traffic)
-        self.inbox = Inbox(self.lanes, endpoint.traffic, self.outbox.release_block)
+        polling = Polling(self.home, endpoint.limits.poll_seconds)
+        self.outbox = Outbox(self.home, self.lanes, endpoint.traffic, polling)
+        self.inbox = Inbox(self.lanes, endpoint.traffic, polling, self.outbox.release_block)
         self.route = Route(self, self.outbox.release_hold, endpoint.limits, is_client=is_client)
         self.calls = Calls(self)
         self.invocations = Invocations(self)

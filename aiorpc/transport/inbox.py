@@ -13,6 +13,7 @@ from aiorpc.future import Future
 from aiorpc.transport.frames import split_chunk_frame
 from aiorpc.transport.lanes import Lanes, Traffic
 from aiorpc.transport.link import Link
+from aiorpc.transport.polling import Polling
 from aiorpc.v1 import exchange_pb2 as pb
 
 
@@ -31,7 +32,8 @@ _PLACEHOLDER = Buffer.allocate(0)
 
 
 class Inbox:
-    def __init__(self, lanes: Lanes, traffic: Traffic, give_back: Callable[[int], None]) -> None:
+    def __init__(self, lanes: Lanes, traffic: Traffic, polling: Polling, give_back: Callable[[int], None]) -> None:
+        self._polling = polling
         self._lanes = lanes
         self._traffic = traffic
         self._give_back = give_back
@@ -54,6 +56,7 @@ class Inbox:
             frame = pb.Frame.FromString(data)
         except DecodeError:
             raise ProtocolError("a frame is not a valid aiorpc.v1.Frame") from None
+        self._polling.on_read()
         for envelope in frame.envelopes:
             on_envelope(envelope)
         if frame.buffer:

@@ -13,6 +13,7 @@ from aiorpc.loops import LoopQueue
 from aiorpc.transport.frames import CHUNK_BYTES, chunk_frame
 from aiorpc.transport.lanes import Lanes, Traffic
 from aiorpc.transport.link import Link
+from aiorpc.transport.polling import Polling
 from aiorpc.v1 import exchange_pb2 as pb
 
 MAX_INLINE_PAYLOAD = 256 << 10
@@ -60,8 +61,9 @@ class Outbox:
     Batches of envelopes and pieces of large buffers take turns, so a small call overtakes a large one.
     """
 
-    def __init__(self, home: LoopQueue, lanes: Lanes, traffic: Traffic) -> None:
+    def __init__(self, home: LoopQueue, lanes: Lanes, traffic: Traffic, polling: Polling) -> None:
         self._home = home
+        self._polling = polling
         self._lanes = lanes
         self._traffic = traffic
         self._parcels: deque[Parcel] = deque()
@@ -124,6 +126,8 @@ class Outbox:
     async def run(self, link: Link) -> None:
         while True:
             if self._parcels or self._released_holds or self._released_blocks:
+                if self._parcels:
+                    self._polling.on_write()
                 await link.write(self._next_batch())
                 if not self._transfers and not self._parcels and self._last is None:
                     # Releases alone are not worth a frame of their own until the timer says so.

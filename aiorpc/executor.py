@@ -137,7 +137,7 @@ class Executor:
     def _leave_slot(self) -> None:
         with self._lock:
             self._running -= 1
-            if not self._queue or self._send_scout():
+            if not self._queue.waiting or self._send_scout():
                 return
         self._refuse_stranded()
 
@@ -166,7 +166,7 @@ class Executor:
         pause, expected = _FIRST_PAUSE, -1.0
         while True:
             with self._lock:
-                if not self._queue or self._running >= self._slots:
+                if not self._queue.waiting or self._running >= self._slots:
                     self._scouting = False
                     self._rest(wakeup)
                     return None
@@ -180,7 +180,7 @@ class Executor:
 
     def _next(self, wakeup: threading.Lock) -> Job | None:
         with self._lock:
-            if self._queue and self._running <= self._slots:
+            if self._queue.waiting and self._running <= self._slots:
                 return self._take()
             self._running -= 1
             self._rest(wakeup)
@@ -189,7 +189,7 @@ class Executor:
     def _take(self) -> Job:
         job = self._queue.take()
         self._started += 1
-        if self._queue:
+        if self._queue.waiting:
             self._send_scout()
         return job
 

@@ -12,21 +12,21 @@ T = TypeVar("T")
 class FairQueue(Generic[T]):
     """Keeps the order of each sender's items, and serves the senders in rotation. It has no lock."""
 
-    __slots__ = ("_lines", "_senders")
+    __slots__ = ("_lines", "waiting")
 
     def __init__(self) -> None:
-        self._senders: dict[T, Hashable] = {}  # Of every waiting item.
+        self.waiting: dict[T, Hashable] = {}  # Each item, with its sender.
         self._lines: OrderedDict[Hashable, OrderedDict[T, None]] = OrderedDict()
 
     def __len__(self) -> int:
-        return len(self._senders)
+        return len(self.waiting)
 
     def put(self, item: T, sender: Hashable, *, first: bool = False) -> None:
         line = self._lines.get(sender)
         if line is None:
             line = self._lines[sender] = OrderedDict()
         line[item] = None
-        self._senders[item] = sender
+        self.waiting[item] = sender
         if first:
             line.move_to_end(item, last=False)
             self._lines.move_to_end(sender, last=False)
@@ -35,7 +35,7 @@ class FairQueue(Generic[T]):
         sender = next(iter(self._lines))
         line = self._lines[sender]
         item = line.popitem(last=False)[0]
-        del self._senders[item]
+        del self.waiting[item]
         if line:
             self._lines.move_to_end(sender)
         else:
@@ -44,9 +44,9 @@ class FairQueue(Generic[T]):
 
     def remove(self, item: T) -> bool:
         """Returns whether the item was waiting."""
-        if item not in self._senders:
+        if item not in self.waiting:
             return False
-        sender = self._senders.pop(item)
+        sender = self.waiting.pop(item)
         line = self._lines[sender]
         del line[item]
         if not line:

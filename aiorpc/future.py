@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import asyncio
 import contextlib
 import contextvars
@@ -43,7 +44,7 @@ class Future(Generic[T]):
         self._outcome: Any = None
         self._listeners: list[Callable[[Future[T]], object]] = []
         # Reentrant, because the garbage collector may run a finalizer that cancels this very future.
-        self._lock = threading.RLock()
+        self._lock = _thread.RLock()
 
     def __del__(self) -> None:
         if self._unseen:

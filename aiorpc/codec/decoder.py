@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from aiorpc.codec import arrays, pickling
+from aiorpc.codec import arrays, lone, pickling
 from aiorpc.codec.memory import Buffer
 from aiorpc.codec.specs import DTYPES
 from aiorpc.codec.table_reader import TableReader
@@ -29,10 +29,11 @@ def decode_plain(payload: bytes) -> Any:
 class Decoder:
     """Reads the tensor table at once and the value later, so that autograd can step in between."""
 
-    __slots__ = ("_blobs", "_floats", "_ints", "_nodes", "_objects", "_options", "_payload", "_refs", "table")
+    __slots__ = ("_blobs", "_floats", "_ints", "_nodes", "_objects", "_options", "_payload", "_raw", "_refs", "table")
 
     def __init__(self, payload: bytes, buffers: Sequence[Buffer], options: Options) -> None:
         self._options = options
+        self._raw = payload
         try:
             self._payload = pb.Payload.FromString(payload)
             if self._payload.pickle_row and not options.allow_code:
@@ -79,6 +80,8 @@ class Decoder:
             for rest in (self._nodes, self._ints, self._floats, self._blobs):
                 for _ in rest:
                     raise ValueError("the payload goes on after its value")
+            if len(nodes) <= 2:
+                lone.learn(self._raw, value)
             return value
         except RpcError:
             raise

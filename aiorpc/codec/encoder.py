@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from aiorpc import _torch
-from aiorpc.codec import arrays, pickling
+from aiorpc.codec import arrays, lone, pickling
 from aiorpc.codec.memory import Buffer
 from aiorpc.codec.specs import DTYPE_NAMES
 from aiorpc.codec.table_writer import TableWriter
@@ -41,9 +41,9 @@ class Encoded:
 
     __slots__ = ("_table", "buffers", "payload", "refs", "size")
 
-    def __init__(self, payload: bytes, table: TableWriter, refs: list[Any]) -> None:
+    def __init__(self, payload: bytes, table: TableWriter | None, refs: list[Any]) -> None:
         self.payload = payload
-        self.buffers: list[Buffer] = table.buffers
+        self.buffers: list[Buffer] = [] if table is None else table.buffers
         self.refs = refs
         self.size = (
             len(payload) + sum(buffer.size for buffer in self.buffers) if self.buffers else len(payload)
@@ -53,7 +53,7 @@ class Encoded:
     def differentiable(self, *, module_parameters: bool) -> list[torch.Tensor]:
         """The tensors that require gradients, in the order of their rows."""
         table = self._table
-        if not table.differentiable:
+        if table is None or not table.differentiable:
             return []
         return [
             tensor
@@ -64,6 +64,8 @@ class Encoded:
 
 def encode(value: Any, options: Options, name: str | Callable[[], Mapping[str, Any]] = "value") -> Encoded:
     """`name` is for errors: what to call the value, or a function that gives its parts by name."""
+    if (payload := lone.encode(value, options)) is not None:
+        return Encoded(payload, None, [])
     try:
         try:
             return _Encoder(options).encode(value)

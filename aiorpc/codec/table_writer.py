@@ -24,6 +24,16 @@ _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int
 _warned_hooks = WeakIdKeyDictionary()
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its values are its bytes in this process's memory, in order."""
+    return (
+        tensor.is_cpu
+        and tensor.layout is _STRIDED
+        and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
+        and tensor.is_contiguous()
+    )
+
+
 class TableWriter:
     """Collects rows while a value is walked; `write` then copies their data."""
 
@@ -59,13 +69,7 @@ class TableWriter:
         row = self._row_of.get(id(tensor))
         if row is not None:
             return row
-        if (
-            tensor.is_cpu
-            and tensor.layout is _STRIDED
-            and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
-            and tensor.is_contiguous()
-            and (start := tensor.data_ptr())
-        ):
+        if is_plain(tensor) and (start := tensor.data_ptr()):
             row = len(self._rows)
             self._rows.append(tensor)
             self._extents.append((start, start + tensor.nbytes, row))

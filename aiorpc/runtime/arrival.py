@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from aiorpc import refs
-from aiorpc.codec import Buffer, Decoder, Options
+from aiorpc.codec import Buffer, Decoder, Options, lone
 from aiorpc.errors import LimitExceeded, ProtocolError, RefLost, RpcError
 from aiorpc.future import Future
 from aiorpc.refs import Hold, Passed
@@ -101,6 +101,10 @@ class Arrival:
         if self._in_buffer:
             return bytes(buffers[-1].view()), buffers[:-1]
         return self._payload, buffers
+
+    def lone_tensor(self) -> Any:
+        """The value, if it is one small tensor of a shape that has come before; otherwise None."""
+        return lone.decode(self._payload) if self._delivery is None and not self.refs else None
 
     def decoder(self, options: Options) -> Decoder:
         if self._delivery is None:

@@ -257,6 +257,10 @@ class Call:
             self.receive(arrival, reply)
 
     def receive(self, arrival: Arrival, reply: pb.Reply) -> None:
+        is_simple = self.graph is None and arrival.defect is None
+        if is_simple and not reply.grad_refused and (value := arrival.lone_tensor()) is not None:
+            self.future._succeed(value)
+            return
         resolved = None
         if arrival.refs and arrival.defect is None:
             recorder = None if self.span is None else self.span.recorder

@@ -325,15 +325,9 @@ class Execution(Invocation):
         arrival, resolved, exposed = self.arrival, self.resolved, self.exposed
         assert arrival is not None
         self.arrival = self.resolved = None
-        items = resolved.items() if resolved is not None else ()
-        decoder = arrival.decoder(self.receiving)
-        if self.grad == _RECORD:
-            if exposed is None or exposed.grad:
-                self.inputs = Inputs(decoder) if decoder.table.marked else None
-            elif decoder.table.marked or items:
-                rows = decoder.differentiable_rows(module_parameters=True)
-                self.refused = bool(rows) or deposits.requires_grad(items)
-        args = decoder.value(items, leaves=self.grad == _UNLINKED)
+        args = arrival.lone_tensor()
+        if args is None:
+            args = self._read(arrival, resolved)
         if args is None:
             args = ()
         elif type(args) is not tuple and type(args) is not list:
@@ -355,6 +349,18 @@ class Execution(Invocation):
             args[1:],
             kwargs,
         )
+
+    def _read(self, arrival: Arrival, resolved: Resolved | None) -> Any:
+        exposed = self.exposed
+        items = resolved.items() if resolved is not None else ()
+        decoder = arrival.decoder(self.receiving)
+        if self.grad == _RECORD:
+            if exposed is None or exposed.grad:
+                self.inputs = Inputs(decoder) if decoder.table.marked else None
+            elif decoder.table.marked or items:
+                rows = decoder.differentiable_rows(module_parameters=True)
+                self.refused = bool(rows) or deposits.requires_grad(items)
+        return decoder.value(items, leaves=self.grad == _UNLINKED)
 
     def _bound_method(self, name: str) -> Callable[..., Any]:
         try:

@@ -3,6 +3,7 @@
 import multiprocessing
 import socket
 import sys
+import warnings
 
 import torch
 from torch.distributed import autograd, rpc
@@ -21,6 +22,7 @@ def init(rank, port, transport):
 
 
 def serve(*args):
+    warnings.showwarning = lambda *_: None  # Its optimizer insists on a notice about TorchScript.
     init(*args)
     rpc.shutdown()
 

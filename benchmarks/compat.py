@@ -13,7 +13,7 @@ def main():
     parser.add_argument("--quick", action="store_true", help="one short round, to see that it runs")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
     args = parser.parse_args()
-    rounds, seconds = (1, 0.2) if args.quick else (8, 0.4)
+    rounds, seconds = (1, 0.2) if args.quick else (6, 0.4)
 
     table = []
     for ranks, rows in (("2", ROWS[:-1]), ("3", ROWS[-1:])):

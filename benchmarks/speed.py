@@ -7,7 +7,8 @@ from pathlib import Path
 from benchmarks.harness import Contender, duration, medians, print_table
 
 SIZES = ["4 floats", "500 x 4 KiB", "1 MiB", "64 MiB"]
-ROWS = ["4 floats", "4 floats, plain", "1,000 in flight", *SIZES[1:], "remote + to_here", "training step"]
+ROWS = ["4 floats", "4 floats, plain", "1,000 in flight", *SIZES[1:], "remote + to_here"]
+ROWS += ["training step", "training step, by ref"]
 PAIRS = [("aiorpc", "torch"), ("aiorpc, gRPC", "torch, TCP")]
 
 
@@ -17,7 +18,7 @@ def main():
     parser.add_argument("--rows", nargs="+", choices=[*ROWS, "profiled"], default=[*ROWS, "profiled"])
     parser.add_argument("--chart", type=Path, help="also draw the ratios in this file")
     args = parser.parse_args()
-    rounds, seconds = (1, 0.2) if args.quick else (8, 0.4)
+    rounds, seconds = (1, 0.2) if args.quick else (6, 0.4)
 
     with contextlib.ExitStack() as stack:
 

@@ -39,7 +39,7 @@ async def time_remote(worker, seconds, times):
     workloads.check_echo(value, result)
 
 
-async def time_training(workers, seconds, times):
+async def time_training(workers, by_ref, seconds, times):
     first = await aiorpc.nn.RemoteModule.create(workers[0], workloads.first_stage)
     second = await aiorpc.nn.RemoteModule.create(workers[1], workloads.second_stage)
     optimizer = await aiorpc.optim.DistributedOptimizer.create(
@@ -49,7 +49,8 @@ async def time_training(workers, seconds, times):
     losses = []
     for _ in repetitions(seconds, times):
         optimizer.zero_grad()
-        loss = torch.nn.functional.cross_entropy(await second(first.remote(inputs).by_value()), targets)
+        hidden = first.remote(inputs).by_value() if by_ref else await first(inputs)
+        loss = torch.nn.functional.cross_entropy(await second(hidden), targets)
         await aiorpc.backward(loss)
         await optimizer.step()
         losses.append(loss.item())
@@ -67,14 +68,15 @@ def time_plain(address, token, lanes, seconds, times):
 async def main(lanes):
     token = "benchmark"
     options = {"token": token, "lanes": lanes, "limits": LIMITS}
-    async with aiorpc.spawn(2, "benchmarks.contenders.ours:service", **options) as workers:
+    # Forked, as torch's ranks are: processes that share their pages share the processor's caches too.
+    async with aiorpc.spawn(2, service, start_method="fork", **options) as workers:
         for row, seconds, times in requests():
             if row == "1,000 in flight":
                 await time_in_flight(workers[0], seconds, times)
             elif row == "remote + to_here":
                 await time_remote(workers[0], seconds, times)
-            elif row == "training step":
-                await time_training(workers, seconds, times)
+            elif row.startswith("training step"):
+                await time_training(workers, row.endswith("by ref"), seconds, times)
             elif row == "4 floats, plain":
                 await asyncio.to_thread(time_plain, workers[0].address, token, lanes, seconds, times)
             else:

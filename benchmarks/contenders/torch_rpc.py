@@ -35,7 +35,7 @@ def parameters(module):
     return [rpc.RRef(parameter) for parameter in module.local_value().parameters()]
 
 
-def time_training(seconds, times):
+def time_training(by_ref, seconds, times):
     first, second = rpc.remote("rank1", workloads.first_stage), rpc.remote("rank2", workloads.second_stage)
     refs = [ref for each in (first, second) for ref in rpc.rpc_sync(each.owner(), parameters, (each,))]
     optimizer = DistributedOptimizer(torch.optim.SGD, refs, lr=workloads.LEARNING_RATE)
@@ -43,7 +43,7 @@ def time_training(seconds, times):
     losses = []
     for _ in repetitions(seconds, times):
         with autograd.context() as context:
-            hidden = rpc.remote("rank1", forward, (first, inputs))
+            hidden = (rpc.remote if by_ref else rpc.rpc_sync)("rank1", forward, (first, inputs))
             loss = torch.nn.functional.cross_entropy(
                 rpc.rpc_sync("rank2", forward, (second, hidden)), targets
             )
@@ -77,8 +77,8 @@ def main(transport):
         context.Process(target=serve, args=(rank, port, transport)).start()
     init(0, port, transport)
     for row, seconds, times in requests():
-        if row == "training step":
-            time_training(seconds, times)
+        if row.startswith("training step"):
+            time_training(row.endswith("by ref"), seconds, times)
         else:
             time_echo(row, seconds, times)
     rpc.shutdown()

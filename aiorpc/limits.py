@@ -37,7 +37,7 @@ class Limits:
     peer_timeout: float = 8.0
     """Seconds of silence after which the other side counts as dead."""
     poll_seconds: float = 0.001
-    """How long the loop polls for an answer before it sleeps, while answers come that fast. 0 turns it off."""
+    """How long the loop polls for an answer, while answers keep coming that fast. 0 turns it off."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

@@ -9,6 +9,7 @@ import os
 import psutil
 import pytest
 import pytest_asyncio
+import torch
 
 import aiorpc
 from aiorpc.autograd.graph import live_graphs
@@ -22,6 +23,10 @@ _shared_tasks = set()
 def pytest_configure(config):
     for name in [name for name in os.environ if name.startswith("AIORPC_")]:
         del os.environ[name]
+    # Many small processes run at once, and would spin against each other. Also, sums in bf16 depend on the
+    # number of threads, so a worker and the process that checks it need the same.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
     gc.freeze()  # Keeps torch's many objects out of the collections that the leak checks run.
 
 

@@ -29,7 +29,18 @@ def decode_plain(payload: bytes) -> Any:
 class Decoder:
     """Reads the tensor table at once and the value later, so that autograd can step in between."""
 
-    __slots__ = ("_blobs", "_floats", "_ints", "_nodes", "_objects", "_options", "_payload", "_raw", "_refs", "table")
+    __slots__ = (
+        "_blobs",
+        "_floats",
+        "_ints",
+        "_nodes",
+        "_objects",
+        "_options",
+        "_payload",
+        "_raw",
+        "_refs",
+        "table",
+    )
 
     def __init__(self, payload: bytes, buffers: Sequence[Buffer], options: Options) -> None:
         self._options = options

@@ -23,13 +23,15 @@ from aiorpc import _torch
 from aiorpc.codec import arrays
 from aiorpc.codec.table_reader import TableReader
 from aiorpc.codec.table_writer import TableWriter
-from aiorpc.codec.types import Borrowed, Reference
+from aiorpc.codec.types import Borrowed, Options, Reference
 
 _NAMED_TYPES = (types.FunctionType, types.BuiltinFunctionType, type)
 _MAX_REMEMBERED = 4096
+_LONGEST_NAME = 256
 
 # Calls name the same importable functions again and again, and setting up a pickler is most of their cost.
 _pickle_of: dict[object, bytes] = {}
+_named_by: dict[bytes, Any] = {}
 
 # For each class that has travelled by value, whether it was defined in this process.
 _is_original: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
@@ -40,7 +42,7 @@ def dumps(
 ) -> bytes:
     if shares_main and len(objects) == 1 and _is_named_in_main(objects[0]):
         return pickle.dumps(objects, protocol=5)
-    named = len(objects) == 1 and type(objects[0]) in _NAMED_TYPES and _is_importable(objects[0])
+    named = len(objects) == 1 and _is_named(objects[0])
     if named and (data := _pickle_of.get(objects[0])) is not None:
         return data
     file = io.BytesIO()
@@ -51,9 +53,21 @@ def dumps(
 
 
 def loads(data: bytes, table: TableReader, ref: Callable[[int], Any]) -> list[Any]:
+    is_short = len(data) <= _LONGEST_NAME
+    if is_short and (named := _named_by.get(data)) is not None and _is_importable(named):
+        return [named]
     unpickler = _Unpickler(io.BytesIO(data))
     unpickler.lookups = {"tensor_at": table.tensor, "bytes_at": table.raw, "ref_at": ref}
-    return unpickler.load()
+    objects = unpickler.load()
+    is_one = is_short and type(objects) is list and len(objects) == 1 and len(_named_by) < _MAX_REMEMBERED
+    # Only if the pickle is no more than the name: any other may do something else next time.
+    if is_one and _is_named(objects[0]) and data == dumps(objects, TableWriter(Options()), id):
+        _named_by[data] = objects[0]
+    return objects
+
+
+def _is_named(value: Any) -> bool:
+    return type(value) in _NAMED_TYPES and _is_importable(value)
 
 
 def _is_importable(named: Any) -> bool:

@@ -24,6 +24,8 @@ __all__ = ["grpc"]
 
 SERVICE = "aiorpc.v1.Worker"
 
+_WINDOW_BYTES = 2 << 20
+
 _used_by: int | None = None
 
 
@@ -50,6 +52,9 @@ def common_options(limits: Limits) -> dict[str, Any]:
         "grpc.http2.max_pings_without_data": 0,
         "grpc.keepalive_permit_without_calls": 1,
         "grpc.max_receive_message_length": MAX_FRAME_BYTES,
+        # A small call waits behind the chunks that gRPC has accepted. Left to itself, it accepts ever more.
+        "grpc.http2.bdp_probe": 0,
+        "grpc.http2.lookahead_bytes": _WINDOW_BYTES,
     }
 
 

@@ -32,7 +32,9 @@ _PLACEHOLDER = Buffer.allocate(0)
 
 
 class Inbox:
-    def __init__(self, lanes: Lanes, traffic: Traffic, polling: Polling, give_back: Callable[[int], None]) -> None:
+    def __init__(
+        self, lanes: Lanes, traffic: Traffic, polling: Polling, give_back: Callable[[int], None]
+    ) -> None:
         self._polling = polling
         self._lanes = lanes
         self._traffic = traffic

@@ -127,7 +127,8 @@ def _box(tensor: torch.Tensor) -> _Box:
 
 
 def _every_tensor() -> list[torch.Tensor]:
-    return [each for each in gc.get_objects() if type(each) is torch.Tensor]
+    # Not `get_objects`: holding a tuple that another thread is still building makes that thread fail.
+    return [each for each in gc.get_referrers(torch.Tensor) if type(each) is torch.Tensor]
 
 
 def _storage_of(tensor: torch.Tensor) -> int | None:

@@ -1,7 +1,9 @@
 """One trainer's step between another's forward and backward."""
 
 import asyncio
+import builtins
 import copy
+import sys
 import threading
 
 import pytest
@@ -11,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import aiorpc
 from aiorpc import RRef
+from aiorpc.autograd import stash
 from aiorpc.nn import RemoteModule
 from aiorpc.optim import DistributedOptimizer
 from tests.nn.models import assert_same_gradients, assert_same_state, batch, layer
@@ -223,3 +226,19 @@ async def test_an_unrelated_handler_does_not_hold_a_step_up_for_good(workers):
     await events.call(lambda pair: pair[0].wait(PATIENCE))
     await other_trainer_steps(optimizer, module)
     await asyncio.gather(events.call(lambda pair: pair[1].set()), blocked)
+
+
+def test_the_search_for_local_graphs_holds_nothing_but_tensors(monkeypatch, lane):
+    """A tuple that another thread is building must have no other reference."""
+    tensor, bystander = torch.ones(1, requires_grad=True) * 2, ([],)
+    counts = []
+
+    def watching(value):
+        counts.append(sys.getrefcount(bystander))
+        return builtins.type(value)
+
+    watching(None)
+    monkeypatch.setattr(stash, "type", watching, raising=False)
+    found = stash._every_tensor()
+    assert any(each is tensor for each in found)
+    assert set(counts) == {counts[0]}

@@ -162,15 +162,13 @@ async def test_a_client_that_keeps_asking_and_never_reads_is_dropped(worker):
         await worker.check_that_others_are_served()
 
 
-async def test_a_stream_that_claims_endless_credit_and_is_never_read_is_stopped(worker):
+async def test_a_stream_that_claims_endless_credit_and_is_never_read_is_paused(worker):
     async with raw_client(worker.address) as deaf:
         await deaf.request(1, name="megabytes", operation=pb.OPERATION_STREAM, credit=1 << 30)
-        await eventually(lambda: worker.begun)
-        await stat_reaches(worker.bystander, "calls_in_flight", 0)
-        await worker.check_that_others_are_served()
-        (reply,) = await deaf.replies(1)
-    assert "max_buffered_bytes" in reply.failure.message
-    assert worker.begun < 20
+        await eventually(lambda: worker.begun * MIB > LIMITS.max_buffered_bytes / 2)
+        for _ in range(20):  # Each gives the generator many chances to run on.
+            await worker.check_that_others_are_served()
+        assert worker.begun < 20
 
 
 @both_lanes

@@ -1,7 +1,6 @@
 """aiorpc under load: small calls beside a large one, many calls, many clients, and peak memory."""
 
 import argparse
-import asyncio
 import contextlib
 import statistics
 import time

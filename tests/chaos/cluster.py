@@ -5,6 +5,8 @@ import collections
 import contextlib
 import itertools
 import multiprocessing
+import os
+import signal
 import tempfile
 import time
 
@@ -107,6 +109,7 @@ class Cluster:
                     await member.close()
             except Broken as error:
                 self.journal.problem(str(error))
+                await self._print_stacks()
             finally:
                 await self._stop()
             return self._verdict()
@@ -175,6 +178,16 @@ class Cluster:
 
     async def _tell_clients(self, *command):
         return await asyncio.gather(*(client.ask(*command) for client in self.clients))
+
+    async def _print_stacks(self):
+        """Through a signal, which a process obeys even if its loop is stuck."""
+        alive = [each for each in self.members if each.process and each.process.exitcode is None]
+        for member in alive:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(member.process.pid, signal.SIGUSR1)
+        await asyncio.sleep(1)
+        for member in alive:
+            print(f"\nthe threads of {member.name}:\n{self.journal.stacks(member.process.pid)}")
 
     async def _stop(self):
         for member in self.members:

@@ -36,6 +36,13 @@ class Journal:
         handler.emit = lambda record: self.problem(f"logged: {handler.format(record)}")
         logging.getLogger().addHandler(handler)
 
+    def stacks_file(self, pid):
+        return os.open(self.folder / f"stacks-{pid}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+
+    def stacks(self, pid):
+        path = self.folder / f"stacks-{pid}"
+        return path.read_text() if path.exists() else ""
+
     def tickets(self, name):
         return np.fromfile(self.folder / name, dtype="<u8")
 

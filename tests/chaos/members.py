@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import dataclasses
+import faulthandler
 import gc
 import logging
 import os
@@ -42,6 +43,7 @@ def main(role, settings, pipe):
     gc.freeze()
     journal = Journal(settings.folder, settings.name)
     journal.note_logged_errors()
+    faulthandler.register(signal.SIGUSR1, journal.stacks_file(os.getpid()))
     aiorpc.run(_obey(role(settings, journal), pipe))
 
 

@@ -34,6 +34,22 @@ def backward_pass_captures(leaf: torch.Tensor) -> bool:
     return False
 
 
+def pin_accumulators(tensors: Iterable[object]) -> list[torch.Tensor]:
+    """Keep the result for as long as `tensors` are given to `Function.apply`, or to the engine as roots.
+
+    Those take a leaf's mutex while they hold the GIL. An operator on another thread takes the GIL while it
+    holds that mutex, unless C++ already refers to the leaf's accumulator node, and the process deadlocks.
+    """
+    leaves = [t for t in tensors if isinstance(t, torch.Tensor) and t.requires_grad and t.is_leaf]
+    if not leaves:
+        return leaves
+    with torch.inference_mode(False), torch.enable_grad(), ignoring_subclasses():
+        return [
+            leaf.view_as(leaf) if leaf.layout is torch.strided and not leaf.is_nested else leaf.clone()
+            for leaf in leaves
+        ]
+
+
 def set_priority(node: Any, priority: int) -> None:
     """Among the nodes that are ready, the engine runs the highest first."""
     node._set_sequence_nr(priority)

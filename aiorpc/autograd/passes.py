@@ -30,6 +30,7 @@ Grads = Sequence[torch.Tensor | None]
 # asking for its gradient makes the engine run those nodes.
 with torch.inference_mode(False), torch.enable_grad():
     ANCHOR = torch.empty(0, dtype=torch.float32, device="cpu", requires_grad=True)
+    _ANCHOR_PIN = _torch.pin_accumulators([ANCHOR])
     _ANCHOR_NODE = get_gradient_edge(ANCHOR).node
 
 
@@ -144,6 +145,7 @@ class Run:
     def running(self, roots: Sequence[Root]) -> Iterator[None]:
         outer, _this_thread.run = _this_thread.run, self
         stash.watch(self, roots)
+        _pins = _torch.pin_accumulators(roots)
         try:
             # All nodes then run on this thread, which is how they find their run.
             with exclusion.reading(), torch.autograd.set_multithreading_enabled(False):

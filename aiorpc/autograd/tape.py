@@ -121,6 +121,7 @@ class Tape:
     def _make_link(self, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
         tied = {token.ref_id: tensor for token in self.tokens if (tensor := token.tensor()) is not None}
         self.crossing.tied, self.tokens = list(tied), ()
+        _pins = _torch.pin_accumulators(inputs)
         with recording():
             return _Finish.apply(self.crossing, ANCHOR, *inputs, *tied.values())
 

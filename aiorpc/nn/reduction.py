@@ -94,6 +94,7 @@ class ShardGradients:
         them all, with no gradient. Preparing DDP now, and not in the forward, lets any number of forwards
         precede their backwards, or have none.
         """
+        _pins = _torch.pin_accumulators(self._parameters)
         root = _Reach.apply(self._on_pass_begun, *self._parameters)
         # Otherwise the first buckets would wait for it, and not overlap with the rest of the pass.
         _torch.set_priority(root.grad_fn, _FIRST)

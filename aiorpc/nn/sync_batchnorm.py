@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from aiorpc import _torch
 from aiorpc._torch_distributed import BatchNormBase
 
 
@@ -67,6 +68,7 @@ class SyncBatchNorm(BatchNormBase):
             if self.training and self.track_running_stats:
                 self._track(count, mean, variance)
         share = 0.0 if self._is_padding else 1 / max(count, 1)
+        _pins = _torch.pin_accumulators((input, self.weight, self.bias))
         return _Normalize.apply(input, self.weight, self.bias, mean, variance, self.eps, share, group)
 
     def _track(self, count: int, mean: torch.Tensor, variance: torch.Tensor) -> None:

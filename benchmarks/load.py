@@ -13,7 +13,7 @@ from benchmarks.harness import duration, print_table
 
 GIB = 1 << 30
 TOKEN = "benchmark"
-LANES = {"shm": ("grpc", "shm"), "grpc": ("grpc",)}
+LANES = {"default": None, "grpc": ("grpc",)}
 TINY = torch.ones(4)
 
 service = aiorpc.Service()

@@ -25,7 +25,7 @@ def main():
         def start(*command):
             return stack.enter_context(contextlib.closing(Contender(*command)))
 
-        ours = {"aiorpc": start("ours", "grpc", "shm"), "aiorpc, gRPC": start("ours", "grpc")}
+        ours = {"aiorpc": start("ours"), "aiorpc, gRPC": start("ours", "grpc")}
         peers = {"torch": start("torch_rpc", "default", "2"), "torch, TCP": start("torch_rpc", "tcp", "2")}
         floors = start("floors")
         results = {}

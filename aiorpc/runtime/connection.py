@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
+import functools
 import logging
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -20,9 +21,11 @@ from aiorpc.runtime.catalog import Catalog
 from aiorpc.runtime.invocation import Invocation
 from aiorpc.runtime.invocations import Invocations
 from aiorpc.runtime.message import Message
+from aiorpc.transport import unix
 from aiorpc.transport.inbox import Inbox
 from aiorpc.transport.lanes import Lanes
 from aiorpc.transport.link import Link, MemoryLink
+from aiorpc.transport.move import Move
 from aiorpc.transport.outbox import Outbox, Parcel
 from aiorpc.transport.polling import Polling
 from aiorpc.v1 import exchange_pb2 as pb
@@ -65,10 +68,14 @@ class Connection:
         self.reason: RpcError = Disconnected(f"the connection to {label} was lost")
         self.peer_is_draining = False
 
-        self.lanes = Lanes(endpoint.lanes if lanes is None else lanes, is_client=is_client)
+        lanes = endpoint.lanes if lanes is None else lanes
+        self.lanes = Lanes(lanes, is_client=is_client)
         polling = Polling(self.home, endpoint.limits.poll_seconds)
         self.outbox = Outbox(self.home, self.lanes, endpoint.traffic, polling)
         self.inbox = Inbox(self.lanes, endpoint.traffic, polling, self.outbox.release_block)
+        self._takes_socket = "unix" in lanes and unix.AVAILABLE
+        on_frame = functools.partial(self.inbox.on_frame, self._on_envelope, endpoint.traffic.unix)
+        self._move = Move(self.outbox, on_frame, self._on_read_error)
         self.route = Route(self, self.outbox.release_hold, endpoint.limits, is_client=is_client)
         self.calls = Calls(self)
         self.invocations = Invocations(self)
@@ -172,6 +179,7 @@ class Connection:
         finally:
             self._end(self.reason)
             self.outbox.close()
+            self._move.close()
             self.lanes.close()
             if self._timer is not None:
                 self._timer.cancel()
@@ -209,11 +217,16 @@ class Connection:
 
     def _on_reader_done(self, reader: asyncio.Task[None]) -> None:
         self._hung_up._succeed(None)
+        self._move.read_the_rest()
         error = None if reader.cancelled() else reader.exception()
-        was_refused = self.is_client and self._peer is None
         if error is None:
             self._end(self.reason)
-        elif isinstance(error, Disconnected) or (isinstance(error, RpcError) and was_refused):
+        else:
+            self._on_read_error(error)
+
+    def _on_read_error(self, error: BaseException) -> None:
+        was_refused = self.is_client and self._peer is None
+        if isinstance(error, Disconnected) or (isinstance(error, RpcError) and was_refused):
             self._end(error)
         elif isinstance(error, RpcError):
             logger.warning("closing the connection to %s: %s", self.label, error)
@@ -267,6 +280,9 @@ class Connection:
             self.invocations.on_cancel(envelope.id)
         elif body == "shared_memory":
             self._on_shared_memory(envelope.shared_memory)
+        elif body == "unix_socket":
+            self._move.on_step(envelope.unix_socket)
+            self._open_if_settled()
         elif body == "goodbye":
             self._on_goodbye(envelope.goodbye)
         elif body == "hello":
@@ -283,6 +299,7 @@ class Connection:
             "max_buffered_bytes": limits.max_buffered_bytes,
             "shared_memory_secret": self.lanes.secret,
             "device_map": self._device_map,
+            "unix_socket": self._takes_socket,
         }
         self.outbox.put(Parcel({"hello": hello}))
 
@@ -306,12 +323,15 @@ class Connection:
         offer = self.lanes.offer(hello.shared_memory_secret, self.endpoint.limits.shared_memory_bytes)
         if offer is not None:
             self.outbox.put(Parcel({"shared_memory": {"offer": offer}}))
-        if offer is None or not self.is_client:
-            self._open()
+        if self._takes_socket and hello.unix_socket:
+            self._move.begin(is_client=self.is_client)
+        self._open_if_settled()
 
-    def _open(self) -> None:
+    def _open_if_settled(self) -> None:
+        """A client waits for its lanes, so that its first call uses them."""
         assert self._peer is not None
-        if not self.opened.done():
+        is_waiting = self.is_client and (self.lanes.is_offering or self._move.is_under_way)
+        if not is_waiting and not self.opened.done():
             self.calls.open(self._peer)
             self.opened._succeed(None)
 
@@ -322,7 +342,7 @@ class Connection:
             self.outbox.put(Parcel({"shared_memory": {"accepted": accepted}}))
         elif kind == "accepted":
             self.lanes.settle_offer(accepted=step.accepted)
-            self._open()
+            self._open_if_settled()
         elif kind == "placed":
             self.inbox.on_placed(step.placed.buffer, step.placed.block)
 

@@ -133,7 +133,7 @@ class Endpoint:
         await self.wait_until_idle(_CANCEL_SECONDS)
 
     def stats(self) -> dict[str, Any]:
-        traffic = self.traffic
+        lanes = self.traffic.by_lane()
         return {
             "name": self.identity.name,
             "pid": os.getpid(),
@@ -144,10 +144,7 @@ class Endpoint:
             "threads": self.executor.threads,
             "rrefs": len(owned),
             "graphs": len(live_graphs),
-            "bytes_received": traffic.grpc_received + traffic.shm_received,
-            "bytes_sent": traffic.grpc_sent + traffic.shm_sent,
-            "lanes": {
-                "grpc": {"bytes_received": traffic.grpc_received, "bytes_sent": traffic.grpc_sent},
-                "shm": {"bytes_received": traffic.shm_received, "bytes_sent": traffic.shm_sent},
-            },
+            "bytes_received": sum(lane["bytes_received"] for lane in lanes.values()),
+            "bytes_sent": sum(lane["bytes_sent"] for lane in lanes.values()),
+            "lanes": lanes,
         }

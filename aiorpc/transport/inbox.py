@@ -11,7 +11,7 @@ from aiorpc.codec.memory import MEMORY
 from aiorpc.errors import Overloaded, ProtocolError, RpcError
 from aiorpc.future import Future
 from aiorpc.transport.frames import split_chunk_frame
-from aiorpc.transport.lanes import Lanes, Traffic
+from aiorpc.transport.lanes import Lanes, Meter, Traffic
 from aiorpc.transport.link import Link
 from aiorpc.transport.polling import Polling
 from aiorpc.v1 import exchange_pb2 as pb
@@ -45,11 +45,11 @@ class Inbox:
     async def run(self, link: Link, on_envelope: Callable[[pb.Envelope], None]) -> None:
         """Returns at the end of the stream. It never waits for anything but the next frame."""
         while (frame := await link.read()) is not None:
-            self._on_frame(frame, on_envelope)
+            self.on_frame(on_envelope, self._traffic.grpc, frame)
             del frame
 
-    def _on_frame(self, data: bytes, on_envelope: Callable[[pb.Envelope], None]) -> None:
-        self._traffic.grpc_received += len(data)
+    def on_frame(self, on_envelope: Callable[[pb.Envelope], None], meter: Meter, data: bytes) -> None:
+        meter.bytes_received += len(data)
         chunk = split_chunk_frame(data)
         if chunk is not None:
             self._on_chunk(*chunk)
@@ -106,7 +106,7 @@ class Inbox:
 
     def _take_block(self, offset: int, size: int) -> Buffer:
         buffer = self._lanes.take_block(offset, size)
-        self._traffic.shm_received += size
+        self._traffic.shm.bytes_received += size
         return buffer
 
     def _on_chunk(self, buffer_id: int, data: memoryview) -> None:

@@ -17,7 +17,7 @@ from aiorpc.transport.pools import PrivatePool
 
 logger = logging.getLogger("aiorpc")
 
-LANES = ("grpc", "shm")
+LANES = ("grpc", "shm", "unix")
 
 
 def check_lanes(lanes: Iterable[str] | None) -> tuple[str, ...]:
@@ -30,13 +30,19 @@ def check_lanes(lanes: Iterable[str] | None) -> tuple[str, ...]:
 
 
 @dataclasses.dataclass(slots=True)
+class Meter:
+    bytes_received: int = 0
+    bytes_sent: int = 0
+
+
 class Traffic:
     """Bytes moved on each lane."""
 
-    grpc_sent: int = 0
-    grpc_received: int = 0
-    shm_sent: int = 0
-    shm_received: int = 0
+    def __init__(self) -> None:
+        self.grpc, self.shm, self.unix = Meter(), Meter(), Meter()
+
+    def by_lane(self) -> dict[str, dict[str, int]]:
+        return {lane: dataclasses.asdict(getattr(self, lane)) for lane in LANES}
 
 
 class Lanes:
@@ -52,6 +58,10 @@ class Lanes:
         """Memory for data that is about to be sent. Any thread may call it."""
         arena = self.arena
         return (arena and arena.allocate(size)) or self.private.allocate(size)
+
+    @property
+    def is_offering(self) -> bool:
+        return self._offered is not None
 
     def offer(self, peer_secret: bytes, size: int) -> dict[str, Any] | None:
         if not self.secret or not 0 < len(peer_secret) <= 64:

@@ -6,13 +6,15 @@ import asyncio
 from typing import Protocol
 
 
-class Link(Protocol):
+class Sink(Protocol):
+    async def write(self, frame: bytes) -> None: ...
+
+
+class Link(Sink, Protocol):
     """One task reads and one writes. Both raise an `RpcError` if the stream breaks."""
 
     async def read(self) -> bytes | None:
         """The next frame, or None after the last."""
-
-    async def write(self, frame: bytes) -> None: ...
 
 
 class MemoryLink:

@@ -12,7 +12,7 @@ from aiorpc.codec import Buffer, memory
 from aiorpc.loops import LoopQueue
 from aiorpc.transport.frames import CHUNK_BYTES, chunk_frame
 from aiorpc.transport.lanes import Lanes, Traffic
-from aiorpc.transport.link import Link
+from aiorpc.transport.link import Sink
 from aiorpc.transport.polling import Polling
 from aiorpc.v1 import exchange_pb2 as pb
 
@@ -66,6 +66,8 @@ class Outbox:
         self._polling = polling
         self._lanes = lanes
         self._traffic = traffic
+        self._meter = traffic.grpc
+        self._move: tuple[Parcel, Sink] | None = None
         self._parcels: deque[Parcel] = deque()
         self._transfers: deque[_Transfer] = deque()
         self._released_holds: deque[int] = deque()
@@ -91,6 +93,11 @@ class Outbox:
             self._flush_soon()
         elif self._sleeper is not None:
             self._wake()
+
+    def move_to_socket(self, notice: Parcel, socket: Sink) -> None:
+        """The frames that follow the one with `notice` go to `socket`."""
+        self._move = notice, socket
+        self.put(notice)
 
     def release_hold(self, number: int) -> None:
         """Safe from any thread and in a finalizer, as is `release_block`."""
@@ -123,12 +130,14 @@ class Outbox:
         if self._timer is not None:
             self._timer.cancel()
 
-    async def run(self, link: Link) -> None:
+    async def run(self, link: Sink) -> None:
         while True:
             if self._parcels or self._released_holds or self._released_blocks:
                 if self._parcels:
                     self._polling.on_write()
                 await link.write(self._next_batch())
+                if self._move is not None and self._move[0].sent:
+                    link, self._meter, self._move = self._move[1], self._traffic.unix, None
                 if not self._transfers and not self._parcels and self._last is None:
                     # Releases alone are not worth a frame of their own until the timer says so.
                     await self._sleep()
@@ -187,13 +196,13 @@ class Outbox:
             parcel.sent = True
             parcel.keep = parcel.fields = None  # type: ignore[assignment]
         frame = pb.Frame(envelopes=envelopes).SerializeToString()
-        self._traffic.grpc_sent += len(frame)
+        self._meter.bytes_sent += len(frame)
         return frame
 
     def _announce(self, buffer: Buffer, parcel: Parcel) -> dict[str, int]:
         arena = self._lanes.arena
         if arena is not None and arena.owns(buffer):
-            self._traffic.shm_sent += buffer.size
+            self._traffic.shm.bytes_sent += buffer.size
             return {"size": buffer.size, "block": arena.lend(buffer)}
         transfer = _Transfer(next(self._buffer_ids), buffer, parcel)
         if buffer.size:
@@ -201,7 +210,7 @@ class Outbox:
             self.unread_bytes += buffer.size * transfer.is_answer
         return {"size": buffer.size, "id": transfer.id}
 
-    async def _advance_transfer(self, link: Link) -> None:
+    async def _advance_transfer(self, link: Sink) -> None:
         transfers, arena = self._transfers, self._lanes.arena
         transfer = transfers.popleft()
         buffer, start = transfer.buffer, transfer.done
@@ -213,12 +222,12 @@ class Outbox:
             transfers.insert(_INTERLEAVED_TRANSFERS - 1, transfer)
         if transfer.block is None:
             frame = chunk_frame(transfer.id, buffer.view()[start : transfer.done])
-            self._traffic.grpc_sent += len(frame)
+            self._meter.bytes_sent += len(frame)
             await link.write(frame)
             return
         memory.copy(transfer.block.address + start, buffer.address + start, transfer.done - start)
         if transfer.done == buffer.size and arena is not None:
-            self._traffic.shm_sent += buffer.size
+            self._traffic.shm.bytes_sent += buffer.size
             placed = {"buffer": transfer.id, "block": arena.lend(transfer.block)}
             self._parcels.append(Parcel({"shared_memory": {"placed": placed}}))
         await asyncio.sleep(0)

@@ -86,7 +86,7 @@ class Frame(_message.Message):
     def __init__(self, envelopes: _Optional[_Iterable[_Union[Envelope, _Mapping]]] = ..., buffer: _Optional[int] = ..., chunk: _Optional[bytes] = ...) -> None: ...
 
 class Envelope(_message.Message):
-    __slots__ = ("id", "request", "reply", "item", "credit", "cancel", "release", "hello", "goodbye", "shared_memory", "payload", "buffers", "refs", "payload_in_buffer")
+    __slots__ = ("id", "request", "reply", "item", "credit", "cancel", "release", "hello", "goodbye", "shared_memory", "unix_socket", "payload", "buffers", "refs", "payload_in_buffer")
     ID_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     REPLY_FIELD_NUMBER: _ClassVar[int]
@@ -97,6 +97,7 @@ class Envelope(_message.Message):
     HELLO_FIELD_NUMBER: _ClassVar[int]
     GOODBYE_FIELD_NUMBER: _ClassVar[int]
     SHARED_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    UNIX_SOCKET_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     BUFFERS_FIELD_NUMBER: _ClassVar[int]
     REFS_FIELD_NUMBER: _ClassVar[int]
@@ -111,11 +112,12 @@ class Envelope(_message.Message):
     hello: Hello
     goodbye: Goodbye
     shared_memory: SharedMemory
+    unix_socket: UnixSocket
     payload: bytes
     buffers: _containers.RepeatedCompositeFieldContainer[Buffer]
     refs: _containers.RepeatedCompositeFieldContainer[Ref]
     payload_in_buffer: bool
-    def __init__(self, id: _Optional[int] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., item: _Optional[_Union[Item, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., shared_memory: _Optional[_Union[SharedMemory, _Mapping]] = ..., payload: _Optional[bytes] = ..., buffers: _Optional[_Iterable[_Union[Buffer, _Mapping]]] = ..., refs: _Optional[_Iterable[_Union[Ref, _Mapping]]] = ..., payload_in_buffer: bool = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., item: _Optional[_Union[Item, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., shared_memory: _Optional[_Union[SharedMemory, _Mapping]] = ..., unix_socket: _Optional[_Union[UnixSocket, _Mapping]] = ..., payload: _Optional[bytes] = ..., buffers: _Optional[_Iterable[_Union[Buffer, _Mapping]]] = ..., refs: _Optional[_Iterable[_Union[Ref, _Mapping]]] = ..., payload_in_buffer: bool = ...) -> None: ...
 
 class Buffer(_message.Message):
     __slots__ = ("size", "id", "block")
@@ -128,7 +130,7 @@ class Buffer(_message.Message):
     def __init__(self, size: _Optional[int] = ..., id: _Optional[int] = ..., block: _Optional[int] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("version", "identity", "allow_code", "max_message_bytes", "max_calls_in_flight", "max_buffered_bytes", "shared_memory_secret", "device_map")
+    __slots__ = ("version", "identity", "allow_code", "max_message_bytes", "max_calls_in_flight", "max_buffered_bytes", "shared_memory_secret", "device_map", "unix_socket")
     class DeviceMapEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -144,6 +146,7 @@ class Hello(_message.Message):
     MAX_BUFFERED_BYTES_FIELD_NUMBER: _ClassVar[int]
     SHARED_MEMORY_SECRET_FIELD_NUMBER: _ClassVar[int]
     DEVICE_MAP_FIELD_NUMBER: _ClassVar[int]
+    UNIX_SOCKET_FIELD_NUMBER: _ClassVar[int]
     version: int
     identity: Identity
     allow_code: bool
@@ -152,7 +155,8 @@ class Hello(_message.Message):
     max_buffered_bytes: int
     shared_memory_secret: bytes
     device_map: _containers.ScalarMap[str, str]
-    def __init__(self, version: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., allow_code: bool = ..., max_message_bytes: _Optional[int] = ..., max_calls_in_flight: _Optional[int] = ..., max_buffered_bytes: _Optional[int] = ..., shared_memory_secret: _Optional[bytes] = ..., device_map: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    unix_socket: bool
+    def __init__(self, version: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., allow_code: bool = ..., max_message_bytes: _Optional[int] = ..., max_calls_in_flight: _Optional[int] = ..., max_buffered_bytes: _Optional[int] = ..., shared_memory_secret: _Optional[bytes] = ..., device_map: _Optional[_Mapping[str, str]] = ..., unix_socket: bool = ...) -> None: ...
 
 class Identity(_message.Message):
     __slots__ = ("id", "name", "address")
@@ -328,6 +332,25 @@ class SharedMemory(_message.Message):
     accepted: bool
     placed: SharedMemory.Placed
     def __init__(self, offer: _Optional[_Union[SharedMemory.Offer, _Mapping]] = ..., accepted: bool = ..., placed: _Optional[_Union[SharedMemory.Placed, _Mapping]] = ...) -> None: ...
+
+class UnixSocket(_message.Message):
+    __slots__ = ("listening", "connected", "moved", "declined")
+    class Listening(_message.Message):
+        __slots__ = ("name", "pid")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        PID_FIELD_NUMBER: _ClassVar[int]
+        name: bytes
+        pid: int
+        def __init__(self, name: _Optional[bytes] = ..., pid: _Optional[int] = ...) -> None: ...
+    LISTENING_FIELD_NUMBER: _ClassVar[int]
+    CONNECTED_FIELD_NUMBER: _ClassVar[int]
+    MOVED_FIELD_NUMBER: _ClassVar[int]
+    DECLINED_FIELD_NUMBER: _ClassVar[int]
+    listening: UnixSocket.Listening
+    connected: int
+    moved: bool
+    declined: bool
+    def __init__(self, listening: _Optional[_Union[UnixSocket.Listening, _Mapping]] = ..., connected: _Optional[int] = ..., moved: bool = ..., declined: bool = ...) -> None: ...
 
 class Trace(_message.Message):
     __slots__ = ("times", "details")

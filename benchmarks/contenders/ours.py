@@ -1,4 +1,4 @@
-"""aiorpc. The arguments are the lanes."""
+"""aiorpc. The arguments, if any, are the lanes."""
 
 import asyncio
 import contextlib
@@ -85,4 +85,4 @@ async def main(lanes):
 
 
 if __name__ == "__main__":
-    aiorpc.run(main(sys.argv[1:]))
+    aiorpc.run(main(sys.argv[1:] or None))

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint
+from torch.autograd import forward_ad
 from torch.autograd.graph import Node
 from torch.utils import _pytree
 
@@ -25,13 +26,22 @@ def after_backward_pass(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def backward_pass_captures(leaf: torch.Tensor) -> bool:
-    """Whether the engine is running for a `torch.autograd.grad` that asks for `leaf`."""
+def backward_pass_asks_for(leaf: torch.Tensor) -> bool:
+    """In a hook of `leaf`: whether the engine runs for `grad`, or for a `backward` with `inputs`."""
     try:
         backward_pass_will_run(torch.autograd.graph.get_gradient_edge(leaf).node)
-    except RuntimeError:  # torch declines to answer in just that case.
+    except RuntimeError:  # torch declines to answer for just the inputs of `grad`.
         return True
-    return False
+    return not torch.autograd._is_checkpoint_valid()
+
+
+def is_in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def has_tangent(value: object) -> bool:
+    is_dense = isinstance(value, torch.Tensor) and value.layout is torch.strided
+    return is_dense and forward_ad.unpack_dual(value).tangent is not None
 
 
 def pin_accumulators(tensors: Iterable[object]) -> list[torch.Tensor]:

@@ -9,12 +9,12 @@ import contextvars
 import functools
 import inspect
 import logging
-import threading
 from collections.abc import Awaitable, Callable, Generator
 from typing import Any, Generic, TypeVar, overload
 
 from aiorpc import loops
 from aiorpc.executor import blocking
+from aiorpc.listeners import Callback, Consumer, Gate, Waiter
 from aiorpc.modes import Modes, WithModes
 
 T = TypeVar("T")
@@ -56,7 +56,7 @@ class Future(Generic[T]):
 
     def __await__(self) -> Generator[Any, None, T]:
         if self._state == _PENDING:
-            waiter = _Waiter()
+            waiter = Waiter()
             self._listen(waiter)
             try:
                 yield from waiter.woken
@@ -148,11 +148,11 @@ class Future(Generic[T]):
         self, fn: Callable[[Future[T]], object], *, context: contextvars.Context | None = None
     ) -> None:
         """Calls `fn(self)` on the running loop, or without one on the connection's."""
-        self._listen(_Callback(fn, self.get_loop(), context or contextvars.copy_context()))
+        self._listen(Callback(fn, self.get_loop(), context or contextvars.copy_context()))
 
     def remove_done_callback(self, fn: Callable[[Future[T]], object]) -> int:
         with self._lock:
-            kept = [each for each in self._listeners if not (isinstance(each, _Callback) and each.fn == fn)]
+            kept = [each for each in self._listeners if not (isinstance(each, Callback) and each.fn == fn)]
             removed = len(self._listeners) - len(kept)
             self._listeners = kept
         return removed
@@ -222,7 +222,7 @@ class Future(Generic[T]):
     def _block(self, timeout: float | None) -> bool:
         if self._home is not None:
             self._home.refuse_to_block()
-        gate = _Gate()
+        gate = Gate()
         self._listen(gate)
         try:
             with blocking():
@@ -277,60 +277,7 @@ def _mark_seen(future: Future[Any]) -> None:
     future._unseen = False
 
 
-class _Consumer:
-    """A listener that wants the outcome, as opposed to one that only keeps books."""
-
-    __slots__ = ()
-
-
-class _Gate(_Consumer):
-    __slots__ = ("lock",)
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.lock.acquire()
-
-    def __call__(self, _: object) -> None:
-        self.lock.release()
-
-
-class _Waiter(_Consumer):
-    __slots__ = ("_thread", "woken")
-
-    def __init__(self) -> None:
-        self.woken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._thread = threading.get_ident()
-
-    def __call__(self, _: object) -> None:
-        if threading.get_ident() == self._thread:
-            self._wake()
-        else:
-            with contextlib.suppress(RuntimeError):  # The loop is closed, and its task with it.
-                self.woken.get_loop().call_soon_threadsafe(self._wake)
-
-    def _wake(self) -> None:
-        if not self.woken.done() and not self.woken.get_loop().is_closed():
-            self.woken.set_result(None)
-
-
-class _Callback(_Consumer):
-    __slots__ = ("_context", "_loop", "fn")
-
-    def __init__(self, fn: Callable[..., object], loop: asyncio.AbstractEventLoop, context: Any) -> None:
-        self.fn = fn
-        self._loop = loop
-        self._context = context
-
-    def __call__(self, future: Future[Any]) -> None:
-        loop = self._loop
-        if loops.running() is loop:
-            loop.call_soon(self.fn, future, context=self._context)
-        else:
-            with contextlib.suppress(RuntimeError):  # The loop is closed.
-                loop.call_soon_threadsafe(self.fn, future, context=self._context)
-
-
-class _Continuation(_Consumer):
+class _Continuation(Consumer):
     """The traceback of what `fn` raises holds this object, so it lets go of both futures when it ends."""
 
     __slots__ = ("_context", "_fn", "_following", "_future", "_home", "_modes", "_source")
@@ -358,7 +305,7 @@ class _Continuation(_Consumer):
         if source is not None and future.cancelled():
             with source._lock:
                 source._listeners = others = [each for each in source._listeners if each is not self]
-            if not any(isinstance(each, _Consumer) for each in others):
+            if not any(isinstance(each, Consumer) for each in others):
                 # Through the queue, so that a long chain does not recurse.
                 self._home.post(source.cancel)
         elif source is not None and source._state == _FAILED and source._outcome is future._outcome:

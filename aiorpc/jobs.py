@@ -56,7 +56,7 @@ def in_thread(work: Callable[[], T]) -> Future[T]:
     context = contextvars.copy_context()
 
     def run() -> T:
-        Modes(grad=True).install()
+        Modes(grad=True).impose()
         return context.run(work)
 
     job = FutureJob(run)

@@ -7,6 +7,7 @@ import contextvars
 import logging
 import os
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Coroutine
@@ -127,6 +128,26 @@ class LoopQueue:
             logger.exception("internal error in %r", fn)
         finally:
             self._busy = False
+
+
+class Alarm:
+    """Calls `fn` on the loop, and not before `deadline` on the monotonic clock, which a loop's timer may."""
+
+    __slots__ = ("_deadline", "_home", "_timer")
+
+    def __init__(self, home: LoopQueue, deadline: float, fn: Callable[[], object]) -> None:
+        self._home, self._deadline = home, deadline
+        self._timer = home.call_later(deadline - time.monotonic(), self._ring, fn)
+
+    def cancel(self) -> None:
+        self._timer.cancel()
+
+    def _ring(self, fn: Callable[[], object]) -> None:
+        if (left := self._deadline - time.monotonic()) > 0:
+            self._timer = self._home.call_later(left, self._ring, fn)
+        else:
+            self.cancel()  # Breaks the cycle through the timer.
+            fn()
 
 
 _all_queues: weakref.WeakSet[LoopQueue] = weakref.WeakSet()

@@ -36,16 +36,18 @@ class Modes(NamedTuple):
     def install(self) -> Modes:
         """Makes these the thread's modes, and returns the ones that it had."""
         previous = Modes.current()
-        if previous.grad is not self.grad:
-            _torch.set_grad_enabled(self.grad)
-        if previous.autocast or self.autocast:
+        self.impose()
+        return previous
+
+    def impose(self) -> None:
+        _torch.set_grad_enabled(self.grad)
+        if self.autocast or _torch.is_any_autocast_enabled():
             for kind in AUTOCAST_DEVICES:
                 torch.set_autocast_enabled(kind, kind in self.autocast)
                 # Even where it is off: a later `torch.autocast(kind)` takes its dtype from here.
                 torch.set_autocast_dtype(kind, self.autocast.get(kind, _DEFAULT_DTYPES[kind]))
             # Cached casts would outlive the next optimizer step.
             torch.clear_autocast_cache()
-        return previous
 
 
 class WithModes(Generic[T]):

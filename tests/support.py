@@ -15,10 +15,11 @@ import pytest
 ROOT = Path(__file__).parent.parent
 TOKEN = "token-of-the-tests"
 PATIENCE = 30.0
-LANES = {"shm": None, "grpc": ("grpc",)}
+# By the lane that large buffers take.
+LANES = {"shm": None, "grpc": ("grpc",), "unix": ("grpc", "unix")}
 
 # For a test, or as a module's `pytestmark`.
-both_lanes = pytest.mark.parametrize("lane", list(LANES))
+both_lanes = pytest.mark.parametrize("lane", ["shm", "grpc"])
 
 
 async def eventually(check, what="the condition", timeout=PATIENCE):

@@ -6,8 +6,9 @@ from tests.support import ROOT
 
 PACKAGE = ROOT / "aiorpc"
 LAYERS = [
-    "errors limits leases fair_queue addresses tls _torch _torch_distributed v1",
+    "errors limits containers leases fair_queue addresses tls _torch _torch_distributed v1",
     "loops executor modes",
+    "listeners",
     "future",
     "jobs gathering opening",
     "codec",

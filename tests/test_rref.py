@@ -16,6 +16,7 @@ from aiorpc import RRef
 from tests.runtime.handlers import (
     Log,
     client_of,
+    client_through,
     drop,
     echo,
     fail,
@@ -158,7 +159,7 @@ async def test_a_chain_of_dependent_calls_costs_one_round_trip(workers, lane):
         raise_flag("end of the chain")
         return value
 
-    async with Proxy(workers[0].address) as proxy, client_of(proxy.address, lane) as client:
+    async with Proxy(workers[0].address) as proxy, client_through(proxy, lane) as client:
         proxy.to_client.open.clear()
         heard = proxy.to_client.passed
         ref = client.remote(torch.zeros, ())

@@ -37,7 +37,7 @@ def test_a_node_can_ask_about_its_pass():
 
     def look(_grad):
         will_run = _torch.backward_pass_will_run(get_gradient_edge(other).node)
-        seen.append((_torch.backward_pass_keeps_graph(), will_run, _torch.backward_pass_captures(x)))
+        seen.append((_torch.backward_pass_keeps_graph(), will_run, _torch.backward_pass_asks_for(x)))
         ids.add(_torch.backward_pass_id())
         _torch.after_backward_pass(lambda: seen.append("end"))
 

@@ -10,6 +10,7 @@ import torch
 from aiorpc.autograd import roots
 from aiorpc.autograd.gradients import Gradients, ambient_context, of_context
 from aiorpc.future import Future
+from aiorpc.jobs import in_thread
 
 
 class Context:
@@ -48,7 +49,7 @@ class Context:
     ) -> Future[None]:
         """Like `aiorpc.backward`, into this context."""
         self._open_gradients()
-        return roots.backward_in(self.id, tensors, grad_tensors, retain_graph)
+        return in_thread(roots.backward_pass(self.id, tensors, grad_tensors, retain_graph))
 
     def gradients(self) -> dict[torch.Tensor, torch.Tensor]:
         """The gradients of this process's leaves."""

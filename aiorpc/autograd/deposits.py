@@ -7,8 +7,6 @@ cut from its history. Its consumers' gradients stop at `_Deposit`, and wait in t
 
 from __future__ import annotations
 
-import copy
-import dataclasses
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,8 +16,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from aiorpc import _torch
 from aiorpc.autograd import gradients, stash
-from aiorpc.autograd.passes import ANCHOR, Run, empty, recording
+from aiorpc.autograd.passes import ANCHOR, Grads, Run, empty, recording
 from aiorpc.autograd.tape import Linked, Token, guard_shared_memory
+from aiorpc.containers import children_of, with_children
 
 Part = torch.Tensor | Linked
 
@@ -65,17 +64,17 @@ def share_leaves(value: Any) -> None:
 
 
 def _plain_grad_guard(shared: weakref.ref[Any]) -> Callable[[Any], None]:
-    """A plain `torch.autograd.grad` skips the calls that lead to a leaf only by way of its RRef."""
+    """A plain pass with `inputs` skips the calls that lead to a leaf only by way of its RRef."""
 
     @torch.utils.hooks.unserializable_hook
     def guard(_grad: torch.Tensor | None) -> None:
         leaf = shared()
-        if Run.is_running() or leaf is None or not _torch.backward_pass_captures(leaf):
+        if Run.is_running() or leaf is None or not _torch.backward_pass_asks_for(leaf):
             return
         if any(leaf is each for roots in stash.watched() for each in gradients.leaves_under(roots)):
             raise RuntimeError(
-                "torch.autograd.grad would miss what this tensor contributed through its RRef. "
-                "Use aiorpc.grad."
+                "torch.autograd.grad, or backward with inputs=, would miss what this tensor contributed "
+                "through its RRef. Use aiorpc.grad or aiorpc.backward."
             )
 
     return guard
@@ -98,17 +97,7 @@ def parts_of(value: Any) -> Iterator[Part]:
             yield item
         elif type(item) not in _ATOMS and id(item) not in seen:
             seen.add(id(item))
-            pending.extend(child for _, child in _children(item))
-
-
-def _children(value: Any) -> list[tuple[Any, Any]]:
-    if isinstance(value, dict):
-        return list(value.items())
-    if isinstance(value, list | tuple):
-        return list(enumerate(value))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
-    return []
+            pending.extend((children_of(item) or {}).values())
 
 
 def _substitute(value: Any, aliases: dict[int, torch.Tensor]) -> Any:
@@ -124,31 +113,19 @@ def _substitute(value: Any, aliases: dict[int, torch.Tensor]) -> Any:
             return alias
         if id(item) not in done:
             done[id(item)] = item
-            pairs = ((key, child, recurse(child, recurse)) for key, child in _children(item))
+            children = children_of(item) or {}
+            pairs = ((key, child, recurse(child, recurse)) for key, child in children.items())
             if changes := {key: new for key, child, new in pairs if new is not child}:
-                done[id(item)] = _changed(item, changes)
+                done[id(item)] = with_children(item, changes)
         return done[id(item)]
 
     # Passed to itself: as a closure it would form a cycle that keeps the tensors alive.
     return visit(value, visit)
 
 
-def _changed(container: Any, changes: dict[Any, Any]) -> Any:
-    if isinstance(container, tuple):
-        items = [changes.get(index, item) for index, item in enumerate(container)]
-        return getattr(type(container), "_make", type(container))(items)
-    result = copy.copy(container)
-    for key, item in changes.items():
-        if isinstance(result, dict | list):
-            result[key] = item
-        else:
-            object.__setattr__(result, key, item)
-    return result
-
-
-def _weight(grads: Any) -> int:
+def has_data(grads: Grads) -> bool:
     """A token's gradient is only a signal, and nothing is lost with it."""
-    return int(any(grad is not None and grad.numel() for grad in grads))
+    return any(grad is not None and grad.numel() for grad in grads)
 
 
 class _Deposit(torch.autograd.Function):
@@ -166,9 +143,9 @@ class _Deposit(torch.autograd.Function):
                 sums, count = run.ledger.deposits.get(ctx.ref_id, ([None] * len(grads), 0))
                 run.ledger.deposits[ctx.ref_id] = (
                     list(map(gradients.add, sums, grads)),
-                    count + _weight(grads),
+                    count + has_data(grads),
                 )
-            run.balance[ctx.ref_id] += _weight(grads)
+            run.balance[ctx.ref_id] += has_data(grads)
         return None, None, None
 
 

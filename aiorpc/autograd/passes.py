@@ -37,6 +37,7 @@ with torch.inference_mode(False), torch.enable_grad():
 # For each open context in this process: what keeps its gradients alive on the workers.
 context_holds: dict[int, list[object]] = {}
 
+_NOTHING_TO_DO = contextlib.nullcontext()
 _OUTSIDE_CONTEXT = (
     "tensor.backward() fills .grad, not the gradient context that it was called in; use aiorpc.backward"
 )
@@ -47,14 +48,10 @@ def empty() -> torch.Tensor:
     return torch.empty(0, dtype=torch.float32, device="cpu")
 
 
-@contextlib.contextmanager
-def recording() -> Iterator[None]:
+def recording() -> contextlib.AbstractContextManager[Any]:
     """Builds graph nodes whatever mode another task has left this thread in."""
-    if torch.is_grad_enabled():
-        yield
-    else:
-        with torch.inference_mode(False), torch.enable_grad():
-            yield
+    # Leaving inference mode turns gradients on too.
+    return _NOTHING_TO_DO if torch.is_grad_enabled() else torch.inference_mode(False)
 
 
 class Pass(NamedTuple):

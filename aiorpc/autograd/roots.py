@@ -26,7 +26,7 @@ def backward(
     inputs: Tensors | None = None,
 ) -> Future[None]:
     """`torch.autograd.backward` as a future. Inside an `autograd.context()`, gradients go there."""
-    return backward_in(own_context(), tensors, grad_tensors, retain_graph, create_graph, inputs)
+    return in_thread(backward_pass(own_context(), tensors, grad_tensors, retain_graph, create_graph, inputs))
 
 
 def own_context() -> int:
@@ -40,14 +40,15 @@ def own_context() -> int:
     return context_id
 
 
-def backward_in(
+def backward_pass(
     context_id: int,
     tensors: Tensors,
     grad_tensors: Seeds = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
     inputs: Tensors | None = None,
-) -> Future[None]:
+) -> Callable[[], None]:
+    """Returns the pass, as a function that blocks until it is over."""
     roots = _as_list(tensors)
     wanted = None if inputs is None else _as_list(inputs)
 
@@ -61,7 +62,7 @@ def backward_in(
             elif found is not None:
                 tensor.grad = gradients.add(tensor.grad, found) if tensor.grad is not None else found.clone()
 
-    return _start(
+    return _prepared(
         Pass(os.urandom(16), inputs is None, bool(retain_graph), context_id), roots, create_graph, work
     )
 
@@ -88,7 +89,7 @@ def grad(
                 raise RuntimeError(f"input {index} was not used in the graph; pass allow_unused=True")
         return tuple(found)
 
-    return _start(Pass(os.urandom(16), False, bool(retain_graph)), roots, create_graph, work)
+    return in_thread(_prepared(Pass(os.urandom(16), False, bool(retain_graph)), roots, create_graph, work))
 
 
 def _gradients_of(run: Run, roots: Any, wanted: list[torch.Tensor], seeds: Any) -> list[torch.Tensor | None]:
@@ -104,9 +105,9 @@ def _gradients_of(run: Run, roots: Any, wanted: list[torch.Tensor], seeds: Any) 
     ]
 
 
-def _start(
+def _prepared(
     pass_: Pass, roots: list[torch.Tensor], create_graph: bool, work: Callable[[Run], Any]
-) -> Future[Any]:
+) -> Callable[[], Any]:
     ahead = fence.ahead_of(pass_.context)
 
     def run_pass() -> Any:
@@ -130,7 +131,7 @@ def _start(
         run.finish_root()
         return result
 
-    return in_thread(run_pass)
+    return run_pass
 
 
 def _as_list(tensors: Tensors) -> list[torch.Tensor]:

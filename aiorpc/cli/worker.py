@@ -79,7 +79,7 @@ def configure(parser: Parser) -> None:
     add("--insecure", switch, "", "allow code, or listen beyond loopback, without credentials", False)
     add("--peers", words, "[NAME=]ADDRESS,...", "the only workers that this one dials")
     add("--advertise", str, "ADDRESS", "where peers reach this worker, if not at --listen")
-    add("--lanes", words, "LANE,...", "how large tensors may travel (default: grpc,shm)")
+    add("--lanes", words, "LANE,...", "how data may travel (default: grpc,shm,unix)")
     add("--threads", count, "N", "how many plain handlers run at once", DEFAULT_THREADS)
     add("--grace", seconds, "SECONDS", "how long running calls get after SIGTERM", DEFAULT_GRACE)
     add("--metrics", str, "ADDRESS", "serve Prometheus metrics at http://ADDRESS/metrics")

@@ -44,6 +44,5 @@ class Activity:
         return any(
             not call.future.done() and call.request.get("operation") != pb.OPERATION_STREAM
             for connection in self._connections()
-            for table in (connection.calls._in_flight, connection.calls._backlog)
-            for call in table.values()
+            for call in connection.calls
         )

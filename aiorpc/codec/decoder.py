@@ -20,6 +20,7 @@ _CONSTANTS: dict[int, Any] = {pb.NODE_NONE: None, pb.NODE_FALSE: False, pb.NODE_
 _NODE_TENSOR, _NODE_STR, _NODE_INT = pb.NODE_TENSOR, pb.NODE_STR, pb.NODE_INT
 _NODE_TUPLE, _NODE_LIST, _NODE_DICT = pb.NODE_TUPLE, pb.NODE_LIST, pb.NODE_DICT
 _PLAIN = Options()
+_MAX_COLLISIONS = 1024
 
 
 def decode_plain(payload: bytes) -> Any:
@@ -131,8 +132,8 @@ class Decoder:
             elif node == _NODE_LIST:
                 add(self._read(next(ints), depth - 1))
             elif node == _NODE_DICT:
-                parts = iter(self._read(2 * next(ints), depth - 1))
-                add(dict(zip(parts, parts, strict=False)))
+                parts = self._read(2 * next(ints), depth - 1)
+                add(dict(zip(_as_keys(parts[::2]), parts[1::2], strict=True)))
             else:
                 add(self._read_rare(node, depth))
         return values
@@ -144,7 +145,7 @@ class Decoder:
             items = self._read(next(self._ints), depth - 1)
             if node == pb.NODE_SIZE and any(type(item) is not int for item in items):
                 raise ValueError("a torch.Size holds something other than ints")
-            return _SEQUENCES[node](items)
+            return _SEQUENCES[node](items if node == pb.NODE_SIZE else _as_keys(items))
         match node:
             case pb.NODE_OBJECT:
                 return _item(self._objects, next(self._ints), "pickled object")
@@ -174,6 +175,13 @@ class Decoder:
 
     def _ref(self, index: int) -> Any:
         return _item(self._refs, index, "ref")
+
+
+def _as_keys(keys: list[Any]) -> list[Any]:
+    """Keys with equal hashes are easy to make, and filling a table with them takes quadratic time."""
+    if len(keys) > _MAX_COLLISIONS and len(keys) - len(set(map(hash, keys))) > _MAX_COLLISIONS:
+        raise ValueError(f"over {_MAX_COLLISIONS} keys of a dict or set share their hashes with others")
+    return keys
 
 
 def _item(items: Sequence[Any], index: int, what: str) -> Any:

@@ -13,7 +13,7 @@ import torch
 
 from aiorpc.codec.memory import MEMORY
 from aiorpc.codec.specs import dense_row, row_major_strides
-from aiorpc.codec.table_writer import is_plain
+from aiorpc.codec.table_writer import fits_its_storage, is_plain
 from aiorpc.codec.types import Options
 from aiorpc.v1 import payload_pb2 as pb
 
@@ -30,10 +30,7 @@ def encode(value: Any, options: Options) -> bytes | None:
     if tensor is None or tensor.requires_grad or options.device_map or not is_plain(tensor):
         return None
     start, size = tensor.data_ptr(), tensor.nbytes
-    if not start or not 0 < size < options.large:
-        return None
-    storage = tensor.untyped_storage()
-    if start + size > storage.data_ptr() + storage.nbytes():
+    if not start or not 0 < size < options.large or not fits_its_storage(tensor, size):
         return None
     return _header(tensor is not value, tensor.dtype, tensor.shape) + MEMORY[start : start + size]
 

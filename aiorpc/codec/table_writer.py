@@ -258,9 +258,13 @@ def _span_bytes(tensor: torch.Tensor) -> int:
     return span_of(tensor.shape, tensor.stride()) * tensor.element_size()
 
 
-def _check_storage(tensor: torch.Tensor, span: int) -> None:
+def fits_its_storage(tensor: torch.Tensor, span: int) -> bool:
     """Sharding frees storages under their tensors, and a `resize_` that fails keeps the new shape."""
-    if span and tensor.storage_offset() * tensor.element_size() + span > tensor.untyped_storage().nbytes():
+    return tensor.storage_offset() * tensor.element_size() + span <= tensor.untyped_storage().nbytes()
+
+
+def _check_storage(tensor: torch.Tensor, span: int) -> None:
+    if span and not fits_its_storage(tensor, span):
         raise ValueError("the tensor's storage has been freed, or is too small for its shape")
 
 

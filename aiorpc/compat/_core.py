@@ -81,7 +81,7 @@ def detach_handler() -> None:
     """As in torch, a handler's own calls outlive its deadline, and autocast stays with its caller."""
     running_invocation.set(None)
     if modes.current_autocast():
-        _PLAIN_MODES.install()
+        _PLAIN_MODES.impose()
 
 
 def when_done(future: aiorpc.Future[Any], listener: Callable[[Any], object]) -> None:
@@ -179,7 +179,7 @@ def keep_until_closed(context_id: int, kept: object) -> None:
 
 def backward(context_id: int, tensors: list[torch.Tensor], retain_graph: bool) -> None:
     try:
-        roots.backward_in(context_id, tensors, None, retain_graph).wait()
+        roots.backward_pass(context_id, tensors, None, retain_graph)()
     except RuntimeError:
         raise
     except Exception as error:  # torch reports every failure of a pass as a RuntimeError.

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
 import enum
 import io
 from collections.abc import Callable, MutableMapping, Sequence
@@ -12,6 +10,7 @@ from typing import Any
 import cloudpickle
 import torch
 
+from aiorpc.containers import children_of, with_children
 from aiorpc.rref import RRef
 
 _ATOMS = (type(None), int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device, torch.Size)
@@ -32,7 +31,7 @@ def map_tensors(fn: Callable[[torch.Tensor], Any], value: Any) -> Any:
     children = _children(value)
     if children is None:
         return fn(value) if isinstance(value, torch.Tensor) else value
-    return _rebuilt(value, {key: map_tensors(fn, child) for key, child in children.items()})
+    return with_children(value, {key: map_tensors(fn, child) for key, child in children.items()})
 
 
 def with_tensors(value: Any, tensors: Sequence[torch.Tensor]) -> Any:
@@ -90,31 +89,11 @@ def gather(outputs: Sequence[Any], dim: int) -> Any:
     alike = [each for each in children if each is not None and each.keys() == keys.keys()]
     if len(alike) < len(outputs):
         raise ValueError(f"the replicas returned a {type(first).__name__} with different keys or lengths")
-    return _rebuilt(first, {key: gather([each[key] for each in alike], dim) for key in keys})
+    return with_children(first, {key: gather([each[key] for each in alike], dim) for key in keys})
 
 
 def _children(value: Any) -> dict[Any, Any] | None:
-    if isinstance(value, (torch.Tensor, *_ATOMS)):
-        return None
-    if isinstance(value, MutableMapping):
-        return dict(value.items())
-    if isinstance(value, list | tuple):
-        return dict(enumerate(value))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return None
-
-
-def _rebuilt(container: Any, children: dict[Any, Any]) -> Any:
-    if isinstance(container, tuple):
-        return getattr(type(container), "_make", type(container))(list(children.values()))
-    result = copy.copy(container)
-    for key, child in children.items():
-        if isinstance(result, MutableMapping | list):
-            result[key] = child
-        else:
-            object.__setattr__(result, key, child)
-    return result
+    return None if isinstance(value, _ATOMS) else children_of(value, MutableMapping)
 
 
 def _refuse_hidden_gradients(batch: Any) -> None:

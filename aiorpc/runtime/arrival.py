@@ -41,7 +41,7 @@ class Arrival:
         self._then: Callable[[BaseException | None], None] | None = None
         self.size = len(payload)
         self.defect: RpcError | None = None
-        self.refs: Sequence[Any] = ()  # `Passed`, until `resolving` puts handles and values in their place.
+        self.refs: Sequence[Any] = ()  # A `Passed` for each row; with a `defect`, some may be None.
         self.waits: list[Future[Any]] = []
         if envelope.refs:
             self.refs = [self._take(ref) for ref in envelope.refs]

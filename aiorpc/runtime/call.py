@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import functools
 import time
 from collections.abc import Sequence
@@ -11,12 +10,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from aiorpc import codec, modes
-from aiorpc.autograd import deposits
 from aiorpc.autograd.gradients import ambient_context
-from aiorpc.autograd.graph import SPENT
-from aiorpc.autograd.passes import Grads, Pass, empty, recording
-from aiorpc.autograd.tape import Returned, Tape, Token, outrank_finishes, refusal
-from aiorpc.codec import Decoder, failures
+from aiorpc.autograd.passes import recording
+from aiorpc.autograd.tape import Tape, Token, outrank_finishes, refusal
+from aiorpc.codec import failures
 from aiorpc.codec.failures import Failed
 from aiorpc.codec.specs import DTYPE_NAMES
 from aiorpc.errors import (
@@ -29,13 +26,14 @@ from aiorpc.errors import (
     without_frames,
 )
 from aiorpc.future import Future
-from aiorpc.loops import FORKED
+from aiorpc.loops import FORKED, Alarm
 from aiorpc.profiler._torch import is_profiling
 from aiorpc.profiler.spans import Recorder, Span, active_recorder
 from aiorpc.refs import Hold
+from aiorpc.runtime import linking
 from aiorpc.runtime.arrival import Arrival
 from aiorpc.runtime.catalog import MAX_NAME_LENGTH
-from aiorpc.runtime.message import NOTHING, Handle, Message
+from aiorpc.runtime.message import NOTHING, Message
 from aiorpc.runtime.resolving import Resolved
 from aiorpc.runtime.scope import CallOptions, running_invocation
 from aiorpc.transport.outbox import Parcel
@@ -98,7 +96,7 @@ class Call:
         self.span: Span | None = None
         self._tokens: Sequence[Token] = ()
         self._arrival: Arrival | None = None
-        self._timer: asyncio.TimerHandle | None = None
+        self._timer: Alarm | None = None
         if target is not None:
             request["target"] = target.number
 
@@ -118,6 +116,7 @@ class Call:
         if torch.is_grad_enabled() if options.grad is None else options.grad:
             self.grad = self.request["grad"] = _UNLINKED if options.unlinked else _RECORD
         try:
+            linking.refuse_tangents(args, kwargs)
             encoded = None if fn is None else self._encode(fn, args, kwargs)
             if encoded is not None:
                 self.message = Message.of(encoded)
@@ -128,8 +127,7 @@ class Call:
             outrank_finishes()
             inputs = encoded.differentiable(module_parameters=True) if encoded else ()
             if token or (encoded and encoded.refs):
-                handles = encoded.refs if encoded else ()
-                self._tokens = [each for each in (token, *(handle._token for handle in handles)) if each]
+                self._tokens = linking.tokens_of(token, encoded.refs if encoded else ())
             if inputs or self._tokens:
                 self.tape = Tape(inputs, self._tokens)
         self.inherit(running_invocation.get(), options.timeout)
@@ -219,14 +217,10 @@ class Call:
 
     def start_timer(self) -> None:
         if self.deadline is not None:
-            self._timer = self.connection.home.call_later(self.deadline - time.monotonic(), self._time_out)
+            self._timer = Alarm(self.connection.home, self.deadline, self._time_out)
 
     def _time_out(self) -> None:
-        assert self.deadline is not None
-        if time.monotonic() < self.deadline:  # Loops round their clocks.
-            self.start_timer()
-        else:
-            self.future._fail(DeadlineExceeded(f"{self.label} timed out", maybe_ran=self.parcel is not None))
+        self.future._fail(DeadlineExceeded(f"{self.label} timed out", maybe_ran=self.parcel is not None))
 
     def to_parcel(self) -> Parcel:
         if self.deadline is not None:
@@ -257,15 +251,14 @@ class Call:
             self.receive(arrival, reply)
 
     def receive(self, arrival: Arrival, reply: pb.Reply) -> None:
-        is_simple = self.graph is None and arrival.defect is None
-        if is_simple and not reply.grad_refused and (value := arrival.lone_tensor()) is not None:
-            self.future._succeed(value)
-            return
-        resolved = None
-        if arrival.refs and arrival.defect is None:
-            recorder = None if self.span is None else self.span.recorder
-            resolved = Resolved(self.connection, arrival, self.grad, self.parent, recorder)
+        resolved = self.resolve_refs(arrival, self.grad) if arrival.refs else None
         self.when_ready(arrival, functools.partial(self.result_of, arrival, resolved, reply.grad_refused))
+
+    def resolve_refs(self, arrival: Arrival, grad: int) -> Resolved | None:
+        if not arrival.refs or arrival.defect is not None:
+            return None
+        recorder = None if self.span is None else self.span.recorder
+        return Resolved(self.connection, arrival, grad, self.parent, recorder)
 
     def when_ready(self, arrival: Arrival, result: Any) -> None:
         if arrival.waits or arrival.defect is not None:
@@ -289,42 +282,31 @@ class Call:
         self.fail(error)
 
     def result_of(self, arrival: Arrival, resolved: Resolved | None, refused: bool) -> Any:
+        is_linked = self.graph is not None or refused
+        if not is_linked:
+            if not arrival.size:
+                return None
+            if (value := arrival.lone_tensor()) is not None:
+                return value
         items = resolved.items() if resolved is not None else ()
         if resolved is not None and self._tokens:
-            _pass_tokens_on(self._tokens, items)
-        if self.graph is None and not refused:
+            linking.pass_tokens_on(self._tokens, items)
+        if not is_linked:
             return arrival.decoder(self.connection.receiving).value(items, leaves=self.grad == _UNLINKED)
         with recording():
             decoder = arrival.decoder(self.connection.receiving)
             if self.grad == _RECORD:
-                tied = (
-                    [item for item, row in zip(items, resolved.passed, strict=True) if row.token]
-                    if resolved
-                    else []
-                )
-                self._link(decoder, tied, refused)
+                tape = self.tape or Tape((), ())
+                if refused:
+                    tape.crossing.refusal = refusal(describe(self.function))
+                else:
+                    tape.crossing.graph._succeed(self.remote_graph(tape))
+                linking.attach_results(tape, decoder, resolved.passed if resolved else (), items)
             return decoder.value(items)
 
-    def _link(self, decoder: Decoder, tied: list[Any], refused: bool) -> None:
-        tensors, tape = decoder.table.tensors, self.tape or Tape((), ())
-        if refused:
-            tape.crossing.refusal = refusal(describe(self.function))
-            rows = [row for row, tensor in enumerate(tensors) if deposits.is_inexact(tensor)]
-            rows = [row for row in rows if not decoder.is_module_parameter(row)]
-        else:
-            tape.crossing.graph._succeed(self.remote_graph(tape))
-            rows = decoder.differentiable_rows(module_parameters=False)
-        if rows or tied:
-            outputs = tape.attach([*(tensors[row] for row in rows), *(empty() for _ in tied)])
-            for row, output in zip(rows, outputs, strict=False):
-                tensors[row] = output
-            for handle, output in zip(tied, outputs[len(rows) :], strict=True):
-                if isinstance(handle, Handle):
-                    handle._token = Token(handle._use().id, tensor=output)
-
-    def remote_graph(self, tape: Tape) -> RemoteGraph | None:
+    def remote_graph(self, tape: Tape) -> linking.RemoteGraph | None:
         name = "to_here" if self.function is None else describe(self.function)
-        return None if self.graph is None else RemoteGraph(self.graph, tape.crossing.inputs, name)
+        return None if self.graph is None else linking.RemoteGraph(self.graph, tape.crossing.inputs, name)
 
     def fail(self, error: BaseException) -> None:
         """`Failed` carries the other side's failure."""
@@ -356,57 +338,6 @@ class Fetch(Call):
         return Failed(failure)
 
 
-class Backward(Call):
-    __slots__ = ("inputs", "only_tokens")
-
-    kind = "backward"
-    inputs: int
-    only_tokens: bool
-
-    def result_of(self, arrival: Arrival, resolved: Resolved | None, refused: bool) -> Returned:
-        match arrival.decoder(self.connection.receiving).value(()):
-            case (list(grads), dict(balance)) if len(grads) in (0, self.inputs):
-                return Returned(grads, balance, self.graph)
-        raise ProtocolError("the result of a backward pass has the wrong shape")
-
-    def fail(self, error: BaseException) -> None:
-        if not (isinstance(error, Failed) and error.failure.kind == pb.FAILURE_KIND_NOT_FOUND):
-            super().fail(error)
-        elif self.only_tokens:
-            # The ref may have had no gradient this time. If it had one, the pass's balance will show it.
-            self.future._succeed(Returned((), {}, None))
-        else:
-            self.future._fail(RuntimeError(SPENT))
-
-
-class RemoteGraph:
-    """The graph that a call left at its callee."""
-
-    __slots__ = ("_hold", "_inputs", "_name")
-
-    def __init__(self, hold: Hold, inputs: int, name: str) -> None:
-        self._name = name
-        self._hold = hold
-        self._inputs = inputs
-
-    def backward(self, pass_: Pass, grads: Grads) -> Future[Returned]:
-        connection: Connection = self._hold.route.connection
-        connection.home.refuse_to_block()
-        settings = {
-            "pass_id": pass_.id,
-            "accumulate": pass_.accumulate,
-            "retain_graph": pass_.retain_graph,
-            "context": pass_.context,
-        }
-        call = Backward(connection, {"operation": pb.OPERATION_BACKWARD, "backward": settings}, self._hold)
-        call.function, call.inputs = self._name, self._inputs
-        call.trace(active_recorder.get())
-        call.only_tokens = not any(grad is not None and grad.numel() for grad in grads)
-        call.message = Message.of(codec.encode(list(grads), connection.sending, "gradients"))
-        call.inherit(running_invocation.get())
-        return call.start()
-
-
 def describe(fn: Any) -> str:
     if isinstance(fn, str):
         return fn
@@ -421,11 +352,3 @@ def describe(fn: Any) -> str:
 def check_function(fn: Any) -> None:
     if not isinstance(fn, str) and not callable(fn):
         raise TypeError(f"expected an exposed name or a callable, not {type(fn).__name__}")
-
-
-def _pass_tokens_on(tokens: Sequence[Token], items: Sequence[Any]) -> None:
-    """A ref that a handler merely returned is still tied to the call that made it."""
-    by_id = {token.ref_id: token for token in tokens}
-    for item in items:
-        if isinstance(item, Handle):
-            item._token = by_id.get(item._use().id)

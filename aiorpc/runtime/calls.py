@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import OrderedDict
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from aiorpc.errors import Disconnected, Overloaded, ProtocolError, RefLost, RpcError
@@ -27,6 +29,9 @@ class Calls:
 
     def __len__(self) -> int:
         return len(self._in_flight) + len(self._backlog)
+
+    def __iter__(self) -> Iterator[Call]:
+        return itertools.chain(self._in_flight.values(), self._backlog.values())
 
     def open(self, peer: pb.Hello) -> None:
         own = self._connection.endpoint.limits
@@ -78,7 +83,7 @@ class Calls:
             self._send_backlog()
 
     def fail_all(self, *, none_ran: bool) -> None:
-        calls = [*self._in_flight.values(), *self._backlog.values()]
+        calls = list(self)
         self._in_flight.clear()
         self._backlog.clear()
         for call in calls:
@@ -114,4 +119,4 @@ class Calls:
             return
         self._in_flight[call.number] = call
         self._bytes_in_flight += call.size
-        self._connection.outbox.put(parcel)
+        self._connection.outbox.put(parcel, alone=len(self._in_flight) == 1)

@@ -9,17 +9,21 @@ import logging
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from aiorpc.autograd.passes import Grads, Pass
+from aiorpc.autograd.tape import Returned
 from aiorpc.codec import Options, failures
 from aiorpc.errors import Disconnected, ProtocolError, RpcError, Unauthorized
 from aiorpc.future import Future
 from aiorpc.profiler.spans import Recorder
 from aiorpc.refs import Ask, Entry, Hold, Route
 from aiorpc.runtime.actors import Lines
+from aiorpc.runtime.backward import Backward
 from aiorpc.runtime.call import Call, Fetch
 from aiorpc.runtime.calls import Calls
 from aiorpc.runtime.catalog import Catalog
 from aiorpc.runtime.invocation import Invocation
 from aiorpc.runtime.invocations import Invocations
+from aiorpc.runtime.linking import RemoteGraph
 from aiorpc.runtime.message import Message
 from aiorpc.transport import unix
 from aiorpc.transport.inbox import Inbox
@@ -115,7 +119,7 @@ class Connection:
         if not self.closed:
             parcel = message.parcel(fields, self.route, self.max_message_bytes)
             parcel.is_answer = True
-            self.outbox.put(parcel, lazily=lazily)
+            self.outbox.put(parcel, lazily=lazily, alone=len(self.invocations) == 1)
 
     def offered_service(self, *, while_draining: bool = False) -> Catalog:
         if self.is_client and self.twin is None:
@@ -143,6 +147,10 @@ class Connection:
         call.inherit(parent)
         call.scope["origin"] = call.number
         return call.start()
+
+    def backward(self, graph: RemoteGraph, pass_: Pass, grads: Grads) -> Future[Returned]:
+        self.home.refuse_to_block()
+        return Backward(self, graph, pass_, grads).start()
 
     def ask(self, ask: Ask) -> Future[None]:
         request: dict[str, Any] = {"operation": ask.operation}

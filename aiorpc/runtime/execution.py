@@ -261,7 +261,7 @@ class Execution(Invocation):
         home = self.connection.home
         try:
             self._enter_scope()
-            self.modes().install()
+            self.modes().impose()
             result = self.call_handler()
             if self.continues_on_loop(result):
                 home.post(contextvars.copy_context().run, self._start_task, (result, Modes.current()))
@@ -379,6 +379,8 @@ class Execution(Invocation):
             self.stopwatch.mark(RAN)
         if self.entry is not None:
             return self._store(self.entry, result)
+        if result is None:
+            return Outcome()
         if type(result) in _GENERATORS:
             raise SerializationError("the handler is a generator; call it with stream()")
         encoded = codec.encode(result, self.sending, "result")

@@ -12,6 +12,7 @@ from aiorpc.codec import failures
 from aiorpc.codec.failures import Failed
 from aiorpc.errors import DeadlineExceeded, RpcError, without_frames
 from aiorpc.future import Future
+from aiorpc.loops import Alarm
 from aiorpc.profiler.spans import ARRIVED, Stopwatch
 from aiorpc.refs import Entry
 from aiorpc.runtime.actors import Turn
@@ -74,7 +75,7 @@ class Invocation:
         self.busy = False  # A thread or a task has it, and will hand it back.
         self.ran = False
         self.replied = False
-        self._timer: asyncio.TimerHandle | None = None
+        self._timer: Alarm | None = None
 
     def prepare(self, arrival: Arrival) -> Hashable:
         """Runs at once. Returns the key of the line that the request keeps its order in, if any."""
@@ -115,7 +116,7 @@ class Invocation:
             if timeout <= 0:
                 raise DeadlineExceeded("the call timed out before it began")
             self.deadline = time.monotonic() + timeout
-            self._timer = self.connection.home.call_later(timeout, self._time_out)
+            self._timer = Alarm(self.connection.home, self.deadline, self._time_out)
 
     def _start_stopwatch(self) -> None:
         shares_operators = self.trusted or self.connection.endpoint.profile_operators
@@ -131,12 +132,7 @@ class Invocation:
         return self.connection.allow_code and not self.scope.restricted
 
     def _time_out(self) -> None:
-        assert self.deadline is not None
-        left = self.deadline - time.monotonic()
-        if left > 0:  # Loops round their clocks.
-            self._timer = self.connection.home.call_later(left, self._time_out)
-        else:
-            self.abort(DeadlineExceeded(f"the call timed out on {self.connection.endpoint.identity.name}"))
+        self.abort(DeadlineExceeded(f"the call timed out on {self.connection.endpoint.identity.name}"))
 
     def _on_ready(self, error: BaseException | None) -> None:
         if error is not None:

@@ -43,6 +43,9 @@ class Invocations:
         self._unanswered: dict[int, Invocation] = {}
         self._bytes = 0
 
+    def __len__(self) -> int:
+        return len(self._unanswered)
+
     def on_request(self, envelope: pb.Envelope) -> None:
         connection, number, request = self._connection, envelope.id, envelope.request
         hold = request.hold

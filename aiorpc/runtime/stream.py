@@ -83,10 +83,7 @@ class StreamCall(Call):
         arrival.when_ready(functools.partial(self._on_item_ready, arrival, read, item))
 
     def reader_of(self, arrival: Arrival) -> Any:
-        has_refs = arrival.refs and arrival.defect is None
-        recorder = None if self.span is None else self.span.recorder
-        resolved = Resolved(self.connection, arrival, 0, self.parent, recorder) if has_refs else None
-        return functools.partial(self._item_of, arrival, resolved)
+        return functools.partial(self._item_of, arrival, self.resolve_refs(arrival, 0))
 
     def _item_of(self, arrival: Arrival, resolved: Resolved | None) -> Any:
         value = self.result_of(arrival, resolved, False)

@@ -14,12 +14,14 @@ from aiorpc.transport.frames import CHUNK_BYTES, chunk_frame
 from aiorpc.transport.lanes import Lanes, Traffic
 from aiorpc.transport.link import Sink
 from aiorpc.transport.polling import Polling
+from aiorpc.transport.unix import UnixLink
 from aiorpc.v1 import exchange_pb2 as pb
 
 MAX_INLINE_PAYLOAD = 256 << 10
 
 _BATCH_BYTES = 256 << 10
 _BATCH_ENVELOPES = 256
+_EARLY_ENVELOPES = 48  # The other side starts on a long burst while this one is still making it.
 _RELEASES_IN_A_BATCH = 16_384
 _LAZY_SECONDS = 0.002
 _COPY_SLICE = 1 << 20
@@ -67,7 +69,8 @@ class Outbox:
         self._lanes = lanes
         self._traffic = traffic
         self._meter = traffic.grpc
-        self._move: tuple[Parcel, Sink] | None = None
+        self._move: tuple[Parcel, UnixLink] | None = None
+        self._socket: UnixLink | None = None
         self._parcels: deque[Parcel] = deque()
         self._transfers: deque[_Transfer] = deque()
         self._released_holds: deque[int] = deque()
@@ -81,8 +84,11 @@ class Outbox:
         self.unread_answers = 0
         self.unread_bytes = 0
 
-    def put(self, parcel: Parcel, *, lazily: bool = False) -> None:
-        """A lazy parcel keeps its place in the order, but waits a moment for another to share a frame."""
+    def put(self, parcel: Parcel, *, lazily: bool = False, alone: bool = False) -> None:
+        """A lazy parcel keeps its place in the order, but waits a moment for another to share a frame.
+
+        `alone` says that no other is likely to follow, so it need not even wait for the loop's next turn.
+        """
         if self._closed:
             return
         self._parcels.append(parcel)
@@ -91,10 +97,14 @@ class Outbox:
             self.unread_bytes += parcel.size
         if lazily:
             self._flush_soon()
-        elif self._sleeper is not None:
+            return
+        if (alone or len(self._parcels) >= _EARLY_ENVELOPES) and self._socket and self._socket.is_clear:
+            self._polling.on_write()
+            self._socket.send(self._next_batch())
+        if self._sleeper is not None and (self._parcels or self._transfers):
             self._wake()
 
-    def move_to_socket(self, notice: Parcel, socket: Sink) -> None:
+    def move_to_socket(self, notice: Parcel, socket: UnixLink) -> None:
         """The frames that follow the one with `notice` go to `socket`."""
         self._move = notice, socket
         self.put(notice)
@@ -136,8 +146,7 @@ class Outbox:
                 if self._parcels:
                     self._polling.on_write()
                 await link.write(self._next_batch())
-                if self._move is not None and self._move[0].sent:
-                    link, self._meter, self._move = self._move[1], self._traffic.unix, None
+                link = self._socket or link
                 if not self._transfers and not self._parcels and self._last is None:
                     # Releases alone are not worth a frame of their own until the timer says so.
                     await self._sleep()
@@ -197,6 +206,8 @@ class Outbox:
             parcel.keep = parcel.fields = None  # type: ignore[assignment]
         frame = pb.Frame(envelopes=envelopes).SerializeToString()
         self._meter.bytes_sent += len(frame)
+        if self._move is not None and self._move[0].sent:
+            self._socket, self._meter, self._move = self._move[1], self._traffic.unix, None
         return frame
 
     def _announce(self, buffer: Buffer, parcel: Parcel) -> dict[str, int]:

@@ -78,37 +78,50 @@ class UnixLink:
     def __init__(self, stream: socket.socket, loop: asyncio.AbstractEventLoop) -> None:
         self._socket = stream
         self._loop = loop
+        self._unsent = bytearray()
+        self._cleared = asyncio.Event()
+        self._is_broken = False
         self._partial = bytearray()
         self._handlers: tuple[Callable[[bytes], None], Callable[[Exception], None]] | None = None
 
-    async def write(self, frame: bytes) -> None:
-        data = _LENGTH.pack(len(frame)) + frame
-        try:
-            try:
-                sent = self._socket.send(data, socket.MSG_NOSIGNAL)
-            except BlockingIOError:
-                sent = 0
-            if sent < len(data):
-                await self._write_rest(memoryview(data)[sent:])
-            elif sent > _READ_BYTES:
-                await asyncio.sleep(0)  # Or a transfer to a quick reader would hold the loop.
-        except OSError:
-            raise Disconnected("the socket broke") from None
+    @property
+    def is_clear(self) -> bool:
+        """Whether the kernel has taken all that was sent."""
+        return not self._unsent and not self._is_broken
 
-    async def _write_rest(self, rest: memoryview) -> None:
-        writable, descriptor = asyncio.Event(), self._socket.fileno()
-        self._loop.add_writer(descriptor, writable.set)
+    def send(self, frame: bytes) -> None:
+        """Never waits or raises: what does not fit is kept, and the next `write` reports a break."""
+        was_clear = self.is_clear
+        self._unsent += _LENGTH.pack(len(frame)) + frame
+        if was_clear:
+            self._send_some()
+            if self._unsent:
+                self._loop.add_writer(self._socket.fileno(), self._on_writable)
+
+    async def write(self, frame: bytes) -> None:
+        self.send(frame)
+        if self._unsent and not self._is_broken:
+            self._cleared.clear()
+            await self._cleared.wait()
+        elif len(frame) > _READ_BYTES:
+            await asyncio.sleep(0)  # Or a transfer to a quick reader would hold the loop.
+        if self._is_broken:
+            raise Disconnected("the socket broke")
+
+    def _send_some(self) -> None:
         try:
-            while rest:
-                await writable.wait()
-                writable.clear()
-                try:
-                    rest = rest[self._socket.send(rest, socket.MSG_NOSIGNAL) :]
-                except BlockingIOError:
-                    continue
-        finally:
-            if self._socket.fileno() >= 0:
-                self._loop.remove_writer(descriptor)
+            del self._unsent[: self._socket.send(self._unsent, socket.MSG_NOSIGNAL)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._is_broken = True
+            self._unsent.clear()
+
+    def _on_writable(self) -> None:
+        self._send_some()
+        if not self._unsent:
+            self._loop.remove_writer(self._socket.fileno())
+            self._cleared.set()
 
     def start_reading(self, on_frame: Callable[[bytes], None], on_error: Callable[[Exception], None]) -> None:
         """Reading stops at a bad frame, or quietly at the end of the socket: the stream will say why."""

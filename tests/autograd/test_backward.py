@@ -5,6 +5,7 @@ import threading
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import aiorpc
@@ -131,9 +132,21 @@ def test_plain_grad_refuses_to_miss_a_leaf_behind_a_ref(plain_workers):
     loss = plain_workers[0].call(torch.sum, ref.by_value()).wait() + x.sin().sum()
     with pytest.raises(RuntimeError, match=r"Use aiorpc\.grad"):
         torch.autograd.grad(loss, x, retain_graph=True)
+    with pytest.raises(RuntimeError, match=r"aiorpc\.backward"):
+        loss.backward(inputs=[x], retain_graph=True)
     same(aiorpc.grad(loss, x, retain_graph=True).wait()[0], 1 + x.cos())
     loss.backward()
     same(x.grad, 1 + x.cos())
+
+
+async def test_a_forward_mode_tangent_is_refused_and_not_dropped(workers):
+    x = torch.ones(2)
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, x)
+        refused, plain = workers[0].call(torch.stack, tensors=[x, dual]), workers[0].call(torch.sum, x)
+    with pytest.raises(aiorpc.SerializationError, match="forward-mode"):
+        await refused
+    assert await plain == 2
 
 
 async def test_sparse_gradients_stay_sparse(workers):

@@ -83,11 +83,12 @@ async def _readable(descriptor, complaint):
 
 
 class Cluster:
-    """Three workers and three clients. The last of each has only the gRPC lane."""
+    """Three workers and three clients. The last worker has no Unix socket, and the last client only gRPC."""
 
     def __init__(self, *, seed, limits, concurrency, with_faults):
-        lanes = [None, None, ("grpc",)]
+        lanes = [None, None, ("grpc", "shm")]
         self.workers = [Member(f"worker{at}", members.Worker, each) for at, each in enumerate(lanes)]
+        lanes = [None, None, ("grpc",)]
         self.clients = [Member(f"client{at}", members.Client, each) for at, each in enumerate(lanes)]
         self.members = [*self.workers, *self.clients]
         self.limits = limits

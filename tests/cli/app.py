@@ -1,7 +1,6 @@
 """The service that the command-line tests run."""
 
 import asyncio
-import multiprocessing
 import os
 import threading
 import time
@@ -10,6 +9,7 @@ import torch
 
 import aiorpc
 from aiorpc.cli import worker
+from tests.runtime.handlers import terminate_a_child
 
 service = aiorpc.Service()
 
@@ -59,16 +59,7 @@ async def block_the_loop():
     threading.Event().wait()
 
 
-@service.expose
-def terminate_a_child():
-    context = multiprocessing.get_context("fork")
-    started = context.Event()
-    child = context.Process(target=lambda: (started.set(), time.sleep(60)))
-    child.start()
-    started.wait()
-    child.terminate()
-    child.join()
-    return child.exitcode
+service.expose(terminate_a_child)
 
 
 class Tally:

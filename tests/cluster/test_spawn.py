@@ -1,15 +1,14 @@
 """Local workers, and the life of a process that uses aiorpc: each script must exit with 0, and quietly."""
 
 import contextlib
-import multiprocessing
 import os
 import signal
-import time
 
 import psutil
 import pytest
 
 import aiorpc
+from tests.runtime.handlers import terminate_a_child
 from tests.runtime.processes import output_of, running
 from tests.support import eventually
 
@@ -154,17 +153,7 @@ async def test_a_worker_whose_loop_is_blocked_dies_with_its_parent_too():
 
 
 async def test_a_process_that_a_handler_forks_can_be_terminated(workers):
-    def fork_and_terminate():
-        context = multiprocessing.get_context("fork")
-        started = context.Event()
-        process = context.Process(target=lambda: (started.set(), time.sleep(20)))
-        process.start()
-        started.wait()
-        process.terminate()
-        process.join()
-        return process.exitcode
-
-    assert await workers[0].call(fork_and_terminate) == -signal.SIGTERM
+    assert await workers[0].call(terminate_a_child) == -signal.SIGTERM
 
 
 @pytest.mark.parametrize("wait", ["plain()", "asyncio.run(main())", "aiorpc.run(main())"])

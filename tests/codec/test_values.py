@@ -5,6 +5,7 @@ import dataclasses
 import datetime
 import enum
 import re
+import sys
 import threading
 import types
 from random import Random
@@ -163,3 +164,12 @@ def test_a_value_that_contains_itself_needs_code():
     assert arrived[1]["self"] is arrived and arrived[0].tolist() == [1, 1]
     with pytest.raises(LimitExceeded, match="contains itself"):
         encode(value)
+
+
+@pytest.mark.parametrize("kind", [set, frozenset, dict.fromkeys])
+def test_keys_that_were_chosen_to_collide_are_refused(kind):
+    colliding = [number * sys.hash_info.modulus for number in range(1100)]
+    assert round_trip(kind(colliding[:1000])) == kind(colliding[:1000])
+    assert round_trip(kind(range(-5000, 5000))) == kind(range(-5000, 5000))
+    with pytest.raises(SerializationError, match="share their hashes"):
+        round_trip(kind(colliding))

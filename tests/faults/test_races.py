@@ -9,8 +9,9 @@ import torch
 
 import aiorpc
 from aiorpc.autograd import passes
-from tests.chaos.proxy import Proxy
-from tests.support import PATIENCE, TOKEN, eventually, stat_reaches
+from tests.runtime.handlers import client_through
+from tests.runtime.proxy import Proxy
+from tests.support import TOKEN, eventually, stat_reaches
 
 
 @pytest.fixture
@@ -67,22 +68,13 @@ async def test_a_failed_backward_keeps_no_graph(workers, no_collector):
 
 async def test_backward_reports_a_loss_that_took_only_the_reply_to_a_creation(workers):
     a, b, _ = workers
-    proxy = Proxy()
-    await proxy.start()
-    proxy.upstream = int(a.address.rpartition(":")[2])
-    async with contextlib.AsyncExitStack() as stack:
-        stack.push_async_callback(proxy.close)
-        producer = await stack.enter_async_context(
-            aiorpc.connect(proxy.address, token=TOKEN, allow_code=True, limits=aiorpc.Limits(peer_timeout=99))
-        )
-        ((requests, replies),) = proxy.connections
-        replies.stall(PATIENCE)
+    async with Proxy(a.address) as proxy, client_through(proxy) as producer:
+        proxy.to_client.open.clear()
         hidden = producer.remote(torch.tanh, torch.ones(3, requires_grad=True))
         await stat_reaches(a, "rrefs", 1)
         loss = await b.call(torch.sum, hidden.by_value())
         fetch = hidden.to_here()
-        requests.cut()
-        replies.cut()
+        await proxy.cut()
         with pytest.raises(aiorpc.RefLost):
             await fetch
         with pytest.raises(aiorpc.RefLost, match="backward cannot reach"):

@@ -53,7 +53,8 @@ def test_two_hosts_train_until_a_partition_ends_everything_with_typed_errors():
     assert trained["losses"] == pytest.approx(trained["local_losses"], rel=1e-4)
     assert trained["losses"][-1] < trained["losses"][0]
     assert trained["address"].startswith(f"{pair[1].address}:")
-    assert trained["stats"]["lanes"]["shm"] == {"bytes_received": 0, "bytes_sent": 0}
+    for lane in ("shm", "unix"):
+        assert trained["stats"]["lanes"][lane] == {"bytes_received": 0, "bytes_sent": 0}
 
     for name in ("call", "stream", "new call", "close"):
         assert near[name]["error"] == "Disconnected", near[name]

@@ -75,7 +75,8 @@ class _Side(MemoryLink):
 async def seeds():
     found = []
     for number, script in enumerate(SCRIPTS):
-        for lanes in (None, ("grpc",)):
+        # With the Unix socket, only the handshake is recorded.
+        for lanes in [("grpc", "shm"), ("grpc",)] + [None] * (number == 0):
             there, back = asyncio.Queue(), asyncio.Queue()
             client = _Side(back, there, is_client=True, lanes=lanes)
             worker = _Side(there, back, is_client=False, lanes=lanes)

@@ -2,7 +2,9 @@
 
 import contextlib
 import gc
+import multiprocessing
 import threading
+import time
 
 import aiorpc
 from tests.support import LANES, PATIENCE, TOKEN
@@ -62,9 +64,25 @@ class Log:
         return self.items
 
 
+def terminate_a_child():
+    context = multiprocessing.get_context("fork")
+    started = context.Event()
+    child = context.Process(target=lambda: (started.set(), time.sleep(60)))
+    child.start()
+    started.wait()
+    child.terminate()
+    child.join()
+    return child.exitcode
+
+
 def client_of(address, lane="shm", **options):
     """A client of its own, which has no peers."""
     return aiorpc.connect(address, **{"token": TOKEN, "allow_code": True, "lanes": LANES[lane], **options})
+
+
+def client_through(proxy, lane="shm"):
+    """Without the Unix socket, which would go round the proxy."""
+    return client_of(proxy.address, lanes=("grpc", lane))
 
 
 @contextlib.asynccontextmanager

@@ -93,6 +93,7 @@ BROKEN_STREAMS = {
     "is not in flight": [HELLO, {"id": 2, "reply": {}}],
     "more than the 10 bytes": [HELLO, waiting(1), frame(buffer=1, chunk=bytes(11))],
     "bad id": [HELLO, request(1, envelope={"refs": [{"hold": 3, "id": b"short"}]})],
+    "out of turn": [HELLO, {"unix_socket": {"moved": True}}],
     "not agreed on": [HELLO, request(1, envelope={"buffers": [{"block": 0, "size": 8}]})],
 }
 

@@ -12,6 +12,7 @@ from aiorpc import RRef
 from tests.runtime.handlers import (
     Log,
     client_of,
+    client_through,
     drop,
     echo,
     fail,
@@ -180,7 +181,7 @@ async def test_a_ref_made_while_dialling_names_its_owner_and_leads_straight_ther
 @contextlib.asynccontextmanager
 async def overtaken_creation(workers, lane, receiver, function, argument):
     """Calls `function` on a new ref, and lets the creation through only once the receiver is asking."""
-    async with Proxy(workers[0].address) as proxy, client_of(proxy.address, lane) as slow:
+    async with Proxy(workers[0].address) as proxy, client_through(proxy, lane) as slow:
         proxy.to_worker.open.clear()
         call = receiver.call(function, argument(slow.remote(str, "made")))
         relay = receiver._dialer.endpoint

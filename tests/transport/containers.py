@@ -56,7 +56,8 @@ async def measure(address, size):
     async with aiorpc.connect(address) as client:
         await client.stats()
         assert holds_only(await client.call("echo", filled(7, size)), 7)
-        return await shared_bytes(client)
+        on_socket = (await client.stats())["lanes"]["unix"]["bytes_received"]
+        return [*await shared_bytes(client), on_socket > 0]
 
 
 def main():

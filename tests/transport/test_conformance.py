@@ -14,10 +14,10 @@ from aiorpc import Limits, borrow
 from aiorpc.transport.frames import CHUNK_BYTES, MAX_FRAME_BYTES
 from tests.codec import samples
 from tests.codec.support import assert_same
-from tests.support import LANES, both_lanes
+from tests.support import LANES
 from tests.transport.support import MIB, echo, filled, holds_only, local_worker
 
-pytestmark = both_lanes
+pytestmark = pytest.mark.parametrize("lane", list(LANES))
 
 
 @pytest.fixture
@@ -222,7 +222,7 @@ async def test_a_tensor_of_more_than_two_gib_arrives_whole(lane):
     array[:: 64 * MIB - 1] = range(1, 42)
     array[-1] = 99
     # Chunks are cut from the tensor itself, so that only one lane pays for a snapshot of this size.
-    tensor = borrow(torch.from_numpy(array)) if lane == "grpc" else torch.from_numpy(array)
+    tensor = borrow(torch.from_numpy(array)) if lane != "shm" else torch.from_numpy(array)
     async with local_worker(lanes=LANES[lane], limits=Limits(shared_memory_bytes=2 * size)) as client:
         arrived = await client.call(lambda x: (x.shape, zlib.crc32(x.numpy())), tensor)
         assert (await client.stats())["lanes"][lane]["bytes_received"] >= size

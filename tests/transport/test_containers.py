@@ -33,16 +33,17 @@ def outcomes():
     return json.loads(done.stdout)
 
 
-def shared_bytes_after(outcomes, move):
+def lanes_after(outcomes, move):
+    """The bytes in shared memory each way, and whether the Unix socket was used."""
     if isinstance(outcomes[move], str):
         pytest.skip(outcomes[move])
     return outcomes[move]
 
 
 def test_a_tensor_larger_than_dev_shm_goes_through_shared_memory(outcomes):
-    assert shared_bytes_after(outcomes, "stay") == [100 * MIB, 100 * MIB]
+    assert lanes_after(outcomes, "stay") == [100 * MIB, 100 * MIB, True]
 
 
 @pytest.mark.parametrize("move", ["enter_another_container", "become_another_user"])
 def test_a_worker_that_is_out_of_reach_gets_chunks(outcomes, move):
-    assert shared_bytes_after(outcomes, move) == [0, 0]
+    assert lanes_after(outcomes, move) == [0, 0, False]

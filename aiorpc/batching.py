@@ -220,7 +220,7 @@ class _Run(Invocation):
         def run() -> Any:
             if self.aborted is not None:
                 raise asyncio.CancelledError
-            modes.install()
+            modes.impose()
             return work()
 
         job = FutureJob(functools.partial(contextvars.copy_context().run, run))

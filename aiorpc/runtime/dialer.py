@@ -110,7 +110,9 @@ class Dialer:
     async def _dial(self, connection: Connection) -> None:
         seconds = _ONE_ATTEMPT_SECONDS if self._connect_timeout is None else self._connect_timeout
         link = ClientLink(self._target, wait_for_ready=self._connect_timeout is not None)
-        timeout = Disconnected(f"no worker answered at {self.address} within {seconds:g} s")
+        # While gRPC waits for a worker, it keeps quiet about why each attempt fails.
+        hint = "" if self._connect_timeout is None else "; a wrong TLS setting looks the same"
+        timeout = Disconnected(f"no worker answered at {self.address} within {seconds:g} s{hint}")
         timer = self.endpoint.home.call_later(seconds, connection.close, timeout)
         connection.opened._listen(lambda _: timer.cancel())
         try:

@@ -1,4 +1,4 @@
-"""Which memory a connection's large buffers live in, and the handshake for shared memory."""
+"""The lanes' names and meters, which memory large buffers live in, and the handshake for shared memory."""
 
 from __future__ import annotations
 

@@ -178,12 +178,24 @@ def keep_until_closed(context_id: int, kept: object) -> None:
 
 
 def backward(context_id: int, tensors: list[torch.Tensor], retain_graph: bool) -> None:
+    run_pass = roots.backward_pass(context_id, tensors, None, retain_graph)
     try:
-        roots.backward_pass(context_id, tensors, None, retain_graph)()
+        with _plain_modes():
+            run_pass()
     except RuntimeError:
         raise
     except Exception as error:  # torch reports every failure of a pass as a RuntimeError.
         raise RuntimeError(f"the backward pass raised {type(error).__name__}: {error}") from error
+
+
+@contextlib.contextmanager
+def _plain_modes() -> Iterator[None]:
+    with torch.inference_mode(False):
+        outer = _PLAIN_MODES.install()
+        try:
+            yield
+        finally:
+            outer.impose()
 
 
 @contextlib.contextmanager

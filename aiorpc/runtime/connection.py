@@ -79,7 +79,7 @@ class Connection:
         self.inbox = Inbox(self.lanes, endpoint.traffic, polling, self.outbox.release_block)
         self._takes_socket = "unix" in lanes and unix.AVAILABLE
         on_frame = functools.partial(self.inbox.on_frame, self._on_envelope, endpoint.traffic.unix)
-        self._move = Move(self.outbox, on_frame, self._on_read_error)
+        self._move = Move(self.outbox, on_frame, self._on_socket_error)
         self.route = Route(self, self.outbox.release_hold, endpoint.limits, is_client=is_client)
         self.calls = Calls(self)
         self.invocations = Invocations(self)
@@ -232,6 +232,13 @@ class Connection:
         else:
             self._on_read_error(error)
 
+    def _on_socket_error(self, error: Exception) -> None:
+        if isinstance(error, Disconnected):
+            self._move.read_the_rest()
+            self._end(self.reason)
+        else:
+            self._on_read_error(error)
+
     def _on_read_error(self, error: BaseException) -> None:
         was_refused = self.is_client and self._peer is None
         if isinstance(error, Disconnected) or (isinstance(error, RpcError) and was_refused):
@@ -245,7 +252,7 @@ class Connection:
 
     def _on_writer_done(self, writer: asyncio.Task[None]) -> None:
         error = None if writer.cancelled() else writer.exception()
-        # When the stream breaks the reader says so too, after the last replies and with the reason.
+        # When a link breaks its reader says so too, after the last replies and with the reason.
         if not isinstance(error, Disconnected):
             if error is not None:
                 logger.error("cannot write to %s", self.label, exc_info=error)

@@ -6,7 +6,6 @@ stays open beside the socket, and still decides when the other side is dead.
 
 from __future__ import annotations
 
-import asyncio
 import logging
 import os
 import socket
@@ -60,7 +59,7 @@ class Move:
             assert self._link is not None
             if self._is_client:
                 self._outbox.move_to_socket(_parcel(moved=True), self._link)
-            self._link.start_reading(*self._handlers)
+            self._link.start_reading()
 
     def read_the_rest(self) -> None:
         if self._link is not None:
@@ -89,14 +88,14 @@ class Move:
     def _connect(self, listening: pb.UnixSocket.Listening) -> None:
         if len(listening.name) != unix.NAME_BYTES:
             raise ProtocolError(f"the name of a Unix socket has {unix.NAME_BYTES} bytes")
-        self._link = unix.UnixLink(unix.connect(listening.name, listening.pid), asyncio.get_running_loop())
+        self._link = unix.UnixLink(unix.connect(listening.name, listening.pid), *self._handlers)
         self._outbox.put(_parcel(connected=os.getpid()))
         self._awaited = "moved"
 
     def _accept(self, pid: int) -> None:
         assert self._listener is not None
         with self._listener:
-            self._link = unix.UnixLink(unix.accept(self._listener, pid), asyncio.get_running_loop())
+            self._link = unix.UnixLink(unix.accept(self._listener, pid), *self._handlers)
         self._outbox.move_to_socket(_parcel(moved=True), self._link)
         self._awaited = "moved"
 

@@ -77,6 +77,8 @@ class Outbox:
         self._released_blocks: deque[int] = deque()
         self._buffer_ids = itertools.count(1)
         self._sleeper: asyncio.Future[None] | None = None
+        self._has_greeted = False
+        self._is_sending = False
         self._flush_is_due = False
         self._timer: asyncio.TimerHandle | None = None
         self._last: Parcel | None = None
@@ -98,9 +100,9 @@ class Outbox:
         if lazily:
             self._flush_soon()
             return
-        if (alone or len(self._parcels) >= _EARLY_ENVELOPES) and self._socket and self._socket.is_clear:
-            self._polling.on_write()
-            self._socket.send(self._next_batch())
+        is_due = alone or len(self._parcels) >= _EARLY_ENVELOPES
+        if is_due and self._socket is not None and self._socket.is_clear and not self._is_sending:
+            self._send_batch(self._socket)
         if self._sleeper is not None and (self._parcels or self._transfers):
             self._wake()
 
@@ -142,10 +144,12 @@ class Outbox:
 
     async def run(self, link: Sink) -> None:
         while True:
-            if self._parcels or self._released_holds or self._released_blocks:
-                if self._parcels:
-                    self._polling.on_write()
-                await link.write(self._next_batch())
+            if self._parcels or self._has_releases:
+                if self._socket is None:
+                    await link.write(self._next_batch())
+                else:
+                    self._send_batch(self._socket)
+                    await self._socket.drain()
                 link = self._socket or link
                 if not self._transfers and not self._parcels and self._last is None:
                     # Releases alone are not worth a frame of their own until the timer says so.
@@ -161,8 +165,23 @@ class Outbox:
             else:
                 await self._sleep()
 
+    @property
+    def _has_releases(self) -> bool:
+        """They lead their batch, but nothing may come before the hello."""
+        return self._has_greeted and bool(self._released_holds or self._released_blocks)
+
+    def _send_batch(self, socket: UnixLink) -> None:
+        self._is_sending = True  # A finalizer may make a call meanwhile, which must not overtake these.
+        try:
+            socket.send(self._next_batch())
+        except BaseException:
+            socket.give_up()
+            raise
+        finally:
+            self._is_sending = False
+
     def _sleep(self) -> asyncio.Future[None]:
-        if self._released_holds or self._released_blocks:
+        if self._has_releases:
             self._flush_soon()
         self._sleeper = self._home.loop.create_future()
         return self._sleeper
@@ -183,12 +202,14 @@ class Outbox:
 
     def _flush(self) -> None:
         self._flush_is_due = False
-        if self._parcels or self._released_holds or self._released_blocks:
+        if self._parcels or self._has_releases:
             self._wake()
 
     def _next_batch(self) -> bytes:
         envelopes: list[Any] = []
-        if self._released_holds or self._released_blocks:
+        if self._parcels:
+            self._polling.on_write()
+        if self._has_releases:
             holds, blocks = _take(self._released_holds), _take(self._released_blocks)
             envelopes.append({"release": {"holds": holds, "blocks": blocks}})
         parcels, weight = self._parcels, 0
@@ -206,6 +227,7 @@ class Outbox:
             parcel.keep = parcel.fields = None  # type: ignore[assignment]
         frame = pb.Frame(envelopes=envelopes).SerializeToString()
         self._meter.bytes_sent += len(frame)
+        self._has_greeted = True
         if self._move is not None and self._move[0].sent:
             self._socket, self._meter, self._move = self._move[1], self._traffic.unix, None
         return frame

@@ -19,6 +19,7 @@ _LENGTH = struct.Struct("<I")
 _CREDENTIALS = struct.Struct("iII")
 _READ_BYTES = 64 << 10
 _BACKLOG = 8
+_ENDED = "the Unix socket has ended"
 
 
 def listen(name: bytes) -> socket.socket:
@@ -73,16 +74,26 @@ def _leads_to(stream: socket.socket, pid: int) -> bool:
 
 
 class UnixLink:
-    """Frames on a socket, each after its length. It reads in a callback, which saves a turn of the loop."""
+    """Frames on a socket, each after its length. It reads in a callback, which saves a turn of the loop.
 
-    def __init__(self, stream: socket.socket, loop: asyncio.AbstractEventLoop) -> None:
+    `on_error` gets what `on_frame` raised, or `Disconnected` if the socket has ended in either direction.
+    """
+
+    def __init__(
+        self, stream: socket.socket, on_frame: Callable[[bytes], None], on_error: Callable[[Exception], None]
+    ) -> None:
         self._socket = stream
-        self._loop = loop
+        self._on_frame = on_frame
+        self._on_error = on_error
+        self._loop = asyncio.get_running_loop()
+        self._pid = os.getpid()
         self._unsent = bytearray()
         self._cleared = asyncio.Event()
         self._is_broken = False
         self._partial = bytearray()
-        self._handlers: tuple[Callable[[bytes], None], Callable[[Exception], None]] | None = None
+        self._is_reading = False
+
+    # Writing.
 
     @property
     def is_clear(self) -> bool:
@@ -90,23 +101,34 @@ class UnixLink:
         return not self._unsent and not self._is_broken
 
     def send(self, frame: bytes) -> None:
-        """Never waits or raises: what does not fit is kept, and the next `write` reports a break."""
-        was_clear = self.is_clear
+        """Never waits or raises: what does not fit is kept."""
+        if self._is_broken:
+            return
+        was_clear = not self._unsent
         self._unsent += _LENGTH.pack(len(frame)) + frame
         if was_clear:
             self._send_some()
             if self._unsent:
                 self._loop.add_writer(self._socket.fileno(), self._on_writable)
 
-    async def write(self, frame: bytes) -> None:
-        self.send(frame)
-        if self._unsent and not self._is_broken:
+    async def drain(self) -> None:
+        if self._unsent:
             self._cleared.clear()
             await self._cleared.wait()
-        elif len(frame) > _READ_BYTES:
-            await asyncio.sleep(0)  # Or a transfer to a quick reader would hold the loop.
         if self._is_broken:
-            raise Disconnected("the socket broke")
+            raise Disconnected(_ENDED)
+
+    async def write(self, frame: bytes) -> None:
+        self.send(frame)
+        if self.is_clear and len(frame) > _READ_BYTES:
+            await asyncio.sleep(0)  # Or a transfer to a quick reader would hold the loop.
+        await self.drain()
+
+    def give_up(self) -> None:
+        """A frame has been lost, so no other may follow."""
+        self._is_broken = True
+        self._unsent.clear()
+        self._loop.call_soon(self._on_error, Disconnected(_ENDED))
 
     def _send_some(self) -> None:
         try:
@@ -114,8 +136,7 @@ class UnixLink:
         except BlockingIOError:
             pass
         except OSError:
-            self._is_broken = True
-            self._unsent.clear()
+            self.give_up()
 
     def _on_writable(self) -> None:
         self._send_some()
@@ -123,61 +144,66 @@ class UnixLink:
             self._loop.remove_writer(self._socket.fileno())
             self._cleared.set()
 
-    def start_reading(self, on_frame: Callable[[bytes], None], on_error: Callable[[Exception], None]) -> None:
-        """Reading stops at a bad frame, or quietly at the end of the socket: the stream will say why."""
-        self._handlers = on_frame, on_error
-        self._loop.add_reader(self._socket.fileno(), self._read)
+    # Reading.
+
+    def start_reading(self) -> None:
+        self._is_reading = True
+        self._loop.add_reader(self._socket.fileno(), self._on_readable)
 
     def read_the_rest(self) -> None:
-        """For when the stream has ended: what the other side wrote before that still counts."""
-        if self._handlers is not None:
+        """For when the connection is ending: what the other side wrote before that still counts."""
+        if self._is_reading:
             self._socket.shutdown(socket.SHUT_RD)  # So that the rest is finite.
-            while self._handlers is not None and self._read():
+            while self._is_reading and self._read():
                 pass
-
-    def close(self) -> None:
-        if self._socket.fileno() >= 0:
             self._stop_reading()
-            self._loop.remove_writer(self._socket.fileno())
-            self._socket.shutdown(socket.SHUT_RDWR)  # A forked child may have a copy of the descriptor.
-            self._socket.close()
 
-    def _stop_reading(self) -> None:
-        if self._handlers is not None:
-            self._handlers = None
-            self._loop.remove_reader(self._socket.fileno())
+    def _on_readable(self) -> None:
+        if not self._read():
+            self._stop_reading()
+            self._on_error(Disconnected(_ENDED))
 
     def _read(self) -> bool:
-        assert self._handlers is not None
-        on_frame, on_error = self._handlers
+        """Returns False at the end of the socket."""
         try:
             data = self._socket.recv(_READ_BYTES)
         except BlockingIOError:
-            return False
+            return True
         except OSError:
-            data = b""
-        if not data:
-            self._stop_reading()
             return False
         try:
-            self._split(data, on_frame)
+            self._split(data)
         except Exception as error:
             self._stop_reading()
-            on_error(error)
-        return True
+            self._on_error(error)
+        return bool(data)
 
-    def _split(self, data: bytes, on_frame: Callable[[bytes], None]) -> None:
-        partial = self._partial
-        if not partial and len(data) >= 4 and _LENGTH.unpack_from(data)[0] == len(data) - 4:
-            on_frame(data[4:])
+    def _split(self, data: bytes) -> None:
+        partial, start = self._partial, _LENGTH.size
+        if not partial and len(data) >= start and _LENGTH.unpack_from(data)[0] == len(data) - start:
+            self._on_frame(data[start:])
             return
         partial += data
-        while len(partial) >= 4:
+        while len(partial) >= start:
             (size,) = _LENGTH.unpack_from(partial)
             if size > MAX_FRAME_BYTES:
                 raise ProtocolError(f"a frame has {size} bytes, and may have {MAX_FRAME_BYTES}")
-            if len(partial) < 4 + size:
+            if len(partial) < start + size:
                 return
-            frame = bytes(memoryview(partial)[4 : 4 + size])
-            del partial[: 4 + size]
-            on_frame(frame)
+            frame = bytes(memoryview(partial)[start : start + size])
+            del partial[: start + size]
+            self._on_frame(frame)
+
+    def _stop_reading(self) -> None:
+        if self._is_reading:
+            self._is_reading = False
+            self._loop.remove_reader(self._socket.fileno())
+
+    def close(self) -> None:
+        # A forked child shares the socket with its parent, and even the loop's list of descriptors.
+        if self._socket.fileno() >= 0 and os.getpid() == self._pid:
+            self._stop_reading()
+            self._loop.remove_writer(self._socket.fileno())
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._is_broken = True
+        self._socket.close()

@@ -172,3 +172,16 @@ def test_data_parallel_averages_the_gradients_of_a_context(rank, url):
     (reference(layer(0)(batches)).sum() / 2).backward()
     torch.testing.assert_close(found, reference.weight.grad)
     rpc.shutdown()
+
+
+@in_group
+def test_a_backward_pass_does_not_take_on_its_callers_modes():
+    x, weight = torch.rand(8, 8), torch.rand(8, 8, requires_grad=True)
+    (expected,) = torch.autograd.grad((x @ weight).square().sum(), weight)
+    with autograd.context() as context:
+        loss = (x @ weight).square().sum()
+        with torch.inference_mode(), torch.autocast("cpu"):
+            autograd.backward(context, [loss])
+            assert torch.is_autocast_enabled("cpu") and not torch.is_grad_enabled()
+        found = autograd.get_gradients(context)[weight]
+    assert torch.equal(found, expected) and not found.is_inference()

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import aiorpc
+from aiorpc import refs
 from aiorpc.autograd import passes
 from tests.runtime.handlers import client_through
 from tests.runtime.proxy import Proxy
@@ -104,3 +105,12 @@ async def test_backward_reports_a_loss_that_took_a_consumers_gradient_before_the
         token.register_hook(lambda _: asyncio.run_coroutine_threadsafe(lose_consumer(), loop).result())
         with pytest.raises(aiorpc.RemoteError, match=r"RefLost.*a connection was lost"):
             await aiorpc.backward(loss)
+
+
+async def test_a_hold_that_is_dropped_while_dialling_is_not_released_ahead_of_the_hello(workers):
+    async with Proxy(workers[0].address) as proxy, client_through(proxy) as client:
+        await proxy.cut()
+        await eventually(lambda: client._dialer.latest.closed)
+        call = client.call(abs, -1)
+        client._dialer.latest.route.new_hold(refs.new_id())
+        assert await call == 1

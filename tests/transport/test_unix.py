@@ -1,6 +1,7 @@
 """The Unix socket: its handshake, its framing, and its dependence on the stream."""
 
 import asyncio
+import errno
 import os
 import socket
 import struct
@@ -75,11 +76,8 @@ class End:
     def __init__(self, stream):
         stream.setblocking(False)
         self.socket = stream
-        self.link = unix.UnixLink(stream, asyncio.get_running_loop())
         self.frames, self.errors = [], []
-
-    def read(self):
-        self.link.start_reading(self.frames.append, self.errors.append)
+        self.link = unix.UnixLink(stream, self.frames.append, self.errors.append)
 
 
 @pytest.fixture
@@ -95,7 +93,7 @@ async def test_frames_are_put_together_however_the_bytes_are_cut(ends, piece):
     near, far = ends
     frames = [b"", b"a", bytes(range(40)), b"", b"\4\0\0\0"]
     data = b"".join(struct.pack("<I", len(frame)) + frame for frame in frames)
-    far.read()
+    far.link.start_reading()
     for start in range(0, len(data), piece):
         near.socket.send(data[start : start + piece])
         far.link._read()
@@ -110,7 +108,7 @@ async def test_a_writer_waits_for_a_slow_reader_and_loses_nothing(ends):
     writing = asyncio.create_task(near.link.write(frames[2]))
     await asyncio.sleep(0)
     assert not near.link.is_clear and not writing.done()
-    far.read()
+    far.link.start_reading()
     await writing
     await eventually(lambda: len(far.frames) == 3)
     assert far.frames == frames and near.link.is_clear
@@ -127,7 +125,7 @@ async def test_a_waiting_writer_learns_that_the_other_end_has_closed(ends):
 
 async def test_a_frame_that_is_too_long_is_refused_by_its_length_alone(ends):
     near, far = ends
-    far.read()
+    far.link.start_reading()
     near.socket.send(struct.pack("<I", MAX_FRAME_BYTES + 1))
     (error,) = await eventually(lambda: far.errors)
     assert isinstance(error, aiorpc.ProtocolError) and not far.frames
@@ -135,7 +133,7 @@ async def test_a_frame_that_is_too_long_is_refused_by_its_length_alone(ends):
 
 async def test_what_was_written_before_the_end_of_the_stream_is_read(ends):
     near, far = ends
-    far.read()
+    far.link.start_reading()
     frames = [bytes([number]) * 30_000 for number in range(4)]
     for frame in frames:
         near.link.send(frame)
@@ -150,6 +148,48 @@ async def test_a_bad_frame_on_the_socket_ends_the_connection_with_its_reason():
         with pytest.raises(aiorpc.RpcError, match="not a valid"):
             await waiting
         assert await lanes_of_a_call(client) == {"unix"}
+
+
+@pytest.mark.parametrize("direction", [socket.SHUT_RD, socket.SHUT_WR])
+async def test_the_connection_ends_with_its_socket(direction):
+    async with local_worker() as client:
+        waiting = client.call(asyncio.sleep, 1000)
+        client._dialer.latest.outbox._socket._socket.shutdown(direction)
+        with pytest.raises(aiorpc.Disconnected):
+            await waiting
+        assert await lanes_of_a_call(client) == {"unix"}
+
+
+async def test_a_write_that_fails_ends_the_connection(monkeypatch):
+    def out_of_buffers(*_):
+        raise OSError(errno.ENOBUFS, "no buffer space")
+
+    async with local_worker() as client:
+        with monkeypatch.context() as patch:
+            patch.setattr(socket.socket, "send", out_of_buffers)
+            lost = client.call(echo, 1)
+        with pytest.raises(aiorpc.Disconnected):
+            await lost
+        assert await client.call(echo, 2) == 2
+
+
+async def test_calls_that_a_finalizer_makes_do_not_overtake_the_batch_that_is_being_written():
+    service, order, calls = aiorpc.Service(), [], []
+
+    @service.expose
+    async def note(number):
+        order.append(number)
+
+    class Noisy:
+        def __del__(self):
+            calls.extend(client.call("note", number) for number in range(3, 100))
+
+    async with local_worker(service) as client:
+        calls.extend(client.call("note", number) for number in range(3))
+        client._dialer.latest.outbox._parcels[-1].keep = Noisy()
+        await eventually(lambda: len(calls) == 100)
+        await asyncio.gather(*calls)
+    assert order == list(range(100))
 
 
 @pytest.mark.parametrize("fault", ["cut", "silence"])

@@ -83,7 +83,7 @@ def _content(tensor):
     if tensor.is_nested:
         return [_content(part) for part in tensor.unbind()]
     if tensor.is_meta:
-        return tensor.shape, tensor.stride()
+        return tensor.shape, tensor.stride() if tensor.layout is torch.strided else None
     if tensor.is_quantized:
         return tensor.shape, tensor.qscheme(), _quantization(tensor), _bits(tensor.int_repr())
     if tensor.is_mkldnn:

@@ -24,7 +24,7 @@ __all__ = ["grpc"]
 
 SERVICE = "aiorpc.v1.Worker"
 
-_WINDOW_BYTES = 1536 << 10
+_WINDOW_BYTES = 1280 << 10
 
 _used_by: int | None = None
 

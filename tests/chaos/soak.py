@@ -25,7 +25,7 @@ class Gauge(NamedTuple):
 
 
 # Python's own count of objects shows a small leak long before resident memory does.
-GAUGES = [Gauge("MiB", 32), Gauge("thousand objects", 10), Gauge("threads", 12), Gauge("descriptors", 2)]
+GAUGES = [Gauge("MiB", 16), Gauge("thousand objects", 10), Gauge("threads", 12), Gauge("descriptors", 2)]
 
 
 async def measure(member):

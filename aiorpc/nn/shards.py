@@ -93,7 +93,7 @@ def gather(outputs: Sequence[Any], dim: int) -> Any:
 
 
 def _children(value: Any) -> dict[Any, Any] | None:
-    return None if isinstance(value, _ATOMS) else children_of(value, MutableMapping)
+    return None if isinstance(value, (torch.Tensor, *_ATOMS)) else children_of(value, MutableMapping)
 
 
 def _refuse_hidden_gradients(batch: Any) -> None:

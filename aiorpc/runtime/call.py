@@ -251,7 +251,7 @@ class Call:
             self.receive(arrival, reply)
 
     def receive(self, arrival: Arrival, reply: pb.Reply) -> None:
-        resolved = self.resolve_refs(arrival, self.grad) if arrival.refs else None
+        resolved = self.resolve_refs(arrival, self.grad)
         self.when_ready(arrival, functools.partial(self.result_of, arrival, resolved, reply.grad_refused))
 
     def resolve_refs(self, arrival: Arrival, grad: int) -> Resolved | None:

@@ -1,14 +1,21 @@
-"""Chunk frames, built and read by hand: protobuf would copy the data twice more each way."""
+"""The size of frames, and chunk frames by hand: protobuf would copy the data twice more each way."""
 
 from __future__ import annotations
 
 import struct
+
+from aiorpc.errors import ProtocolError
 
 CHUNK_BYTES = 256 << 10
 MAX_FRAME_BYTES = 4 << 20
 
 _BUFFER_TAG, _CHUNK_TAG = 0x11, 0x1A
 _HEADER = struct.Struct("<BQB")
+
+
+def check_frame_size(size: int) -> None:
+    if size > MAX_FRAME_BYTES:
+        raise ProtocolError(f"a frame has {size} bytes, and may have {MAX_FRAME_BYTES}")
 
 
 def chunk_frame(buffer_id: int, data: memoryview) -> bytes:

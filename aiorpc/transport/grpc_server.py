@@ -12,11 +12,11 @@ import stat
 from typing import Any
 
 from aiorpc.addresses import Address
-from aiorpc.errors import Disconnected, ProtocolError
+from aiorpc.errors import Disconnected
 from aiorpc.limits import Limits
 from aiorpc.tls import Tls
 from aiorpc.transport import grpc_setup
-from aiorpc.transport.frames import MAX_FRAME_BYTES
+from aiorpc.transport.frames import check_frame_size
 from aiorpc.transport.grpc_setup import grpc
 
 MAX_CALL_BYTES = 64 << 20
@@ -120,8 +120,7 @@ class ServerLink:
             return None
         if frame is _EOF:
             return None
-        if len(frame) > MAX_FRAME_BYTES:
-            raise ProtocolError(f"a frame has {len(frame)} bytes, and may have {MAX_FRAME_BYTES}")
+        check_frame_size(len(frame))
         return frame
 
     async def write(self, frame: bytes) -> None:

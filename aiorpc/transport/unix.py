@@ -9,8 +9,8 @@ import struct
 import sys
 from collections.abc import Callable
 
-from aiorpc.errors import Disconnected, ProtocolError
-from aiorpc.transport.frames import MAX_FRAME_BYTES
+from aiorpc.errors import Disconnected
+from aiorpc.transport.frames import check_frame_size
 
 AVAILABLE = sys.platform == "linux"
 NAME_BYTES = 16
@@ -186,8 +186,7 @@ class UnixLink:
         partial += data
         while len(partial) >= start:
             (size,) = _LENGTH.unpack_from(partial)
-            if size > MAX_FRAME_BYTES:
-                raise ProtocolError(f"a frame has {size} bytes, and may have {MAX_FRAME_BYTES}")
+            check_frame_size(size)
             if len(partial) < start + size:
                 return
             frame = bytes(memoryview(partial)[start : start + size])

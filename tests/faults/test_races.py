@@ -69,7 +69,8 @@ async def test_a_failed_backward_keeps_no_graph(workers, no_collector):
 
 async def test_backward_reports_a_loss_that_took_only_the_reply_to_a_creation(workers):
     a, b, _ = workers
-    async with Proxy(a.address) as proxy, client_through(proxy) as producer:
+    patient = aiorpc.Limits(peer_timeout=99)
+    async with Proxy(a.address) as proxy, client_through(proxy, limits=patient) as producer:
         proxy.to_client.open.clear()
         hidden = producer.remote(torch.tanh, torch.ones(3, requires_grad=True))
         await stat_reaches(a, "rrefs", 1)

@@ -80,9 +80,9 @@ def client_of(address, lane="shm", **options):
     return aiorpc.connect(address, **{"token": TOKEN, "allow_code": True, "lanes": LANES[lane], **options})
 
 
-def client_through(proxy, lane="shm"):
+def client_through(proxy, lane="shm", **options):
     """Without the Unix socket, which would go round the proxy."""
-    return client_of(proxy.address, lanes=("grpc", lane))
+    return client_of(proxy.address, lanes=("grpc", lane), **options)
 
 
 @contextlib.asynccontextmanager

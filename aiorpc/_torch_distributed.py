@@ -21,7 +21,7 @@ __all__ = ["BatchNormBase"]
 def private_group(
     store: dist.Store, rank: int, size: int, host: str | None, device: torch.device, timeout: timedelta
 ) -> dist.ProcessGroup:
-    """A group that stands by itself, where `new_group` would need the default one. `forget` it after use.
+    """A group that stands by itself, where `new_group` would need the default one.
 
     Gloo listens on `host`, or without one where `GLOO_SOCKET_IFNAME` says.
     """
@@ -42,9 +42,14 @@ def private_group(
         group._register_backend(torch.device("cuda"), kinds.NCCL, nccl)
     group._set_default_backend(kinds.NCCL if device.type == "cuda" else kinds.GLOO)
     group._set_group_name(f"aiorpc-{uuid.uuid4()}")
-    # The functions that take a rank, such as `broadcast`, look it up here.
-    dist.distributed_c10d._world.pg_group_ranks[group] = {each: each for each in range(size)}
     return group
+
+
+def init_as_front_of(front: dist.ProcessGroup, plain: dist.ProcessGroup) -> None:
+    """Initializes a subclass that has no backends, and passes its calls on. `forget` it after use."""
+    dist.ProcessGroup.__init__(front, plain.rank(), plain.size())  # type: ignore[call-arg]
+    # The functions that take a rank, such as `broadcast`, look it up here.
+    dist.distributed_c10d._world.pg_group_ranks[front] = {each: each for each in range(plain.size())}
 
 
 def forget(group: dist.ProcessGroup) -> None:

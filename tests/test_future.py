@@ -111,12 +111,12 @@ def test_many_loops_and_threads_wait_for_one_future():
     future, ready = Future(), threading.Barrier(5)
 
     async def on_a_loop():
-        threads = []
-        future.add_done_callback(lambda _: threads.append(threading.get_ident()))
+        called_on = asyncio.get_running_loop().create_future()
+        future.add_done_callback(lambda _: called_on.set_result(threading.get_ident()))
         ready.wait()
         (result,) = await asyncio.gather(future)
-        await asyncio.sleep(0)
-        assert threads == [threading.get_ident()]
+        # The future is done before the finishing thread has scheduled its callbacks, so this one may be late.
+        assert await asyncio.wait_for(called_on, PATIENCE) == threading.get_ident()
         return result
 
     def on_a_thread():

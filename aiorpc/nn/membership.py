@@ -6,7 +6,6 @@ driver sees the failure and aborts that generation of the group. Its next call f
 
 from __future__ import annotations
 
-import contextlib
 import os
 import socket
 import threading
@@ -19,11 +18,11 @@ import torch.distributed as dist
 
 from aiorpc import _torch_distributed
 from aiorpc.addresses import Address
+from aiorpc.nn.abortable import AbortableGroup
 
 _MEETING_TIMEOUT = timedelta(seconds=30)  # For connecting, once all members are known to be there.
 _COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 _POLL_SECONDS = 0.005
-_UNUSED_TAG = 0x7FFF_FFFF
 
 
 class Membership:
@@ -67,10 +66,11 @@ class Membership:
             time.sleep(_POLL_SECONDS)
         self.check(generation)
         host = None if "GLOO_SOCKET_IFNAME" in os.environ else self._host
-        group = _torch_distributed.private_group(
+        plain = _torch_distributed.private_group(
             store, self.rank, self.size, host, self._device, _MEETING_TIMEOUT
         )
-        group.set_timeout(_COLLECTIVE_TIMEOUT)
+        plain.set_timeout(_COLLECTIVE_TIMEOUT)
+        group = AbortableGroup(plain, self._device)
         self.leave()
         with self._lock:
             self.group, self.generation = group, generation
@@ -87,15 +87,8 @@ class Membership:
         with self._lock:
             group = self.group if self._aborted < self.generation <= generation else None
             self._aborted = max(self._aborted, generation)
-        if group is None:
-            return
-        group.abort()
-        # Gloo ignores `abort`, but closes all its connections when a receive times out. One from a peer
-        # whose connection is closed already fails without doing so, hence all peers.
-        for peer in set(range(self.size)) - {self.rank}:
-            with contextlib.suppress(RuntimeError):
-                nothing = torch.empty(1, device="cpu")
-                group.recv([nothing], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+        if group is not None:
+            group.abort()
 
     def operations_started(self) -> int:
         group = self.group

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,13 +13,12 @@ from aiorpc import _torch_distributed
 from aiorpc.autograd import stash
 from aiorpc.autograd.passes import Grads, Pass, Run, empty
 from aiorpc.executor import blocking
+from aiorpc.future import Future
 from aiorpc.nn import reduction, shards
 from aiorpc.nn.membership import Membership
 from aiorpc.nn.sync_batchnorm import SyncBatchNorm, convert
 from aiorpc.rref import RRef
-from aiorpc.runtime.scope import Current, current
-
-_WATCH_SECONDS = 0.2
+from aiorpc.runtime.scope import running_invocation
 
 
 @dataclasses.dataclass
@@ -110,7 +108,7 @@ class Replica:
         device = self._device
         on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
         # Two groups that each held a worker's last thread would wait for each other.
-        with blocking(), on_device:
+        with blocking(), on_device, self._aborting_if_cancelled(generation):
             self._join(generation)
             self._performing = number
             for layer in self._norms:
@@ -192,7 +190,7 @@ class Replica:
         return found, run.unsettled(), RRef(run) if run.has_state_to_keep else None
 
     def run(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        with self._aborting_if_cancelled(current()), torch.enable_grad():
+        with torch.enable_grad():
             return fn(self._ddp, self._membership.rank, self._membership.size, *args, **kwargs)
 
     def _mark(self, is_padding: bool) -> None:
@@ -200,22 +198,17 @@ class Replica:
             layer._is_padding = is_padding
 
     @contextlib.contextmanager
-    def _aborting_if_cancelled(self, call: Current) -> Iterator[None]:
-        """A driver that has died aborts nothing, and the job would train on for nobody."""
-        over, membership = threading.Event(), self._membership
-
-        def watch(generation: int) -> None:
-            while not over.wait(_WATCH_SECONDS):
-                if call.cancelled:
-                    membership.abort(generation)
-
-        watcher = threading.Thread(target=watch, args=[membership.generation], name="aiorpc-job", daemon=True)
-        watcher.start()
+    def _aborting_if_cancelled(self, generation: int) -> Iterator[None]:
+        """A driver that has died aborts nothing, and the replica would train on, or wait, for nobody."""
+        invocation, membership = running_invocation.get(), self._membership
+        assert invocation is not None
+        work: Future[None] = Future()
+        work._listen(lambda _: membership.abort(generation))
+        invocation.adopt(work)
         try:
             yield
         finally:
-            over.set()
-            watcher.join()
+            invocation.children.discard(work)
 
 
 def perform(_module: torch.nn.Module, replica: RRef[Replica], *order: Any) -> tuple[Any, int]:

@@ -4,8 +4,9 @@ import gc
 import itertools
 import os
 import signal
-import threading
+import sys
 import time
+import traceback
 
 import pytest
 import torch
@@ -177,9 +178,33 @@ async def test_cancelling_a_job_ends_it_on_every_worker(workers):
     await assert_trains(group, oracle, batch(5))
 
 
+def abort_in_mid_message(ddp, rank, world_size, kind):
+    group, data = ddp.process_group, torch.full([1 << 25], float(rank))
+    if kind == "receive":
+        work = group.send([data], 0, 0) if rank else group.recv([data], 1, 0)
+    else:
+        work = dist.broadcast(data, group_src=1, group=group, async_op=True)
+    if rank == 0:
+        while not data[0]:
+            pass
+        group.abort()
+    work.get_future().wait() if kind == "future" else work.wait()
+    dist.barrier(group)  # Fails too, should the whole message have outrun the abort.
+
+
+async def test_an_operation_that_gloo_forgets_holds_up_neither_the_group_nor_the_exit():
+    async with aiorpc.spawn(2) as workers:
+        group, oracle = await replicate(workers, mlp())
+        for kind in ("collective", "future", "receive"):
+            await failure_of(group.run(abort_in_mid_message, kind), RuntimeError, "abort|clos|reset")
+            await asyncio.wait_for(assert_trains(group, oracle, batch(5)), 15)
+    assert workers.exit_codes == [0, 0]
+
+
 async def test_a_job_ends_when_its_driver_goes(workers):
     def running():
-        return any(thread.name == "aiorpc-job" for thread in threading.enumerate())
+        stacks = map(traceback.extract_stack, sys._current_frames().values())
+        return any(frame.name == "take_steps" for stack in stacks for frame in stack)
 
     async def all_are(state):
         return [await worker.call(running) for worker in workers] == [state] * 3

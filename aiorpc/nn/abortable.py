@@ -1,0 +1,159 @@
+"""A process group whose operations all end when it is aborted.
+
+NCCL's do. Gloo ignores `abort`, and even when a connection closes it forgets an operation that was in the
+middle of a message, which then lasts until its timeout. So nobody waits for Gloo's own work: each waits for
+an outcome that either the work or the abort settles.
+"""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import functools
+import inspect
+import operator
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from aiorpc import _torch_distributed
+from aiorpc.nn import shards
+
+_UNUSED_TAG = 0x7FFF_FFFF
+
+
+class AbortableGroup(dist.ProcessGroup):
+    """Passes everything on to `plain`, and `abort` works from any thread."""
+
+    def __init__(self, plain: dist.ProcessGroup, device: torch.device) -> None:
+        _torch_distributed.init_as_front_of(self, plain)
+        self._plain = plain
+        self._device = device
+        self._unfinished: set[_Outcome] = set()
+        self._is_aborted = False
+
+    def abort(self) -> None:
+        plain = self._plain
+        plain.abort()
+        # Gloo closes all its connections when a receive times out. One from a peer whose connection is
+        # closed already fails without doing so, hence all peers.
+        for peer in set(range(plain.size())) - {plain.rank()}:
+            with contextlib.suppress(RuntimeError):
+                nothing = torch.empty(1, device="cpu")
+                plain.recv([nothing], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+        self._is_aborted = True
+        for outcome in self._unfinished.copy():
+            outcome.give_up(plain)
+
+    def _forward(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(self._plain, name)(*args, **kwargs)
+        if not isinstance(result, dist.Work):
+            return result
+        tensors = shards.tensors_of((args, kwargs))
+        device = tensors[0].device if tensors else self._device
+        return _Operation(result, self) if device.type == "cpu" else result
+
+    def _new_outcome(self) -> _Outcome:
+        outcome = _Outcome(self._unfinished)
+        if self._is_aborted:
+            outcome.give_up(self._plain)
+        return outcome
+
+
+class _Outcome:
+    """Gloo's threads hold this. It must not lead to the group, which joins them when it is freed."""
+
+    def __init__(self, unfinished: set[_Outcome]) -> None:
+        # A failure is kept as its message, since a stored exception would form a cycle with its waiter.
+        self.settled: concurrent.futures.Future[tuple[Any, str | None]] = concurrent.futures.Future()
+        self._work_ended = threading.Event()
+        self._unfinished = unfinished
+        unfinished.add(self)
+
+    def record(self, result_of: Callable[[Any], Any], work: Any) -> None:
+        try:
+            result, failure = result_of(work), None
+        except Exception as error:
+            result, failure = None, str(error)
+        self._unfinished.discard(self)
+        self._work_ended.set()
+        self._settle(result, failure)
+
+    def give_up(self, plain: dist.ProcessGroup) -> None:
+        # Freeing the group would block until the work ends, so a thread that nobody joins holds it till then.
+        _start_thread(lambda _held: self._work_ended.wait(), plain)
+        self._settle(None, "the process group was aborted")
+
+    def value(self, seconds: float | None = None) -> Any:
+        try:
+            result, failure = self.settled.result(seconds)
+        except concurrent.futures.TimeoutError:
+            result, failure = None, f"the operation is still pending after {seconds} s"
+        if failure is not None:
+            raise RuntimeError(failure)
+        return result
+
+    def _settle(self, result: Any, failure: str | None) -> None:
+        with contextlib.suppress(concurrent.futures.InvalidStateError):
+            self.settled.set_result((result, failure))
+
+
+class _Operation(dist.Work):
+    def __init__(self, work: dist.Work, group: AbortableGroup) -> None:
+        super().__init__()
+        self._plain = work
+        self._group = group
+        self._outcome: _Outcome | None = None
+        try:
+            future = work.get_future()
+        except RuntimeError:  # Sends and receives have none.
+            return
+        self._outcome = group._new_outcome()
+        future.add_done_callback(functools.partial(self._outcome.record, torch.Future.value))
+
+    def wait(self, timeout: timedelta = timedelta(0)) -> bool:
+        self._followed().value(timeout.total_seconds() or None)
+        return True
+
+    def get_future(self) -> torch.futures.Future[Any]:
+        outcome = self._followed()
+        trigger: torch.futures.Future[None] = torch.futures.Future()
+        # Through `then`, because DDP's C++ takes the error of `set_exception` for a result.
+        future = trigger.then(lambda _: outcome.value())
+        outcome.settled.add_done_callback(lambda _: trigger.set_result(None))
+        return future
+
+    def is_completed(self) -> bool:
+        return self._outcome is not None and self._outcome.settled.done()
+
+    def _followed(self) -> _Outcome:
+        # No sooner, because Gloo's timeout for a receive runs from the start of the wait.
+        if self._outcome is None:
+            self._outcome = self._group._new_outcome()
+            _start_thread(self._outcome.record, dist.Work.wait, self._plain)
+        return self._outcome
+
+    def _forward(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self._plain, name)(*args, **kwargs)
+
+
+def _start_thread(fn: Callable[..., object], *args: Any) -> None:
+    threading.Thread(target=fn, args=args, name="aiorpc-gloo", daemon=True).start()
+
+
+def _forward_the_rest(front: Any) -> None:
+    for name, member in vars(front.__base__).items():
+        if name in vars(front) or name.startswith(("__", "_pybind")) or isinstance(member, staticmethod):
+            continue
+        if isinstance(member, property):
+            setattr(front, name, property(operator.attrgetter(f"_plain.{name}")))
+        elif inspect.isroutine(member):
+            setattr(front, name, functools.partialmethod(front._forward, name))
+
+
+_forward_the_rest(AbortableGroup)
+_forward_the_rest(_Operation)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from aiorpc import _torch
 from aiorpc.codec.memory import MEMORY
 from aiorpc.codec.specs import dense_row, row_major_strides
 from aiorpc.codec.table_writer import fits_its_storage, is_plain
@@ -28,6 +29,8 @@ def encode(value: Any, options: Options) -> bytes | None:
     """Returns None if the value is anything else."""
     tensor = _lone_tensor(value)
     if tensor is None or tensor.requires_grad or options.device_map or not is_plain(tensor):
+        return None
+    if _torch.is_in_forward_mode():
         return None
     start, size = tensor.data_ptr(), tensor.nbytes
     if not start or not 0 < size < options.large or not fits_its_storage(tensor, size):

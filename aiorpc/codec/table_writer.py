@@ -15,7 +15,7 @@ from aiorpc.codec.memory import ALIGNMENT, MEMORY, Buffer
 from aiorpc.codec.overlap import Extent, overlapping_groups
 from aiorpc.codec.specs import dense_row, span_of
 from aiorpc.codec.types import Options
-from aiorpc.errors import LimitExceeded
+from aiorpc.errors import LimitExceeded, SerializationError
 from aiorpc.v1 import payload_pb2 as pb
 
 _STRIDED = torch.strided
@@ -142,6 +142,12 @@ class TableWriter:
         if len(rows) > options.limits.max_tensors:
             raise LimitExceeded(
                 f"the value has {len(rows)} tensors (max_tensors={options.limits.max_tensors})"
+            )
+        if _torch.is_in_forward_mode() and any(map(_torch.has_tangent, (*rows, *self._sources))):
+            # It would be dropped, and the result's derivative silently be zero.
+            raise SerializationError(
+                "forward-mode gradients cannot cross a call. Send the tangent as a tensor of its own, and "
+                "make the dual tensor on the other side."
             )
         shared = self._write_overlapping() if len(self._extents) > 1 else None
         roles, devices, differentiable = self._roles, self._devices, self.differentiable

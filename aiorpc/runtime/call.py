@@ -116,7 +116,6 @@ class Call:
         if torch.is_grad_enabled() if options.grad is None else options.grad:
             self.grad = self.request["grad"] = _UNLINKED if options.unlinked else _RECORD
         try:
-            linking.refuse_tangents(args, kwargs)
             encoded = None if fn is None else self._encode(fn, args, kwargs)
             if encoded is not None:
                 self.message = Message.of(encoded)

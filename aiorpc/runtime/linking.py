@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from aiorpc import _torch
 from aiorpc.autograd import deposits
 from aiorpc.autograd.passes import Grads, Pass, empty
 from aiorpc.autograd.tape import Returned, Tape, Token
 from aiorpc.codec import Decoder
-from aiorpc.errors import SerializationError
 from aiorpc.future import Future
 from aiorpc.refs import Hold, Passed
 from aiorpc.runtime.message import Handle
@@ -25,15 +23,6 @@ class RemoteGraph(NamedTuple):
 
     def backward(self, pass_: Pass, grads: Grads) -> Future[Returned]:
         return self.hold.route.connection.backward(self, pass_, grads)
-
-
-def refuse_tangents(*values: Any) -> None:
-    """They would be dropped, and the result's derivative silently be zero."""
-    if _torch.is_in_forward_mode() and any(map(_torch.has_tangent, deposits.parts_of(values))):
-        raise SerializationError(
-            "forward-mode gradients cannot cross a call. Send the tangent as an argument, and make the dual "
-            "tensor in the handler."
-        )
 
 
 def tokens_of(target: Token | None, handles: Sequence[Handle]) -> list[Token]:

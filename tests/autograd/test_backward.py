@@ -1,6 +1,7 @@
 import asyncio
 import dataclasses
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -139,14 +140,28 @@ def test_plain_grad_refuses_to_miss_a_leaf_behind_a_ref(plain_workers):
     same(x.grad, 1 + x.cos())
 
 
-async def test_a_forward_mode_tangent_is_refused_and_not_dropped(workers):
-    x = torch.ones(2)
+@pytest.mark.parametrize(
+    "pack",
+    [lambda t: t, lambda t: {"a": [t]}, lambda t: t[::2], aiorpc.borrow, lambda t: SimpleNamespace(a=t)],
+    ids=["alone", "nested", "strided", "borrowed", "pickled"],
+)
+async def test_a_forward_mode_tangent_is_refused_and_not_dropped(workers, pack):
+    x, kept = torch.ones(4), workers[0].remote(list)
     with forward_ad.dual_level():
-        dual = forward_ad.make_dual(x, x)
-        refused, plain = workers[0].call(torch.stack, tensors=[x, dual]), workers[0].call(torch.sum, x)
+        refused, plain = kept.call("append", pack(forward_ad.make_dual(x, x))), kept.call("append", pack(x))
     with pytest.raises(aiorpc.SerializationError, match="forward-mode"):
         await refused
-    assert await plain == 2
+    await plain
+    assert await kept.call(len) == 1
+
+
+async def test_a_tangent_on_a_streamed_item_is_refused(workers):
+    def duals():
+        with forward_ad.dual_level():
+            yield forward_ad.make_dual(torch.ones(2), torch.ones(2))
+
+    with pytest.raises(aiorpc.SerializationError, match="forward-mode"):
+        await anext(workers[0].stream(duals))
 
 
 async def test_sparse_gradients_stay_sparse(workers):

@@ -105,7 +105,8 @@ class UnixLink:
         if self._is_broken:
             return
         was_clear = not self._unsent
-        self._unsent += _LENGTH.pack(len(frame)) + frame
+        self._unsent += _LENGTH.pack(len(frame))
+        self._unsent += frame
         if was_clear:
             self._send_some()
             if self._unsent:

@@ -17,6 +17,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 __all__ = ["BatchNormBase"]
 
+# Unlike `torch.compiler.disable`, it does not import the compiler until the function is called.
+never_compiled = torch._disable_dynamo
+
 
 def private_group(
     store: dist.Store, rank: int, size: int, host: str | None, device: torch.device, timeout: timedelta
@@ -45,11 +48,9 @@ def private_group(
     return group
 
 
-def init_as_front_of(front: dist.ProcessGroup, plain: dist.ProcessGroup) -> None:
-    """Initializes a subclass that has no backends, and passes its calls on. `forget` it after use."""
-    dist.ProcessGroup.__init__(front, plain.rank(), plain.size())  # type: ignore[call-arg]
-    # The functions that take a rank, such as `broadcast`, look it up here.
-    dist.distributed_c10d._world.pg_group_ranks[front] = {each: each for each in range(plain.size())}
+def remember(group: dist.ProcessGroup) -> None:
+    """The functions that take a rank, such as `broadcast`, look it up here. `forget` the group after use."""
+    dist.distributed_c10d._world.pg_group_ranks[group] = {each: each for each in range(group.size())}
 
 
 def forget(group: dist.ProcessGroup) -> None:

@@ -1,18 +1,22 @@
-"""A process group whose operations all end when it is aborted.
+"""A Gloo process group whose operations all end when it is aborted, as NCCL's do.
 
-NCCL's do. Gloo ignores `abort`, and even when a connection closes it forgets an operation that was in the
-middle of a message, which then lasts until its timeout. So nobody waits for Gloo's own work: each waits for
-an outcome that either the work or the abort settles.
+Gloo ignores `abort`, and even when a connection closes it forgets an operation that was in the middle of a
+message, which then lasts until its timeout. So nobody waits for Gloo's own work: each waits for an outcome
+that either the work or the abort settles.
 """
 
 from __future__ import annotations
 
+import atexit
 import concurrent.futures
 import contextlib
 import functools
 import inspect
 import operator
+import os
 import threading
+import time
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -20,42 +24,51 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from aiorpc import _torch_distributed
-from aiorpc.nn import shards
+from aiorpc._torch_distributed import never_compiled
 
 _UNUSED_TAG = 0x7FFF_FFFF
+_THREAD_NAME = "aiorpc-gloo"
+_EXIT_SECONDS = 1.0
+
+_groups: weakref.WeakSet[AbortableGroup] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_groups.clear)  # Their connections are the parent's.
+
+
+def close_gloo_connections(group: dist.ProcessGroup) -> None:
+    """Gloo closes them all when a receive times out."""
+    # One from a peer whose connection is closed already fails without doing so, hence all peers.
+    for peer in set(range(group.size())) - {group.rank()}:
+        with contextlib.suppress(RuntimeError):
+            nothing = torch.empty(1, device="cpu")
+            group.recv([nothing], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
 class AbortableGroup(dist.ProcessGroup):
-    """Passes everything on to `plain`, and `abort` works from any thread."""
+    """Passes everything on to `plain`, which has Gloo alone. `abort` works from any thread."""
 
-    def __init__(self, plain: dist.ProcessGroup, device: torch.device) -> None:
-        _torch_distributed.init_as_front_of(self, plain)
+    def __init__(self, plain: dist.ProcessGroup) -> None:
+        dist.ProcessGroup.__init__(self, plain.rank(), plain.size())  # type: ignore[call-arg]
         self._plain = plain
-        self._device = device
         self._unfinished: set[_Outcome] = set()
         self._is_aborted = False
+        _groups.add(self)
 
     def abort(self) -> None:
-        plain = self._plain
-        plain.abort()
-        # Gloo closes all its connections when a receive times out. One from a peer whose connection is
-        # closed already fails without doing so, hence all peers.
-        for peer in set(range(plain.size())) - {plain.rank()}:
-            with contextlib.suppress(RuntimeError):
-                nothing = torch.empty(1, device="cpu")
-                plain.recv([nothing], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+        close_gloo_connections(self._plain)
         self._is_aborted = True
         for outcome in self._unfinished.copy():
-            outcome.give_up(plain)
+            outcome.give_up(self._plain)
 
+    def end_unfinished(self) -> None:
+        """For a group that has had its last use. Freeing it would wait for what a job has left pending."""
+        if self._unfinished and not self._is_aborted:
+            self.abort()
+
+    @never_compiled
     def _forward(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         result = getattr(self._plain, name)(*args, **kwargs)
-        if not isinstance(result, dist.Work):
-            return result
-        tensors = shards.tensors_of((args, kwargs))
-        device = tensors[0].device if tensors else self._device
-        return _Operation(result, self) if device.type == "cpu" else result
+        return _Operation(result, self) if isinstance(result, dist.Work) else result
 
     def _new_outcome(self) -> _Outcome:
         outcome = _Outcome(self._unfinished)
@@ -115,10 +128,13 @@ class _Operation(dist.Work):
         self._outcome = group._new_outcome()
         future.add_done_callback(functools.partial(self._outcome.record, torch.Future.value))
 
-    def wait(self, timeout: timedelta = timedelta(0)) -> bool:
-        self._followed().value(timeout.total_seconds() or None)
+    @never_compiled
+    def wait(self, timeout: timedelta | float = 0.0) -> bool:
+        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        self._followed().value(seconds or None)
         return True
 
+    @never_compiled
     def get_future(self) -> torch.futures.Future[Any]:
         outcome = self._followed()
         trigger: torch.futures.Future[None] = torch.futures.Future()
@@ -142,7 +158,18 @@ class _Operation(dist.Work):
 
 
 def _start_thread(fn: Callable[..., object], *args: Any) -> None:
-    threading.Thread(target=fn, args=args, name="aiorpc-gloo", daemon=True).start()
+    threading.Thread(target=fn, args=args, name=_THREAD_NAME, daemon=True).start()
+
+
+@atexit.register
+def _let_threads_end() -> None:
+    """A thread that returns from Gloo while the interpreter is torn down aborts the process."""
+    deadline = time.monotonic() + _EXIT_SECONDS
+    for group in list(_groups):
+        group.end_unfinished()
+    for thread in threading.enumerate():
+        if thread.name == _THREAD_NAME:
+            thread.join(max(deadline - time.monotonic(), 0))
 
 
 def _forward_the_rest(front: Any) -> None:

@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from aiorpc import _torch_distributed
 from aiorpc.addresses import Address
-from aiorpc.nn.abortable import AbortableGroup
+from aiorpc.nn.abortable import AbortableGroup, close_gloo_connections
 
 _MEETING_TIMEOUT = timedelta(seconds=30)  # For connecting, once all members are known to be there.
 _COLLECTIVE_TIMEOUT = timedelta(minutes=30)
@@ -66,11 +66,14 @@ class Membership:
             time.sleep(_POLL_SECONDS)
         self.check(generation)
         host = None if "GLOO_SOCKET_IFNAME" in os.environ else self._host
-        plain = _torch_distributed.private_group(
+        group = _torch_distributed.private_group(
             store, self.rank, self.size, host, self._device, _MEETING_TIMEOUT
         )
-        plain.set_timeout(_COLLECTIVE_TIMEOUT)
-        group = AbortableGroup(plain, self._device)
+        group.set_timeout(_COLLECTIVE_TIMEOUT)
+        # Not for NCCL, whose sends and receives torch batches only in a group of its own class.
+        if self._device.type != "cuda":
+            group = AbortableGroup(group)
+        _torch_distributed.remember(group)
         self.leave()
         with self._lock:
             self.group, self.generation = group, generation
@@ -81,14 +84,19 @@ class Membership:
             group, self.group = self.group, None
         if group is not None:
             _torch_distributed.forget(group)
+        if isinstance(group, AbortableGroup):
+            group.end_unfinished()
 
     def abort(self, generation: int) -> None:
         """From any thread, makes this member's collectives fail: those in progress, and later ones."""
         with self._lock:
             group = self.group if self._aborted < self.generation <= generation else None
             self._aborted = max(self._aborted, generation)
-        if group is not None:
-            group.abort()
+        if group is None:
+            return
+        group.abort()
+        if not isinstance(group, AbortableGroup):
+            close_gloo_connections(group)
 
     def operations_started(self) -> int:
         group = self.group

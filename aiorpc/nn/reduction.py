@@ -116,7 +116,7 @@ class ShardGradients:
 
     def _clear_unused(self) -> None:
         """DDP gives zeros to a parameter that no replica used. To an optimizer they are not like None."""
-        users = torch.tensor(self._has_gradient, dtype=torch.int32, device="cpu")
+        users = torch.tensor(self._has_gradient, dtype=torch.int32, device=self._parameters[0].device)
         dist.all_reduce(users, group=self._ddp.process_group)
         for parameter, count in zip(self._parameters, users.tolist(), strict=True):
             if not count:

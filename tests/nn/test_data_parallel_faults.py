@@ -4,9 +4,9 @@ import gc
 import itertools
 import os
 import signal
-import sys
+import threading
 import time
-import traceback
+from datetime import timedelta
 
 import pytest
 import torch
@@ -25,6 +25,9 @@ from tests.nn.replicated import (
     step_both,
 )
 from tests.support import TOKEN, eventually, stat_reaches
+
+is_training = threading.Event()
+kept_for_good = []
 
 
 class Tripwire(nn.Module):
@@ -201,17 +204,62 @@ async def test_an_operation_that_gloo_forgets_holds_up_neither_the_group_nor_the
     assert workers.exit_codes == [0, 0]
 
 
-async def test_a_job_ends_when_its_driver_goes(workers):
-    def running():
-        stacks = map(traceback.extract_stack, sys._current_frames().values())
-        return any(frame.name == "take_steps" for stack in stacks for frame in stack)
+def leave_a_collective(ddp, rank, world_size):
+    if rank == 0:
+        dist.all_reduce(torch.ones(1), group=ddp.process_group, async_op=True)
 
+
+def leave_a_receive(ddp, rank, world_size):
+    if rank == 0:
+        with pytest.raises(RuntimeError, match="still pending"):
+            dist.irecv(torch.ones(1), group=ddp.process_group, group_src=1).wait(timedelta(milliseconds=1))
+
+
+def keep_for_good(ddp, rank, world_size):
+    kept_for_good.append(ddp)
+
+
+def gloo_waiters():
+    gc.collect()
+    return sum(thread.name == "aiorpc-gloo" for thread in threading.enumerate())
+
+
+async def test_operations_that_a_job_leaves_pending_end_with_the_group_or_the_worker():
+    async def none_wait():
+        return await workers[0].call(gloo_waiters) == 0
+
+    async with aiorpc.spawn(2) as workers:
+        for is_kept in (False, True):
+            group, _ = await replicate(workers, mlp())
+            await group.run(leave_a_collective)
+            await group.run(leave_a_receive)
+            if is_kept:
+                await group.run(keep_for_good)
+            else:
+                del group
+                await eventually(none_wait)
+    assert workers.exit_codes == [0, 0]
+
+
+def train_for_good(*args):
+    is_training.set()
+    try:
+        take_steps(*args)
+    finally:
+        is_training.clear()
+
+
+def running():
+    return is_training.is_set()
+
+
+async def test_a_job_ends_when_its_driver_goes(workers):
     async def all_are(state):
         return [await worker.call(running) for worker in workers] == [state] * 3
 
     clients = [await aiorpc.connect(worker.address, token=TOKEN) for worker in workers]
     group, _ = await replicate(clients, mlp())
-    job = group.run(take_steps)
+    job = group.run(train_for_good)
     await eventually(lambda: all_are(True))
     await asyncio.gather(*(client.close() for client in clients))
     await failure_of(job, aiorpc.Disconnected, "is lost")

@@ -1,7 +1,5 @@
 """What a job can do with `ddp.process_group`, which is aiorpc's front for torch's."""
 
-from datetime import timedelta
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -74,7 +72,7 @@ async def test_a_wait_that_times_out_leaves_its_operation_going(workers):
         work = dist.all_reduce(total, group=group, async_op=True)
         if rank == 0:
             with pytest.raises(RuntimeError, match="still pending"):
-                work.wait(timedelta(milliseconds=10))
+                work.wait(0.01)
             assert not work.is_completed()
             for peer in (1, 2):
                 dist.send(torch.zeros(1), group=group, group_dst=peer)
@@ -92,3 +90,15 @@ async def test_torchs_communication_hooks_work(workers):
 
     group, _ = await replicate(workers, mlp())
     assert await group.run(job) == [[6, 6]] * 3  # The mean number of rows.
+
+
+async def test_a_job_can_compile_its_ddp(workers):
+    def job(ddp, rank, world_size):
+        compiled = torch.compile(ddp, backend="eager")
+        for _ in range(3):  # DDP's forward has a collective on the second step, when it rebuilds its buckets.
+            compiled(batch(3 * (rank + 1))).sum().backward()
+        torch.compiler.reset()
+        return ddp.module[2].bias.grad.tolist()
+
+    group, _ = await replicate(workers[:2], mlp())
+    assert await group.run(job) == [[13.5, 13.5]] * 2

@@ -35,6 +35,10 @@ def backward_pass_asks_for(leaf: torch.Tensor) -> bool:
     return not torch.autograd._is_checkpoint_valid()
 
 
+def tensors_using(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # Less `storage` itself.
+
+
 def is_in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 

@@ -14,6 +14,7 @@ from torch.autograd.graph import GradientEdge
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
+from aiorpc import _torch
 from aiorpc.executor import blocking
 
 Root = torch.Tensor | GradientEdge
@@ -29,11 +30,20 @@ class Gradients:
         self._lock = threading.Lock()
         self._sums: dict[torch.Tensor, torch.Tensor] = {}
 
-    def add(self, leaf: torch.Tensor, gradient: torch.Tensor | None) -> None:
+    def add(self, leaf: torch.Tensor, gradient: torch.Tensor | None, *, is_spare: bool = False) -> None:
         if gradient is not None:
             with self._lock:
-                # Copied, because the engine may hand one tensor to several leaves.
-                self._sums[leaf] = add(self._sums[leaf], gradient) if leaf in self._sums else gradient.clone()
+                earlier = self._sums.get(leaf)
+                if earlier is None and not is_spare:
+                    gradient = gradient.clone()  # The engine may hand one tensor to several leaves.
+                self._sums[leaf] = add(earlier, gradient)
+
+    def absorb(self, found: dict[torch.Tensor, torch.Tensor | None]) -> None:
+        """Adds and empties `found`. A gradient whose memory has no other user is kept without a copy."""
+        aliases = {leaf: gradient.detach() for leaf, gradient in found.items() if gradient is not None}
+        found.clear()
+        for leaf, alias in aliases.items():
+            self.add(leaf, alias, is_spare=_is_spare(alias))
 
     def get(self, leaf: torch.Tensor) -> torch.Tensor | None:
         return self._sums.get(leaf)
@@ -48,6 +58,14 @@ class Gradients:
     def to_dict(self) -> dict[torch.Tensor, torch.Tensor]:
         with self._lock:
             return dict(self._sums)
+
+
+def _is_spare(tensor: torch.Tensor) -> bool:
+    if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided or not tensor.is_contiguous():
+        return False
+    storage = tensor.untyped_storage()
+    # One that cannot be resized is somebody else's memory, such as NumPy's.
+    return storage.resizable() and storage.nbytes() == tensor.nbytes and _torch.tensors_using(storage) == 1
 
 
 def add(one: torch.Tensor | None, other: torch.Tensor | None) -> Any:

@@ -173,8 +173,7 @@ class Run:
                 caught = self._accumulate(roots, seeds, list(dict.fromkeys([*leaves, *replicated])))
             else:
                 caught = self._capture(roots, seeds, leaves)
-            for leaf in caught.keys() - set(borrowed):
-                self.gradients.add(leaf, caught[leaf])
+            self.gradients.absorb({leaf: caught.pop(leaf) for leaf in caught.keys() - set(borrowed)})
         return [caught.get(leaf) for leaf in borrowed]
 
     def _accumulate(self, roots: Any, seeds: Any, apart: Sequence[torch.Tensor]) -> dict[torch.Tensor, Any]:

@@ -52,6 +52,28 @@ async def test_workers_forget_a_context_when_it_ends(workers):
         context.gradients()
 
 
+@pytest.mark.parametrize(
+    "held", [None, lambda g: g, lambda g: g[1:], torch.Tensor.numpy], ids=["spare", "itself", "view", "numpy"]
+)
+async def test_a_context_copies_a_gradient_only_if_something_else_uses_it(lane, held):
+    x, seen = torch.ones(4, requires_grad=True), []
+    x.register_hook(lambda gradient: seen.extend([gradient.data_ptr(), held and held(gradient)]))
+    async with aiorpc.autograd.context() as context:
+        await aiorpc.backward((3 * x).sum())
+        gradient = context.gradients()[x]
+    same(gradient, torch.full([4], 3.0))
+    assert (gradient.data_ptr() == seen[0]) == (held is None)
+
+
+@pytest.mark.parametrize("shape", [(4,), (2, 2)], ids=["one tensor", "views"])
+async def test_the_gradients_in_a_context_share_no_memory(lane, shape):
+    x, y = (torch.ones(shape, requires_grad=True) for _ in range(2))
+    async with aiorpc.autograd.context() as context:
+        await aiorpc.backward((3 * (x.flatten() + y.flatten())).sum())
+        context.gradients()[x].zero_()
+        same(context.gradients()[y], torch.full(shape, 3.0))
+
+
 def checkpointed(module, x, reentrant):
     return checkpoint(module, x, use_reentrant=reentrant)
 

@@ -38,6 +38,8 @@ def main():
             entries = {name: (contender, row) for name, contender in (ours | peers).items()}
             if row in SIZES:
                 entries |= {floor: (floors, f"{floor}: {row}") for floor in ("stream", "copies")}
+            elif row == "training step":
+                entries["bare"] = start("bare_training"), row
             results[row] = medians(entries, rounds, seconds)
         report(results)
         if "profiled" in args.rows:
@@ -66,6 +68,9 @@ def report(results):
         [row, duration(t["stream"]), duration(t["copies"])] for row, t in results.items() if row in SIZES
     ]
     print_table(["", "bare gRPC stream", "two memory copies"], floors)
+    if times := results.get("training step"):
+        cells = [duration(times["bare"]), f"{times['torch'] / times['bare']:.2f}x"]
+        print_table(["", "by hand, on bare sockets", "torch's time over that"], [["training step", *cells]])
 
 
 def draw(results, path):

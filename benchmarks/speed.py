@@ -67,7 +67,8 @@ def report(results):
     floors = [
         [row, duration(t["stream"]), duration(t["copies"])] for row, t in results.items() if row in SIZES
     ]
-    print_table(["", "bare gRPC stream", "two memory copies"], floors)
+    if floors:
+        print_table(["", "bare gRPC stream", "two memory copies"], floors)
     if times := results.get("training step"):
         cells = [duration(times["bare"]), f"{times['torch'] / times['bare']:.2f}x"]
         print_table(["", "by hand, on bare sockets", "torch's time over that"], [["training step", *cells]])

@@ -30,7 +30,8 @@ class Target:
             raise ValueError(f"address {address!r} has port 0, which cannot be dialled")
         token = grpc_setup.resolve_token(token)
         if token and tls is None and not self.address.is_loopback:
-            warnings.warn(f"the token goes to {self.address} unencrypted; pass tls=", stacklevel=3)
+            # Without the address, so that a group or a pool warns once and not for each member.
+            warnings.warn("the token goes to another host unencrypted; pass tls=", stacklevel=3)
         self.metadata = (("authorization", f"Bearer {token}"),) if token else ()
         self.tls = tls
         self._credentials = None if tls is None else grpc_setup.channel_credentials(tls)

@@ -30,20 +30,16 @@ class Gradients:
         self._lock = threading.Lock()
         self._sums: dict[torch.Tensor, torch.Tensor] = {}
 
-    def add(self, leaf: torch.Tensor, gradient: torch.Tensor | None, *, is_spare: bool = False) -> None:
-        if gradient is not None:
-            with self._lock:
-                earlier = self._sums.get(leaf)
-                if earlier is None and not is_spare:
-                    gradient = gradient.clone()  # The engine may hand one tensor to several leaves.
-                self._sums[leaf] = add(earlier, gradient)
-
     def absorb(self, found: dict[torch.Tensor, torch.Tensor | None]) -> None:
         """Adds and empties `found`. A gradient whose memory has no other user is kept without a copy."""
         aliases = {leaf: gradient.detach() for leaf, gradient in found.items() if gradient is not None}
         found.clear()
         for leaf, alias in aliases.items():
-            self.add(leaf, alias, is_spare=_is_spare(alias))
+            with self._lock:
+                earlier = self._sums.get(leaf)
+                # The engine may hand one tensor to several leaves.
+                must_copy = earlier is None and not _is_spare(alias)
+                self._sums[leaf] = alias.clone() if must_copy else add(earlier, alias)
 
     def get(self, leaf: torch.Tensor) -> torch.Tensor | None:
         return self._sums.get(leaf)

@@ -163,9 +163,10 @@ class Run:
         if not self.pass_.accumulate:
             wanted = self.ledger.wanted
             caught = self._capture(roots, seeds, [*borrowed, *wanted])
-            for leaf in wanted:
-                self.ledger.found.add(leaf, caught[leaf])
-        elif self.gradients is None:
+            returned = [caught[leaf] for leaf in borrowed]
+            self.ledger.found.absorb({leaf: caught.pop(leaf) for leaf in wanted})
+            return returned
+        if self.gradients is None:
             caught = self._accumulate(roots, seeds, borrowed)
         else:
             leaves = [leaf for leaf in gradients.leaves_under(roots) if leaf is not ANCHOR]

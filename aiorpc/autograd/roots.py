@@ -50,17 +50,21 @@ def backward_pass(
 ) -> Callable[[], None]:
     """Returns the pass, as a function that blocks until it is over."""
     roots = _as_list(tensors)
-    wanted = None if inputs is None else _as_list(inputs)
+    wanted = None if inputs is None else list(dict.fromkeys(_as_list(inputs)))
 
     def work(run: Run) -> None:
         if wanted is None:
             run.execute(roots, grad_tensors)  # type: ignore[arg-type]
             return
-        for tensor, found in zip(wanted, _gradients_of(run, roots, wanted, grad_tensors), strict=True):
-            if run.gradients is not None:
-                run.gradients.add(tensor, found)
-            elif found is not None:
-                tensor.grad = gradients.add(tensor.grad, found) if tensor.grad is not None else found.clone()
+        found = dict(zip(wanted, _gradients_of(run, roots, wanted, grad_tensors), strict=True))
+        if run.gradients is not None:
+            run.gradients.absorb(found)
+            return
+        for tensor, gradient in found.items():
+            if gradient is not None:
+                tensor.grad = (
+                    gradient.clone() if tensor.grad is None else gradients.add(tensor.grad, gradient)
+                )
 
     return _prepared(
         Pass(os.urandom(16), inputs is None, bool(retain_graph), context_id), roots, create_graph, work

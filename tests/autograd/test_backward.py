@@ -126,6 +126,13 @@ async def test_grad_and_inputs_change_only_what_they_name(workers):
     assert set((await module.call(gradients_of)).values()) == {None}
 
 
+async def test_an_input_that_is_listed_twice_gets_its_gradient_once(workers):
+    ours, theirs = leaf(), leaf()
+    await aiorpc.backward((await workers[0].call(torch.sin, ours)).sum(), inputs=[ours, ours])
+    theirs.sin().sum().backward(inputs=[theirs, theirs])
+    same(ours.grad, theirs.grad)
+
+
 def test_plain_grad_refuses_to_miss_a_leaf_behind_a_ref(plain_workers):
     x = leaf()
     ref = RRef(x)
@@ -153,6 +160,16 @@ async def test_a_forward_mode_tangent_is_refused_and_not_dropped(workers, pack):
         await refused
     await plain
     assert await kept.call(len) == 1
+
+
+async def test_a_tangent_in_a_keyword_argument_is_refused_and_a_plain_tensor_is_not(workers):
+    x = torch.ones(2)
+    with forward_ad.dual_level():
+        refused = workers[0].call(torch.stack, tensors=[x, forward_ad.make_dual(x, x)])
+        plain = workers[0].call(torch.sum, x)
+    with pytest.raises(aiorpc.SerializationError, match="forward-mode"):
+        await refused
+    assert await plain == 2
 
 
 async def test_a_tangent_on_a_streamed_item_is_refused(workers):

@@ -55,11 +55,12 @@ async def test_workers_forget_a_context_when_it_ends(workers):
 @pytest.mark.parametrize(
     "held", [None, lambda g: g, lambda g: g[1:], torch.Tensor.numpy], ids=["spare", "itself", "view", "numpy"]
 )
-async def test_a_context_copies_a_gradient_only_if_something_else_uses_it(lane, held):
+@pytest.mark.parametrize("listings", [0, 1, 2], ids=["all leaves", "inputs", "inputs repeated"])
+async def test_a_context_copies_a_gradient_only_if_something_else_uses_it(lane, held, listings):
     x, seen = torch.ones(4, requires_grad=True), []
     x.register_hook(lambda gradient: seen.extend([gradient.data_ptr(), held and held(gradient)]))
     async with aiorpc.autograd.context() as context:
-        await aiorpc.backward((3 * x).sum())
+        await aiorpc.backward((3 * x).sum(), inputs=[x] * listings or None)
         gradient = context.gradients()[x]
     same(gradient, torch.full([4], 3.0))
     assert (gradient.data_ptr() == seen[0]) == (held is None)

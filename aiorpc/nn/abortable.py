@@ -35,7 +35,24 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_groups.clear)  # Their connections are the parent's.
 
 
-def close_gloo_connections(group: dist.ProcessGroup) -> None:
+def wrap(group: dist.ProcessGroup, device: torch.device) -> dist.ProcessGroup:
+    """NCCL stays plain: torch batches its sends and receives only in a group of its own class."""
+    return group if device.type == "cuda" else AbortableGroup(group)
+
+
+def abort(group: dist.ProcessGroup) -> None:
+    group.abort()
+    if not isinstance(group, AbortableGroup):
+        _close_gloo_connections(group)
+
+
+def retire(group: dist.ProcessGroup) -> None:
+    """For a group that has had its last use. Freeing it would wait for what a job has left pending."""
+    if isinstance(group, AbortableGroup) and group._unfinished and not group._is_aborted:
+        group.abort()
+
+
+def _close_gloo_connections(group: dist.ProcessGroup) -> None:
     """Gloo closes them all when a receive times out."""
     # One from a peer whose connection is closed already fails without doing so, hence all peers.
     for peer in set(range(group.size())) - {group.rank()}:
@@ -55,15 +72,10 @@ class AbortableGroup(dist.ProcessGroup):
         _groups.add(self)
 
     def abort(self) -> None:
-        close_gloo_connections(self._plain)
+        _close_gloo_connections(self._plain)
         self._is_aborted = True
         for outcome in self._unfinished.copy():
             outcome.give_up(self._plain)
-
-    def end_unfinished(self) -> None:
-        """For a group that has had its last use. Freeing it would wait for what a job has left pending."""
-        if self._unfinished and not self._is_aborted:
-            self.abort()
 
     @never_compiled
     def _forward(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -166,7 +178,7 @@ def _let_threads_end() -> None:
     """A thread that returns from Gloo while the interpreter is torn down aborts the process."""
     deadline = time.monotonic() + _EXIT_SECONDS
     for group in list(_groups):
-        group.end_unfinished()
+        retire(group)
     for thread in threading.enumerate():
         if thread.name == _THREAD_NAME:
             thread.join(max(deadline - time.monotonic(), 0))

@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from aiorpc import _torch_distributed
 from aiorpc.addresses import Address
-from aiorpc.nn.abortable import AbortableGroup, close_gloo_connections
+from aiorpc.nn import abortable
 
 _MEETING_TIMEOUT = timedelta(seconds=30)  # For connecting, once all members are known to be there.
 _COLLECTIVE_TIMEOUT = timedelta(minutes=30)
@@ -70,9 +70,7 @@ class Membership:
             store, self.rank, self.size, host, self._device, _MEETING_TIMEOUT
         )
         group.set_timeout(_COLLECTIVE_TIMEOUT)
-        # Not for NCCL, whose sends and receives torch batches only in a group of its own class.
-        if self._device.type != "cuda":
-            group = AbortableGroup(group)
+        group = abortable.wrap(group, self._device)
         _torch_distributed.remember(group)
         self.leave()
         with self._lock:
@@ -84,19 +82,15 @@ class Membership:
             group, self.group = self.group, None
         if group is not None:
             _torch_distributed.forget(group)
-        if isinstance(group, AbortableGroup):
-            group.end_unfinished()
+            abortable.retire(group)
 
     def abort(self, generation: int) -> None:
         """From any thread, makes this member's collectives fail: those in progress, and later ones."""
         with self._lock:
             group = self.group if self._aborted < self.generation <= generation else None
             self._aborted = max(self._aborted, generation)
-        if group is None:
-            return
-        group.abort()
-        if not isinstance(group, AbortableGroup):
-            close_gloo_connections(group)
+        if group is not None:
+            abortable.abort(group)
 
     def operations_started(self) -> int:
         group = self.group

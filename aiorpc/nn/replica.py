@@ -208,7 +208,7 @@ class Replica:
         try:
             yield
         finally:
-            invocation.children.discard(work)
+            invocation.disown(work)
 
 
 def perform(_module: torch.nn.Module, replica: RRef[Replica], *order: Any) -> tuple[Any, int]:

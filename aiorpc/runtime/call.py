@@ -198,7 +198,7 @@ class Call:
 
     def _on_done(self, future: Future[Any]) -> None:
         if self.parent is not None:
-            self.parent.children.discard(future)
+            self.parent.disown(future)
         if not self.answered or self._timer is not None or self._arrival is not None:
             self.connection.home.post(self._give_up)
 

@@ -33,12 +33,12 @@ class Invocation:
     """A subclass says what to wait for in `prepare`, and acts in `proceed` when that is all there."""
 
     __slots__ = (
+        "_children",
         "_timer",
         "aborted",
         "arrival",
         "began",
         "busy",
-        "children",
         "connection",
         "deadline",
         "entry",
@@ -67,7 +67,7 @@ class Invocation:
         self.turns: list[bytes] = []
         self.turn: Turn | None = None
         self.line: Hashable = None
-        self.children: set[Future[Any]] = set()
+        self._children: set[Future[Any]] = set()
         self.aborted: BaseException | None = None
         self.began = time.monotonic()
         self.stopwatch: Stopwatch | None = None
@@ -156,7 +156,7 @@ class Invocation:
             return
         self.aborted = error
         self.interrupt()
-        for child in list(self.children):
+        for child in list(self._children):
             self._abort_child(child)
         self.fail(error)
 
@@ -234,6 +234,9 @@ class Invocation:
         return self.turns if turn is None or turn.over else [*self.turns, turn.token]
 
     def adopt(self, child: Future[Any]) -> None:
-        self.children.add(child)
+        self._children.add(child)
         if self.aborted is not None:
             self._abort_child(child)
+
+    def disown(self, child: Future[Any]) -> None:
+        self._children.discard(child)

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from aiorpc import loops
+from aiorpc import heaps, loops
 from aiorpc.addresses import Address
 from aiorpc.client import Client
 from aiorpc.errors import Disconnected
@@ -206,6 +206,7 @@ def serve(
     for peer_address in named_peers.values():
         Address.parse(peer_address)
     lanes = check_lanes(lanes)
+    heaps.limit_to_one_for_each_core()
 
     async def open_server() -> Server:
         endpoint = Endpoint(

@@ -6,7 +6,7 @@ from tests.support import ROOT
 
 PACKAGE = ROOT / "aiorpc"
 LAYERS = [
-    "errors limits containers leases fair_queue addresses tls _torch _torch_distributed v1",
+    "errors limits containers leases fair_queue heaps addresses tls _torch _torch_distributed v1",
     "loops executor modes",
     "listeners",
     "future",

@@ -59,6 +59,8 @@ class Gradients:
 def _is_spare(tensor: torch.Tensor) -> bool:
     if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided or not tensor.is_contiguous():
         return False
+    if not tensor.data_ptr():  # Such as torch's lazy zeros, which cannot be written to.
+        return False
     storage = tensor.untyped_storage()
     # One that cannot be resized is somebody else's memory, such as NumPy's.
     return storage.resizable() and storage.nbytes() == tensor.nbytes and _torch.tensors_using(storage) == 1

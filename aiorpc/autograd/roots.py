@@ -61,7 +61,7 @@ def backward_pass(
             run.gradients.absorb(found)
             return
         for tensor, gradient in found.items():
-            if gradient is not None:
+            if gradient is not None and not tensor.retains_grad:  # Or the engine has added it already.
                 tensor.grad = (
                     gradient.clone() if tensor.grad is None else gradients.add(tensor.grad, gradient)
                 )

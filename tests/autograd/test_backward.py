@@ -133,6 +133,17 @@ async def test_an_input_that_is_listed_twice_gets_its_gradient_once(workers):
     same(ours.grad, theirs.grad)
 
 
+@pytest.mark.parametrize("retains", [False, True])
+async def test_an_input_that_is_no_leaf_gets_its_gradient_once(workers, retains):
+    ours, theirs = leaf() + 1, leaf() + 1
+    if retains:
+        ours.retain_grad()
+    for _ in range(2):
+        await aiorpc.backward((await workers[0].call(torch.sin, ours)).sum(), inputs=[ours])
+        theirs.sin().sum().backward(inputs=[theirs])
+        same(ours.grad, theirs.grad)
+
+
 def test_plain_grad_refuses_to_miss_a_leaf_behind_a_ref(plain_workers):
     x = leaf()
     ref = RRef(x)

@@ -75,6 +75,13 @@ async def test_the_gradients_in_a_context_share_no_memory(lane, shape):
         same(context.gradients()[y], torch.full(shape, 3.0))
 
 
+async def test_a_gradient_that_is_zero_by_definition_can_be_written_to(lane):
+    x = torch.ones(4, requires_grad=True)
+    async with aiorpc.autograd.context() as context:
+        await aiorpc.backward(x.sgn().sum())
+        same(context.gradients()[x].add_(1), torch.ones(4))
+
+
 def checkpointed(module, x, reentrant):
     return checkpoint(module, x, use_reentrant=reentrant)
 

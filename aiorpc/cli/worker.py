@@ -104,7 +104,7 @@ def settings_of(options: argparse.Namespace) -> dict[str, Any]:
 
 def run(options: argparse.Namespace) -> None:
     settings = settings_of(options)
-    # This opens nothing. It finds a bad setting before a model has spent minutes loading.
+    # This opens nothing. It finds a bad setting and limits the heaps before a model spends minutes loading.
     with checking_settings(), warnings.catch_warnings(record=True):
         aiorpc.serve(None, **settings)
     serve_metrics = _import_metrics() if options.metrics else None

@@ -14,6 +14,7 @@ import signal
 from multiprocessing.connection import Connection
 from typing import Any
 
+from aiorpc import heaps
 from aiorpc.codec import failures
 from aiorpc.future import run_on
 from aiorpc.loading import exit_now_if_busy, load_service
@@ -35,6 +36,7 @@ def run(pipe: Connection, parent: int, settings: tuple[Any, dict[str, Any]] | No
     signal.signal(signal.SIGINT, lambda *_: None)
     signal.set_wakeup_fd(-1)
     gc.freeze()  # Every full collection, and the exit, would otherwise walk all of torch's objects.
+    heaps.limit_to_one_for_each_core()
     try:
         service, options = settings or pickle.loads(pipe.recv_bytes())
         server = serve(load_service(service) if isinstance(service, str) else service, **options).wait()

@@ -44,6 +44,7 @@ def count_heaps():
 def crowded(monkeypatch, tmp_path):
     for name in ("MALLOC_ARENA_MAX", "GLIBC_TUNABLES", "LD_PRELOAD"):
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # Or NumPy's import starts a thread for each core.
     (tmp_path / "crowded.py").write_text(CROWDED)
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)

@@ -50,7 +50,7 @@ def backward_pass(
 ) -> Callable[[], None]:
     """Returns the pass, as a function that blocks until it is over."""
     roots = _as_list(tensors)
-    wanted = None if inputs is None else list(dict.fromkeys(_as_list(inputs)))
+    wanted = None if inputs is None else _as_list(inputs)
 
     def work(run: Run) -> None:
         if wanted is None:

@@ -13,30 +13,72 @@ from torch.autograd import forward_ad
 from torch.autograd.graph import Node
 from torch.utils import _pytree
 
+_LAST_HOOK = -1
+
 set_grad_enabled: Callable[[bool], None] = torch._C._set_grad_enabled
-is_any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
+_autocasts = torch.is_autocast_enabled
 ignoring_subclasses: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
 backward_pass_id: Callable[[], int] = torch._C._current_graph_task_id
 backward_pass_keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 next_priority: Callable[[], int] = torch.autograd._get_sequence_nr
 backward_pass_will_run: Callable[[Node], bool] = torch._C._will_engine_execute_node
+# Whether it fills every `.grad`, unlike `grad` and a `backward` with `inputs`.
+backward_pass_is_whole: Callable[[], bool] = torch.autograd._is_checkpoint_valid
+
+
+def autocast_devices() -> list[str]:
+    """A custom backend is "privateuseone" here, which torch accepts whatever name it has been given."""
+    custom = torch._C._get_privateuse1_backend_name()
+    return ["privateuseone" if kind == custom else kind for kind in torch._C._autocast_supported_devices()]
+
+
+def is_any_autocast_enabled() -> bool:
+    """torch's own check leaves two device types out."""
+    return torch._C._is_any_autocast_enabled() or _autocasts("mps") or _autocasts("maia")
 
 
 def after_backward_pass(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def backward_pass_asks_for(leaf: torch.Tensor) -> bool:
-    """In a hook of `leaf`: whether the engine runs for `grad`, or for a `backward` with `inputs`."""
-    try:
-        backward_pass_will_run(torch.autograd.graph.get_gradient_edge(leaf).node)
-    except RuntimeError:  # torch declines to answer for just the inputs of `grad`.
-        return True
-    return not torch.autograd._is_checkpoint_valid()
+def current_device_if_started() -> torch.device | None:
+    """The accelerator's. Asking one that has not been used would start it, and take memory there."""
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator is None or not getattr(torch.get_device_module(accelerator), "_initialized", False):
+        return None
+    return torch.device(accelerator.type, torch.accelerator.current_device_index())
 
 
 def tensors_using(storage: torch.UntypedStorage) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 1  # Less `storage` itself.
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Unique among live storages, on any device. Raises `RuntimeError` for a tensor without one."""
+    return tensor.untyped_storage()._cdata
+
+
+def is_lazy_zero(tensor: torch.Tensor) -> bool:
+    return tensor._is_zerotensor()
+
+
+def sharing_version(other: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor`, but counting its in-place changes together with those of `other`, as views of one base do."""
+    alias = other.detach()
+    alias.data = tensor
+    return alias
+
+
+def jagged_layout(tensor: Any) -> tuple[int, int | None, int | None]:
+    """The ragged dimension, and the shortest and longest length if they are known."""
+    return tensor._ragged_idx, tensor._maybe_min_seqlen, tensor._maybe_max_seqlen
+
+
+def make_jagged(*parts: Any) -> torch.Tensor:
+    """`torch.nested.nested_tensor_from_jagged`, which would log a warning about `torch.fx`."""
+    from torch.nested._internal.nested_tensor import nested_view_from_values_offsets_lengths
+
+    return nested_view_from_values_offsets_lengths(*parts)
 
 
 def is_in_forward_mode() -> bool:
@@ -74,6 +116,18 @@ def tensor_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
     if not before and not after:
         return []
     return [*(before or {}).values(), *(after or {}).values()]
+
+
+class _Hooks(OrderedDict[int, Any]):
+    def __setitem__(self, key: int, hook: Any) -> None:
+        super().__setitem__(key, hook)
+        if key != _LAST_HOOK:  # torch reads the plain dict, whose order `move_to_end` does not change.
+            super().__setitem__(_LAST_HOOK, self.pop(_LAST_HOOK))
+
+
+def add_last_hook(leaf: torch.Tensor, hook: Callable[[Any], None]) -> None:
+    """Gives a leaf without hooks one that runs after any that it gets later."""
+    leaf._backward_hooks = _Hooks({_LAST_HOOK: hook})
 
 
 def is_marked_unserializable(hook: object) -> bool:
@@ -118,14 +172,17 @@ def storage_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
-def flatten(value: Any) -> tuple[list[Any], Callable[[Iterable[Any]], Any]]:
-    """The leaves of nested containers, and a function that puts other leaves in their places."""
-    leaves, structure = _pytree.tree_flatten(value)
-    return leaves, structure.unflatten
+def leaves_of(value: Any) -> list[Any]:
+    return _pytree.tree_leaves(value)
 
 
-def map_tensors(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    return _pytree.tree_map_only(torch.Tensor, change, value)
+def take_apart(value: Any) -> tuple[list[Any], Any, Callable[[list[Any]], Any]] | None:
+    """Of a type that is registered as a pytree: its children, the rest, and how to give it other children."""
+    node = _pytree.SUPPORTED_NODES.get(type(value))
+    if node is None:
+        return None
+    children, context = node.flatten_fn(value)
+    return list(children), context, lambda others: node.unflatten_fn(others, context)
 
 
 def device_named_by_to(*args: Any, **kwargs: Any) -> torch.device | None:
@@ -143,6 +200,11 @@ def join_state_dict(entries: dict[str, Any], versions: dict[str, Any] | None) ->
     if versions is not None:
         state._metadata = OrderedDict(versions)
     return state
+
+
+def optimizer_hooks(optimizer: torch.optim.Optimizer, kind: str) -> list[Callable[..., Any]]:
+    """`kind` is "state_dict_pre", "load_state_dict_post" and so on."""
+    return list(getattr(optimizer, f"_optimizer_{kind}_hooks").values())
 
 
 def version(tensor: torch.Tensor) -> int:

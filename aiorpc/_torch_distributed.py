@@ -48,6 +48,13 @@ def private_group(
     return group
 
 
+def finished_work(result: Any) -> dist.Work:
+    future: torch.futures.Future[Any] = torch.futures.Future()
+    future.set_result(result)
+    c10d: Any = torch._C._distributed_c10d
+    return c10d._create_work_from_future(future)
+
+
 def remember(group: dist.ProcessGroup) -> None:
     """The functions that take a rank, such as `broadcast`, look it up here. `forget` the group after use."""
     dist.distributed_c10d._world.pg_group_ranks[group] = {each: each for each in range(group.size())}

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from aiorpc.autograd import randomness
 from aiorpc.future import Future
 from aiorpc.jobs import FutureJob
 from aiorpc.modes import Modes, WithModes
@@ -100,12 +101,13 @@ class Batched:
 
 
 class _Caller:
-    __slots__ = ("arguments", "arrived", "future", "invocation", "modes")
+    __slots__ = ("arguments", "arrived", "future", "invocation", "is_replay", "modes")
 
     def __init__(self, invocation: Invocation, arguments: dict[str, Any]) -> None:
         self.invocation = invocation
         self.arguments = arguments
         self.modes = Modes.current()
+        self.is_replay = isinstance(invocation.draws, randomness.Replay)
         self.arrived = time.monotonic()
         self.future: Future[Any] = Future()
         self.future._ignore_failure()
@@ -164,7 +166,8 @@ class _Queue:
         first = next(wanted, None)
         if first is None:
             return []
-        callers = [first, *itertools.islice((each for each in wanted if each.modes == first.modes), size - 1)]
+        alike = (each for each in wanted if (each.modes, each.is_replay) == (first.modes, first.is_replay))
+        callers = [first, *itertools.islice(alike, size - 1)]
         for caller in callers:
             del self._waiting[caller.future]
             caller.invocation.ran = True
@@ -181,6 +184,7 @@ class _Run(Invocation):
         super().__init__(connection, 0, pb.Request(), Arrival(connection, pb.Envelope()))
         deadlines = [each.invocation.deadline for each in callers if each.invocation.deadline is not None]
         self.deadline = max(deadlines) if len(deadlines) == len(callers) else None
+        self.depth = max(each.invocation.depth for each in callers)
         self._callers = callers
         self._left = 0
         self._work: asyncio.Task[None] | None = None
@@ -195,6 +199,9 @@ class _Run(Invocation):
 
     async def _answer(self, batched: Batched) -> None:
         running_invocation.set(self)
+        if self._callers[0].is_replay:
+            # The first batch had other members, so its random numbers cannot be had again.
+            randomness.Replay(randomness.Log()).open()
         try:
             results = batched.split(await self._call(batched), len(self._callers))
         except BaseException as error:

@@ -41,17 +41,20 @@ class FutureJob(Generic[T]):
         self.future._fail(error)
 
 
-_shared: Executor | None = None
+_executors: dict[str, Executor] = {}
 
 
-def shared_executor() -> Executor:
-    global _shared
-    if _shared is None:
-        _shared = Executor(DEFAULT_THREADS, Limits().max_threads, "aiorpc-local")
-    return _shared
+def shared_executor(name: str = "aiorpc-local") -> Executor:
+    executor = _executors.get(name)
+    return executor or _executors.setdefault(name, Executor(DEFAULT_THREADS, Limits().max_threads, name))
 
 
-def in_thread(work: Callable[[], T]) -> Future[T]:
+def off_the_loop(work: Callable[[], T]) -> Future[T]:
+    """For the runtime's own slow work. It has its own threads, since handlers may be waiting for it."""
+    return in_thread(work, "aiorpc-codec")
+
+
+def in_thread(work: Callable[[], T], executor: str = "aiorpc-local") -> Future[T]:
     """Runs `work` on a shared thread, with the caller's context variables and torch's default modes."""
     context = contextvars.copy_context()
 
@@ -61,14 +64,9 @@ def in_thread(work: Callable[[], T]) -> Future[T]:
 
     job = FutureJob(run)
     future = job.future
-    shared_executor().submit(job)
+    shared_executor(executor).submit(job)
     return future
 
 
-def _forget_threads() -> None:
-    global _shared
-    _shared = None
-
-
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_threads)
+    os.register_at_fork(after_in_child=_executors.clear)

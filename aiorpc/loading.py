@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import importlib
+import logging
+import multiprocessing
 import os
 import sys
+import threading
+from typing import Any
 
 from aiorpc.server import Server
 from aiorpc.service import Service
+
+logger = logging.getLogger("aiorpc")
+
+_STRAY_SECONDS = 2.0
 
 
 class BadSpec(ValueError):
@@ -34,9 +43,33 @@ def load_service(spec: str) -> Service:
     return service
 
 
-def exit_now_if_busy(server: Server) -> None:
-    """A handler that is still inside torch when the interpreter is torn down would abort the process."""
+def prepare_to_exit(server: Server) -> None:
+    """After the server has closed, keeps what its handlers left running from holding up the exit."""
     if server._endpoint.active:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(0)
+        _exit_now()  # A handler that is still inside torch when the interpreter is torn down would abort it.
+    if _strays():
+        timer = threading.Timer(_STRAY_SECONDS, _leave_strays)
+        timer.daemon = True
+        timer.start()
+
+
+def _strays() -> list[Any]:
+    """The threads and processes that Python waits for at exit."""
+    running: list[Any] = [*threading.enumerate(), *multiprocessing.active_children()]
+    return [each for each in running if not each.daemon and each is not threading.main_thread()]
+
+
+def _leave_strays() -> None:
+    if strays := _strays():
+        logger.warning("exiting without waiting for %s", ", ".join(each.name for each in strays))
+        for process in multiprocessing.active_children():
+            process.kill()
+        if multiprocessing.parent_process() is None:  # A forked worker has only its parent's exit handlers.
+            atexit._run_exitfuncs()
+        _exit_now()
+
+
+def _exit_now() -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)

@@ -91,12 +91,16 @@ class LoopQueue:
         task.add_done_callback(self._tasks.discard)
         return task
 
+    def would_block_itself(self) -> bool:
+        """Whether the loop cannot run while this thread waits."""
+        loop = self.loop
+        is_paused_here = threading.get_ident() == self._thread and not (loop.is_running() or loop.is_closed())
+        return running() is loop or is_paused_here
+
     def refuse_to_block(self) -> None:
         if self.forked:
             raise RuntimeError(FORKED)
-        loop = self.loop
-        is_paused_here = threading.get_ident() == self._thread and not (loop.is_running() or loop.is_closed())
-        if running() is loop or is_paused_here:
+        if self.would_block_itself():
             raise RuntimeError(
                 "blocking here would stop the event loop that has to deliver the result. Use the awaitable "
                 "form: `await future`, `async with`, `async for` or `await aiorpc.backward(loss)`."

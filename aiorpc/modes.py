@@ -12,9 +12,12 @@ from aiorpc import _torch
 
 T = TypeVar("T")
 
-AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 _NO_AUTOCAST: Mapping[str, torch.dtype] = {}
-_DEFAULT_DTYPES = {kind: torch.bfloat16 if kind == "cpu" else torch.float16 for kind in AUTOCAST_DEVICES}
+_DEFAULT_DTYPES = {
+    kind: torch.bfloat16 if kind in ("cpu", "hpu", "maia", "xla") else torch.float16
+    for kind in _torch.autocast_devices()
+}
+AUTOCAST_DEVICES = tuple(_DEFAULT_DTYPES)
 
 
 def current_autocast() -> Mapping[str, torch.dtype]:
@@ -28,10 +31,11 @@ def current_autocast() -> Mapping[str, torch.dtype]:
 class Modes(NamedTuple):
     grad: bool
     autocast: Mapping[str, torch.dtype] = _NO_AUTOCAST
+    caches_casts: bool = True
 
     @staticmethod
     def current() -> Modes:
-        return Modes(torch.is_grad_enabled(), current_autocast())
+        return Modes(torch.is_grad_enabled(), current_autocast(), torch.is_autocast_cache_enabled())
 
     def install(self) -> Modes:
         """Makes these the thread's modes, and returns the ones that it had."""
@@ -41,6 +45,7 @@ class Modes(NamedTuple):
 
     def impose(self) -> None:
         _torch.set_grad_enabled(self.grad)
+        torch.set_autocast_cache_enabled(self.caches_casts)
         if self.autocast or _torch.is_any_autocast_enabled():
             for kind in AUTOCAST_DEVICES:
                 torch.set_autocast_enabled(kind, kind in self.autocast)

@@ -45,7 +45,7 @@ class RRef(Handle, Generic[T]):
         invocation = running_invocation.get()
         entry.endpoint = None if invocation is None else invocation.connection.endpoint
         shared, token = deposits.cut(entry.id, value)
-        deposits.share_leaves(value)
+        entry.is_given = True
         entry.resolve(shared)
         self._place, self._by_value, self._token = entry, False, None
         if token is not None:
@@ -133,6 +133,11 @@ class RRef(Handle, Generic[T]):
         """Drops this handle's claim now, as the end of its last Python reference would."""
         self._place = self._token = None
         self._uncut = _NOT_CUT
+
+    def _with_token(self, token: Token) -> RRef[T]:
+        twin = self.__copy__()
+        twin._token = token
+        return twin
 
     def _peek(self) -> Entry | Hold:
         if self._place is None:

@@ -14,13 +14,28 @@ import torch
 import aiorpc
 from aiorpc.autograd.graph import live_graphs
 from aiorpc.runtime.message import owned
+from tests.devices import standin
 from tests.support import LANES, TOKEN, eventually
 
 _shared_pids = set()
 _shared_tasks = set()
 
 
+def pytest_addoption(parser):
+    help = "run tests/devices, and only those, on this device type: sim (the stand-in), cuda, mps..."
+    parser.addoption("--device", help=help)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The stand-in changes torch for the whole process, so the device tests have a run of their own."""
+    if collection_path.is_file():
+        return (collection_path.parent.name == "devices") != bool(config.getoption("device")) or None
+    return None
+
+
 def pytest_configure(config):
+    if config.getoption("device") == "sim":
+        standin.load()
     for name in [name for name in os.environ if name.startswith("AIORPC_")]:
         del os.environ[name]
     # Many small processes run at once, and would spin against each other. Also, sums in bf16 depend on the
@@ -30,8 +45,14 @@ def pytest_configure(config):
     gc.freeze()  # Keeps torch's many objects out of the collections that the leak checks run.
 
 
+@pytest.fixture(scope="session")
+def worker_service(pytestconfig):
+    """For `spawn`, so that the workers have the same devices as this process."""
+    return "tests.devices.with_standin:service" if pytestconfig.getoption("device") == "sim" else None
+
+
 @pytest_asyncio.fixture(scope="session")
-async def shared_workers():
+async def shared_workers(worker_service):
     """Starts three workers for a lane, the first time that a test asks for them."""
     started = {}
     async with contextlib.AsyncExitStack() as stack:
@@ -40,7 +61,7 @@ async def shared_workers():
             if lane not in started:
                 before = asyncio.all_tasks()
                 started[lane] = await stack.enter_async_context(
-                    aiorpc.spawn(3, token=TOKEN, lanes=LANES[lane])
+                    aiorpc.spawn(3, worker_service, token=TOKEN, lanes=LANES[lane])
                 )
                 _shared_pids.update([(await worker.stats())["pid"] for worker in started[lane]])
                 _shared_tasks.update(asyncio.all_tasks() - before)

@@ -6,7 +6,8 @@ from tests.support import ROOT
 
 PACKAGE = ROOT / "aiorpc"
 LAYERS = [
-    "errors limits containers leases fair_queue heaps addresses tls _torch _torch_distributed v1",
+    "errors limits containers leases fair_queue heaps addresses tls v1 "
+    "_torch _torch_distributed _torch_patches",
     "loops executor modes",
     "listeners",
     "future",

@@ -37,7 +37,7 @@ def test_a_node_can_ask_about_its_pass():
 
     def look(_grad):
         will_run = _torch.backward_pass_will_run(get_gradient_edge(other).node)
-        seen.append((_torch.backward_pass_keeps_graph(), will_run, _torch.backward_pass_asks_for(x)))
+        seen.append((_torch.backward_pass_keeps_graph(), will_run, not _torch.backward_pass_is_whole()))
         ids.add(_torch.backward_pass_id())
         _torch.after_backward_pass(lambda: seen.append("end"))
 
@@ -97,9 +97,10 @@ def test_a_quantized_tensor_can_be_made_from_its_bytes():
 
 
 def test_containers_can_be_taken_apart_and_rebuilt():
-    leaves, rebuild = _torch.flatten({"a": (1, [2])})
-    assert (leaves, rebuild([3, 4])) == ([1, 2], {"a": (3, [4])})
-    assert _torch.map_tensors(len, [torch.ones(5), "text"]) == [5, "text"]
+    assert _torch.leaves_of({"a": (1, [2])}) == [1, 2]
+    children, context, rebuild = _torch.take_apart({"a": (1, [2])})
+    assert (children, context, rebuild([3])) == ([(1, [2])], ["a"], {"a": 3})
+    assert _torch.take_apart("text") is None
 
 
 def test_the_arguments_of_to_can_be_parsed():

@@ -10,7 +10,6 @@ import torch
 from aiorpc.autograd import roots
 from aiorpc.autograd.gradients import Gradients, ambient_context, of_context
 from aiorpc.future import Future
-from aiorpc.jobs import in_thread
 
 
 class Context:
@@ -49,7 +48,7 @@ class Context:
     ) -> Future[None]:
         """Like `aiorpc.backward`, into this context."""
         self._open_gradients()
-        return in_thread(roots.backward_pass(self.id, tensors, grad_tensors, retain_graph))
+        return roots.backward_pass(self.id, tensors, grad_tensors, retain_graph).start()
 
     def gradients(self) -> dict[torch.Tensor, torch.Tensor]:
         """The gradients of this process's leaves."""

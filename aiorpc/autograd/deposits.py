@@ -7,40 +7,65 @@ cut from its history. Its consumers' gradients stop at `_Deposit`, and wait in t
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
-from aiorpc import _torch
-from aiorpc.autograd import gradients, stash
+from aiorpc.autograd import gradients
+from aiorpc.autograd.graph import Inputs, uncut
 from aiorpc.autograd.passes import ANCHOR, Grads, Run, empty, recording
 from aiorpc.autograd.tape import Linked, Token, guard_shared_memory
-from aiorpc.containers import children_of, with_children
+from aiorpc.containers import ATOMS, children_of, everything_in, replace_in, with_children
 
 Part = torch.Tensor | Linked
 
-# Leaves that were put behind an `RRef(value)`. A pass can reach them without their being in its own graph.
-shared_leaves = WeakIdKeyDictionary()
-
-_ATOMS = frozenset({int, float, str, bytes, bool, type(None)})
+_PARTS = (torch.Tensor, Linked)
 
 
-def cut(ref_id: bytes, value: Any) -> tuple[Any, torch.Tensor | None]:
-    """Returns the value for consumers to use, and the token that leads to its history, if it has one."""
+def cut(
+    ref_id: bytes, value: Any, inputs: Inputs | None = None, *, is_result: bool = False
+) -> tuple[Any, Any]:
+    """Returns the value for consumers to use, and the token that leads to its history, if it has one.
+
+    Containers are copied. Any other object has to stay itself, so in a call's result its tensors are replaced
+    in place, and only those that lead to the call's `inputs`. Gradients run straight on through the rest.
+    """
     sources: dict[int, torch.Tensor] = {}
-    for part in parts_of(value):
-        tensor = part if isinstance(part, torch.Tensor) else part._token.tensor() if part._token else None
-        if tensor is not None and tensor.grad_fn is not None:
+    objects = []
+    for part in _leaves_of(value):
+        if not isinstance(part, _PARTS):
+            objects.append(part)
+        elif (tensor := _history_of(part)) is not None:
             sources[id(part)] = tensor
-    if not sources:
+    hidden, to_replace = [], set()
+    if objects:
+        parts = (each for each in everything_in(objects, _PARTS) if isinstance(each, _PARTS))
+        histories = {id(part): tensor for part in parts if (tensor := _history_of(part)) is not None}
+        hidden = list(histories.values())
+        to_replace = set(inputs.leading_here(hidden)) if inputs and hidden else set()
+        sources.update({key: tensor for key, tensor in histories.items() if tensor in to_replace})
+        for tensor in set(hidden) - to_replace:
+            uncut[tensor] = True
+    # Even with nothing to claim, the token keeps the consumers ahead of the calls that made the arguments.
+    if not sources and not (hidden and is_result):
         return value, None
     with recording():
-        token = _Claim.apply(ref_id, *sources.values())
-        aliases = _Deposit.apply(ref_id, [tensor.detach() for tensor in sources.values()], ANCHOR)
-    return _substitute(value, dict(zip(sources, aliases, strict=True))), token
+        token = _Claim.apply(ref_id, ANCHOR, *sources.values())
+        detached = [tensor.detach() for tensor in sources.values()]
+        aliases = dict(zip(sources, _Deposit.apply(ref_id, detached, ANCHOR) if sources else (), strict=True))
+    if to_replace:
+        replace_in(
+            objects,
+            _PARTS,
+            lambda each: _substitute(each, aliases) if isinstance(each, (*_PARTS, tuple)) else each,
+        )
+    return _substitute(value, aliases), token
+
+
+def _history_of(part: Part) -> torch.Tensor | None:
+    tensor = part if isinstance(part, torch.Tensor) else part._token.tensor() if part._token else None
+    return None if tensor is None or tensor.grad_fn is None else tensor
 
 
 def refuse(value: Any, message: str) -> Any:
@@ -55,31 +80,6 @@ def refuse(value: Any, message: str) -> Any:
     return _substitute(value, dict(zip(sources, aliases, strict=True)))
 
 
-def share_leaves(value: Any) -> None:
-    for part in value.parameters() if isinstance(value, torch.nn.Module) else parts_of(value):
-        is_leaf = isinstance(part, torch.Tensor) and part.requires_grad and part.grad_fn is None
-        if is_leaf and part not in shared_leaves:
-            shared_leaves[part] = True
-            part.register_hook(_plain_grad_guard(weakref.ref(part)))  # type: ignore[union-attr]
-
-
-def _plain_grad_guard(shared: weakref.ref[Any]) -> Callable[[Any], None]:
-    """A plain pass with `inputs` skips the calls that lead to a leaf only by way of its RRef."""
-
-    @torch.utils.hooks.unserializable_hook
-    def guard(_grad: torch.Tensor | None) -> None:
-        leaf = shared()
-        if Run.is_running() or leaf is None or not _torch.backward_pass_asks_for(leaf):
-            return
-        if any(leaf is each for roots in stash.watched() for each in gradients.leaves_under(roots)):
-            raise RuntimeError(
-                "torch.autograd.grad, or backward with inputs=, would miss what this tensor contributed "
-                "through its RRef. Use aiorpc.grad or aiorpc.backward."
-            )
-
-    return guard
-
-
 def requires_grad(value: Any) -> bool:
     return any(isinstance(part, torch.Tensor) and part.requires_grad for part in parts_of(value))
 
@@ -90,14 +90,21 @@ def is_inexact(tensor: torch.Tensor) -> bool:
 
 def parts_of(value: Any) -> Iterator[Part]:
     """The tensors and refs in `value`, looking inside lists, tuples, dicts and dataclasses."""
+    return (leaf for leaf in _leaves_of(value) if isinstance(leaf, _PARTS))
+
+
+def _leaves_of(value: Any) -> Iterator[Any]:
     pending, seen = [value], set()
     while pending:
         item = pending.pop()
-        if isinstance(item, torch.Tensor | Linked):
+        if isinstance(item, _PARTS):
             yield item
-        elif type(item) not in _ATOMS and id(item) not in seen:
+        elif type(item) not in ATOMS and id(item) not in seen:
             seen.add(id(item))
-            pending.extend((children_of(item) or {}).values())
+            if (children := children_of(item)) is None:
+                yield item
+            else:
+                pending.extend(children.values())
 
 
 def _substitute(value: Any, aliases: dict[int, torch.Tensor]) -> Any:
@@ -151,7 +158,7 @@ class _Deposit(torch.autograd.Function):
 
 class _Claim(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, ref_id: bytes, *sources: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, ref_id: bytes, _anchor: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
         ctx.ref_id, ctx.count = ref_id, len(sources)
         ctx.set_materialize_grads(False)
         return empty()
@@ -162,7 +169,7 @@ class _Claim(torch.autograd.Function):
         with run.ledger.lock:
             sums, count = run.ledger.deposits.pop(ctx.ref_id, ([None] * ctx.count, 0))
         run.balance[ctx.ref_id] -= count
-        return None, *sums
+        return None, None, *sums
 
 
 class _Refuse(torch.autograd.Function):

@@ -44,6 +44,10 @@ class Gradients:
     def get(self, leaf: torch.Tensor) -> torch.Tensor | None:
         return self._sums.get(leaf)
 
+    def take(self, leaf: torch.Tensor) -> torch.Tensor | None:
+        with self._lock:
+            return self._sums.pop(leaf, None)
+
     def set(self, leaf: torch.Tensor, gradient: torch.Tensor | None) -> None:
         with self._lock:
             if gradient is None:
@@ -59,7 +63,7 @@ class Gradients:
 def _is_spare(tensor: torch.Tensor) -> bool:
     if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided or not tensor.is_contiguous():
         return False
-    if not tensor.data_ptr():  # Such as torch's lazy zeros, which cannot be written to.
+    if _torch.is_lazy_zero(tensor):  # It cannot be written to.
         return False
     storage = tensor.untyped_storage()
     # One that cannot be resized is somebody else's memory, such as NumPy's.
@@ -69,7 +73,16 @@ def _is_spare(tensor: torch.Tensor) -> bool:
 def add(one: torch.Tensor | None, other: torch.Tensor | None) -> Any:
     if one is None or other is None:
         return other if one is None else one
+    other = other.to(one.device)
     return other + one if one.layout is not torch.strided else one + other
+
+
+def moved(grads: Sequence[torch.Tensor | None], devices: Sequence[torch.device]) -> list[Any]:
+    """Each gradient on the device of its tensor, whichever it arrived on."""
+    return [
+        grad if grad is None or grad.device == device else grad.to(device)
+        for grad, device in zip(grads, devices, strict=True)
+    ]
 
 
 _of_context: weakref.WeakValueDictionary[int, Gradients] = weakref.WeakValueDictionary()

@@ -2,56 +2,121 @@
 
 from __future__ import annotations
 
+import functools
+import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.autograd.graph import get_gradient_edge
+from torch.utils.weak import WeakIdKeyDictionary
 
-from aiorpc.autograd import stash
-from aiorpc.autograd.gradients import Root, add
-from aiorpc.autograd.passes import ANCHOR, Grads, Pass, Run, recording
+from aiorpc.autograd import stash, successors
+from aiorpc.autograd.gradients import Root, add, moved, nodes_under
+from aiorpc.autograd.passes import ANCHOR, Grads, Pass, Run, recording, sharing_history
 from aiorpc.autograd.tape import guard_shared_memory
 from aiorpc.codec import Decoder
 
 live_graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
 
+# Those that may be part of a call that this process made.
+_callbacks: weakref.WeakSet[Graph] = weakref.WeakSet()
+
+# Tensors with a history that lie in objects behind refs, where they could not be cut from it.
+uncut = WeakIdKeyDictionary()
+
+_lock = threading.Lock()
+
 
 class Inputs:
     """A call's differentiable arguments. Making this links them, in the decoder's table."""
 
-    __slots__ = ("call", "leaves", "linked_rows", "rows")
+    __slots__ = ("__weakref__", "call", "leaves", "linked_rows", "rows")
 
     def __init__(self, decoder: Decoder) -> None:
         tensors = decoder.table.tensors
         self.call = object()
         self.rows = decoder.differentiable_rows(module_parameters=True)
         self.linked_rows = decoder.differentiable_rows(module_parameters=False)
-        self.leaves = {row: tensors[row] for row in set(self.rows).difference(self.linked_rows)}
+        # The parameters of modules, which have to stay leaves, each with its row.
+        self.leaves = {tensors[row]: row for row in set(self.rows).difference(self.linked_rows)}
+        for leaf, row in self.leaves.items():
+            successors.follow(leaf, functools.partial(_add_leaf, weakref.ref(self), row))
         if self.linked_rows:
             with recording():
                 linked = _Arguments.apply(self.call, [tensors[row] for row in self.linked_rows], ANCHOR)
             for row, tensor in zip(self.linked_rows, linked, strict=True):
                 tensors[row] = tensor
 
+    def leading_here(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Those of `tensors` that were computed from the arguments."""
+        leaves, users, pending = self.leaves, defaultdict(list), []
+        for node in nodes_under(tensors):
+            if getattr(node, "call", None) is self.call or getattr(node, "variable", None) in leaves:
+                pending.append(node)
+            for source, _ in node.next_functions:
+                users[source].append(node)
+        reached = set(pending)
+        while pending:
+            new = users.pop(pending.pop(), [])
+            reached.update(new)
+            pending += new
+        return [tensor for tensor in tensors if tensor.grad_fn in reached]
+
+
+def _add_leaf(owner: weakref.ref[Inputs], row: int, leaf: torch.Tensor) -> None:
+    if (inputs := owner()) is not None:
+        inputs.leaves[leaf] = row
+
 
 class Graph:
     """What a call left behind for its backward. It keeps the outputs' history, not their data."""
 
-    __slots__ = ("__weakref__", "_inputs", "_ref_id", "_roots")
+    __slots__ = ("__weakref__", "_devices", "_inputs", "_parameters", "_ref_id", "_roots")
 
-    def __init__(self, inputs: Inputs | None, outputs: Sequence[torch.Tensor], ref_id: bytes = b"") -> None:
-        self._inputs = inputs
+    def __init__(
+        self,
+        inputs: Inputs | None,
+        outputs: Sequence[torch.Tensor],
+        ref_id: bytes = b"",
+        parameters: Sequence[torch.Tensor] = (),
+        *,
+        is_callback: bool = False,
+    ) -> None:
+        """`parameters` are those of the modules in the result. Their copies' gradients come back here."""
+        self._inputs = inputs if outputs else None
         self._ref_id = ref_id  # If the call made a ref, whose token is the one output.
+        self._devices = [output.device for output in outputs]
+        # Weakly, and not the caller's own: a module that was only built or changed here has no original.
+        borrowed = inputs.leaves if inputs else {}
+        self._parameters = [None if each in borrowed else weakref.ref(each) for each in parameters]
         with recording():
-            self._roots: list[Root] | None = [_root(output) for output in outputs]
+            self._roots: list[Root] | None = [_root(output) for output in outputs] or None
         live_graphs.add(self)
-        stash.watch(self, self._roots)
+        if is_callback:
+            with _lock:
+                _callbacks.add(self)
+        if self._roots is not None:
+            stash.watch(self, self._roots)
+            if uncut and not {each.grad_fn for each in list(uncut)}.isdisjoint(nodes_under(self._roots)):
+                sharing_history.add(self)
+
+    @property
+    def has_parameters(self) -> bool:
+        return bool(self._parameters) and any(each is not None for each in self._live_parameters())
+
+    @property
+    def has_outputs(self) -> bool:
+        return self._roots is not None
 
     @property
     def is_spent(self) -> bool:
-        return self._roots is None
+        return self._roots is None and not self.has_parameters
+
+    def _live_parameters(self) -> list[torch.Tensor | None]:
+        return [None if each is None else each() for each in self._parameters]
 
     def backward(self, pass_: Pass, seeds: Grads) -> tuple[Grads, Run]:
         """Returns the gradients of the inputs, or an empty list if there are none."""
@@ -66,22 +131,60 @@ class Graph:
         used = [index for index, seed in enumerate(seeds) if seed is not None]
         if not used:
             return [], run
+        seeds = moved(seeds, self._devices)
         # Outputs that this pass left alone may still get a pass of their own, as they could locally.
         if not pass_.retain_graph and len(used) == len(roots):
             self._inputs = self._roots = None
-            live_graphs.discard(self)
-        leaves = inputs.leaves if inputs else {}
+        leaves = dict(inputs.leaves) if inputs else {}
+        with run.ledger.lock:
+            run.ledger.of_calls.append(run)
         try:
-            found = run.execute([roots[at] for at in used], [seeds[at] for at in used], list(leaves.values()))
+            found = run.execute([roots[at] for at in used], [seeds[at] for at in used], list(leaves))
         finally:
-            if self.is_spent:
+            with run.ledger.lock:
+                run.ledger.of_calls.remove(run)
+            if self._roots is None:
                 stash.unwatch(self)
+                sharing_history.discard(self)
+                if not self._parameters:
+                    live_graphs.discard(self)
         if inputs is None:
             return [], run
-        by_row = dict(zip(leaves, found, strict=True))
-        by_row.update(zip(inputs.linked_rows, run.input_grads or (), strict=False))
-        run.input_grads = None
+        by_row = dict(zip(inputs.linked_rows, run.input_grads, strict=False))
+        run.input_grads = ()
+        for row, grad in zip(leaves.values(), found, strict=True):
+            by_row[row] = add(by_row.get(row), grad)
         return [by_row.get(row) for row in inputs.rows], run
+
+    def backward_to_parameters(self, pass_: Pass, seeds: Grads) -> tuple[Grads, Run]:
+        """Adds what the copies of the result's parameters got. Any number of passes may."""
+        run = Run(pass_, object())
+        due = {
+            parameter: seed.to(parameter.device)
+            for parameter, seed in zip(self._live_parameters(), seeds, strict=True)
+            if parameter is not None and parameter.requires_grad and seed is not None
+        }
+        if due:
+            run.execute(list(due), list(due.values()))
+        return [], run
+
+
+def reached_by_callbacks(roots: Sequence[Root], tensors: Sequence[Any]) -> list[torch.Tensor]:
+    """Those of `tensors` that a call under `roots` may have used by calling back into this process."""
+    if not _callbacks:
+        return []
+    with _lock:
+        graphs = list(_callbacks)
+    theirs = [root for graph in graphs for root in graph._roots or ()]
+    theirs += [each for graph in graphs for each in graph._live_parameters() if each is not None]
+    nodes = set(nodes_under(theirs))
+    leaves = {getattr(node, "variable", None) for node in nodes} | {
+        root for root in theirs if isinstance(root, torch.Tensor)
+    }
+    tensors = [each for each in dict.fromkeys(tensors) if isinstance(each, torch.Tensor)]
+    reached = [each for each in tensors if each in leaves or each.grad_fn in nodes]
+    calls = (node.finishes for node in nodes_under(roots) if hasattr(node, "finishes"))
+    return reached if reached and any(call.runs_code for call in calls) else []
 
 
 SPENT = (
@@ -104,10 +207,12 @@ class _Arguments(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
         run = Run.current()
-        if run.call is ctx.call:
-            earlier = run.input_grads or [None] * len(grads)
-            run.input_grads = list(map(add, earlier, grads))
-        elif any(grad is not None for grad in grads):
+        with run.ledger.lock:
+            # If this is a callback, the call's own run is waiting for it.
+            own = next((each for each in (run, *run.ledger.of_calls) if each.call is ctx.call), None)
+            if own is not None:
+                own.input_grads = list(map(add, own.input_grads, grads)) if own.input_grads else grads
+        if own is None and any(grad is not None for grad in grads):
             raise RuntimeError(
                 "backward reached the arguments of a call that it did not come through. State that carries "
                 "a graph from one call to the next must travel as an RRef. If the arguments need no "

@@ -6,17 +6,18 @@ which each keeps its children alive. The runs of one pass in one process share a
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import os
 import threading
 import warnings
 import weakref
-from collections import Counter, deque
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch.autograd.graph import get_gradient_edge
+from torch.utils.weak import WeakIdKeyDictionary
 
 from aiorpc import _torch
 from aiorpc.autograd import exclusion, fence, gradients, stash
@@ -31,12 +32,22 @@ Grads = Sequence[torch.Tensor | None]
 with torch.inference_mode(False), torch.enable_grad():
     ANCHOR = torch.empty(0, dtype=torch.float32, device="cpu", requires_grad=True)
     _ANCHOR_PIN = _torch.pin_accumulators([ANCHOR])
-    _ANCHOR_NODE = get_gradient_edge(ANCHOR).node
 
 
 # For each open context in this process: what keeps its gradients alive on the workers.
 context_holds: dict[int, list[object]] = {}
 
+# Parameters that arrived in a result, and whose gradients go on to their originals.
+mirrored = WeakIdKeyDictionary()
+
+# Calls' graphs that run on into a history which is not theirs. While there are any, no pass frees its graph.
+sharing_history: weakref.WeakSet[Any] = weakref.WeakSet()
+
+# Each tells the workers of a pass that has been given up here.
+stop_listeners: list[Callable[[bytes], None]] = []
+
+_ID_BYTES = 16
+_REMEMBERED_STOPS = 1024
 _NOTHING_TO_DO = contextlib.nullcontext()
 _OUTSIDE_CONTEXT = (
     "tensor.backward() fills .grad, not the gradient context that it was called in; use aiorpc.backward"
@@ -61,6 +72,27 @@ class Pass(NamedTuple):
     context: int = 0
 
 
+class Returned(NamedTuple):
+    """The outcome of a remote backward."""
+
+    grads: Grads
+    balance: dict[bytes, int]
+    hold: object
+
+
+class RemoteGraph(Protocol):
+    def backward(self, pass_: Pass, grads: Grads) -> Future[Returned]: ...
+
+
+class Originals(RemoteGraph, Protocol):
+    """The parameters that some mirrored ones are copies of."""
+
+    are_gone: bool
+
+    @property
+    def are_out_of_reach(self) -> bool: ...
+
+
 # Passes whose ledger went with gradients still in it. One that comes back has lost a connection on the way.
 # This only gives the error its type: the root's balance catches any that have been forgotten here.
 _dropped: deque[bytes] = deque(maxlen=256)
@@ -71,8 +103,11 @@ class Ledger:
         self._pass_id = pass_id
         self.lock = threading.Lock()
         self.deposits: dict[bytes, tuple[list[torch.Tensor | None], int]] = {}  # Ref id -> sums and count.
-        self.wanted: list[torch.Tensor] = []  # Leaves that `grad()` asks for, which a callee may reach.
+        self.wanted: list[torch.Tensor] = []  # What `grad()` asks for, which a callback may reach.
         self.found = Gradients()
+        self.of_calls: list[Run] = []  # The runs that are in a call's graph at the moment.
+        self.started: list[dict[object, Future[Any]]] = []  # Of each run.
+        self.is_stopped = pass_id in _stopped
 
     def __del__(self) -> None:
         if self.deposits:
@@ -82,20 +117,53 @@ class Ledger:
 _ledgers: weakref.WeakValueDictionary[bytes, Ledger] = weakref.WeakValueDictionary()
 _plain_runs: weakref.WeakValueDictionary[int, Run] = weakref.WeakValueDictionary()
 _lock = threading.Lock()
+_stopped: OrderedDict[bytes, None] = OrderedDict()
+
+
+def stop(pass_id: bytes) -> None:
+    """From now on the pass adds no gradient in this process, even if it has yet to get here."""
+    with _lock:
+        _stopped[pass_id[:_ID_BYTES]] = None  # It comes from outside, and may have any length.
+        if len(_stopped) > _REMEMBERED_STOPS:
+            _stopped.popitem(last=False)
+        ledger = _ledgers.get(pass_id)
+    if ledger is not None:
+        ledger.is_stopped = True
+        for future in [each for started in ledger.started for each in started.copy().values()]:
+            future.cancel()
+
+
+def give_up(pass_id: bytes) -> None:
+    """Stops the pass on the workers too, ahead of any later request, such as a `zero_grad()`."""
+    stop(pass_id)
+    for listener in stop_listeners:
+        listener(pass_id)
 
 
 class _ThreadState(threading.local):
     run: Run | None = None
+    has_inputs = False  # Of the plain pass that this thread is in.
 
 
 _this_thread = _ThreadState()
 
 
+@contextlib.contextmanager
+def plain_pass(*, has_inputs: bool) -> Iterator[None]:
+    """Around a pass of torch's own. The hook of one of its inputs cannot ask the engine what kind it is."""
+    outer, _this_thread.has_inputs = _this_thread.has_inputs, has_inputs
+    try:
+        yield
+    finally:
+        _this_thread.has_inputs = outer
+
+
 class Run:
     def __init__(self, pass_: Pass, call: object = None) -> None:
-        self.pass_ = pass_
+        self.pass_ = pass_._replace(retain_graph=True) if sharing_history else pass_
         self.call = call  # Identifies the call whose graph this runs. The root of a pass has none.
-        self.input_grads: Grads | None = None
+        self.input_grads: Grads = ()
+        self.for_originals: dict[Originals, list[torch.Tensor | None]] = {}
         self.started: dict[object, Future[Any]] = {}  # Remote backward calls that have not been collected.
         self.holds: list[object] = []  # On the children.
         self.balance: Counter[bytes] = Counter()  # Deposits less claims, in this run and below it.
@@ -103,6 +171,7 @@ class Run:
         self.gradients = gradients.of_context(pass_.context) if pass_.context else None
         with _lock:
             self.ledger = _ledgers.setdefault(pass_.id, Ledger(pass_.id))
+        self.ledger.started.append(self.started)
         if pass_.id in _dropped:
             raise RefLost("a connection was lost during backward, and gradients with it", maybe_ran=True)
 
@@ -120,7 +189,7 @@ class Run:
         task = _torch.backward_pass_id()
         run = _plain_runs.get(task)
         if run is None:
-            accumulate = _torch.backward_pass_will_run(_ANCHOR_NODE)
+            accumulate = not _this_thread.has_inputs and _torch.backward_pass_is_whole()
             new = Run(Pass(os.urandom(16), accumulate, _torch.backward_pass_keeps_graph()))
             with _lock:
                 run = _plain_runs.setdefault(task, new)
@@ -140,6 +209,7 @@ class Run:
 
     @contextlib.contextmanager
     def running(self, roots: Sequence[Root]) -> Iterator[None]:
+        self.check_not_stopped()
         outer, _this_thread.run = _this_thread.run, self
         stash.watch(self, roots)
         _pins = _torch.pin_accumulators(roots)
@@ -147,37 +217,83 @@ class Run:
             # All nodes then run on this thread, which is how they find their run.
             with exclusion.reading(), torch.autograd.set_multithreading_enabled(False):
                 yield
+            self._send_to_originals()
+            self.check_not_stopped()
         finally:
             stash.unwatch(self)
             _this_thread.run = outer
             self.wait_for_started()
 
+    def check_not_stopped(self) -> None:
+        if self.ledger.is_stopped:
+            raise RuntimeError("the backward pass was cancelled")
+
+    def start(self, key: object, future: Future[Any]) -> None:
+        """Takes a remote backward that has just been sent."""
+        self.started[key] = future
+        if self.ledger.is_stopped:
+            future.cancel()
+
+    def result_of(self, key: object) -> Any:
+        try:
+            # Not through a variable: a failure's traceback holds this frame, and the future holds that.
+            return self.started[key].wait()
+        except KeyboardInterrupt:
+            give_up(self.pass_.id)
+            raise
+        except BaseException:
+            self.wait_for_started()
+            raise
+        finally:
+            self.started.pop(key, None)
+
+    def collect(self, returned: Returned) -> Grads:
+        self.balance.update(returned.balance)
+        if returned.hold is not None:
+            self.holds.append(returned.hold)
+        return returned.grads
+
     def wait_for_started(self) -> None:
         """After an error, so that no gradient of this pass lands during the next."""
-        while self.started:
-            with contextlib.suppress(Exception):
-                self.started.popitem()[1].wait()
+        for key in list(self.started):
+            with contextlib.suppress(Exception, asyncio.CancelledError):
+                self.started[key].wait()
+            del self.started[key]
+
+    def _send_to_originals(self) -> None:
+        due, self.for_originals = self.for_originals, {}
+        for originals, grads in due.items():
+            self.check_not_stopped()
+            self.start(originals, originals.backward(self.pass_, grads))
+        for originals in due:
+            self.collect(self.result_of(originals))
 
     def execute(self, roots: Sequence[Root], seeds: Grads, borrowed: Sequence[torch.Tensor] = ()) -> Grads:
         """Runs the engine. The gradients of `borrowed`, which stand for the caller's leaves, are returned."""
         if not self.pass_.accumulate:
-            wanted = self.ledger.wanted
-            caught = self._capture(roots, seeds, [*borrowed, *wanted])
-            returned = [caught[leaf] for leaf in borrowed]
-            self.ledger.found.absorb({leaf: caught.pop(leaf) for leaf in wanted})
-            return returned
-        if self.gradients is None:
-            caught = self._accumulate(roots, seeds, borrowed)
-        else:
+            self.ledger.wanted += borrowed  # A callback may reach them too.
+            sums, wanted = self.ledger.found, dict.fromkeys(self.ledger.wanted)
+            copies = [leaf for leaf in gradients.leaves_under(roots) if leaf in mirrored] if mirrored else []
+            caught = self._capture(roots, seeds, list(dict.fromkeys([*wanted, *copies])))
+            caught = {leaf: caught[leaf] for leaf in wanted}
+        elif self.gradients is not None:
+            sums = self.gradients
             leaves = [leaf for leaf in gradients.leaves_under(roots) if leaf is not ANCHOR]
             if replicated := gradients.data_parallel_parameters(leaves):
                 caught = self._accumulate(roots, seeds, list(dict.fromkeys([*leaves, *replicated])))
             else:
                 caught = self._capture(roots, seeds, leaves)
-            self.gradients.absorb({leaf: caught.pop(leaf) for leaf in caught.keys() - set(borrowed)})
-        return [caught.get(leaf) for leaf in borrowed]
+        else:
+            caught = self._accumulate(roots, seeds, borrowed)
+            return [caught[leaf] for leaf in borrowed]
+        sums.absorb(caught)
+        return [sums.take(leaf) for leaf in borrowed]
 
     def _accumulate(self, roots: Any, seeds: Any, apart: Sequence[torch.Tensor]) -> dict[torch.Tensor, Any]:
+        # Nothing can interrupt the engine from outside, and a hook cannot safely be added once it runs.
+        for node in gradients.nodes_under(roots):
+            if hasattr(node, "variable") and _refuse_if_stopped not in node.metadata:
+                node.metadata[_refuse_if_stopped] = node.register_prehook(_refuse_if_stopped)
         with gradients.diverted(apart) as caught, self.running(roots):
             torch.autograd.backward(roots, seeds, retain_graph=self.pass_.retain_graph)
         return caught
@@ -190,6 +306,7 @@ class Run:
         return dict(zip(leaves, found, strict=False))
 
     def finish_root(self) -> None:
+        self._send_to_originals()
         self.holds = []
         if self.unsettled():
             raise RuntimeError(
@@ -197,3 +314,9 @@ class Run:
                 "as an argument of each call that uses it, in the process that created it; use "
                 "retain_graph=True if an earlier pass went through it; or detach the value."
             )
+
+
+def _refuse_if_stopped(_grads: object) -> None:
+    run = _this_thread.run
+    if run is not None and run.ledger.is_stopped:
+        run.check_not_stopped()

@@ -4,17 +4,35 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch.autograd.graph import GradientEdge
 
-from aiorpc.autograd import deposits, fence, gradients
-from aiorpc.autograd.passes import ANCHOR, Pass, Run, context_holds
+from aiorpc.autograd import fence, gradients
+from aiorpc.autograd.graph import reached_by_callbacks
+from aiorpc.autograd.passes import ANCHOR, Pass, Run, context_holds, give_up
 from aiorpc.future import Future
 from aiorpc.jobs import in_thread
 
-Tensors = torch.Tensor | Sequence[torch.Tensor]
+Tensors = torch.Tensor | Sequence[torch.Tensor | GradientEdge]
 Seeds = torch.Tensor | Sequence[torch.Tensor | None] | None
+
+
+class Prepared(NamedTuple):
+    """A pass that has not begun. Calling it blocks until it is over."""
+
+    id: bytes
+    run: Callable[[], Any]
+
+    def __call__(self) -> Any:
+        return self.run()
+
+    def start(self) -> Future[Any]:
+        """Runs it on a thread. Once the future is cancelled, it adds no more gradients."""
+        future, pass_id = in_thread(self.run), self.id
+        future._listen(lambda done: give_up(pass_id) if done.cancelled() else None)
+        return future
 
 
 def backward(
@@ -26,7 +44,7 @@ def backward(
     inputs: Tensors | None = None,
 ) -> Future[None]:
     """`torch.autograd.backward` as a future. Inside an `autograd.context()`, gradients go there."""
-    return in_thread(backward_pass(own_context(), tensors, grad_tensors, retain_graph, create_graph, inputs))
+    return backward_pass(own_context(), tensors, grad_tensors, retain_graph, create_graph, inputs).start()
 
 
 def own_context() -> int:
@@ -47,8 +65,7 @@ def backward_pass(
     retain_graph: bool | None = None,
     create_graph: bool = False,
     inputs: Tensors | None = None,
-) -> Callable[[], None]:
-    """Returns the pass, as a function that blocks until it is over."""
+) -> Prepared:
     roots = _as_list(tensors)
     wanted = None if inputs is None else _as_list(inputs)
 
@@ -82,6 +99,22 @@ def grad(
     materialize_grads: bool = False,
 ) -> Future[tuple[torch.Tensor | None, ...]]:
     """`torch.autograd.grad` as a future. It changes no `.grad`, here or on any worker."""
+    allow_unused = bool(allow_unused)
+    prepared = grad_pass(
+        outputs, inputs, grad_outputs, retain_graph, create_graph, allow_unused, materialize_grads
+    )
+    return prepared.start()
+
+
+def grad_pass(
+    outputs: Tensors,
+    inputs: Tensors,
+    grad_outputs: Seeds,
+    retain_graph: bool | None,
+    create_graph: bool,
+    allow_unused: bool,
+    materialize_grads: bool = False,
+) -> Prepared:
     roots, wanted = _as_list(outputs), _as_list(inputs)
 
     def work(run: Run) -> tuple[torch.Tensor | None, ...]:
@@ -93,12 +126,12 @@ def grad(
                 raise RuntimeError(f"input {index} was not used in the graph; pass allow_unused=True")
         return tuple(found)
 
-    return in_thread(_prepared(Pass(os.urandom(16), False, bool(retain_graph)), roots, create_graph, work))
+    return _prepared(Pass(os.urandom(16), False, bool(retain_graph)), roots, create_graph, work)
 
 
 def _gradients_of(run: Run, roots: Any, wanted: list[torch.Tensor], seeds: Any) -> list[torch.Tensor | None]:
-    run.ledger.wanted = [tensor for tensor in dict.fromkeys(wanted) if tensor in deposits.shared_leaves]
-    # A shared leaf may lie behind any call, so then they all have to run.
+    run.ledger.wanted = reached_by_callbacks(roots, wanted)
+    # A callback may lie behind any call, so then they all have to run.
     targets = [*wanted, ANCHOR] if run.ledger.wanted else wanted
     with run.running(roots):
         found = torch.autograd.grad(
@@ -111,7 +144,7 @@ def _gradients_of(run: Run, roots: Any, wanted: list[torch.Tensor], seeds: Any) 
 
 def _prepared(
     pass_: Pass, roots: list[torch.Tensor], create_graph: bool, work: Callable[[Run], Any]
-) -> Callable[[], Any]:
+) -> Prepared:
     ahead = fence.ahead_of(pass_.context)
 
     def run_pass() -> Any:
@@ -120,7 +153,7 @@ def _prepared(
                 "create_graph=True cannot cross a call. Take higher-order gradients inside one handler."
             )
         for index, root in enumerate(roots):
-            if not root.requires_grad:
+            if isinstance(root, torch.Tensor) and not root.requires_grad:
                 raise RuntimeError(
                     f"tensor {index} does not require gradients. If it comes from an exposed name, expose "
                     "that with grad=True, and call it outside no_grad and without grad=False."
@@ -135,13 +168,13 @@ def _prepared(
         run.finish_root()
         return result
 
-    return run_pass
+    return Prepared(pass_.id, run_pass)
 
 
-def _as_list(tensors: Tensors) -> list[torch.Tensor]:
-    items = [tensors] if isinstance(tensors, torch.Tensor | Future) else list(tensors)
+def _as_list(tensors: Tensors) -> list[Any]:
+    items = [tensors] if isinstance(tensors, torch.Tensor | GradientEdge | Future) else list(tensors)
     for item in items:
-        if not isinstance(item, torch.Tensor):
+        if not isinstance(item, torch.Tensor | GradientEdge):
             hint = "; await it first" if isinstance(item, Future) else ""
             raise TypeError(f"expected a tensor, not {type(item).__name__}{hint}")
     return items

@@ -1,7 +1,8 @@
 """Lets a parameter change while graphs that saved it still await their backward.
 
 An update first gives those graphs a copy of the old value. It finds finished graphs by walking them, which
-costs nothing while there are none. A forward that is under way cannot be walked, so a handler that an update
+costs nothing while there are none. Graphs that pile up are filed under the storages that they use, so that
+other models' updates pass it by. A forward that is under way cannot be walked, so a handler that an update
 might interrupt puts what it saves in boxes as it goes.
 """
 
@@ -25,9 +26,24 @@ RECOMPUTED = (
     "checkpointing would recompute with other weights. Step after the backward, or do not checkpoint here."
 )
 
+_MAX_UNFILED = 64
+_ANY_STORAGE = -1
+
+
+class _Watched:
+    __slots__ = ("__weakref__", "roots", "shelves")
+
+    def __init__(self, roots: Sequence[Any]) -> None:
+        self.roots = roots
+        self.shelves: list[object] = []
+
+
 _lock = threading.Lock()
-_boxes: weakref.WeakSet[_Box] = weakref.WeakSet()
-_graphs: weakref.WeakKeyDictionary[Any, Sequence[Any]] = weakref.WeakKeyDictionary()
+_graphs: weakref.WeakKeyDictionary[Any, _Watched] = weakref.WeakKeyDictionary()
+_unfiled: weakref.WeakKeyDictionary[_Watched, None] = weakref.WeakKeyDictionary()
+
+# By storage, the graphs and boxes that an update of it concerns. Each keeps its shelves alive.
+_shelves: weakref.WeakValueDictionary[int | None, weakref.WeakSet[Any]] = weakref.WeakValueDictionary()
 
 # For each optimizer in this process, the id of the object in whose turn it runs, or None.
 _updaters: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()
@@ -36,7 +52,11 @@ _updaters: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionar
 def watch(owner: object, roots: Sequence[Any]) -> None:
     """Updates look after the graph under `roots` for as long as `owner` lives."""
     with _lock:
-        _graphs[owner] = roots
+        watched = _graphs[owner] = _Watched(roots)
+        if len(_unfiled) < _MAX_UNFILED or not _updaters:
+            _unfiled[watched] = None
+            return
+    _file(watched)  # This one, since an older one may be in the middle of its backward.
 
 
 def unwatch(owner: object) -> None:
@@ -44,9 +64,25 @@ def unwatch(owner: object) -> None:
         _graphs.pop(owner, None)
 
 
-def watched() -> list[Sequence[Any]]:
+def _file(watched: _Watched) -> None:
+    storages = set()
+    for node in nodes_under(watched.roots):
+        if hasattr(node, "variable"):
+            storages.add(_storage_of(node.variable))
+        elif _torch.is_reentrant_checkpoint(node):
+            storages.add(_ANY_STORAGE)
+        storages.update(_storage_of(each.tensor) for each in _torch.saved_tensors(node))
     with _lock:
-        return list(_graphs.values())
+        watched.shelves = [_shelve(watched, storage) for storage in storages - {None}]
+        _unfiled.pop(watched, None)
+
+
+def _shelve(item: object, storage: int | None) -> object:
+    shelf = _shelves.get(storage)
+    if shelf is None:
+        shelf = _shelves[storage] = weakref.WeakSet()
+    shelf.add(item)
+    return shelf
 
 
 def add_updater(updater: object, turn_of: object | None) -> None:
@@ -75,32 +111,44 @@ def preserve(parameters: Iterable[torch.Tensor], *, everywhere: bool = False) ->
 
     `everywhere` takes in the graphs that no call has recorded, at the price of a search through the heap.
     """
-    if not _graphs and not _boxes and not everywhere:
+    if not _graphs and not _shelves and not everywhere:
         return
     storages = {_storage_of(parameter) for parameter in parameters} - {None}
-    for roots in [*watched(), _every_tensor()] if everywhere else watched():
-        _box_saved(roots, storages)
     with _lock:
-        boxes = list(_boxes)
+        unfiled = list(_unfiled)
+    for watched in unfiled:
+        _file(watched)
+    concerned = _take_shelved(storages | {_ANY_STORAGE})
+    for roots in [each.roots for each in concerned if isinstance(each, _Watched)]:
+        _box_saved(roots, storages)
+    if everywhere:
+        _box_saved(_every_tensor(), storages)
     copies: dict[Any, torch.Tensor] = {}
-    for box in boxes:
-        tensor = box.tensor
-        if _storage_of(tensor) in storages and box.is_intact:
-            view = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj())
+    for box in concerned | _take_shelved(storages):
+        if isinstance(box, _Box) and box.is_intact:
+            tensor = box.tensor
+            place = (_storage_of(tensor), tensor.storage_offset())
+            view = (place, tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj())
             if view not in copies:
                 copies[view] = tensor.clone()
             box.put(copies[view])
 
 
+def _take_shelved(storages: set[int | None]) -> set[Any]:
+    """Once they have their copies, later updates of these storages do not concern them."""
+    with _lock:
+        return {item for storage in storages for item in _shelves.pop(storage, ())}
+
+
 class _Box:
     """A saved tensor. torch does not check the version of one that went through hooks, so this does."""
 
-    __slots__ = ("__weakref__", "_version", "tensor")
+    __slots__ = ("__weakref__", "_shelf", "_version", "tensor")
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.put(tensor.detach())
         with _lock:
-            _boxes.add(self)
+            self._shelf = _shelve(self, _storage_of(tensor))
 
     def put(self, tensor: torch.Tensor) -> None:
         self.tensor, self._version = tensor, _torch.version(tensor)
@@ -131,10 +179,10 @@ def _every_tensor() -> list[torch.Tensor]:
     return [each for each in gc.get_referrers(torch.Tensor) if type(each) is torch.Tensor]
 
 
-def _storage_of(tensor: torch.Tensor) -> int | None:
+def _storage_of(tensor: torch.Tensor | None) -> int | None:
     try:
-        return tensor.untyped_storage().data_ptr() or None
-    except RuntimeError:  # Sparse tensors and wrappers have none.
+        return None if tensor is None else _torch.storage_id(tensor)
+    except RuntimeError:  # Sparse tensors have none.
         return None
 
 

@@ -9,12 +9,14 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import torch
+from torch.autograd.graph import GradientEdge
 
 from aiorpc import _torch
-from aiorpc.autograd.passes import ANCHOR, Grads, Pass, Run, empty, recording
+from aiorpc.autograd.gradients import moved, nodes_under
+from aiorpc.autograd.passes import ANCHOR, RemoteGraph, Run, empty, recording
 from aiorpc.codec import Reference
 from aiorpc.future import Future
 
@@ -23,18 +25,6 @@ _LEAST_ORDINARY_PRIORITY = 256
 
 # Held while nodes that were put off are being built.
 _building = threading.RLock()
-
-
-class Returned(NamedTuple):
-    """The outcome of a remote backward."""
-
-    grads: Grads
-    balance: dict[bytes, int]
-    hold: object
-
-
-class RemoteGraph(Protocol):
-    def backward(self, pass_: Pass, grads: Grads) -> Future[Returned]: ...
 
 
 class Token:
@@ -89,10 +79,12 @@ class Linked(Reference):
 class Crossing:
     """What the two nodes share. It refers to neither, so that they form no cycle."""
 
-    __slots__ = ("depth", "graph", "inputs", "refusal", "tied")
+    __slots__ = ("depth", "devices", "graph", "inputs", "refusal", "runs_code", "tied")
 
-    def __init__(self, inputs: int) -> None:
-        self.inputs = inputs
+    def __init__(self, devices: list[torch.device]) -> None:
+        self.devices = devices  # Of the inputs.
+        self.inputs = len(devices)
+        self.runs_code = True  # Unlike a fetch, and so may call back.
         self.tied: list[bytes] = []
         self.graph: Future[RemoteGraph | None] = Future()
         self.refusal: str | None = None
@@ -103,7 +95,7 @@ class Tape:
     __slots__ = ("_link", "crossing", "tokens")
 
     def __init__(self, inputs: Sequence[torch.Tensor], tokens: Sequence[Token]) -> None:
-        self.crossing = Crossing(len(inputs))
+        self.crossing = Crossing([each.device for each in inputs])
         self.tokens = tokens
         # Now, because an in-place operation may give an input another history before the reply comes.
         self._link = self._make_link(inputs) if inputs else None
@@ -171,16 +163,25 @@ class _Start(torch.autograd.Function):
                     "create_graph=True cannot cross a call. Take higher-order gradients inside one handler."
                 )
             graph = crossing.graph.wait()
+            run.check_not_stopped()
             if graph is not None:
                 finish = ctx.next_functions[0][0]
                 _torch.set_priority(finish, _depth(finish))
-                run.started[crossing] = graph.backward(run.pass_, grads)
+                run.start(crossing, graph.backward(run.pass_, grads))
         except BaseException:
             run.wait_for_started()
             raise
-        if not run.pass_.accumulate:
+        if crossing.tied and not run.pass_.accumulate:
             # `grad()` rightly skips producers that do not lead to its inputs.
-            run.excused.update(crossing.tied)
+            producers = ctx.next_functions[0][0].next_functions[-len(crossing.tied) :]
+            for ref_id, edge in zip(crossing.tied, producers, strict=True):
+                if ref_id not in run.excused and not _torch.backward_pass_will_run(edge[0]):
+                    above = (
+                        node.finishes
+                        for node in nodes_under([GradientEdge(*edge)])
+                        if hasattr(node, "finishes")
+                    )
+                    run.excused.update([ref_id], *(each.tied for each in above))
         return None, None, empty()
 
 
@@ -196,16 +197,9 @@ class _Finish(torch.autograd.Function):
         crossing, run = ctx.crossing, Run.current()
         if crossing not in run.started:
             return (None,) * (2 + crossing.inputs + len(crossing.tied))
-        try:
-            # Not through a variable: a failure's traceback holds this frame, and the future holds that.
-            returned = run.started.pop(crossing).wait()
-        except BaseException:
-            run.wait_for_started()
-            raise
-        run.balance.update(returned.balance)
-        if returned.hold is not None:
-            run.holds.append(returned.hold)
-        return None, None, *(returned.grads or [None] * crossing.inputs), *(empty() for _ in crossing.tied)
+        grads = run.collect(run.result_of(crossing))
+        grads = moved(grads, crossing.devices) if grads else [None] * crossing.inputs
+        return None, None, *grads, *(empty() for _ in crossing.tied)
 
 
 def _depth(finish: Any) -> int:

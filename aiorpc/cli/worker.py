@@ -45,7 +45,7 @@ from aiorpc.cli.parser import (
     words,
 )
 from aiorpc.jobs import DEFAULT_THREADS
-from aiorpc.loading import BadSpec, exit_now_if_busy, load_service
+from aiorpc.loading import BadSpec, load_service, prepare_to_exit
 from aiorpc.server import DEFAULT_GRACE
 
 logger = logging.getLogger("aiorpc")
@@ -133,7 +133,7 @@ def run(options: argparse.Namespace) -> None:
             stack.callback(metrics.close)
             print(f"metrics on http://{metrics.address}/metrics", flush=True)
         _serve_until_stopped(server, stops, options.grace)
-    exit_now_if_busy(server)
+    prepare_to_exit(server)
 
 
 def _import_metrics() -> Any:

@@ -17,7 +17,7 @@ from typing import Any
 from aiorpc import heaps
 from aiorpc.codec import failures
 from aiorpc.future import run_on
-from aiorpc.loading import exit_now_if_busy, load_service
+from aiorpc.loading import load_service, prepare_to_exit
 from aiorpc.server import Server, serve
 
 GRACE = 2.0
@@ -72,7 +72,7 @@ def _stop(server: Server, parent: int) -> None:
             closed.wait(_ORPHAN_SECONDS)
         if is_orphan and not closed.done():
             os._exit(1)
-    exit_now_if_busy(server)
+    prepare_to_exit(server)
 
 
 async def _add_peers(server: Server, peers: dict[str, str]) -> None:

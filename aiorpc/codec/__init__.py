@@ -1,6 +1,6 @@
 """Values to and from a value tree, a tensor table and buffers. No I/O happens here."""
 
-from aiorpc.codec.decoder import Decoder, decode_plain
+from aiorpc.codec.decoder import Decoder, decode_plain, is_slow_to_read
 from aiorpc.codec.encoder import Encoded, encode, encode_plain
 from aiorpc.codec.memory import Buffer
 from aiorpc.codec.types import Borrowed, Options, Reference, borrow
@@ -16,4 +16,5 @@ __all__ = [
     "decode_plain",
     "encode",
     "encode_plain",
+    "is_slow_to_read",
 ]

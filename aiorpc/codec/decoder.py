@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 
 from aiorpc.codec import arrays, lone, pickling
 from aiorpc.codec.memory import Buffer
-from aiorpc.codec.specs import DTYPES
+from aiorpc.codec.specs import DTYPES, parse_row
 from aiorpc.codec.table_reader import TableReader
 from aiorpc.codec.types import Options
 from aiorpc.errors import LimitExceeded, RpcError, SerializationError, Unauthorized
@@ -20,11 +21,34 @@ _CONSTANTS: dict[int, Any] = {pb.NODE_NONE: None, pb.NODE_FALSE: False, pb.NODE_
 _NODE_TENSOR, _NODE_STR, _NODE_INT = pb.NODE_TENSOR, pb.NODE_STR, pb.NODE_INT
 _NODE_TUPLE, _NODE_LIST, _NODE_DICT = pb.NODE_TUPLE, pb.NODE_LIST, pb.NODE_DICT
 _PLAIN = Options()
+_QUICK_PAYLOAD_BYTES = 96 << 10
+_QUICK_COPY_BYTES = 1 << 20
 _MAX_COLLISIONS = 1024
+_COMPARISONS_FOR_A_KEY = 64
 
 
 def decode_plain(payload: bytes) -> Any:
     return Decoder(payload, (), _PLAIN).value(())
+
+
+def is_slow_to_read(payload: bytes, size: int, options: Options) -> bool:
+    """Whether decoding may take long: it runs code, waits for a device, or has much to parse or copy.
+
+    `size` includes the buffers. Large dense tensors do not count, since they are used where they lie.
+    """
+    if len(payload) > _QUICK_PAYLOAD_BYTES:
+        return True
+    try:
+        parsed = pb.Payload.FromString(payload)
+        if parsed.pickle_row or (options.device_map and parsed.tensors):
+            return True
+        return size > _QUICK_COPY_BYTES and (
+            parsed.packed_buffer > 0
+            or pb.NODE_LONG_BYTES in parsed.nodes
+            or any(parse_row(row).form for row in parsed.tensors)
+        )
+    except Exception:
+        return False  # The decoder says what is wrong.
 
 
 class Decoder:
@@ -65,6 +89,11 @@ class Decoder:
             for row, spec in self.table.marked.items()
             if spec.requires_grad and (module_parameters or spec.role != pb.ROLE_MODULE_PARAMETER)
         ]
+
+    def module_parameters(self) -> list[torch.Tensor]:
+        """Those that required gradients at the sender."""
+        rows = self.differentiable_rows(module_parameters=True)
+        return [self.table.tensors[row] for row in rows if self.is_module_parameter(row)]
 
     def is_module_parameter(self, row: int) -> bool:
         return row in self.table.marked and self.table.marked[row].role == pb.ROLE_MODULE_PARAMETER
@@ -178,9 +207,14 @@ class Decoder:
 
 
 def _as_keys(keys: list[Any]) -> list[Any]:
-    """Keys with equal hashes are easy to make, and filling a table with them takes quadratic time."""
-    if len(keys) > _MAX_COLLISIONS and len(keys) - len(set(map(hash, keys))) > _MAX_COLLISIONS:
-        raise ValueError(f"over {_MAX_COLLISIONS} keys of a dict or set share their hashes with others")
+    """Keys with equal hashes are easy to make, and filling a table with them takes quadratic time.
+
+    Small groups of them are ordinary, since -1 and -2 have the same hash.
+    """
+    if len(keys) > _MAX_COLLISIONS:
+        comparisons = sum(count * (count - 1) for count in Counter(map(hash, keys)).values())
+        if comparisons > _MAX_COLLISIONS**2 + _COMPARISONS_FOR_A_KEY * len(keys):
+            raise ValueError("too many keys of a dict or set share their hashes")
     return keys
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import reprlib
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import torch
 
 from aiorpc import _torch
 from aiorpc.codec import arrays, lone, pickling
+from aiorpc.codec.devices import Download
 from aiorpc.codec.memory import Buffer
 from aiorpc.codec.specs import DTYPE_NAMES
 from aiorpc.codec.table_writer import TableWriter
@@ -37,13 +38,14 @@ _KEYS.maxstring = 100
 
 
 class Encoded:
-    """A snapshot of a value."""
+    """A snapshot of a value. Its buffers are complete once its `downloads` have run."""
 
-    __slots__ = ("_table", "buffers", "payload", "refs", "size")
+    __slots__ = ("_table", "buffers", "downloads", "payload", "refs", "size")
 
     def __init__(self, payload: bytes, table: TableWriter | None, refs: list[Any]) -> None:
         self.payload = payload
         self.buffers: list[Buffer] = [] if table is None else table.buffers
+        self.downloads: Sequence[Download] = () if table is None else table.downloads
         self.refs = refs
         self.size = (
             len(payload) + sum(buffer.size for buffer in self.buffers) if self.buffers else len(payload)
@@ -55,24 +57,40 @@ class Encoded:
         table = self._table
         if table is None or not table.differentiable:
             return []
+        if table.has_nested_gradient:
+            raise SerializationError(
+                "gradients cannot flow through a strided nested tensor; use torch.jagged, or detach it"
+            )
         return [
             tensor
             for row, tensor in table.differentiable.items()
             if module_parameters or not table.is_module_parameter(row)
         ]
 
+    def module_parameters(self) -> list[torch.Tensor]:
+        """Those that require gradients, in the order of their rows."""
+        table = self._table
+        if table is None:
+            return []
+        return [tensor for row, tensor in table.differentiable.items() if table.is_module_parameter(row)]
 
-def encode(value: Any, options: Options, name: str | Callable[[], Mapping[str, Any]] = "value") -> Encoded:
-    """`name` is for errors: what to call the value, or a function that gives its parts by name."""
+
+def encode(
+    value: Any, options: Options, name: str | Callable[[], Mapping[str, Any]] = "value", later: bool = False
+) -> Encoded:
+    """`name` is for errors: what to call the value, or a function that gives its parts by name.
+
+    With `later`, this waits for no device, and leaves `downloads` for the caller to run.
+    """
     if (payload := lone.encode(value, options)) is not None:
         return Encoded(payload, None, [])
     try:
         try:
-            return _Encoder(options).encode(value)
+            return _Encoder(options, later).encode(value)
         except (_TooDeep, RecursionError):
             if not options.allow_code or not _is_cyclic(value, set(), set()):
                 raise
-            return _Encoder(options).encode(_Opaque(value))
+            return _Encoder(options, later).encode(_Opaque(value))
     except (_TooDeep, RecursionError):
         limit = options.limits.max_depth
         raise LimitExceeded(
@@ -103,11 +121,12 @@ class _Opaque:
 
 
 class _Encoder:
-    __slots__ = ("_blobs", "_floats", "_ints", "_nodes", "_objects", "_options", "_refs", "_table")
+    __slots__ = ("_blobs", "_floats", "_ints", "_nodes", "_objects", "_options", "_refs", "_room", "_table")
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, later: bool = False) -> None:
         self._options = options
-        self._table = TableWriter(options)
+        self._table = TableWriter(options, later)
+        self._room = options.limits.max_message_bytes  # Less a lower bound on the size of the tree so far.
         self._nodes = bytearray()
         self._ints: list[int] = []
         self._floats: list[float] = []
@@ -135,6 +154,9 @@ class _Encoder:
     def _write(self, values: Any, depth: int) -> None:
         if depth < 0:
             raise _TooDeep
+        self._room -= len(values)
+        if self._room < 0:
+            self._refuse()
         node, integer = self._nodes.append, self._ints.append
         for value in values:
             kind = type(value)
@@ -142,6 +164,9 @@ class _Encoder:
                 node(_NODE_TENSOR)
                 integer(self._table.add(value))
             elif kind is str:
+                self._room -= len(value)
+                if self._room < 0:
+                    self._refuse()
                 node(_NODE_STR)
                 self._blobs.append(value.encode("utf-8", "surrogatepass"))
             elif kind is int and -(1 << 63) <= value < 1 << 63:
@@ -204,7 +229,13 @@ class _Encoder:
         self._nodes.append(node)
         self._ints.append(index)
 
+    def _refuse(self) -> None:
+        self._table.check_room(self._options.limits.max_message_bytes - self._room)
+
     def _blob(self, node: int, blob: bytes) -> None:
+        self._room -= len(blob)
+        if self._room < 0:
+            self._refuse()
         self._nodes.append(node)
         self._blobs.append(blob)
 

@@ -20,9 +20,9 @@ from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-def
 from torch.utils.hooks import RemovableHandle
 
 from aiorpc import _torch
-from aiorpc.codec import arrays
+from aiorpc.codec import arrays, jagged
 from aiorpc.codec.table_reader import TableReader
-from aiorpc.codec.table_writer import TableWriter
+from aiorpc.codec.table_writer import TableWriter, warn_of_hooks
 from aiorpc.codec.types import Borrowed, Options, Reference
 
 _NAMED_TYPES = (types.FunctionType, types.BuiltinFunctionType, type)
@@ -45,7 +45,7 @@ def dumps(
     named = len(objects) == 1 and _is_named(objects[0])
     if named and (data := _pickle_of.get(objects[0])) is not None:
         return data
-    file = io.BytesIO()
+    file = _BoundedFile(table)
     (_SameScriptPickler if shares_main else _Pickler)(file, table, add_ref).dump(objects)
     if named and len(_pickle_of) < _MAX_REMEMBERED:
         _pickle_of[objects[0]] = file.getvalue()
@@ -125,13 +125,23 @@ def _hook_table(next_id: int) -> OrderedDict[int, Any]:
     return OrderedDict()
 
 
+class _BoundedFile(io.BytesIO):
+    def __init__(self, table: TableWriter) -> None:
+        self._table = table
+
+    def write(self, data: Any) -> int:
+        self._table.check_room(self.tell() + memoryview(data).nbytes)
+        return super().write(data)
+
+
 class _Unpickler(pickle.Unpickler):
     lookups: dict[str, Callable[[int], Any]]
 
     def find_class(self, module: str, name: str) -> Any:
         if module == __name__ and name in self.lookups:
             return self.lookups[name]
-        return super().find_class(module, name)
+        found = super().find_class(module, name)
+        return jagged.rebuild if found is torch.nested.nested_tensor_from_jagged else found
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -180,7 +190,10 @@ class _Pickler(cloudpickle.Pickler):
         self._hook_tables.update((id(table), kept) for table in tables)
 
     def _note_module(self, module: torch.nn.Module) -> None:
-        self._note_hooks(_torch.module_hook_tables(module))
+        if tables := [table for table in _torch.module_hook_tables(module) if table]:
+            self._note_hooks(tables)
+            hooks = (hook for table in tables for hook in table.values() if callable(hook))
+            warn_of_hooks(module, (_torch.unwrap_hook(hook) for hook in hooks if not _is_structural(hook)))
         for parameter in _torch.own_parameters(module):
             if _holds_own_data(parameter):
                 with _torch.ignoring_subclasses():
@@ -191,6 +204,8 @@ class _Pickler(cloudpickle.Pickler):
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         kind = type(tensor)
         if not _holds_own_data(tensor):
+            if tensor.layout is torch.jagged and not isinstance(tensor, torch.nn.Parameter):
+                return jagged.reduce(tensor)
             exempt = id(tensor) in self._module_parameters or isinstance(tensor, UninitializedTensorMixin)
             if not exempt and tensor.requires_grad and torch.is_grad_enabled():
                 raise TypeError(f"gradients cannot flow through a {kind.__name__}; detach it first")

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
-from aiorpc.codec import forms
+from aiorpc import _torch
+from aiorpc.codec import devices, forms
 from aiorpc.codec.memory import MEMORY, Buffer
 from aiorpc.codec.specs import Spec, parse_row
 from aiorpc.codec.types import Options
@@ -18,7 +19,7 @@ _empty_strided = torch.empty_strided
 
 
 class TableReader:
-    __slots__ = ("_buffers", "_copy_allowance", "_options", "_storages", "marked", "tensors")
+    __slots__ = ("_buffers", "_copy_allowance", "_first_in", "_options", "marked", "tensors")
 
     def __init__(self, payload: pb.Payload, buffers: Sequence[Buffer], options: Options) -> None:
         self.tensors: list[torch.Tensor] = []
@@ -32,7 +33,7 @@ class TableReader:
             )
         self._options = options
         self._buffers = buffers
-        self._storages: dict[tuple[int, torch.device | None], torch.UntypedStorage] = {}
+        self._first_in: dict[tuple[int, torch.device | None], torch.Tensor] = {}  # Each buffer's first row.
         if buffers:
             number = payload.packed_buffer
             packed = self._buffer(number).view() if number else memoryview(payload.packed)
@@ -125,11 +126,13 @@ class TableReader:
         buffer = self._buffer(spec.buffer)
         if spec.offset + spec.span > buffer.size:
             raise ValueError(f"a tensor of {spec.span} bytes at {spec.offset} is outside its buffer")
-        storage = self._storages.get((spec.buffer, spec.device))
-        if storage is None:
-            storage = buffer.storage() if spec.device is None else _to_device(buffer.storage(), spec.device)
-            self._storages[spec.buffer, spec.device] = storage
-        return _on_storage(storage, spec, spec.offset)
+        first = self._first_in.get((spec.buffer, spec.device))
+        if first is not None:
+            # So that autograd notices when a tensor that it saved is overwritten through another.
+            return _torch.sharing_version(first, _on_storage(first.untyped_storage(), spec, spec.offset))
+        storage = buffer.storage() if spec.device is None else _to_device(buffer.storage(), spec.device)
+        first = self._first_in[spec.buffer, spec.device] = _on_storage(storage, spec, spec.offset)
+        return first
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
@@ -143,4 +146,4 @@ def _on_storage(storage: torch.UntypedStorage, spec: Spec, offset: int) -> torch
 
 def _to_device(storage: torch.UntypedStorage, device: torch.device) -> torch.UntypedStorage:
     data = torch.empty(0, dtype=torch.uint8, device=_CPU).set_(storage)
-    return (data.pin_memory() if device.type == "cuda" else data).to(device).untyped_storage()
+    return devices.upload(data, device).untyped_storage()

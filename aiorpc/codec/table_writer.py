@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from aiorpc import _torch
-from aiorpc.codec import arrays, forms, memory
+from aiorpc.codec import arrays, devices, forms, memory
 from aiorpc.codec.memory import ALIGNMENT, MEMORY, Buffer
 from aiorpc.codec.overlap import Extent, overlapping_groups
 from aiorpc.codec.specs import dense_row, span_of
@@ -21,6 +22,7 @@ from aiorpc.v1 import payload_pb2 as pb
 _STRIDED = torch.strided
 _SMALL_SPAN = 8 << 10
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_BEYOND_HOST_MEMORY = 1 << 60
 _warned_hooks = WeakIdKeyDictionary()
 
 
@@ -41,7 +43,9 @@ class TableWriter:
         "_borrowed",
         "_devices",
         "_extents",
+        "_later",
         "_options",
+        "_places",
         "_roles",
         "_row_of",
         "_rows",
@@ -49,10 +53,15 @@ class TableWriter:
         "_sources",
         "buffers",
         "differentiable",
+        "downloads",
+        "has_nested_gradient",
     )
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, later: bool = False) -> None:
+        """With `later`, the copies from devices are left in `downloads`."""
         self._options = options
+        self._later = later
+        self._places: dict[int, int] = {}  # By id, where each device storage starts; see `_address_of`.
         self._row_of: dict[int, int] = {}
         # For each row, a dense tensor whose bytes are its values, raw bytes, or the spec of another form.
         self._rows: list[Any] = []
@@ -63,7 +72,9 @@ class TableWriter:
         self._borrowed: set[int] = set()
         self._size = 0
         self.differentiable: dict[int, torch.Tensor] = {}
+        self.has_nested_gradient = False
         self.buffers: list[Buffer] = []
+        self.downloads: list[devices.Download] = []
 
     def add(self, tensor: torch.Tensor) -> int:
         row = self._row_of.get(id(tensor))
@@ -80,7 +91,7 @@ class TableWriter:
             self._devices[row] = device
         if tensor.requires_grad:
             self.differentiable[row] = tensor
-            _warn_of_hooks(tensor)
+            warn_of_hooks(tensor, _torch.tensor_hooks(tensor))
         return row
 
     def add_parameter(self, parameter: torch.Tensor, *, of_module: bool = False) -> int:
@@ -95,6 +106,7 @@ class TableWriter:
 
     def add_array(self, array: np.ndarray) -> int:
         """Adds the array's bytes in C order, as a uint8 row."""
+        self.check_room(array.nbytes)
         array = arrays.without_padding(array) if array.dtype.names else np.ascontiguousarray(array)
         if not array.nbytes:
             return self.add_bytes(b"")
@@ -114,7 +126,9 @@ class TableWriter:
     def _add_unusual(self, tensor: torch.Tensor) -> int:
         self._sources.append(tensor)
         if not forms.is_dense(tensor):
+            self.has_nested_gradient |= tensor.is_nested and tensor.requires_grad
             spec, parts = forms.take_apart(tensor)
+            self.check_room(sum(part.nbytes for part in parts))
             first = len(self._rows)
             self._rows.extend(part.resolve_conj().resolve_neg().contiguous() for part in parts)
             spec.parts.extend(range(first, len(self._rows)))
@@ -122,17 +136,28 @@ class TableWriter:
         else:
             data = tensor.detach()
             _check_storage(data, _span_bytes(data))
-            if data.numel() and not data.data_ptr():  # torch's lazy zeros have no memory.
+            if data.numel() and _has_no_memory(data):
+                self.check_room(data.nbytes)
                 data = data.clone()
                 if data.is_cpu and not data.data_ptr():
                     raise ValueError("the tensor has no data of its own")
             elif data.is_conj() or data.is_neg():
+                self.check_room(_unexpanded(data).nbytes)
                 data = _unexpanded(data).resolve_conj().resolve_neg().expand(data.shape)
             elif data.numel():
-                start = data.data_ptr()
+                start = self._address_of(data)
                 self._extents.append((start, start + _span_bytes(data), len(self._rows)))
             self._rows.append(data)
         return len(self._rows) - 1
+
+    def _address_of(self, tensor: torch.Tensor) -> int:
+        """For finding overlaps. A device may have only handles, so its storages get made-up ranges."""
+        if tensor.is_cpu:
+            return tensor.data_ptr()
+        start = self._places.setdefault(
+            _torch.storage_id(tensor), _BEYOND_HOST_MEMORY + (len(self._places) << 42)
+        )
+        return start + int(tensor.storage_offset()) * tensor.element_size()
 
     def write(self, payload: pb.Payload) -> None:
         """Fills in the payload's table and packed data, and `buffers`."""
@@ -150,12 +175,12 @@ class TableWriter:
                 "make the dual tensor on the other side."
             )
         shared = self._write_overlapping() if len(self._extents) > 1 else None
-        roles, devices, differentiable = self._roles, self._devices, self.differentiable
+        roles, targets, differentiable = self._roles, self._devices, self.differentiable
         large = options.large
         borrowed = set(map(self._row_of.get, self._borrowed)) if self._borrowed else ()
         specs: list[bytes] = []
         pack: list[Any] = []
-        packed_bytes = 0
+        packed_bytes, packs_later = 0, False
         for row, data in enumerate(rows):
             kind = type(data)
             if kind is bytes:
@@ -168,7 +193,7 @@ class TableWriter:
                 specs.append(dense_row(torch.uint8, (len(data),), (), False, 0, "", buffer, 0))
                 continue
             role = roles.get(row, 0) if roles else 0
-            device = devices.get(row, "") if devices else ""
+            device = targets.get(row, "") if targets else ""
             if kind is pb.TensorSpec:
                 data.requires_grad, data.role, data.device = row in differentiable, role, device
                 specs.append(data.SerializeToString())
@@ -187,42 +212,55 @@ class TableWriter:
                 if size >= large:
                     buffer = self._write_large(data, size, row in borrowed)
                 elif size:
-                    start = data.data_ptr()
-                    pack.append(MEMORY[start : start + size])
                     packed_bytes += size
+                    if data.is_cpu:
+                        start = data.data_ptr()
+                        pack.append(MEMORY[start : start + size])
+                    elif self._later:
+                        pack.append(devices.bytes_of(data))
+                        packs_later = True
+                    else:
+                        pack.append(devices.bytes_of(data).cpu().numpy().data)
             grad = row in differentiable
             specs.append(dense_row(data.dtype, data.shape, strides, grad, role, device, buffer, offset))
         payload.tensors.extend(specs)
-        if packed_bytes < large:
+        if packed_bytes < large and not packs_later:
             if packed_bytes > options.limits.max_message_bytes:
-                self._check_room(packed_bytes)
+                self.check_room(packed_bytes)
             payload.packed = b"".join(pack)
         else:
             payload.packed_buffer = self._write_pack(pack, packed_bytes)
 
-    def _check_room(self, size: int) -> None:
+    def check_room(self, size: int) -> None:
         """Comes before each copy, so that a value which is too large is refused without its snapshot."""
         total, limit = self._size + size, self._options.limits.max_message_bytes
         if total > limit:
             raise LimitExceeded(f"the value has at least {total} bytes (max_message_bytes={limit})")
 
     def _allocate(self, size: int) -> Buffer:
-        self._check_room(size)
+        self.check_room(size)
         self._size += size
         return self._options.allocate(size)
 
     def _without_gaps(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The same values in CPU memory, with nothing of the sender's between them."""
-        if tensor.is_cpu and _is_gapless(tensor):
+        """The same values on the same device, with nothing of the sender's between them."""
+        if _is_gapless(tensor):
             return tensor
         source = _as_bits(_unexpanded(tensor))
-        self._check_room(source.nbytes)
+        self.check_room(source.nbytes)
         if self._options.keeps_strides and 0 < _span_bytes(source) <= max(2 * source.nbytes, _SMALL_SPAN):
-            zeros = torch.zeros(span_of(source.shape, source.stride()), dtype=source.dtype, device="cpu")
+            zeros = source.new_zeros(span_of(source.shape, source.stride()))
             copy = zeros.as_strided(source.shape, source.stride())
         else:
-            copy = torch.empty_like(source, device="cpu", pin_memory=tensor.is_cuda)
+            copy = torch.empty_like(source)
         return copy.copy_(source).view(tensor.dtype).expand(tensor.shape)
+
+    def _download(self, source: torch.Tensor, buffer: Buffer, offset: int = 0, *, snapshot: bool) -> None:
+        download = devices.Download(source, buffer, offset)
+        if self._later and download.put_off(snapshot=snapshot):
+            self.downloads.append(download)
+        else:
+            download.run()
 
     def _append(self, buffer: Buffer) -> int:
         self.buffers.append(buffer)
@@ -230,10 +268,13 @@ class TableWriter:
 
     def _write_large(self, data: torch.Tensor, size: int, is_borrowed: bool) -> int:
         _check_storage(data, size)
-        if is_borrowed:
+        if is_borrowed and data.is_cpu:
             return self._append(Buffer(data.data_ptr(), size, data.untyped_storage(), borrowed=True))
         buffer = self._allocate(size)
-        memory.copy(buffer.address, data.data_ptr(), size)
+        if data.is_cpu:
+            memory.copy(buffer.address, data.data_ptr(), size)
+        else:
+            self._download(devices.bytes_of(data), buffer, snapshot=not is_borrowed)
         return self._append(buffer)
 
     def _write_pack(self, pack: list[Any], size: int) -> int:
@@ -241,7 +282,10 @@ class TableWriter:
         position = buffer.address
         for piece in pack:
             end = position + len(piece)
-            MEMORY[position:end] = piece
+            if type(piece) is torch.Tensor:
+                self._download(piece, buffer, position - buffer.address, snapshot=True)
+            else:
+                MEMORY[position:end] = piece
             position = end
         return self._append(buffer)
 
@@ -254,10 +298,24 @@ class TableWriter:
                 continue
             base = group[0][0] - group[0][0] % ALIGNMENT
             buffer = self._allocate(max(end for _, end, _ in group) - base)
-            _fill(buffer, base, group, self._rows)
+            device = self._rows[group[0][2]].device
+            for start, end, row in group:
+                _check_storage(self._rows[row], end - start)
+            if device.type == "cpu":
+                _fill(buffer, base, group, self._rows)
+            else:
+                image = torch.zeros(buffer.size, dtype=torch.uint8, device=device)
+                for start, _, row in group:
+                    _copy_into(image.untyped_storage(), start - base, self._rows[row])
+                self._download(image, buffer, snapshot=False)
             number = self._append(buffer)
             places.update({row: (number, start - base) for start, _, row in group})
         return places
+
+
+def _has_no_memory(tensor: torch.Tensor) -> bool:
+    """As torch's lazy zeros have none."""
+    return not tensor.data_ptr() if tensor.is_cpu else _torch.is_lazy_zero(tensor)
 
 
 def _span_bytes(tensor: torch.Tensor) -> int:
@@ -296,8 +354,7 @@ def _fill(buffer: Buffer, base: int, group: list[Extent], rows: list[Any]) -> No
     data, done, strided = np.asarray(buffer), 0, []
     for start, end, row in group:
         tensor, offset, stop = rows[row], start - base, end - base
-        _check_storage(tensor, end - start)
-        if not (tensor.is_cpu and _is_gapless(tensor)):
+        if not _is_gapless(tensor):
             strided.append((tensor, offset))
         elif stop > done:
             # The gaps may hold data that the sender did not mean to send, and so may a reused buffer.
@@ -307,10 +364,13 @@ def _fill(buffer: Buffer, base: int, group: list[Extent], rows: list[Any]) -> No
             done = stop
     data[done:] = 0
     for tensor, offset in strided:
-        source = _as_bits(_unexpanded(tensor))
-        target = torch.empty(0, dtype=source.dtype, device="cpu")
-        target.set_(buffer.storage(), offset // source.element_size(), source.shape, source.stride())
-        target.copy_(source)
+        _copy_into(buffer.storage(), offset, tensor)
+
+
+def _copy_into(storage: torch.UntypedStorage, offset: int, tensor: torch.Tensor) -> None:
+    source = _as_bits(_unexpanded(tensor))
+    target = torch.empty(0, dtype=source.dtype, device=storage.device)
+    target.set_(storage, offset // source.element_size(), source.shape, source.stride()).copy_(source)
 
 
 def _as_bits(tensor: torch.Tensor) -> torch.Tensor:
@@ -318,13 +378,17 @@ def _as_bits(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(_INTEGER_OF_SIZE.get(tensor.element_size(), tensor.dtype))
 
 
-def _warn_of_hooks(tensor: torch.Tensor) -> None:
-    for hook in _torch.tensor_hooks(tensor):
-        warned = _warned_hooks.setdefault(tensor, set())
-        if id(hook) not in warned and not _torch.is_marked_unserializable(hook):
+def warn_of_hooks(owner: object, hooks: Iterable[Any]) -> None:
+    """Once for each hook of a tensor or a module that is left behind."""
+    for hook in hooks:
+        if _torch.is_marked_unserializable(hook):
+            continue
+        warned = _warned_hooks.setdefault(owner, set())
+        if id(hook) not in warned:
             warned.add(id(hook))
+            kind = "tensor" if isinstance(owner, torch.Tensor) else type(owner).__name__
             warnings.warn(
-                f"the tensor's hook {hook!r} stays in this process and is not sent. "
-                "Decorate it with torch.utils.hooks.unserializable_hook to silence this warning.",
+                f"the {kind}'s hook {hook!r} stays in this process and is not sent. Register it on the other "
+                "side, or decorate it with torch.utils.hooks.unserializable_hook to silence this warning.",
                 stacklevel=2,
             )

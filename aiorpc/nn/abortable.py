@@ -24,7 +24,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from aiorpc._torch_distributed import never_compiled
+from aiorpc._torch_distributed import finished_work, never_compiled
+from aiorpc.nn import batches
 
 _UNUSED_TAG = 0x7FFF_FFFF
 _THREAD_NAME = "aiorpc-gloo"
@@ -79,8 +80,20 @@ class AbortableGroup(dist.ProcessGroup):
 
     @never_compiled
     def _forward(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        if not all(tensor.is_cpu for tensor in batches.tensors_of((args, kwargs))):
+            return self._through_host(name, args, kwargs)
         result = getattr(self._plain, name)(*args, **kwargs)
         return _Operation(result, self) if isinstance(result, dist.Work) else result
+
+    def _through_host(self, name: str, args: Any, kwargs: Any) -> dist.Work:
+        """For an accelerator that Gloo does not know. The operation is over when this returns."""
+        host_args, host_kwargs = staged = batches.map_once(
+            lambda tensor: tensor.detach().cpu(), (args, kwargs)
+        )
+        self._forward(name, *host_args, **host_kwargs).wait()
+        for tensor, copy in zip(batches.tensors_of((args, kwargs)), batches.tensors_of(staged), strict=True):
+            tensor.data.copy_(copy)
+        return finished_work(args[0])
 
     def _new_outcome(self) -> _Outcome:
         outcome = _Outcome(self._unfinished)

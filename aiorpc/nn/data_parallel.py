@@ -12,10 +12,14 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from aiorpc.autograd.passes import ANCHOR, Grads, Run, recording
+from aiorpc.autograd import plain
+from aiorpc.autograd.gradients import moved
+from aiorpc.autograd.passes import ANCHOR, Grads, Returned, Run, recording
+from aiorpc.autograd.tape import Linked
 from aiorpc.client import Client
+from aiorpc.containers import everything_in
 from aiorpc.future import Future, run_on
-from aiorpc.nn import shards
+from aiorpc.nn import batches
 from aiorpc.nn.lockstep import Lockstep, first_failure, home_of
 from aiorpc.nn.remote_module import RemoteModule
 from aiorpc.nn.replica import Recipe, Replica
@@ -98,18 +102,25 @@ class DataParallel:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Splits the tensors among the replicas, runs forward, and joins the outputs."""
-        parts, real = shards.scatter((args, kwargs), len(self.replicas), self._dim)
+        parts = batches.split((args, kwargs), len(self.replicas), self._dim)
+        real = len(parts)
+        # Many models fail on an empty input, so a replica for which no row is left gets the first shard too.
+        parts += parts[:1] * (len(self.replicas) - real)
+        if torch.is_grad_enabled():
+            _refuse_hidden_gradients(parts[0])
+            # A view would take on the history of later in-place operations on the batch.
+            parts = [batches.map_once(lambda t: t.clone() if t.requires_grad else t, part) for part in parts]
         step = _Step(self, parts, real) if torch.is_grad_enabled() else None
         arguments = [
-            (part, step and [each.requires_grad for each in shards.tensors_of(part)], rank >= real)
+            (part, step and [each.requires_grad for each in batches.tensors_of(part)], rank >= real)
             for rank, part in enumerate(parts)
         ]
 
         def finish(results: list[Any]) -> Any:
             if step is None:
-                return shards.gather([output for output, _, _ in results[:real]], self._dim)
+                return batches.join([output for output, _, _ in results[:real]], self._dim)
             with recording():
-                return shards.gather(step.attach(results)[:real], self._dim)
+                return batches.join(step.attach(results)[:real], self._dim)
 
         return self._lockstep.perform("forward", arguments, finish)
 
@@ -162,7 +173,7 @@ class _Step:
         self._inputs = [
             tensor
             for part in parts
-            for tensor in dict.fromkeys(shards.tensors_of(part))
+            for tensor in dict.fromkeys(batches.tensors_of(part))
             if tensor.requires_grad
         ]
         self._input_devices = [tensor.device for tensor in self._inputs]
@@ -174,15 +185,16 @@ class _Step:
     def attach(self, results: list[Any]) -> list[Any]:
         """Returns the replicas' outputs, as results of this step."""
         outputs, positions, self._recordings = map(list, zip(*results, strict=True))
-        tensors = [shards.tensors_of(output) for output in outputs]
+        tensors = [batches.tensors_of(output) for output in outputs]
         self._likes = [[each.to("meta") for each in own] for own in tensors]
         self._places = [(rank, at) for rank, own in enumerate(positions) for at in own]
         inputs, self._inputs = self._inputs, []
         if self._places:
+            plain.watch_passes()
             attached = _Node.apply(self, [tensors[rank][at] for rank, at in self._places], ANCHOR, *inputs)
             for (rank, at), tensor in zip(self._places, attached, strict=True):
                 tensors[rank][at] = tensor
-        return [shards.with_tensors(output, own) for output, own in zip(outputs, tensors, strict=True)]
+        return [batches.with_tensors(output, own) for output, own in zip(outputs, tensors, strict=True)]
 
     def backward(self, run: Run, grads: Grads) -> Grads:
         if torch.is_grad_enabled():
@@ -193,6 +205,8 @@ class _Step:
                 "its graph. Pass retain_graph=True to the first backward."
             )
         owner, pass_ = self._owner, run.pass_
+        run.check_not_stopped()
+        owner._lockstep.home.refuse_to_block()  # Before anything is sent.
         # What a pass adds after its all-reduce, or puts in a context, no later all-reduce is sure to cover.
         reduces = self._reduces or bool(pass_.context) or owner._last_reduced_pass == pass_.id
         if reduces:
@@ -204,19 +218,10 @@ class _Step:
         if not pass_.retain_graph and all(seeds[rank][at] is not None for rank, at in self._places):
             self._recordings = []
         future = owner._lockstep.perform("backward", arguments, list)
-        found: list[torch.Tensor | None] = []
-        try:
-            for input_grads, balance, hold in future.wait():
-                found += input_grads
-                run.balance.update(balance)
-                run.holds += [] if hold is None else [hold]
-        finally:
-            future.cancel()
-            del future  # It holds its error, whose traceback holds this frame.
-        return [
-            None if each is None else each.to(device)
-            for each, device in zip(found, self._input_devices, strict=True)
-        ]
+        run.start(self, future)
+        del future  # It holds its error, whose traceback holds this frame.
+        found = [grad for returned in run.result_of(self) for grad in run.collect(Returned(*returned))]
+        return moved(found, self._input_devices)
 
     def _seeds(self, grads: Grads) -> list[list[torch.Tensor | None]]:
         seeds: list[list[torch.Tensor | None]] = [[None] * len(own) for own in self._likes]
@@ -261,6 +266,16 @@ async def _all(calls: list[Future[T]], names: list[str]) -> list[T]:
         # The traceback holds this frame and its callers, and a cycle would keep the replicas in memory.
         del failure
         calls.clear()
+
+
+def _refuse_hidden_gradients(batch: Any) -> None:
+    """A step links only the tensors that it can see."""
+    hiding = [leaf for leaf in batches.leaves_of(batch) if not isinstance(leaf, torch.Tensor)]
+    for item in everything_in(hiding, (torch.Tensor, Linked)):
+        if isinstance(item, Linked):
+            raise TypeError("no gradient could flow to an RRef in a batch; pass the result of its to_here()")
+        if isinstance(item, torch.Tensor) and item.requires_grad:
+            raise TypeError("a tensor that requires gradients must be in a list, tuple, dict or dataclass")
 
 
 def _check_alike(layouts: Sequence[list[str]], names: list[str]) -> None:

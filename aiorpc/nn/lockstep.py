@@ -26,6 +26,7 @@ class Lockstep:
         self.names = names
         self._replicas = [ref.with_options(grad=False) for ref in replicas]
         self._modules = [ref.with_options(grad=False) for ref in modules]
+        self.home = replicas[0]._hold().route.connection.home
         self._lock = threading.Lock()
         self._numbers = itertools.count()
         self._generation = 1

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from aiorpc import _torch
 from aiorpc.future import Future
 from aiorpc.gathering import all_done, gather
+from aiorpc.nn import batches
 from aiorpc.nn.remote_module import RemoteModule, forward_on_device
 from aiorpc.rref import RRef
 
@@ -39,7 +39,7 @@ class Pipeline:
         """
         latest: list[RRef[Any] | None] = [None] * len(self.stages)
         outputs = []
-        for part_args, part_kwargs in _split((args, kwargs), self.microbatches):
+        for part_args, part_kwargs in batches.split((args, kwargs), self.microbatches, 0):
             # Each call is handed its stage's previous output, only to depend on it in the autograd graph.
             # So a stage runs backward on one microbatch at a time, and the next stage gets the first early.
             output = latest[0] = self.stages[0].ref.remote(stage_forward, latest[0], part_args, part_kwargs)
@@ -59,22 +59,6 @@ def stage_forward(module: torch.nn.Module, _previous: object, inputs: Any, kwarg
     return forward_on_device(module, *(inputs if isinstance(inputs, tuple) else (inputs,)), **kwargs)
 
 
-def _split(batch: Any, microbatches: int) -> list[Any]:
-    leaves, rebuild = _torch.flatten(batch)
-    sizes = {len(leaf) for leaf in leaves if _is_batched(leaf)}
-    if not sizes:
-        raise ValueError("a pipeline needs a tensor with a dimension 0 to split")
-    if len(sizes) > 1:
-        raise ValueError(f"the tensors of a batch differ in dimension 0: {sorted(sizes)}")
-    count = max(1, min(microbatches, *sizes))
-    columns = [leaf.tensor_split(count) if _is_batched(leaf) else [leaf] * count for leaf in leaves]
-    return [rebuild(row) for row in zip(*columns, strict=True)]
-
-
-def _is_batched(leaf: Any) -> bool:
-    return isinstance(leaf, torch.Tensor) and leaf.dim() > 0
-
-
 def _join_when_done(outputs: list[Future[Any]]) -> Future[Any]:
     def cancel_outputs(done: Future[Any]) -> None:
         if done.cancelled():
@@ -83,18 +67,4 @@ def _join_when_done(outputs: list[Future[Any]]) -> Future[Any]:
 
     gathered = gather(outputs)
     gathered.add_done_callback(cancel_outputs)
-    return gathered.then(lambda done: _join(done.value()))
-
-
-def _join(outputs: Sequence[Any]) -> Any:
-    flat = [_torch.flatten(output) for output in outputs]
-    if len({len(leaves) for leaves, _ in flat}) > 1:
-        raise ValueError("the last stage's outputs differ in structure between microbatches")
-    rebuild = flat[0][1]
-    return rebuild([_join_leaf(parts) for parts in zip(*(leaves for leaves, _ in flat), strict=True)])
-
-
-def _join_leaf(parts: tuple[Any, ...]) -> Any:
-    if all(isinstance(part, torch.Tensor) for part in parts):
-        return torch.cat(parts) if parts[0].dim() else torch.stack(parts)
-    return None if all(part is None for part in parts) else list(parts)
+    return gathered.then(lambda done: batches.join(done.value(), 0, as_lists=True))

@@ -10,6 +10,7 @@ import torch
 from aiorpc import _torch
 from aiorpc.client import Client
 from aiorpc.future import Future
+from aiorpc.nn import batches
 from aiorpc.rref import RRef
 
 Factory = Callable[..., torch.nn.Module] | str
@@ -132,7 +133,7 @@ def module_of(parameter: RRef[Any]) -> RRef[Any] | None:
 def forward_on_device(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     device = vars(module).get("_aiorpc_device")
     if device is not None:
-        args, kwargs = _torch.map_tensors(lambda tensor: tensor.to(device), (args, kwargs))
+        args, kwargs = batches.map_once(lambda tensor: tensor.to(device), (args, kwargs))
     return module(*args, **kwargs)
 
 

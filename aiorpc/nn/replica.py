@@ -14,7 +14,7 @@ from aiorpc.autograd import stash
 from aiorpc.autograd.passes import Grads, Pass, Run, empty
 from aiorpc.executor import blocking
 from aiorpc.future import Future
-from aiorpc.nn import reduction, shards
+from aiorpc.nn import batches, reduction
 from aiorpc.nn.membership import Membership
 from aiorpc.nn.sync_batchnorm import SyncBatchNorm, convert
 from aiorpc.rref import RRef
@@ -34,7 +34,7 @@ class Recipe:
 class Recording:
     """What a forward leaves for its backward. The driver's graph keeps it alive.
 
-    Not a dataclass: `RRef` would look inside, and cut the outputs from their history.
+    Not a dataclass: `RRef` would cut the outputs from their history.
     """
 
     def __init__(self, inputs: list[torch.Tensor], outputs: list[torch.Tensor], is_padding: bool) -> None:
@@ -106,7 +106,7 @@ class Replica:
     def perform(self, generation: int, number: int, task: str, args: Sequence[Any]) -> tuple[Any, int]:
         """Returns the task's result, and how many operations the group has had from this replica."""
         device = self._device
-        on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+        on_device = torch.accelerator.device_index(None if device.type == "cpu" else device.index)
         # Two groups that each held a worker's last thread would wait for each other.
         with blocking(), on_device, self._aborting_if_cancelled(generation):
             self._join(generation)
@@ -163,12 +163,12 @@ class Replica:
             return placed[id(tensor)]
 
         with torch.set_grad_enabled(differentiable is not None):
-            args, kwargs = shards.map_tensors(place, shard)
+            args, kwargs = batches.map_tensors(place, shard)
             output = self._module(*args, **kwargs)
-        tensors = shards.tensors_of(output) if differentiable is not None else []
+        tensors = batches.tensors_of(output) if differentiable is not None else []
         positions = [at for at, tensor in enumerate(tensors) if tensor.requires_grad]
         recording = RRef(Recording(inputs, tensors, is_padding)) if differentiable is not None else None
-        return shards.map_tensors(torch.Tensor.detach, output), positions, recording
+        return batches.map_tensors(torch.Tensor.detach, output), positions, recording
 
     def backward(self, ref: RRef[Recording], pass_: Sequence[Any], seeds: Grads, reduce: bool) -> Any:
         """`seeds` go with the tensors of the output. Without any, the replica still joins the all-reduce."""

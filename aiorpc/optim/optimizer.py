@@ -4,25 +4,28 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
 
+from aiorpc import _torch
 from aiorpc.autograd import contexts, fence
 from aiorpc.autograd.contexts import Context
+from aiorpc.errors import without_frames
 from aiorpc.future import Future, finished
 from aiorpc.gathering import all_done, gather
 from aiorpc.optim import shard
 from aiorpc.optim.placement import Part, Placement, Slot, on_loop_of, parse_groups, parse_ties, place
-from aiorpc.optim.shard import Settings, settings_of
+from aiorpc.optim.settings import Exchange, Place, Settings, agreed, settings_of
 
 
 class DistributedOptimizer(torch.optim.Optimizer):
     """Runs a torch optimizer next to each parameter. Get one from `create`.
 
-    `param_groups` is local and its settings go out with each step, so torch's schedulers drive it. Methods
-    start at once and keep their order, among themselves and with the calls of the remote modules.
+    `param_groups` is local. Changes to it go out with the next step, so torch's schedulers drive it, and what
+    the optimizer writes there comes back. Methods start at once and keep their order, among themselves and
+    with the calls of the remote modules.
     """
 
     def __init__(
@@ -42,6 +45,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._given_defaults = defaults
         self._parts = placement.parts
         self._ties = placement.ties
+        self._exchange = Exchange()
+        self._exchange.add(self.param_groups, [part.site for part in self._parts])
         self._adding: Future[None] = finished(None)
 
     def __getstate__(self) -> NoReturn:
@@ -77,10 +82,17 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def step(self, context: Context | None = None) -> Future[None]:  # type: ignore[override]
         """Updates the parameters from `.grad` or, given a context or inside one, from its gradients."""
         context_id = contexts.id_of(context)
-        settings = [settings_of(group) for group in self.param_groups]
         calls = self._collect_gradients(context_id)
-        calls += [part.site.call(shard.step, context_id, _share(settings, part)) for part in self._parts]
+        calls += self._update(shard.step, context_id)
         return _fenced([*calls, *self._spread_values(context_id)], context_id)
+
+    def train(self) -> Future[None]:
+        """Calls the optimizer's `train`, if it has one, as schedule-free optimizers do."""
+        return _fenced([*self._update(shard.switch_mode, "train"), *self._spread_values(0)], 0)
+
+    def eval(self) -> Future[None]:
+        """Calls the optimizer's `eval`, if it has one."""
+        return _fenced([*self._update(shard.switch_mode, "eval"), *self._spread_values(0)], 0)
 
     def zero_grad(self, set_to_none: bool = True) -> Future[None]:  # type: ignore[override]
         """Clears `.grad` or, inside a context, its gradients."""
@@ -111,25 +123,35 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> Future[dict[str, Any]]:  # type: ignore[override]
         """What the same optimizer would return in one process, given the parameters in the same order."""
+        for hook in _torch.optimizer_hooks(self, "state_dict_pre"):
+            hook(self)
         number = {slot: index for index, slot in enumerate(self._slots())}
         param_groups = [
-            {**copy.deepcopy({**group, "params": None}), "params": [number[slot] for slot in group["params"]]}
+            {**copy.deepcopy(group), "params": [number[each.slot] for each in group["params"]]}
             for group in self.param_groups
         ]
         parts = [part for part in self._parts if not part.is_replica]
+        self._exchange.begin_round(self.param_groups)
+        asked = [self._ask_for_state(part) for part in parts]
 
-        def merge(states: Future[list[dict[int, Any]]]) -> dict[str, Any]:
-            state = {
-                number[part.slots[position]]: entry
-                for part, of_part in zip(parts, states.value(), strict=True)
-                for position, entry in of_part.items()
-            }
-            return {"state": dict(sorted(state.items())), "param_groups": param_groups}
+        def merge(answers: Future[list[dict[str, Any]]]) -> dict[str, Any]:
+            merged = _merged(parts, answers.value(), number, param_groups)
+            for hook in _torch.optimizer_hooks(self, "state_dict_post"):
+                merged = merged if (changed := hook(self, merged)) is None else changed
+            return merged
 
-        return gather([part.site.call(shard.state_dict) for part in parts]).then(merge)
+        return gather(asked).then(merge)
+
+    def _ask_for_state(self, part: Part) -> Future[dict[str, Any]]:
+        if part.site.revision < 1:
+            return part.site.call(shard.state_dict).then(lambda state: {"state": state.value()})
+        return self._send(part, shard.whole_state_dict)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> Future[None]:  # type: ignore[override]
         """Takes the state of a torch optimizer or of this class, however its parameters were placed."""
+        for hook in _torch.optimizer_hooks(self, "load_state_dict_pre"):
+            state_dict = copy.copy(state_dict)
+            state_dict = state_dict if (changed := hook(self, state_dict)) is None else changed
         if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= state_dict.keys():
             raise TypeError("an optimizer's state dict is a mapping with 'state' and 'param_groups'")
         saved, state = state_dict["param_groups"], state_dict["state"]
@@ -141,12 +163,22 @@ class DistributedOptimizer(torch.optim.Optimizer):
         )
         for group, loaded in zip(self.param_groups, saved, strict=True):
             group.update(copy.deepcopy({name: value for name, value in loaded.items() if name != "params"}))
-        settings = [settings_of(group) for group in self.param_groups]
+        self._exchange.begin_round(self.param_groups, everything=True)
+        extras = {name: value for name, value in state_dict.items() if name not in ("state", "param_groups")}
+        shared = {name: value for name, value in state.items() if not isinstance(name, int)}
         calls = []
         for part in self._parts:
             own = {at: state[number[slot]] for at, slot in enumerate(part.slots) if number[slot] in state}
-            calls.append(part.site.call(shard.load_state_dict, own, _share(settings, part)))
-        return all_done(calls)
+            last = (extras,) if part.site.revision >= 1 else ()
+            calls.append(self._send(part, shard.load_state_dict, own | shared, last=last))
+
+        def finish(loaded: Future[None]) -> None:
+            loaded.value()
+            for hook in hooks:
+                hook(self)
+
+        hooks = _torch.optimizer_hooks(self, "load_state_dict_post")
+        return all_done(calls).then(finish) if hooks else all_done(calls)
 
     def add_param_group(self, param_group: dict[str, Any]) -> Future[None]:  # type: ignore[override]
         """Unlike the other methods, this takes effect only when its future finishes."""
@@ -160,13 +192,65 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 self._optimizer_class, self._given_defaults, groups, (), len(self.param_groups), taken
             )
             self.param_groups += added.param_groups
+            self._exchange.add(self.param_groups, [part.site for part in added.parts])
             self._parts = [*self._parts, *added.parts]
 
         self._adding = (on_loop_of(groups) if self._adding.done() else self._adding).then(add)
         return self._adding
 
     def _slots(self) -> list[Slot]:
-        return [slot for group in self.param_groups for slot in group["params"]]
+        return [each.slot for group in self.param_groups for each in group["params"]]
+
+    def _unscale(self, factor: float, context: Context | None = None) -> Future[bool]:
+        """For a `GradScaler`. Gives whether any gradient is infinite or NaN."""
+        context_id = contexts.id_of(context)
+        calls = [part.site.call(shard.unscale, context_id, factor) for part in self._parts]
+        return _fenced(calls, context_id).then(
+            lambda done: (done.value(), any(each.value() for each in calls))[1]
+        )
+
+    def _send(
+        self, part: Part, method: Callable[..., Any], *args: Any, last: Sequence[Any] = ()
+    ) -> Future[Any]:
+        """Calls a method whose next argument is the settings that the shard has yet to hear of."""
+        exchange, site = self._exchange, part.site
+        due = exchange.take_due(site)
+        changes = [
+            {name: value for name, value in self.param_groups[at].items() if (at, name) in due} if due else {}
+            for at in part.groups
+        ]
+        call = site.call(method, *args, changes, *last)
+        if due:
+            call._listen(lambda done: exchange.put_back(site, due) if done._has_failed() else None)
+        return call
+
+    def _update(self, method: Callable[..., Any], argument: Any) -> list[Future[Any]]:
+        """Runs a method that may write into the groups. The last future is done when that shows here."""
+        exchange, groups, parts = self._exchange, self.param_groups, self._parts
+        number = exchange.begin_round(groups)
+        calls = [self._send(part, method, argument) for part in parts]
+        merged: Future[None] = Future(next((call._home for call in calls if call._home), None))
+
+        def take_writes(_: object) -> None:
+            written: dict[Any, dict[Place, Any]] = {
+                part.site: {
+                    (part.groups[at], name): value for (at, name), value in (call.value() or {}).items()
+                }
+                for part, call in zip(parts, calls, strict=True)
+                if not call._has_failed()
+            }
+            try:
+                if any(written.values()):
+                    exchange.end_round(number, groups, written)
+            except Exception as error:
+                merged._fail(without_frames(error))
+            else:
+                merged._succeed(None)
+
+        ended = gather(calls)
+        ended._ignore_failure()
+        ended._listen(take_writes)
+        return [*calls, merged]
 
     def _collect_gradients(self, context_id: int) -> list[Future[Any]]:
         """Moves each tied parameter's gradient to its leader. Doing it twice changes nothing."""
@@ -188,8 +272,35 @@ class DistributedOptimizer(torch.optim.Optimizer):
         ]
 
 
-def _share(settings: list[Settings], part: Part) -> list[Settings]:
-    return settings[part.groups.start : part.groups.stop]
+def _merged(
+    parts: list[Part],
+    answers: list[dict[str, Any]],
+    number: dict[Slot, int],
+    param_groups: list[dict[str, Any]],
+) -> dict[str, Any]:
+    """One state dict from those of the shards. `param_groups` are as they were here when it was asked for."""
+    state, shared, settings = {}, [], []
+    for part, answer in zip(parts, answers, strict=True):
+        own = answer.pop("state")
+        state.update({number[part.slots[at]]: own.pop(at) for at in list(own) if isinstance(at, int)})
+        shared.append(own)  # Some optimizers keep counters there, under names.
+        groups = zip(part.groups, answer.pop("param_groups", ()), strict=False)
+        settings.append(
+            {
+                (at, name): value
+                for at, group in groups
+                if group["params"]
+                for name, value in settings_of(group).items()
+                if not callable(value)
+            }
+        )
+    for (at, name), value in agreed(settings).items():
+        param_groups[at][name] = value
+    return {
+        "state": dict(sorted(state.items())) | agreed(shared),
+        "param_groups": param_groups,
+        **agreed(answers),
+    }
 
 
 def _fenced(calls: list[Future[Any]], context_id: int) -> Future[None]:

@@ -14,7 +14,8 @@ from aiorpc.gathering import gather
 from aiorpc.nn.pipeline import Pipeline
 from aiorpc.nn.remote_module import RemoteModule, module_of
 from aiorpc.optim import shard
-from aiorpc.optim.shard import Key, Settings, settings_of
+from aiorpc.optim.settings import Settings, settings_of
+from aiorpc.optim.shard import Key
 from aiorpc.optim.sites import LocalSite, Site
 from aiorpc.rref import RRef
 
@@ -39,7 +40,7 @@ class Copy(NamedTuple):
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Slot:
-    """Stands for a parameter in `param_groups`."""
+    """One of the optimizer's parameters."""
 
     shape: tuple[int, ...]
     copies: list[Copy]  # One for each replica.
@@ -54,6 +55,41 @@ class Slot:
     @property
     def key(self) -> Key:
         return self.copies[0].key
+
+
+class Placeholder(torch.Tensor):
+    """Stands for a parameter in `param_groups`. As a tensor, it can tell torch's tools what to use."""
+
+    slot: Slot
+
+    @staticmethod
+    def of(slot: Slot) -> Placeholder:
+        placeholder = torch.empty(slot.shape, device="meta").as_subclass(Placeholder)
+        placeholder.slot = slot
+        return placeholder
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.slot)
+
+    def __eq__(self, other: object) -> bool:  # type: ignore[override]
+        return self is other
+
+    __hash__ = object.__hash__
+
+    def __deepcopy__(self, memo: Any) -> Placeholder:
+        return self
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _ABOUT_SHAPE:
+            return super().__torch_function__(func, types, args, kwargs)
+        raise TypeError(
+            "a DistributedOptimizer's param_groups hold only placeholders, without values or gradients. Clip "
+            "with optimizer.clip_grad_norm_(), and scale the loss with aiorpc.optim.GradScaler."
+        )
+
+
+_ABOUT_SHAPE = (torch.Tensor.shape.__get__, torch.Tensor.size, torch.Tensor.dim, torch.Tensor.numel)  # type: ignore[attr-defined]
 
 
 class Part(NamedTuple):
@@ -180,7 +216,11 @@ def _param_group(settings: Settings, slots: list[Slot]) -> dict[str, Any]:
     names = [slot.name for slot in slots if slot.name is not None]
     if names and len(names) != len(slots):
         raise ValueError("either all parameters of a group have names, or none has")
-    return {"params": slots, **({"param_names": names} if names else {}), **settings}
+    return {
+        "params": list(map(Placeholder.of, slots)),
+        **({"param_names": names} if names else {}),
+        **settings,
+    }
 
 
 class _Plan(NamedTuple):

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from aiorpc.autograd import exclusion, gradients, passes, stash
+from aiorpc.optim.settings import Settings, Written, changed_since, fingerprints, settings_of
 
 Key = tuple[bytes, int]  # A process and a parameter in it.
-Settings = dict[str, Any]  # A parameter group without its parameters.
 
 _INSTANCE = os.urandom(12)
 _listed: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
@@ -61,12 +61,28 @@ class Shard:
         """The optimizer's defaults, and each group with those filled in."""
         return self._optimizer.defaults, [settings_of(group) for group in self._optimizer.param_groups]
 
-    def step(self, context_id: int, groups: Sequence[Settings]) -> None:
-        for group, settings in zip(self._optimizer.param_groups, groups, strict=True):
-            group.update(settings)
-        with self._gradients_of(context_id):
+    def step(self, context_id: int, changes: Sequence[Settings]) -> Written:
+        with self._writing(changes) as written, self._gradients_of(context_id):
             self._preserve([parameter for parameter in self._own if parameter.grad is not None], context_id)
             self._optimizer.step()
+        return written
+
+    def switch_mode(self, mode: str, changes: Sequence[Settings]) -> Written:
+        """Calls `train` or `eval`, in which a schedule-free optimizer moves the parameters."""
+        with self._writing(changes) as written, exclusion.updating():
+            if hasattr(self._optimizer, mode):
+                self._preserve(self._own, 0)
+                getattr(self._optimizer, mode)()
+        return written
+
+    def unscale(self, context_id: int, factor: float) -> bool:
+        """Multiplies the gradients by `factor`. Returns whether any is infinite or NaN."""
+        with self._gradients_of(context_id):
+            grads = [parameter.grad for parameter in self._all if parameter.grad is not None]
+            if any(grad.dtype is torch.float16 for grad in grads):
+                raise ValueError("float16 gradients cannot be unscaled; keep the parameters in float32")
+            finite = [_values_of(grad.mul_(factor)).isfinite().all() for grad in grads]
+            return not all(finite)
 
     def zero_grad(self, context_id: int, set_to_none: bool) -> None:
         with self._gradients_of(context_id):
@@ -80,13 +96,13 @@ class Shard:
         """The norm of each gradient."""
         with self._gradients_of(context_id):
             grads = [parameter.grad for parameter in self._own if parameter.grad is not None]
-            dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
+            dense = [_values_of(grad) for grad in grads]
             return [torch.linalg.vector_norm(grad, norm_type).cpu() for grad in dense if grad.numel()]
 
     def total_norm(
         self, norms: Sequence[Sequence[torch.Tensor]], norm_type: float, error_if_nonfinite: bool
     ) -> torch.Tensor:
-        each = [norm for of_shard in norms for norm in of_shard]
+        each = [norm.cpu() for of_shard in norms for norm in of_shard]
         total = torch.linalg.vector_norm(torch.stack(each), norm_type) if each else torch.tensor(0.0)
         if error_if_nonfinite and not total.isfinite():
             raise RuntimeError(f"the gradients cannot be clipped, because their norm is {total.item()}")
@@ -101,13 +117,22 @@ class Shard:
         return total
 
     def state_dict(self) -> dict[int, Any]:
-        """By the parameter's position in this shard."""
+        """By the parameter's position in this shard. Clients of revision 0 ask for this."""
         return copy.deepcopy(self._optimizer.state_dict()["state"])
 
-    def load_state_dict(self, state: dict[int, Any], groups: Sequence[Settings]) -> None:
+    def whole_state_dict(self, changes: Sequence[Settings]) -> dict[str, Any]:
+        """With the groups, and whatever the optimizer or its hooks add."""
+        self._apply(changes)
+        return copy.deepcopy(self._optimizer.state_dict())
+
+    def load_state_dict(
+        self, state: dict[Any, Any], groups: Sequence[Settings], extras: Settings | None = None
+    ) -> None:
         packed = self._optimizer.state_dict()["param_groups"]
         param_groups = [{**ours, **settings} for ours, settings in zip(packed, groups, strict=True)]
-        self._optimizer.load_state_dict({"state": copy.deepcopy(state), "param_groups": param_groups})
+        self._optimizer.load_state_dict(
+            copy.deepcopy({**(extras or {}), "state": state, "param_groups": param_groups})
+        )
 
     # Tied parameters.
 
@@ -133,6 +158,22 @@ class Shard:
             self._preserve([parameter], context_id)
             parameter.detach().copy_(value)
 
+    def _apply(self, changes: Sequence[Settings]) -> None:
+        for group, settings in zip(self._optimizer.param_groups, changes, strict=True):
+            group.update(settings)
+
+    @contextlib.contextmanager
+    def _writing(self, changes: Sequence[Settings]) -> Iterator[Written]:
+        """Applies the caller's changes. What the block then writes into the groups ends up in the dict."""
+        self._apply(changes)
+        written: Written = {}
+        before = fingerprints(self._optimizer.param_groups)
+        yield written
+        groups = self._optimizer.param_groups
+        written.update(
+            {(at, name): groups[at][name] for at, name in changed_since(before, fingerprints(groups))}
+        )
+
     def _preserve(self, parameters: list[torch.Tensor], context_id: int) -> None:
         # Another trainer in this process may have used the parameters in its own code, outside any call.
         stash.preserve(parameters, everywhere=bool(passes.context_holds.keys() - {context_id}))
@@ -157,8 +198,8 @@ class Shard:
                     parameter.grad = gradient
 
 
-def settings_of(group: dict[str, Any]) -> Settings:
-    return {name: value for name, value in group.items() if name not in ("params", "param_names")}
+def _values_of(grad: torch.Tensor) -> torch.Tensor:
+    return grad.coalesce().values() if grad.is_sparse else grad
 
 
 def _in_turn(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -173,11 +214,14 @@ def _in_turn(method: Callable[..., Any]) -> Callable[..., Any]:
 
 read_settings = _in_turn(Shard.read_settings)
 step = _in_turn(Shard.step)
+switch_mode = _in_turn(Shard.switch_mode)
+unscale = _in_turn(Shard.unscale)
 zero_grad = _in_turn(Shard.zero_grad)
 gradient_norms = _in_turn(Shard.gradient_norms)
 total_norm = _in_turn(Shard.total_norm)
 clip_gradients = _in_turn(Shard.clip_gradients)
 state_dict = _in_turn(Shard.state_dict)
+whole_state_dict = _in_turn(Shard.whole_state_dict)
 load_state_dict = _in_turn(Shard.load_state_dict)
 take_gradient = _in_turn(Shard.take_gradient)
 add_gradient = _in_turn(Shard.add_gradient)

@@ -11,7 +11,9 @@ from aiorpc.autograd.deposits import parts_of
 from aiorpc.autograd.tape import Linked
 from aiorpc.future import Future, failed, finished
 from aiorpc.optim import shard
+from aiorpc.refs import Hold
 from aiorpc.rref import RRef
+from aiorpc.runtime.endpoint import REVISION
 
 
 class Site:
@@ -20,6 +22,12 @@ class Site:
     def __init__(self, ref: RRef[shard.Shard], module: RRef[Any] | None = None) -> None:
         self._turn = (module or ref).with_options(grad=False)
         self._shard = ref.by_value()
+
+    @property
+    def revision(self) -> int:
+        """The worker's, which says what its shards can do."""
+        place = self._turn._peek()
+        return (place.owner or place.route.peer).revision if isinstance(place, Hold) else REVISION
 
     def call(self, method: Callable[..., Any], *args: Any) -> Future[Any]:
         return self._turn.call(method, self._shard, *args)

@@ -28,6 +28,7 @@ class Entry:
         "failure",
         "grad",
         "id",
+        "is_given",
         "is_shared",
         "settled",
         "used",
@@ -39,6 +40,7 @@ class Entry:
         self.value: Any = None
         self.failure: pb.Failure | None = None
         self.settled: Future[None] = settled or Future()
+        self.is_given = False  # By this process's own code, as `RRef(value)`.
         self.is_shared = False  # Whether anyone but its creator has asked for it.
         self.grad = True  # Whether gradients may flow back into the value.
         self.endpoint: Any = None  # Where it was made, and so where its methods run.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from aiorpc import refs
-from aiorpc.codec import Buffer, Decoder, Options, lone
+from aiorpc.codec import Buffer, Decoder, Options, is_slow_to_read, lone
 from aiorpc.errors import LimitExceeded, ProtocolError, RefLost, RpcError
 from aiorpc.future import Future
 from aiorpc.refs import Hold, Passed
@@ -105,6 +105,9 @@ class Arrival:
     def lone_tensor(self) -> Any:
         """The value, if it is one small tensor of a shape that has come before; otherwise None."""
         return lone.decode(self._payload) if self._delivery is None and not self.refs else None
+
+    def is_slow_to_read(self, options: Options) -> bool:
+        return self._in_buffer or is_slow_to_read(self._payload, self.size, options)
 
     def decoder(self, options: Options) -> Decoder:
         if self._delivery is None:

@@ -2,26 +2,41 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from aiorpc import codec
-from aiorpc.autograd import deposits
+from aiorpc.autograd import deposits, passes
 from aiorpc.autograd.graph import SPENT
-from aiorpc.autograd.passes import Grads, Pass
-from aiorpc.autograd.tape import Returned
+from aiorpc.autograd.passes import Grads, Pass, Returned
 from aiorpc.codec.failures import Failed
 from aiorpc.errors import ProtocolError
+from aiorpc.future import Future, finished
 from aiorpc.profiler.spans import active_recorder
 from aiorpc.runtime.arrival import Arrival
 from aiorpc.runtime.call import Call
-from aiorpc.runtime.linking import RemoteGraph
+from aiorpc.runtime.linking import RemoteGraph, RemoteParameters
 from aiorpc.runtime.message import Message
 from aiorpc.runtime.resolving import Resolved
 from aiorpc.runtime.scope import running_invocation
+from aiorpc.transport.outbox import Parcel
 from aiorpc.v1 import exchange_pb2 as pb
 
 if TYPE_CHECKING:
     from aiorpc.runtime.connection import Connection
+
+_NO_GRADIENTS = Returned((), {}, None)
+
+# Those of this process's connections that it dialled.
+dialled: set[Connection] = set()
+
+
+def _announce_stop(pass_id: bytes) -> None:
+    """To every worker, since one that the pass reaches only through another could hear of it too late."""
+    for connection in dialled.copy():
+        connection.home.post(connection.outbox.put, Parcel({"cancel": {"pass_id": pass_id}}))
+
+
+passes.stop_listeners.append(_announce_stop)
 
 
 class Backward(Call):
@@ -43,7 +58,7 @@ class Backward(Call):
         self.message = Message.of(codec.encode(list(grads), connection.sending, "gradients"))
         self.inherit(running_invocation.get())
 
-    def result_of(self, arrival: Arrival, resolved: Resolved | None, refused: bool) -> Returned:
+    def result_of(self, arrival: Arrival, resolved: Resolved | None, reply: pb.Reply | None) -> Returned:
         match arrival.decoder(self.connection.receiving).value(()):
             case (list(grads), dict(balance)) if len(grads) in (0, self._inputs):
                 return Returned(grads, balance, self.graph)
@@ -54,6 +69,33 @@ class Backward(Call):
             super().fail(error)
         elif self._only_tokens:
             # The ref may have had no gradient this time. If it had one, the pass's balance will show it.
-            self.future._succeed(Returned((), {}, None))
+            self.future._succeed(_NO_GRADIENTS)
         else:
             self.future._fail(RuntimeError(SPENT))
+
+
+class BackwardToParameters(Backward):
+    __slots__ = ("_originals", "is_barrier")
+
+    def __init__(
+        self, connection: Connection, originals: RemoteParameters, pass_: Pass, grads: Grads
+    ) -> None:
+        super().__init__(connection, RemoteGraph(originals.hold, 0, originals.name), pass_, grads)
+        self.request["backward"]["parameters"] = True
+        self._originals = originals
+        # Nothing here needs the reply. So plain `backward()` can train a fetched module on the loop, where it
+        # cannot wait: later requests wait in its place.
+        self.is_barrier = connection.home.would_block_itself()
+
+    def start(self) -> Future[Any]:
+        future = super().start()
+        return finished(_NO_GRADIENTS) if self.is_barrier else future
+
+    def fail(self, error: BaseException) -> None:
+        if isinstance(error, Failed) and error.failure.kind == pb.FAILURE_KIND_NOT_FOUND:
+            self._originals.are_gone = True
+            self.future._succeed(_NO_GRADIENTS)
+            return
+        if self.is_barrier and self.connection.closed:
+            self.future._ignore_failure()
+        super().fail(error)

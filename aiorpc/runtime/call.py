@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from aiorpc import codec, modes
+from aiorpc import codec, loops, modes
+from aiorpc.autograd import mirrors, plain, randomness
 from aiorpc.autograd.gradients import ambient_context
 from aiorpc.autograd.passes import recording
 from aiorpc.autograd.tape import Tape, Token, outrank_finishes, refusal
@@ -26,6 +27,7 @@ from aiorpc.errors import (
     without_frames,
 )
 from aiorpc.future import Future
+from aiorpc.jobs import off_the_loop
 from aiorpc.loops import FORKED, Alarm
 from aiorpc.profiler._torch import is_profiling
 from aiorpc.profiler.spans import Recorder, Span, active_recorder
@@ -56,6 +58,7 @@ class Call:
         "answered",
         "connection",
         "deadline",
+        "draws",
         "function",
         "future",
         "grad",
@@ -65,6 +68,7 @@ class Call:
         "number",
         "parcel",
         "parent",
+        "rank",
         "request",
         "size",
         "span",
@@ -73,6 +77,7 @@ class Call:
     )
 
     kind = "call"
+    is_barrier = False  # Whether later requests wait for its reply.
 
     def __init__(self, connection: Connection, request: dict[str, Any], target: Hold | None = None) -> None:
         if connection.home.forked:
@@ -91,6 +96,8 @@ class Call:
         self.tape: Tape | None = None
         self.deadline: float | None = None
         self.parent: Invocation | None = None
+        self.rank = 1  # Twice its depth, and one more unless it is a stream; see `Scope.depth`.
+        self.draws: Hold | None = None
         self.parcel: Parcel | None = None
         self.answered = False
         self.span: Span | None = None
@@ -119,16 +126,20 @@ class Call:
             encoded = None if fn is None else self._encode(fn, args, kwargs)
             if encoded is not None:
                 self.message = Message.of(encoded)
+            inputs = (
+                encoded.differentiable(module_parameters=True) if encoded and self.grad == _RECORD else ()
+            )
         except RpcError as error:
             self.future._fail(without_frames(error))
             return self.future
         if self.grad == _RECORD:
             outrank_finishes()
-            inputs = encoded.differentiable(module_parameters=True) if encoded else ()
             if token or (encoded and encoded.refs):
                 self._tokens = linking.tokens_of(token, encoded.refs if encoded else ())
             if inputs or self._tokens:
                 self.tape = Tape(inputs, self._tokens)
+        if fn is not None and (region := randomness.active()) is not None:
+            self.follow_draws(region, describe(fn))
         self.inherit(running_invocation.get(), options.timeout)
         return self.start()
 
@@ -148,7 +159,18 @@ class Call:
         if kwargs:
             self.request["keywords"] = True
             value = (*value, kwargs)
-        return codec.encode(value, options, lambda: {"fn": fn, "args": args, "kwargs": kwargs})
+        on_loop = loops.running() is not None
+        return codec.encode(value, options, lambda: {"fn": fn, "args": args, "kwargs": kwargs}, on_loop)
+
+    def follow_draws(self, region: randomness.Region, name: str) -> None:
+        """Inside a checkpoint, has the handler draw the same random numbers both times."""
+        route = self.connection.route
+        fresh = Hold(route, route.next_number())
+        self.draws = region.take_call((route, name), fresh)
+        if self.draws is fresh:
+            self.scope["record_draws"] = fresh.number
+        else:
+            self.scope["replay_draws"] = 0 if self.draws is None else self.draws.number
 
     def trace(self, recorder: Recorder | None) -> None:
         if recorder is None and not is_profiling():
@@ -171,14 +193,21 @@ class Call:
             self.deadline = time.monotonic() + timeout
         if autocast := modes.current_autocast():
             self.scope["autocast"] = {kind: DTYPE_NAMES[dtype] for kind, dtype in autocast.items()}
+        if not torch.is_autocast_cache_enabled():
+            self.scope["autocast_uncached"] = True
         if context := ambient_context.get():
             self.scope["context"] = context
         if parent is not None and parent.is_live_parent:
             self.parent = parent
+            self.nest_under(parent)
             if parent.deadline is not None:
                 self.deadline = min(parent.deadline, self.deadline or parent.deadline)
             if turns := parent.chain_of_turns():
                 self.scope["turns"] = turns
+
+    def nest_under(self, parent: Invocation) -> None:
+        depth = self.scope["depth"] = parent.depth + 1
+        self.rank += 2 * depth
 
     @property
     def scope(self) -> dict[str, Any]:
@@ -251,7 +280,11 @@ class Call:
 
     def receive(self, arrival: Arrival, reply: pb.Reply) -> None:
         resolved = self.resolve_refs(arrival, self.grad)
-        self.when_ready(arrival, functools.partial(self.result_of, arrival, resolved, reply.grad_refused))
+        result = functools.partial(self.result_of, arrival, resolved, reply)
+        self.when_ready(arrival, result, self.is_slow_to_read(arrival))
+
+    def is_slow_to_read(self, arrival: Arrival) -> bool:
+        return arrival.is_slow_to_read(self.connection.receiving)
 
     def resolve_refs(self, arrival: Arrival, grad: int) -> Resolved | None:
         if not arrival.refs or arrival.defect is not None:
@@ -259,28 +292,43 @@ class Call:
         recorder = None if self.span is None else self.span.recorder
         return Resolved(self.connection, arrival, grad, self.parent, recorder)
 
-    def when_ready(self, arrival: Arrival, result: Any) -> None:
+    def when_ready(self, arrival: Arrival, result: Callable[[], Any], is_slow: bool = False) -> None:
         if arrival.waits or arrival.defect is not None:
             self._arrival = arrival
-            arrival.when_ready(functools.partial(self._deliver, result))
+            arrival.when_ready(functools.partial(self._on_ready, result, is_slow))
         else:
-            self._deliver(result, None)
+            self._on_ready(result, is_slow, None)
 
-    def _deliver(self, result: Any, error: BaseException | None) -> None:
-        if error is None:
-            self._arrival = None
-            if self.span is not None:
-                self.span.on_complete()
-            try:
-                self.future._succeed(result())
-                return
-            except BaseException as raised:  # Unpickling runs arbitrary code.
-                error = without_frames(raised)
+    def _on_ready(self, result: Callable[[], Any], is_slow: bool, error: BaseException | None) -> None:
+        if error is not None:
+            self._fail_to_read(error)
+            return
+        self._arrival = None
+        if self.span is not None:
+            self.span.on_complete()
+        if is_slow:
+            off_the_loop(result)._listen(lambda read: self.connection.home.post(self._on_read, read))
+        else:
+            self._deliver(result)
+
+    def _on_read(self, read: Future[Any]) -> None:
+        self._deliver(read.value)
+
+    def _deliver(self, result: Callable[[], Any]) -> None:
+        try:
+            self.future._succeed(result())
+        except BaseException as error:  # Unpickling runs arbitrary code.
+            self._fail_to_read(without_frames(error))
+
+    def _fail_to_read(self, error: BaseException) -> None:
         if isinstance(error, RpcError):
             error.maybe_ran = True
         self.fail(error)
 
-    def result_of(self, arrival: Arrival, resolved: Resolved | None, refused: bool) -> Any:
+    # On the loop, or on a thread that works for it.
+
+    def result_of(self, arrival: Arrival, resolved: Resolved | None, reply: pb.Reply | None) -> Any:
+        refused = reply is not None and reply.grad_refused
         is_linked = self.graph is not None or refused
         if not is_linked:
             if not arrival.size:
@@ -290,7 +338,7 @@ class Call:
         items = resolved.items() if resolved is not None else ()
         if resolved is not None and self._tokens:
             linking.pass_tokens_on(self._tokens, items)
-        if not is_linked:
+        if reply is None or not is_linked:
             return arrival.decoder(self.connection.receiving).value(items, leaves=self.grad == _UNLINKED)
         with recording():
             decoder = arrival.decoder(self.connection.receiving)
@@ -301,11 +349,21 @@ class Call:
                 else:
                     tape.crossing.graph._succeed(self.remote_graph(tape))
                 linking.attach_results(tape, decoder, resolved.passed if resolved else (), items)
+                if reply.parameters_linked and self.graph is not None:
+                    originals = linking.RemoteParameters(self.graph, self.name)
+                    mirrors.link(decoder.module_parameters(), originals)
             return decoder.value(items)
 
     def remote_graph(self, tape: Tape) -> linking.RemoteGraph | None:
-        name = "to_here" if self.function is None else describe(self.function)
-        return None if self.graph is None else linking.RemoteGraph(self.graph, tape.crossing.inputs, name)
+        plain.watch_passes()
+        tape.crossing.runs_code = self.function is not None
+        return (
+            None if self.graph is None else linking.RemoteGraph(self.graph, tape.crossing.inputs, self.name)
+        )
+
+    @property
+    def name(self) -> str:
+        return "to_here" if self.function is None else describe(self.function)
 
     def fail(self, error: BaseException) -> None:
         """`Failed` carries the other side's failure."""

@@ -6,24 +6,24 @@ import asyncio
 import dataclasses
 import functools
 import logging
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from aiorpc.autograd.passes import Grads, Pass
-from aiorpc.autograd.tape import Returned
+from aiorpc.autograd import passes
+from aiorpc.autograd.passes import Grads, Pass, Returned
 from aiorpc.codec import Options, failures
 from aiorpc.errors import Disconnected, ProtocolError, RpcError, Unauthorized
 from aiorpc.future import Future
 from aiorpc.profiler.spans import Recorder
 from aiorpc.refs import Ask, Entry, Hold, Route
 from aiorpc.runtime.actors import Lines
-from aiorpc.runtime.backward import Backward
+from aiorpc.runtime.backward import Backward, BackwardToParameters, dialled
 from aiorpc.runtime.call import Call, Fetch
 from aiorpc.runtime.calls import Calls
 from aiorpc.runtime.catalog import Catalog
 from aiorpc.runtime.invocation import Invocation
 from aiorpc.runtime.invocations import Invocations
-from aiorpc.runtime.linking import RemoteGraph
+from aiorpc.runtime.linking import RemoteGraph, RemoteParameters
 from aiorpc.runtime.message import Message
 from aiorpc.transport import unix
 from aiorpc.transport.inbox import Inbox
@@ -84,6 +84,7 @@ class Connection:
         self.calls = Calls(self)
         self.invocations = Invocations(self)
         self.lines = Lines()
+        self.decoding: dict[Hashable, Future[None]] = {}  # The last async call of each subject that is.
 
         self.max_message_bytes = endpoint.limits.max_message_bytes
         self._device_map = dict(device_map or {})
@@ -101,7 +102,7 @@ class Connection:
         endpoint = self.endpoint
         self.sending = Options(
             peer_allows_code,
-            endpoint.limits,
+            dataclasses.replace(endpoint.limits, max_message_bytes=self.max_message_bytes),
             outward,
             self.lanes.allocate,
             shares_main=endpoint.shares_main,
@@ -152,6 +153,11 @@ class Connection:
         self.home.refuse_to_block()
         return Backward(self, graph, pass_, grads).start()
 
+    def backward_to_parameters(
+        self, originals: RemoteParameters, pass_: Pass, grads: Grads
+    ) -> Future[Returned]:
+        return BackwardToParameters(self, originals, pass_, grads).start()
+
     def ask(self, ask: Ask) -> Future[None]:
         request: dict[str, Any] = {"operation": ask.operation}
         if ask.operation != pb.OPERATION_ACQUIRE:
@@ -192,6 +198,7 @@ class Connection:
             if self._timer is not None:
                 self._timer.cancel()
             self.endpoint.connections.discard(self)
+            dialled.discard(self)
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
@@ -292,7 +299,7 @@ class Connection:
         elif body == "credit":
             self.invocations.on_credit(envelope.id, envelope.credit.items)
         elif body == "cancel":
-            self.invocations.on_cancel(envelope.id)
+            self._on_cancel(envelope)
         elif body == "shared_memory":
             self._on_shared_memory(envelope.shared_memory)
         elif body == "unix_socket":
@@ -332,6 +339,7 @@ class Connection:
         )
         if self.is_client:
             self._greet()
+            dialled.add(self)
         else:
             self._device_map = dict(hello.device_map)
         self._set_options(hello.allow_code)
@@ -360,6 +368,12 @@ class Connection:
             self._open_if_settled()
         elif kind == "placed":
             self.inbox.on_placed(step.placed.buffer, step.placed.block)
+
+    def _on_cancel(self, envelope: pb.Envelope) -> None:
+        if envelope.id:
+            self.invocations.on_cancel(envelope.id)
+        else:
+            passes.stop(envelope.cancel.pass_id)
 
     def _on_release(self, release: pb.Release) -> None:
         self.route.on_release(release.holds)

@@ -33,7 +33,12 @@ def check_device_map(device_map: DeviceMap | None) -> dict[str, str]:
 
 def _device_name(device: Any) -> str:
     try:
-        parsed = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+        if isinstance(device, int):
+            # A client without an accelerator can still mean the worker's.
+            accelerator = torch.accelerator.current_accelerator()
+            parsed = torch.device("cuda" if accelerator is None else accelerator.type, device)
+        else:
+            parsed = torch.device(device)
     except (RuntimeError, TypeError) as error:
         raise ValueError(f"device_map has a bad device {device!r}: {error}") from None
     return parsed.type if parsed.type in ("cpu", "meta") else f"{parsed.type}:{parsed.index or 0}"

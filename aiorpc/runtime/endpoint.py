@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from aiorpc import jobs, loops
+from aiorpc.autograd import randomness
 from aiorpc.autograd.graph import live_graphs
 from aiorpc.errors import Disconnected
 from aiorpc.executor import Executor
@@ -24,6 +25,8 @@ from aiorpc.runtime.message import Handle, owned
 from aiorpc.transport.lanes import Traffic, check_lanes
 from aiorpc.transport.link import MemoryLink
 from aiorpc.v1 import exchange_pb2 as pb
+
+REVISION = 1  # See `Identity.revision`.
 
 _CANCEL_SECONDS = 1.0
 
@@ -46,6 +49,7 @@ class Endpoint:
     ) -> None:
         if limits is not None and not isinstance(limits, Limits):
             raise TypeError(f"limits is an aiorpc.Limits, not {type(limits).__name__}")
+        randomness.watch_checkpoints()  # Now, since the first call may be made inside one.
         self.home = home
         self.handle_type = handle_type
         self.allow_code = bool(allow_code)
@@ -53,7 +57,7 @@ class Endpoint:
         self.lanes = check_lanes(lanes)
         self.service = service or Catalog()
         self.executor = executor or jobs.shared_executor()
-        self.identity = pb.Identity(id=os.urandom(16), name=process_name())
+        self.identity = pb.Identity(id=os.urandom(16), name=process_name(), revision=REVISION)
         self.traffic = Traffic()
         self.connections: set[Connection] = set()
         self.active: set[Invocation] = set()  # Unanswered, or still running after an early answer.

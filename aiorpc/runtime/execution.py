@@ -7,18 +7,20 @@ import contextvars
 import functools
 import time
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from aiorpc import codec
-from aiorpc.autograd import deposits, stash
+from aiorpc.autograd import deposits, plain, stash
 from aiorpc.autograd.gradients import ambient_context
-from aiorpc.autograd.graph import Graph, Inputs
-from aiorpc.autograd.tape import refusal
+from aiorpc.autograd.graph import Graph, Inputs, uncut
+from aiorpc.autograd.tape import Token, refusal
 from aiorpc.codec import Options, failures
 from aiorpc.codec.failures import Failed
 from aiorpc.codec.specs import DTYPES
 from aiorpc.errors import NotFound, Overloaded, RpcError, SerializationError, Unauthorized, without_frames
+from aiorpc.future import Future
+from aiorpc.jobs import off_the_loop
 from aiorpc.modes import AUTOCAST_DEVICES, Modes, WithModes
 from aiorpc.profiler.spans import DEQUEUED, RAN, active_recorder
 from aiorpc.refs import Entry
@@ -27,7 +29,7 @@ from aiorpc.runtime.actors import Turn
 from aiorpc.runtime.arrival import Arrival
 from aiorpc.runtime.catalog import Exposed, is_async
 from aiorpc.runtime.invocation import Invocation
-from aiorpc.runtime.message import NOTHING, Message
+from aiorpc.runtime.message import NOTHING, Handle, Message
 from aiorpc.runtime.resolving import Resolved
 from aiorpc.runtime.scope import running_invocation
 from aiorpc.v1 import exchange_pb2 as pb
@@ -40,6 +42,8 @@ NO_SUBJECT: Any = object()
 _RECORD, _UNLINKED = pb.GRAD_MODE_RECORD, pb.GRAD_MODE_UNLINKED
 _GRAD, _NO_GRAD = Modes(True), Modes(False)
 _GENERATORS = (types.GeneratorType, types.AsyncGeneratorType)
+
+Bound = tuple[Callable[..., Any], Any, dict[str, Any]]  # A function, its arguments and its keywords.
 
 
 class Outcome(NamedTuple):
@@ -197,10 +201,35 @@ class Execution(Invocation):
             return error
 
     async def _call_and_complete(self) -> Outcome:
+        assert self.arrival is not None
+        key = self.request.name if self.subject is NO_SUBJECT else id(self.subject)
+        is_slow = self.arrival.is_slow_to_read(self.receiving)
+        if is_slow or key in self.connection.decoding:
+            return await self.complete(self.call_handler(await self._decode_in_order(key, is_slow)))
         return await self.complete(self.call_handler())
 
+    async def _decode_in_order(self, key: Hashable, is_slow: bool) -> Bound:
+        """Off the loop if it is slow, but so that handlers still start in the order of their calls."""
+        decoding = self.connection.decoding
+        earlier, own = decoding.get(key), Future[None]()
+        decoding[key] = own
+        own._listen(lambda _: decoding.pop(key) if decoding.get(key) is own else None)
+        try:
+            bound = await off_the_loop(self._decode) if is_slow else self._decode()
+            if earlier is not None:
+                await earlier._ended()
+            return bound
+        finally:
+            if earlier is None:
+                own._succeed(None)
+            else:
+                earlier._listen(lambda _: self.connection.home.post(own._succeed, None))
+
     async def complete(self, result: Any) -> Outcome:
-        return self.pack(await self.awaited(result))
+        outcome = self.pack(await self.awaited(result), later=True)
+        if outcome.message.downloaded is not None:
+            await outcome.message.downloaded
+        return outcome
 
     async def awaited(self, result: Any) -> Any:
         try:
@@ -226,14 +255,27 @@ class Execution(Invocation):
             else:
                 self.fail(outcome)
         elif self.entry is None:
-            self.succeed(outcome.message, outcome.kept, self.refused)
+            self._reply(outcome)
         else:
             entry = self.entry
             entry.grad = self.refused or self.exposed is None or self.exposed.grad
             self.succeed(NOTHING, outcome.kept)
             entry.resolve(outcome.value)
 
+    def _reply(self, outcome: Outcome) -> None:
+        graph = outcome.kept
+        if self.refused:
+            self.succeed(outcome.message, graph, grad_refused=True)
+        elif not isinstance(graph, Graph):
+            self.succeed(outcome.message, graph)
+        elif graph.has_parameters:  # Only now that the result is dropped does it show whether they live on.
+            self.succeed(outcome.message, graph, parameters_linked=True)
+        else:
+            self.succeed(outcome.message, None if graph.is_spent else graph)
+
     def retire(self) -> None:
+        if self.draws is not None:
+            self.draws.close()
         self.target = self.subject = self.inputs = self.resolved = None
         super().retire()
 
@@ -287,17 +329,21 @@ class Execution(Invocation):
 
     def modes(self) -> Modes:
         grad = bool(self.grad) and (self.exposed is None or self.exposed.grad)
-        if not self.scope.autocast:
+        scope = self.scope
+        if not scope.autocast and not scope.autocast_uncached:
             return _GRAD if grad else _NO_GRAD
-        wanted = self.scope.autocast.items()
-        return Modes(
-            grad, {kind: DTYPES[name] for kind, name in wanted if kind in AUTOCAST_DEVICES and name in DTYPES}
-        )
+        wanted = scope.autocast.items()
+        autocast = {
+            kind: DTYPES[name] for kind, name in wanted if kind in AUTOCAST_DEVICES and name in DTYPES
+        }
+        return Modes(grad, autocast, not scope.autocast_uncached)
 
-    def call_handler(self) -> Any:
-        function, args, kwargs = self._decode()
+    def call_handler(self, bound: Bound | None = None) -> Any:
+        function, args, kwargs = bound or self._decode()
         if self.replied:
             raise asyncio.CancelledError
+        if self.draws is not None:
+            self.draws.open(args)
         if self.records and stash.may_interrupt(self.subject):
             with stash.boxing():
                 return self.run_handler(function, args, kwargs)
@@ -321,7 +367,7 @@ class Execution(Invocation):
         without_frames(error)  # The handler's frame may hold the future that holds this error.
         return Failed(failure)
 
-    def _decode(self) -> tuple[Callable[..., Any], Any, dict[str, Any]]:
+    def _decode(self) -> Bound:
         arrival, resolved, exposed = self.arrival, self.resolved, self.exposed
         assert arrival is not None
         self.arrival = self.resolved = None
@@ -374,7 +420,10 @@ class Execution(Invocation):
     def records(self) -> bool:
         return self.grad == _RECORD and (self.exposed is None or self.exposed.grad)
 
-    def pack(self, result: Any) -> Outcome:
+    def pack(self, result: Any, later: bool = False) -> Outcome:
+        """With `later`, the message's copies from devices may still be under way."""
+        if self.draws is not None:
+            self.draws.close()
         if self.stopwatch is not None:
             self.stopwatch.mark(RAN)
         if self.entry is not None:
@@ -383,7 +432,7 @@ class Execution(Invocation):
             return Outcome()
         if type(result) in _GENERATORS:
             raise SerializationError("the handler is a generator; call it with stream()")
-        encoded = codec.encode(result, self.sending, "result")
+        encoded = codec.encode(result, self.sending, "result", later)
         message = Message.of(encoded)
         if not self.records:
             return Outcome(message)
@@ -391,15 +440,34 @@ class Execution(Invocation):
         if encoded.refs:
             message.refs = passed = list(message.refs)
             for index, handle in enumerate(encoded.refs):
-                if handle._token and not handle._by_value and (token := handle._token.tensor()) is not None:
+                tied = handle._token or self._cut_object_of(handle)
+                if tied and not handle._by_value and (token := tied.tensor()) is not None:
                     passed[index] = passed[index]._replace(token=True)
                     outputs.append(token)
-        return Outcome(message, Graph(self.inputs, outputs) if outputs else None)
+        parameters = encoded.module_parameters()
+        if not outputs and not parameters:
+            return Outcome(message)
+        return Outcome(message, self._graph(outputs, b"", parameters))
+
+    def _cut_object_of(self, handle: Handle) -> Token | None:
+        """An object that the handler put behind an `RRef` becomes a result only now."""
+        entry = handle._use()
+        if not uncut or not isinstance(entry, Entry) or not entry.is_given:
+            return None
+        entry.value, token = deposits.cut(entry.id, entry.value, self.inputs, is_result=True)
+        return None if token is None else Token(entry.id, tensor=token)
+
+    def _graph(self, outputs: list[Any], ref_id: bytes, parameters: Sequence[Any] = ()) -> Graph:
+        connection, target = self.connection, self.target
+        plain.watch_passes()
+        # A caller of the first revision does not say how deep its call is.
+        is_callback = self.depth > 0 or connection.is_client or (target is not None and target.is_given)
+        return Graph(self.inputs, outputs, ref_id, parameters, is_callback=is_callback)
 
     def _store(self, entry: Entry, result: Any) -> Outcome:
         if self.refused:
             return Outcome(value=deposits.refuse(result, refusal(self.request.name)))
         if not self.records:
             return Outcome(value=result)
-        value, token = deposits.cut(entry.id, result)
-        return Outcome(NOTHING, None if token is None else Graph(self.inputs, [token], entry.id), value)
+        value, token = deposits.cut(entry.id, result, self.inputs, is_result=True)
+        return Outcome(NOTHING, None if token is None else self._graph([token], entry.id), value)

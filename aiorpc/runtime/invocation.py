@@ -8,6 +8,7 @@ import time
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
+from aiorpc.autograd import randomness
 from aiorpc.codec import failures
 from aiorpc.codec.failures import Failed
 from aiorpc.errors import DeadlineExceeded, RpcError, without_frames
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("aiorpc")
 
 _MAX_TURNS = 1024
+_MAX_DEPTH = 1 << 20
 _NO_SCOPE = pb.Scope()
 
 
@@ -41,6 +43,8 @@ class Invocation:
         "busy",
         "connection",
         "deadline",
+        "depth",
+        "draws",
         "entry",
         "line",
         "number",
@@ -64,6 +68,8 @@ class Invocation:
         self.size = arrival.size
         self.entry: Entry | None = None  # Where the result goes, if it stays here.
         self.deadline: float | None = None
+        self.depth = min(self.scope.depth, _MAX_DEPTH)
+        self.draws: randomness.Region | None = None  # If the caller is inside a checkpoint.
         self.turns: list[bytes] = []
         self.turn: Turn | None = None
         self.line: Hashable = None
@@ -111,12 +117,23 @@ class Invocation:
         self.turns = self.scope.turns[:_MAX_TURNS]
         if self.scope.trace:
             self._start_stopwatch()
+        if self.scope.HasField("draws"):
+            self.draws = self._find_draws()
         timeout = self.scope.timeout
         if self.scope.HasField("timeout") and timeout < 1e9:
             if timeout <= 0:
                 raise DeadlineExceeded("the call timed out before it began")
             self.deadline = time.monotonic() + timeout
             self._timer = Alarm(self.connection.home, self.deadline, self._time_out)
+
+    def _find_draws(self) -> randomness.Region:
+        route, log = self.connection.route, randomness.Log()
+        if number := self.scope.record_draws:
+            route.check_peer_number(number)
+            route.keep_graph(number, log)
+            return randomness.Recording(log)
+        kept = route.graphs.get(self.scope.replay_draws)
+        return randomness.Replay(kept if isinstance(kept, randomness.Log) else log)
 
     def _start_stopwatch(self) -> None:
         shares_operators = self.trusted or self.connection.endpoint.profile_operators
@@ -167,12 +184,11 @@ class Invocation:
         else:
             child.cancel()
 
-    def succeed(self, message: Message = NOTHING, kept: object = None, refused: bool = False) -> None:
-        """Replies. The other side gets a hold on `kept`."""
+    def succeed(self, message: Message = NOTHING, kept: object = None, **reply: Any) -> None:
+        """Replies, with these further fields. The other side gets a hold on `kept`."""
         if self.replied:
             return
         connection = self.connection
-        reply: dict[str, Any] = {"grad_refused": True} if refused else {}
         try:
             if kept is not None and not connection.closed:
                 connection.route.keep_graph(self.number, kept)
@@ -219,7 +235,7 @@ class Invocation:
 
     def retire(self) -> None:
         """Lets go of everything, since a task that the handler started may keep this object for long."""
-        self.arrival = self.entry = self.turn = None
+        self.arrival = self.entry = self.turn = self.draws = None
         self.connection.endpoint.on_retired(self)
 
     # For the calls that the handler makes, on any thread.

@@ -34,6 +34,7 @@ _KINDS: dict[int, type[Invocation]] = {
     pb.OPERATION_DESCRIBE: operations.Report,
 }
 _NEVER_RELAYED = (pb.OPERATION_LOOKUP, pb.OPERATION_ACQUIRE, pb.OPERATION_STATS, pb.OPERATION_DESCRIBE)
+_MAX_RESERVE = 256
 
 
 class Invocations:
@@ -42,6 +43,7 @@ class Invocations:
         self._limits = connection.endpoint.limits
         self._unanswered: dict[int, Invocation] = {}
         self._bytes = 0
+        self._streams = 0
 
     def __len__(self) -> int:
         return len(self._unanswered)
@@ -62,6 +64,7 @@ class Invocations:
         invocation = kind(connection, number, request, Arrival(connection, envelope))
         self._unanswered[number] = invocation
         self._bytes += invocation.size
+        self._streams += request.operation == pb.OPERATION_STREAM
         connection.endpoint.active.add(invocation)
         try:
             if hold:
@@ -73,12 +76,19 @@ class Invocations:
 
     def _check_credit(self, invocation: Invocation) -> None:
         limits = self._limits
-        if len(self._unanswered) > limits.max_calls_in_flight:
+        excess, others = len(self._unanswered) - limits.max_calls_in_flight, self._bytes - invocation.size
+        if excess > 0 and excess > self._reserve_for(invocation):
             raise Overloaded(f"too many calls in flight (max_calls_in_flight={limits.max_calls_in_flight})")
-        if self._bytes > limits.max_buffered_bytes and 0 < invocation.size < self._bytes:
+        is_over = self._bytes > limits.max_buffered_bytes and invocation.size and others
+        if is_over and not (self._reserve_for(invocation) and others <= 2 * limits.max_buffered_bytes):
             raise Overloaded(f"too many bytes in flight (max_buffered_bytes={limits.max_buffered_bytes})")
         if self._connection.outbox.unread_answers:
             self.check_reader()
+
+    def _reserve_for(self, invocation: Invocation) -> int:
+        """How many requests may have come without credit, this one included; see `Scope.depth`."""
+        outranks_streams = self._streams and invocation.request.operation != pb.OPERATION_STREAM
+        return min(2 * invocation.depth + bool(outranks_streams), _MAX_RESERVE)
 
     def check_reader(self) -> None:
         limits, outbox = self._limits, self._connection.outbox
@@ -91,6 +101,7 @@ class Invocations:
     def on_replied(self, invocation: Invocation) -> None:
         if self._unanswered.pop(invocation.number, None) is not None:
             self._bytes -= invocation.size
+            self._streams -= invocation.request.operation == pb.OPERATION_STREAM
 
     def on_cancel(self, number: int) -> None:
         invocation = self._unanswered.get(number)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from aiorpc.autograd import deposits
-from aiorpc.autograd.passes import Grads, Pass, empty
-from aiorpc.autograd.tape import Returned, Tape, Token
+from aiorpc.autograd.passes import Grads, Pass, Returned, empty
+from aiorpc.autograd.tape import Tape, Token
 from aiorpc.codec import Decoder
 from aiorpc.future import Future
 from aiorpc.refs import Hold, Passed
@@ -23,6 +23,22 @@ class RemoteGraph(NamedTuple):
 
     def backward(self, pass_: Pass, grads: Grads) -> Future[Returned]:
         return self.hold.route.connection.backward(self, pass_, grads)
+
+
+class RemoteParameters:
+    """The parameters, at their owner, of the modules in a call's result."""
+
+    def __init__(self, hold: Hold, name: str) -> None:
+        self.hold = hold
+        self.name = name
+        self.are_gone = False
+
+    @property
+    def are_out_of_reach(self) -> bool:
+        return self.hold.route.connection.closed
+
+    def backward(self, pass_: Pass, grads: Grads) -> Future[Returned]:
+        return self.hold.route.connection.backward_to_parameters(self, pass_, grads)
 
 
 def tokens_of(target: Token | None, handles: Sequence[Handle]) -> list[Token]:

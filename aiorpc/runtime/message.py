@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import os
+from collections import deque
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from aiorpc import refs
 from aiorpc.autograd.tape import Linked, Token
 from aiorpc.codec import Buffer, Encoded
+from aiorpc.codec.devices import Download
 from aiorpc.errors import LimitExceeded, RefLost, SerializationError
+from aiorpc.future import Future
+from aiorpc.jobs import off_the_loop
 from aiorpc.refs import Entry, Hold, Passed, Route
 from aiorpc.transport.outbox import MAX_INLINE_PAYLOAD, Parcel
 
@@ -58,7 +63,7 @@ class Handle(Linked):
 
 
 class Message:
-    __slots__ = ("buffers", "payload", "refs", "size")
+    __slots__ = ("buffers", "downloaded", "payload", "refs", "size")
 
     def __init__(
         self, payload: bytes, buffers: Sequence[Buffer], passed: Sequence[Passed], size: int
@@ -67,14 +72,21 @@ class Message:
         self.buffers = buffers
         self.refs = passed
         self.size = size
+        self.downloaded: Future[None] | None = None  # If set, the buffers are not complete until it is done.
 
     @staticmethod
     def of(encoded: Encoded) -> Message:
         passed = [Passed(handle._use(), handle._by_value) for handle in encoded.refs] if encoded.refs else ()
-        return Message(encoded.payload, encoded.buffers, passed, encoded.size)
+        message = Message(encoded.payload, encoded.buffers, passed, encoded.size)
+        if encoded.downloads:
+            message.downloaded = off_the_loop(functools.partial(_run_all, deque(encoded.downloads)))
+            message.downloaded._ignore_failure()
+        return message
 
     def parcel(self, fields: dict[str, Any], route: Route, max_bytes: int) -> Parcel:
         """Puts the message in the envelope `fields`. From here on, the other side holds its refs."""
+        if self.downloaded is not None:
+            self.downloaded.value()
         if self.size > max_bytes:
             raise LimitExceeded(f"the message has {self.size} bytes (max_message_bytes={max_bytes})")
         payload, buffers = self.payload, self.buffers
@@ -105,6 +117,14 @@ class Message:
 
 
 NOTHING = Message(b"", (), (), 0)
+
+
+def _run_all(downloads: deque[Download]) -> None:
+    try:
+        while downloads:
+            downloads.popleft().run()  # Each frees its snapshot on the device.
+    except Exception as error:
+        raise SerializationError(f"cannot copy a tensor from its device: {error}") from None
 
 
 def _row_bytes(passed: Passed, route: Route) -> int:

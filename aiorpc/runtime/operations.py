@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from aiorpc import codec
+from aiorpc.autograd import passes
 from aiorpc.autograd.graph import Graph
 from aiorpc.autograd.passes import Pass
 from aiorpc.codec.failures import Failed
@@ -17,7 +18,7 @@ from aiorpc.modes import Modes
 from aiorpc.refs import Entry
 from aiorpc.runtime import actors
 from aiorpc.runtime.arrival import Arrival
-from aiorpc.runtime.execution import Execution, Outcome
+from aiorpc.runtime.execution import Bound, Execution, Outcome
 from aiorpc.runtime.invocation import Invocation
 from aiorpc.runtime.message import Message, owned
 from aiorpc.v1 import exchange_pb2 as pb
@@ -58,7 +59,7 @@ class Fetching(Execution):
         else:
             super().dispatch()
 
-    def call_handler(self) -> Any:
+    def call_handler(self, bound: Bound | None = None) -> Any:
         return self.subject
 
     def continues_on_loop(self, result: Any) -> bool:
@@ -75,11 +76,18 @@ class Backpropagation(Execution):
         self.graph = self.connection.route.graphs.get(self.request.target)
         if not isinstance(self.graph, Graph):
             raise NotFound("the graph has been used or released")
+        wants_parameters = self.request.backward.parameters
+        if not (self.graph.has_parameters if wants_parameters else self.graph.has_outputs):
+            raise NotFound("the graph has been used, or its parameters are gone")
+
+    def interrupt(self) -> None:
+        super().interrupt()
+        passes.stop(self.request.backward.pass_id)
 
     def modes(self) -> Modes:
         return Modes(True)
 
-    def call_handler(self) -> Any:
+    def call_handler(self, bound: Bound | None = None) -> Any:
         arrival, graph, settings = self.arrival, self.graph, self.request.backward
         assert arrival is not None and graph is not None
         self.arrival = None
@@ -87,9 +95,10 @@ class Backpropagation(Execution):
         if type(seeds) is not list or not all(seed is None or type(seed) is torch.Tensor for seed in seeds):
             raise SerializationError("the gradients of a backward pass are not a list of tensors and None")
         pass_ = Pass(settings.pass_id, settings.accumulate, settings.retain_graph, settings.context)
-        return self.run_handler(graph.backward, (pass_, seeds), {})
+        backward = graph.backward_to_parameters if settings.parameters else graph.backward
+        return self.run_handler(backward, (pass_, seeds), {})
 
-    def pack(self, result: Any) -> Outcome:
+    def pack(self, result: Any, later: bool = False) -> Outcome:
         grads, run = result
         message = Message.of(codec.encode((grads, run.unsettled()), self.sending, "gradients"))
         return Outcome(message, run if run.has_state_to_keep else None)

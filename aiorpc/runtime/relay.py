@@ -26,15 +26,18 @@ _LINE = "relay"
 class _Forwarded(StreamCall):
     """Its result and its items are messages as they came."""
 
-    __slots__ = ("refused",)
+    __slots__ = ("flags",)
 
     def receive(self, arrival: Arrival, reply: pb.Reply) -> None:
-        self.refused = reply.grad_refused
+        self.flags = {"grad_refused": reply.grad_refused, "parameters_linked": reply.parameters_linked}
         self.when_ready(arrival, self.reader_of(arrival))
 
     def reader_of(self, arrival: Arrival) -> Any:
         _wait_for_placeholders(arrival)
         return arrival.to_forward
+
+    def is_slow_to_read(self, arrival: Arrival) -> bool:
+        return False
 
     def error_for(self, failure: pb.Failure) -> BaseException:
         return Failed(failure)
@@ -74,6 +77,10 @@ class Relaying(Invocation):
         request["operation"] = self.request.operation
         call.message, self.arrival = self.arrival.to_forward(), None
         call.deadline = self.deadline
+        call.rank = int(self.request.operation != pb.OPERATION_STREAM)
+        call.nest_under(self)
+        if self.draws is not None:
+            call.follow_draws(self.draws, "")
         if self._placeholder is not None:
             call.hold = target.route.new_hold(self.request.ref_id, target.owner)
             request["hold"], request["ref_id"] = call.hold.number, call.hold.id
@@ -95,6 +102,7 @@ class Relaying(Invocation):
             "scope": {
                 "turns": self.turns,
                 "autocast": dict(scope.autocast),
+                "autocast_uncached": scope.autocast_uncached,
                 "context": scope.context,
                 "origin": abs(hash((id(self.connection), scope.origin))) or 1,
                 # The owner trusts this process; that must not extend to a caller whom this process distrusts.
@@ -117,7 +125,7 @@ class Relaying(Invocation):
             if isinstance(lost := call.future.exception(), RpcError):
                 self.ran = lost.maybe_ran
             message: Message = call.future.value()
-            self.succeed(message, call.graph, call.refused)
+            self.succeed(message, call.graph, **call.flags)
         except (Exception, asyncio.CancelledError) as error:
             self.fail(error)
 

@@ -10,6 +10,7 @@ from aiorpc.autograd import deposits
 from aiorpc.codec.failures import Failed
 from aiorpc.errors import ProtocolError, RpcError
 from aiorpc.future import Future, finished
+from aiorpc.jobs import off_the_loop
 from aiorpc.refs import Hold
 from aiorpc.runtime.arrival import Arrival
 from aiorpc.runtime.call import Call
@@ -31,6 +32,7 @@ class StreamCall(Call):
     def __init__(self, connection: Connection, request: dict[str, Any], target: Hold | None = None) -> None:
         super().__init__(connection, request, target)
         request["operation"] = pb.OPERATION_STREAM
+        self.rank = 0
         self.window = self._credit = request.setdefault("credit", connection.endpoint.limits.stream_window)
         self.items: deque[Future[Any]] = deque()  # In order; a small one may be complete before a large one.
         self._arrivals: set[Arrival] = set()
@@ -83,11 +85,12 @@ class StreamCall(Call):
         arrival.when_ready(functools.partial(self._on_item_ready, arrival, read, item))
 
     def reader_of(self, arrival: Arrival) -> Any:
-        return functools.partial(self._item_of, arrival, self.resolve_refs(arrival, 0))
+        has_inputs = self.tape is not None and self.tape.crossing.inputs > 0
+        return functools.partial(self._item_of, arrival, self.resolve_refs(arrival, 0), has_inputs)
 
-    def _item_of(self, arrival: Arrival, resolved: Resolved | None) -> Any:
-        value = self.result_of(arrival, resolved, False)
-        if self.tape is None or not self.tape.crossing.inputs:
+    def _item_of(self, arrival: Arrival, resolved: Resolved | None, has_inputs: bool) -> Any:
+        value = self.result_of(arrival, resolved, None)
+        if not has_inputs:
             return value
         return deposits.refuse(
             value, "no gradient flows through a stream; use call(), or detach the arguments"
@@ -97,6 +100,13 @@ class StreamCall(Call):
         self, arrival: Arrival, read: Any, item: Future[Any], error: BaseException | None
     ) -> None:
         self._arrivals.discard(arrival)
+        if error is None and self.is_slow_to_read(arrival):
+            post = functools.partial(self.connection.home.post, self._settle, arrival, item)
+            off_the_loop(read)._listen(lambda done: post(done.value, None))
+        else:
+            self._settle(arrival, item, read, error)
+
+    def _settle(self, arrival: Arrival, item: Future[Any], read: Any, error: BaseException | None) -> None:
         try:
             if error is not None:
                 raise error

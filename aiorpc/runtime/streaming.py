@@ -61,8 +61,12 @@ class Streaming(Execution):
                 item = await self._next_of(iterator)
                 if item is _END:
                     return
-                self._send(self._encode(item))
+                message = self._encode(item, later=True)
                 del item
+                if message.downloaded is not None:
+                    await message.downloaded
+                self._send(message)
+                del message
                 await asyncio.sleep(0)  # A generator that never waits must not hold the loop.
         finally:
             if hasattr(iterator, "aclose"):
@@ -142,8 +146,8 @@ class Streaming(Execution):
         except BaseException as error:
             raise self.handler_failure(error) from None
 
-    def _encode(self, item: Any) -> Message:
-        return Message.of(codec.encode(item, self.sending, "item"))
+    def _encode(self, item: Any, later: bool = False) -> Message:
+        return Message.of(codec.encode(item, self.sending, "item", later))
 
     def _send(self, message: Message) -> None:
         if not self.replied:

@@ -60,6 +60,7 @@ class ClientLink:
         self._address = target.address
         self._tls = target.tls
         self._channel = target.open_channel()
+        grpc_setup.forget_closed_loops()
         exchange = self._channel.stream_stream(f"/{grpc_setup.SERVICE}/Exchange")
         self._call = exchange(metadata=target.metadata, wait_for_ready=wait_for_ready)
         self._greeted = False

@@ -56,6 +56,7 @@ def bind(address: Address, *, tls: Tls | None, limits: Limits) -> tuple[grpc.aio
         "grpc.server.max_pending_requests_hard_limit": waiting,
     }
     server = grpc.aio.server(options=list(options.items()))
+    grpc_setup.forget_closed_loops()
     try:
         if credentials is None:
             port = server.add_insecure_port(str(address))

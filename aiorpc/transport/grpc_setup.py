@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 import codecs
+import gc
 import os
 import ssl
+import threading
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +32,10 @@ _WINDOW_BYTES = 1280 << 10
 
 _used_by: int | None = None
 
+_loops_lock = threading.Lock()
+_loops: weakref.WeakSet[asyncio.AbstractEventLoop] = weakref.WeakSet()
+_loop_table: dict[Any, Any] = {}
+
 
 def claim() -> None:
     """Call before using gRPC: in the child of a process that has used it, it would hang."""
@@ -39,6 +47,26 @@ def claim() -> None:
 
 def has_been_used() -> bool:
     return _used_by is not None
+
+
+def forget_closed_loops() -> None:
+    """Call after making a channel or a server. gRPC keeps every loop that has had one, until none is left.
+
+    Its table of them has no name in Python, so the garbage collector has to find it.
+    """
+    global _loop_table
+    with _loops_lock:
+        _loops.add(asyncio.get_running_loop())
+        for loop in [each for each in _loops if each.is_closed()]:
+            _loops.discard(loop)
+            if loop not in _loop_table:
+                tables = (each for each in gc.get_referrers(loop) if _is_loop_table(each, loop))
+                _loop_table = next(tables, {})
+            _loop_table.pop(loop, None)
+
+
+def _is_loop_table(candidate: object, loop: asyncio.AbstractEventLoop) -> bool:
+    return type(candidate) is dict and type(candidate.get(loop)).__name__ == "_BoundEventLoop"
 
 
 def common_options(limits: Limits) -> dict[str, Any]:

@@ -159,14 +159,16 @@ class Hello(_message.Message):
     def __init__(self, version: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., allow_code: bool = ..., max_message_bytes: _Optional[int] = ..., max_calls_in_flight: _Optional[int] = ..., max_buffered_bytes: _Optional[int] = ..., shared_memory_secret: _Optional[bytes] = ..., device_map: _Optional[_Mapping[str, str]] = ..., unix_socket: bool = ...) -> None: ...
 
 class Identity(_message.Message):
-    __slots__ = ("id", "name", "address")
+    __slots__ = ("id", "name", "address", "revision")
     ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
     id: bytes
     name: str
     address: str
-    def __init__(self, id: _Optional[bytes] = ..., name: _Optional[str] = ..., address: _Optional[str] = ...) -> None: ...
+    revision: int
+    def __init__(self, id: _Optional[bytes] = ..., name: _Optional[str] = ..., address: _Optional[str] = ..., revision: _Optional[int] = ...) -> None: ...
 
 class Goodbye(_message.Message):
     __slots__ = ("closing", "failure")
@@ -201,7 +203,7 @@ class Request(_message.Message):
     def __init__(self, operation: _Optional[_Union[Operation, str]] = ..., name: _Optional[str] = ..., target: _Optional[int] = ..., keywords: bool = ..., hold: _Optional[int] = ..., ref_id: _Optional[bytes] = ..., grad: _Optional[_Union[GradMode, str]] = ..., scope: _Optional[_Union[Scope, _Mapping]] = ..., backward: _Optional[_Union[Backward, _Mapping]] = ..., credit: _Optional[int] = ...) -> None: ...
 
 class Scope(_message.Message):
-    __slots__ = ("timeout", "turns", "autocast", "context", "restricted", "trace", "origin")
+    __slots__ = ("timeout", "turns", "autocast", "context", "restricted", "trace", "origin", "autocast_uncached", "depth", "record_draws", "replay_draws")
     class AutocastEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -216,6 +218,10 @@ class Scope(_message.Message):
     RESTRICTED_FIELD_NUMBER: _ClassVar[int]
     TRACE_FIELD_NUMBER: _ClassVar[int]
     ORIGIN_FIELD_NUMBER: _ClassVar[int]
+    AUTOCAST_UNCACHED_FIELD_NUMBER: _ClassVar[int]
+    DEPTH_FIELD_NUMBER: _ClassVar[int]
+    RECORD_DRAWS_FIELD_NUMBER: _ClassVar[int]
+    REPLAY_DRAWS_FIELD_NUMBER: _ClassVar[int]
     timeout: float
     turns: _containers.RepeatedScalarFieldContainer[bytes]
     autocast: _containers.ScalarMap[str, str]
@@ -223,31 +229,39 @@ class Scope(_message.Message):
     restricted: bool
     trace: TraceLevel
     origin: int
-    def __init__(self, timeout: _Optional[float] = ..., turns: _Optional[_Iterable[bytes]] = ..., autocast: _Optional[_Mapping[str, str]] = ..., context: _Optional[int] = ..., restricted: bool = ..., trace: _Optional[_Union[TraceLevel, str]] = ..., origin: _Optional[int] = ...) -> None: ...
+    autocast_uncached: bool
+    depth: int
+    record_draws: int
+    replay_draws: int
+    def __init__(self, timeout: _Optional[float] = ..., turns: _Optional[_Iterable[bytes]] = ..., autocast: _Optional[_Mapping[str, str]] = ..., context: _Optional[int] = ..., restricted: bool = ..., trace: _Optional[_Union[TraceLevel, str]] = ..., origin: _Optional[int] = ..., autocast_uncached: bool = ..., depth: _Optional[int] = ..., record_draws: _Optional[int] = ..., replay_draws: _Optional[int] = ...) -> None: ...
 
 class Backward(_message.Message):
-    __slots__ = ("pass_id", "accumulate", "retain_graph", "context")
+    __slots__ = ("pass_id", "accumulate", "retain_graph", "context", "parameters")
     PASS_ID_FIELD_NUMBER: _ClassVar[int]
     ACCUMULATE_FIELD_NUMBER: _ClassVar[int]
     RETAIN_GRAPH_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    PARAMETERS_FIELD_NUMBER: _ClassVar[int]
     pass_id: bytes
     accumulate: bool
     retain_graph: bool
     context: int
-    def __init__(self, pass_id: _Optional[bytes] = ..., accumulate: bool = ..., retain_graph: bool = ..., context: _Optional[int] = ...) -> None: ...
+    parameters: bool
+    def __init__(self, pass_id: _Optional[bytes] = ..., accumulate: bool = ..., retain_graph: bool = ..., context: _Optional[int] = ..., parameters: bool = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("failure", "held", "grad_refused", "trace")
+    __slots__ = ("failure", "held", "grad_refused", "trace", "parameters_linked")
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
     GRAD_REFUSED_FIELD_NUMBER: _ClassVar[int]
     TRACE_FIELD_NUMBER: _ClassVar[int]
+    PARAMETERS_LINKED_FIELD_NUMBER: _ClassVar[int]
     failure: Failure
     held: bool
     grad_refused: bool
     trace: Trace
-    def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ..., held: bool = ..., grad_refused: bool = ..., trace: _Optional[_Union[Trace, _Mapping]] = ...) -> None: ...
+    parameters_linked: bool
+    def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ..., held: bool = ..., grad_refused: bool = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., parameters_linked: bool = ...) -> None: ...
 
 class Item(_message.Message):
     __slots__ = ()
@@ -260,8 +274,10 @@ class Credit(_message.Message):
     def __init__(self, items: _Optional[int] = ...) -> None: ...
 
 class Cancel(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("pass_id",)
+    PASS_ID_FIELD_NUMBER: _ClassVar[int]
+    pass_id: bytes
+    def __init__(self, pass_id: _Optional[bytes] = ...) -> None: ...
 
 class Release(_message.Message):
     __slots__ = ("holds", "blocks")

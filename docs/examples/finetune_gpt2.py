@@ -102,13 +102,14 @@ async def finetune(
     batches: torch.Tensor,
     steps: int,
     *,
+    device: str = "cpu",
     resume: Path | None = None,
     save: Path | None = None,
 ) -> list[float]:
     """Trains until `steps` have been taken in all, and returns the losses of those taken now."""
     first, second = await asyncio.gather(
-        RemoteModule.create(workers[0], FirstHalf, (name,)),
-        RemoteModule.create(workers[1], SecondHalf, (name,)),
+        RemoteModule.create(workers[0], FirstHalf, (name,), device=device),
+        RemoteModule.create(workers[1], SecondHalf, (name,), device=device),
     )
     model = Pipeline([first, second], microbatches=2)
     tied = [(first.parameter("transformer.wte.weight"), second.parameter("lm_head.weight"))]
@@ -154,7 +155,15 @@ async def main(options: argparse.Namespace) -> None:
     checkpoint = options.checkpoint
     resume = checkpoint if checkpoint is not None and checkpoint.exists() else None
     async with aiorpc.spawn(2) as workers:
-        await finetune(workers, options.model, batches, options.steps, resume=resume, save=checkpoint)
+        await finetune(
+            workers,
+            options.model,
+            batches,
+            options.steps,
+            device=options.device,
+            resume=resume,
+            save=checkpoint,
+        )
 
 
 if __name__ == "__main__":
@@ -162,5 +171,6 @@ if __name__ == "__main__":
     parser.add_argument("--model", default=MODEL, help="a name on the Hugging Face hub, or a folder")
     parser.add_argument("--text", type=Path, help="default: the Python language reference")
     parser.add_argument("--steps", type=int, default=20, help="in all, counting those in the checkpoint")
+    parser.add_argument("--device", default="cpu", help="of both halves, such as cuda")
     parser.add_argument("--checkpoint", type=Path, help="resumed from if it exists, and written at the end")
     aiorpc.run(main(parser.parse_args()))

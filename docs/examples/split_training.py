@@ -28,8 +28,8 @@ def classifier() -> nn.Module:
     return nn.Sequential(nn.Linear(256, 64), nn.ReLU(), nn.Linear(64, 10))
 
 
-async def train(workers: aiorpc.Workers, epochs: int) -> float:
-    """Returns the accuracy on digits that the model has not seen."""
+async def train(workers: aiorpc.Workers, epochs: int, device: str = "cpu") -> tuple[list[float], float]:
+    """Returns the losses, and the accuracy on digits that the model has not seen."""
     from sklearn.datasets import load_digits  # Here, because the workers have no use for them.
     from tqdm import tqdm
 
@@ -39,14 +39,15 @@ async def train(workers: aiorpc.Workers, epochs: int) -> float:
     held_out, seen = order[:HELD_OUT], order[HELD_OUT:]
 
     stages = [
-        await RemoteModule.create(workers[0], features),
-        await RemoteModule.create(workers[1], classifier),
+        await RemoteModule.create(workers[0], features, device=device),
+        await RemoteModule.create(workers[1], classifier, device=device),
     ]
     model = Pipeline(stages, microbatches=2)
     optimizer = await DistributedOptimizer.create(torch.optim.AdamW, model)
     steps = epochs * math.ceil(len(seen) / BATCH)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, max_lr=0.02, total_steps=steps)
 
+    losses = []
     with tqdm(total=steps, unit="step") as progress:
         for _ in range(epochs):
             for rows in seen[torch.randperm(len(seen), generator=generator)].split(BATCH):
@@ -55,28 +56,31 @@ async def train(workers: aiorpc.Workers, epochs: int) -> float:
                 await aiorpc.backward(loss)
                 await optimizer.step()
                 schedule.step()
-                progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
+                losses.append(loss.item())
+                progress.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
                 progress.update()
 
     with torch.no_grad():
         pending = model(images[held_out])  # Awaited outside the block: grad mode belongs to the whole thread.
-    return ((await pending).argmax(dim=1) == labels[held_out]).float().mean().item()
+    return losses, ((await pending).argmax(dim=1) == labels[held_out]).float().mean().item()
 
 
-async def main(epochs: int) -> None:
+async def main(epochs: int, device: str) -> None:
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # The workers share this machine's cores.
     torch.set_num_threads(1)
     print("Starting two workers...", flush=True)
     async with aiorpc.spawn(2) as workers:
         for worker, half in zip(workers, ("convolution", "classifier"), strict=True):
             print(f"{worker.name} (pid {(await worker.stats())['pid']}, {worker.address}) has the {half}")
-        print(f"Accuracy on {HELD_OUT} held-out digits: {await train(workers, epochs):.1%}")
+        _, accuracy = await train(workers, epochs, device)
+        print(f"Accuracy on {HELD_OUT} held-out digits: {accuracy:.1%}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Trains a digit classifier that is split over two workers.")
     parser.add_argument("--epochs", type=int, default=8)
+    parser.add_argument("--device", default="cpu", help="of both halves, such as cuda")
     options = parser.parse_args()
     if options.epochs < 1:
         parser.error("--epochs has to be at least 1")
-    aiorpc.run(main(options.epochs))
+    aiorpc.run(main(options.epochs, options.device))

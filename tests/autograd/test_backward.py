@@ -144,18 +144,19 @@ async def test_an_input_that_is_no_leaf_gets_its_gradient_once(workers, retains)
         same(ours.grad, theirs.grad)
 
 
-def test_plain_grad_refuses_to_miss_a_leaf_behind_a_ref(plain_workers):
+def test_plain_grad_counts_what_a_leaf_gave_through_its_ref(plain_workers):
     x = leaf()
     ref = RRef(x)
     same(torch.autograd.grad(x.sin().sum(), x)[0], x.cos())
-    loss = plain_workers[0].call(torch.sum, ref.by_value()).wait() + x.sin().sum()
-    with pytest.raises(RuntimeError, match=r"Use aiorpc\.grad"):
-        torch.autograd.grad(loss, x, retain_graph=True)
-    with pytest.raises(RuntimeError, match=r"aiorpc\.backward"):
-        loss.backward(inputs=[x], retain_graph=True)
+    remote = plain_workers[0].call(torch.sum, ref.by_value()).wait()
+    same(torch.autograd.grad(remote, x, retain_graph=True, allow_unused=True)[0], torch.ones_like(x))
+    loss = remote + x.sin().sum()
+    same(torch.autograd.grad(loss, x, retain_graph=True)[0], 1 + x.cos())
     same(aiorpc.grad(loss, x, retain_graph=True).wait()[0], 1 + x.cos())
-    loss.backward()
+    loss.backward(inputs=[x], retain_graph=True)
     same(x.grad, 1 + x.cos())
+    loss.backward()
+    same(x.grad, 2 * (1 + x.cos()))
 
 
 @pytest.mark.parametrize(

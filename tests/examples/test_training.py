@@ -5,10 +5,12 @@ import torch
 
 import aiorpc
 from docs.examples import finetune_gpt2, parameter_server, split_training
+from tests.examples import oracles
 
 
 async def test_the_demo_learns_the_digits(workers, capsys):
-    assert await split_training.train(workers, epochs=3) > 0.9
+    _, accuracy = await split_training.train(workers, epochs=3)
+    assert accuracy > 0.9
     assert "69/69" in capsys.readouterr().err
 
 
@@ -23,27 +25,19 @@ async def test_trainers_share_a_sharded_sparse_embedding(workers):
 @pytest.mark.timeout(600)
 async def test_split_distilgpt2_matches_one_process_across_a_resume(tmp_path):
     example, checkpoint = finetune_gpt2, tmp_path / "run.pt"
-    batches = example.batches_of(example.python_reference()[:2000], example.MODEL, rows=2, length=16)[:1]
+    batches = oracles.gpt2_batches()
     async with aiorpc.spawn(2) as workers:  # Not the shared ones, which would stay large.
         losses = await example.finetune(workers, example.MODEL, batches, 1, save=checkpoint)
         losses += await example.finetune(workers, example.MODEL, batches, 3, resume=checkpoint)
     saved = torch.load(checkpoint, mmap=True)
     checkpoint.unlink()
 
-    model = example.pretrained(example.MODEL)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=example.LEARNING_RATE, fused=True)
-    schedule, expected = example.warm_up(optimizer), []
-    for step in range(3):
-        if step == 1:
+    expected = []
+    for loss, model, optimizer in oracles.gpt2_steps(batches, 3):
+        if not expected:
             torch.testing.assert_close(saved["model"], model.state_dict(), rtol=0, atol=1e-4)
             assert saved["optimizer"]["param_groups"] == optimizer.state_dict()["param_groups"]
             assert saved["optimizer"]["state"].keys() == optimizer.state_dict()["state"].keys()
-        loss = model(batches[0], labels=batches[0]).loss
-        optimizer.zero_grad()
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), example.MAX_NORM)
-        optimizer.step()
-        schedule.step()
-        expected.append(loss.item())
+        expected.append(loss)
     assert losses == pytest.approx(expected, abs=1e-4)
     assert losses[2] < losses[0] - 0.1

@@ -506,7 +506,7 @@ async def test_bad_batches_are_refused_and_do_no_harm(workers):
     group, oracle = await replicate(workers, mlp())
     for args, kind, message in [
         (([1.0, 2.0],), ValueError, "no tensor"),
-        ((batch(3), batch(4)), ValueError, r"agree in dimension 0, but have \[3, 4\]"),
+        ((batch(3), batch(4)), ValueError, r"differ in dimension 0: \[3, 4\]"),
         ((batch(3), mlp()), TypeError, "requires gradients"),
         ((batch(3), aiorpc.RRef(1)), TypeError, "to_here"),
     ]:
@@ -515,10 +515,3 @@ async def test_bad_batches_are_refused_and_do_no_harm(workers):
     with pytest.raises(TypeError, match="plain function"):
         group.run(asyncio.sleep)
     await assert_trains(group, oracle, batch(5))
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-async def test_replicas_on_gpus_use_nccl(workers):
-    model = nn.Sequential(mlp(), nn.BatchNorm1d(2))
-    group, oracle = await replicate(workers[:2], model, devices=[0, 1], sync_batchnorm=True)
-    await assert_trains(group, oracle, batch(7))

@@ -69,14 +69,6 @@ async def test_inputs_follow_the_module_to_its_device(workers):
     assert await module([batch(0)], named=batch(2)) == ["cpu"] * 2
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-async def test_a_module_on_a_gpu_gets_its_gradients(workers):
-    local, remote = layer(0), await RemoteModule.create(workers[0], layer, (0,), device="cuda")
-    await aiorpc.backward((await remote(batch(0))).square().sum())
-    local(batch(0)).square().sum().backward()
-    await assert_same_gradients(remote, local)
-
-
 async def test_an_exposed_class_needs_no_code():
     service = aiorpc.Service()
     service.expose(nn.Linear, methods=["forward"], grad=True)

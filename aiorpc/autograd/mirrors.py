@@ -1,0 +1,40 @@
+"""The parameters of a module that arrived in a result.
+
+They stay leaves with a `.grad` of their own, so that the copy can be trained. A hook collects what a pass
+gives them, and the pass ends by sending that on to the originals.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from aiorpc import _torch
+from aiorpc.autograd import gradients, successors
+from aiorpc.autograd.passes import Originals, Run, mirrored
+
+
+def link(parameters: Sequence[torch.Tensor], originals: Originals) -> None:
+    for index, parameter in enumerate(parameters):
+        adopt = functools.partial(_adopt, functools.partial(_collect, originals, index, len(parameters)))
+        adopt(parameter.requires_grad_())
+        successors.follow(parameter, adopt)
+
+
+def _adopt(hook: Callable[[Any], None], parameter: torch.Tensor) -> None:
+    _torch.add_last_hook(parameter, torch.utils.hooks.unserializable_hook(hook))
+    mirrored[parameter] = True
+
+
+def _collect(originals: Originals, index: int, count: int, grad: torch.Tensor | None) -> None:
+    if grad is None or originals.are_gone:
+        return
+    run = Run.current()
+    # Where the pass started, `grad` can only be asking for the copy's own, and a lost owner needs nothing.
+    if run.call is None and (not run.pass_.accumulate or originals.are_out_of_reach):
+        return
+    grads = run.for_originals.setdefault(originals, [None] * count)
+    grads[index] = gradients.add(grads[index], grad.detach())

@@ -1,0 +1,252 @@
+"""Gives a checkpoint's recomputation the random numbers that its forward drew.
+
+torch does that by rewinding the process's generators, which goes wrong as soon as another thread draws, and
+does not reach other processes. Here a forward logs the generator's state before each random operator. The
+recomputation puts that state in for the one operator and takes it out again, under a lock that all random
+operators take. A call is logged like an operator: its entry is a hold on the log that the callee keeps.
+
+Some forwards change a generator by other means, such as `manual_seed` or a custom kernel. Their recomputation
+rewinds the generators as torch's does, and keeps the lock throughout.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import os
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import torch
+
+from aiorpc import _torch, _torch_patches
+
+_CPU = torch.device("cpu")
+
+_lock = threading.RLock()
+_drawing: set[torch.device] = set()  # An operator may draw by way of another.
+_recordings = 0
+_left_at: dict[torch.device, torch.Tensor] = {}  # While there are recordings, each generator's last state.
+_jumps = 0  # How often a generator was found in another.
+
+_active: contextvars.ContextVar[Region | None] = contextvars.ContextVar("aiorpc.draws", default=None)
+
+
+class Log:
+    """What one forward drew."""
+
+    __slots__ = ("entries", "has_calls", "starts")
+
+    def __init__(self) -> None:
+        # By operator and shape, because selective checkpointing leaves some operators out the second time.
+        self.entries: dict[Hashable, list[Any]] = {}
+        self.starts: dict[torch.device, torch.Tensor] = {}  # Only if the entries do not tell all.
+        self.has_calls = False
+
+
+class Region:
+    """A run of code, from `open` to `close`. The tasks that it starts are in it too."""
+
+    def __init__(self, log: Log) -> None:
+        self.log = log
+        self.is_open = False
+        self.outer: Region | None = None
+
+    def open(self, args: Any = ()) -> None:
+        _torch_patches.wrap_random_operators(_draw)
+        self.outer, self.is_open = active(), True
+        _active.set(self)
+
+    def close(self) -> None:
+        self.is_open = False
+
+    @contextlib.contextmanager
+    def entered(self, args: Any = ()) -> Iterator[None]:
+        self.open(args)
+        try:
+            yield
+        finally:
+            self.close()
+            _active.set(self.outer)
+
+    def take(self, key: Hashable, fresh: Any) -> Any:
+        """The next entry: `fresh` in a first run, and later what was logged, or None if nothing was."""
+        raise NotImplementedError
+
+    def take_call(self, key: Hashable, fresh: Any) -> Any:
+        region: Region | None = self
+        while region is not None:
+            region.log.has_calls, region = True, region.outer
+        return self.take(key, fresh)
+
+    @property
+    def replay(self) -> Replay | None:
+        """The recomputation that this is, or is part of."""
+        return None if self.outer is None else self.outer.replay
+
+
+class Recording(Region):
+    def open(self, args: Any = ()) -> None:
+        global _recordings
+        super().open()
+        with _lock:
+            _recordings += 1
+            self._starts = {device: _observe(device) for device in _devices_in_use(args)}
+            self._jumps = _jumps
+
+    def close(self) -> None:
+        global _recordings
+        with _lock:
+            if not self.is_open:
+                return
+            super().close()
+            for device in self._starts:
+                _observe(device)
+            if _jumps != self._jumps:
+                self.log.starts = self._starts
+            _recordings -= 1
+            if not _recordings:
+                _left_at.clear()
+
+    def take(self, key: Hashable, fresh: Any) -> Any:
+        entry = fresh if self.outer is None else self.outer.take(key, fresh)
+        self.log.entries.setdefault(key, []).append(entry)
+        return entry
+
+
+class Replay(Region):
+    def __init__(self, log: Log) -> None:
+        super().__init__(log)
+        self._taken: Counter[Hashable] = Counter()
+        self._rewound: dict[torch.device, torch.Tensor] = {}
+
+    def open(self, args: Any = ()) -> None:
+        super().open()
+        if self.log.starts:
+            with _lock:
+                self._rewound = {device: _observe(device) for device in self.log.starts}
+                for device, state in self.log.starts.items():
+                    _put(device, state)
+
+    def close(self) -> None:
+        super().close()
+        if self._rewound:
+            with _lock:
+                while self._rewound:
+                    _put(*self._rewound.popitem())
+
+    def take(self, key: Hashable, fresh: Any) -> Any:
+        entries, index = self.log.entries.get(key, ()), self._taken[key]
+        self._taken[key] += 1
+        return entries[index] if index < len(entries) else None
+
+    @property
+    def replay(self) -> Replay:
+        return self
+
+
+def active() -> Region | None:
+    region = _active.get()
+    while region is not None and not region.is_open:
+        region = region.outer
+    return region
+
+
+def watch_checkpoints() -> None:
+    _torch_patches.wrap_checkpoints(_checkpointed)
+
+
+@contextlib.contextmanager
+def _checkpointed(args: Any) -> Iterator[Callable[[Any], Any]]:
+    log = Log()
+
+    def for_recomputing(function: Callable[..., Any]) -> Callable[..., Any]:
+        def recompute(*args: Any, **kwargs: Any) -> Any:
+            # Not across a call, whose handler may be waiting for the lock in this very process.
+            alone = _lock if log.starts and not log.has_calls else contextlib.nullcontext()
+            with alone, Replay(log).entered():
+                return function(*args, **kwargs)
+
+        return recompute
+
+    with Recording(log).entered(args):
+        yield for_recomputing
+
+
+def _draw(run: Callable[[], Any], operator: object, tensor: torch.Tensor) -> Any:
+    device, region = tensor.device, active()
+    with _lock:
+        if (region is None and not _recordings) or device in _drawing or not _has_generator(device):
+            return run()
+        found = state = _observe(device)
+        if region is not None:
+            state = region.take((operator, device, 0 if tensor.is_nested else tensor.numel()), found)
+        replay = None if region is None else region.replay
+        _drawing.add(device)
+        try:
+            if state is not None and state is not found:
+                _put(device, state)
+            result = run()
+        finally:
+            _drawing.discard(device)
+            after = _state_of(device)
+            if replay is None or device in replay.log.starts:
+                _note(device, after)
+            else:
+                _put(device, found)
+    if state is None and not torch.equal(after, found) and not (replay and device in replay.log.starts):
+        raise RuntimeError(
+            f"the recomputation of a checkpoint draws random numbers ({operator}) that its forward did not "
+            "draw here. Let it run the same code on the same workers, and not by way of a pool or a batched "
+            "function; or pass preserve_rng_state=False if the numbers may differ."
+        )
+    return result
+
+
+def _observe(device: torch.device) -> torch.Tensor:
+    global _jumps
+    state, last = _state_of(device), _left_at.get(device)
+    if last is not None and not torch.equal(state, last):
+        _jumps += 1
+    _note(device, state)
+    return state
+
+
+def _note(device: torch.device, state: torch.Tensor) -> None:
+    if _recordings:
+        _left_at[device] = state
+
+
+def _state_of(device: torch.device) -> torch.Tensor:
+    return torch.get_rng_state() if device == _CPU else torch.get_device_module(device).get_rng_state(device)
+
+
+def _put(device: torch.device, state: torch.Tensor) -> None:
+    if device == _CPU:
+        torch.set_rng_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)
+    _note(device, state)
+
+
+def _has_generator(device: torch.device) -> bool:
+    return device == _CPU or hasattr(getattr(torch, device.type, None), "set_rng_state")
+
+
+def _devices_in_use(args: Any) -> set[torch.device]:
+    devices = {_CPU, *(each.device for each in _torch.leaves_of(args) if isinstance(each, torch.Tensor))}
+    if len(devices) == 1 and (current := _torch.current_device_if_started()) is not None:
+        devices.add(current)
+    return {device for device in devices if _has_generator(device)}
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+    _drawing.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,131 @@
+"""Loss scaling, for training in float16."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from aiorpc.autograd import contexts
+from aiorpc.future import Future, finished
+from aiorpc.nn import batches
+from aiorpc.optim.optimizer import DistributedOptimizer
+
+
+class GradScaler:
+    """`torch.amp.GradScaler` for a `DistributedOptimizer`: an overflow anywhere skips the step everywhere.
+
+    `device` is ignored, since the gradients are unscaled wherever they are.
+    """
+
+    def __init__(
+        self,
+        device: str = "cuda",
+        init_scale: float = 2.0**16,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        enabled: bool = True,
+    ) -> None:
+        if enabled and not 0 < backoff_factor < 1 < growth_factor:
+            raise ValueError("the growth factor must be above 1, and the backoff factor between 0 and 1")
+        self._enabled = enabled
+        self._state: dict[str, Any] = {
+            "scale": float(init_scale),
+            "growth_factor": growth_factor,
+            "backoff_factor": backoff_factor,
+            "growth_interval": growth_interval,
+            "_growth_tracker": 0,
+        }
+        # Since the last update: for each optimizer, whether its gradients overflowed, and its step.
+        self._overflows: dict[DistributedOptimizer, Future[bool]] = {}
+        self._steps: dict[DistributedOptimizer, Future[None]] = {}
+
+    def scale(self, outputs: Any) -> Any:
+        """Multiplies a tensor, or those in a container, by the scale."""
+        if not self._enabled:
+            return outputs
+        scale = torch.tensor(self._state["scale"], dtype=torch.float32, device="cpu")
+        return batches.map_tensors(lambda output: output * scale, outputs)
+
+    def unscale_(self, optimizer: DistributedOptimizer) -> Future[None]:
+        """Divides the gradients by the scale, so that they can be clipped. It need not be awaited."""
+        if not isinstance(optimizer, DistributedOptimizer):
+            raise TypeError(f"expected a DistributedOptimizer, not {type(optimizer).__name__}")
+        if not self._enabled:
+            return finished(None)
+        if optimizer in self._overflows:
+            raise RuntimeError("the optimizer's gradients have been unscaled since the last update()")
+        overflow = self._overflows[optimizer] = optimizer._unscale(1 / self._state["scale"])
+        return overflow.then(lambda done: (done.value(), None)[1])
+
+    def step(self, optimizer: DistributedOptimizer, context: contexts.Context | None = None) -> Future[None]:
+        """Steps unless a gradient is infinite or NaN. Await it before `update` and the next forward."""
+        if not self._enabled:
+            return optimizer.step(context)
+        if optimizer in self._steps:
+            raise RuntimeError("step() has already been called since the last update()")
+        if optimizer not in self._overflows:
+            self._overflows[optimizer] = optimizer._unscale(1 / self._state["scale"], context)
+        step: Future[Any] = self._overflows[optimizer].then(
+            lambda overflow: None if overflow.value() else optimizer.step(context)
+        )
+        self._steps[optimizer] = step
+        return step
+
+    def update(self, new_scale: float | torch.Tensor | None = None) -> None:
+        """Lowers the scale after an overflow, and raises it after `growth_interval` steps without one."""
+        if not self._enabled:
+            return
+        state, overflows = self._state, self._overflows
+        started: list[Future[Any]] = [*overflows.values(), *self._steps.values()]
+        if not all(each.done() for each in started):
+            raise RuntimeError("await the scaler's step() before update()")
+        self._overflows, self._steps = {}, {}
+        if new_scale is not None:
+            state["scale"] = float(new_scale)
+        elif not overflows:
+            raise RuntimeError("update() needs a step() or an unscale_() before it")
+        elif any(each.value() for each in overflows.values()):
+            state.update(scale=state["scale"] * state["backoff_factor"], _growth_tracker=0)
+        elif state["_growth_tracker"] + 1 < state["growth_interval"]:
+            state["_growth_tracker"] += 1
+        else:
+            grown = state["scale"] * state["growth_factor"]
+            fits = grown <= torch.finfo(torch.float32).max
+            state.update(scale=grown if fits else state["scale"], _growth_tracker=0)
+
+    def is_enabled(self) -> bool:
+        return self._enabled
+
+    def get_scale(self) -> float:
+        return self._state["scale"] if self._enabled else 1.0
+
+    def get_growth_factor(self) -> float:
+        return self._state["growth_factor"]
+
+    def set_growth_factor(self, new_factor: float) -> None:
+        self._state["growth_factor"] = new_factor
+
+    def get_backoff_factor(self) -> float:
+        return self._state["backoff_factor"]
+
+    def set_backoff_factor(self, new_factor: float) -> None:
+        self._state["backoff_factor"] = new_factor
+
+    def get_growth_interval(self) -> int:
+        return self._state["growth_interval"]
+
+    def set_growth_interval(self, new_interval: int) -> None:
+        self._state["growth_interval"] = new_interval
+
+    def state_dict(self) -> dict[str, Any]:
+        """In the format of torch's scaler."""
+        return dict(self._state) if self._enabled else {}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        if self._enabled:
+            if not state_dict:
+                raise RuntimeError("the state dict is empty, as that of a disabled scaler is")
+            self._state = {name: state_dict[name] for name in self._state}

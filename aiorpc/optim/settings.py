@@ -1,0 +1,122 @@
+"""Parameter groups that both ends write to: a scheduler here, and some optimizers where they run.
+
+Each end sends only what it has changed, so a step need not wait for the reply to the one before.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from aiorpc.containers import ATOMS, children_of
+
+Settings = dict[str, Any]  # A parameter group without its parameters.
+Place = tuple[int, str]  # A group and a name in it.
+Written = dict[Place, Any]
+
+_MAX_DEPTH = 8
+
+
+def settings_of(group: Mapping[str, Any]) -> Settings:
+    return {name: value for name, value in group.items() if name not in ("params", "param_names")}
+
+
+def fingerprint(value: Any, depth: int = _MAX_DEPTH) -> Any:
+    """Equal for equal values, NaN included, and unaffected by later changes in place."""
+    if type(value) in ATOMS or not depth:
+        return value if value == value else "nan"
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+    if isinstance(value, np.ndarray | np.generic):
+        return value.shape, value.tobytes()
+    children = children_of(value, Mapping)
+    if children is None and (callable(value) or not hasattr(value, "__dict__")):
+        return repr(value)
+    return [
+        fingerprint(item, depth - 1)
+        for pair in (children or getattr(value, "__dict__", {})).items()
+        for item in pair
+    ]
+
+
+def fingerprints(groups: Sequence[Mapping[str, Any]]) -> dict[Place, Any]:
+    return {
+        (index, name): value if type(value) is float and value == value else fingerprint(value)
+        for index, group in enumerate(groups)
+        for name, value in group.items()
+        if name not in ("params", "param_names")
+    }
+
+
+def changed_since(before: Mapping[Place, Any], now: Mapping[Place, Any]) -> list[Place]:
+    return [place for place, mark in now.items() if place not in before or before[place] != mark]
+
+
+def agreed(reports: Iterable[Mapping[Any, Any]]) -> dict[Any, Any]:
+    """What several shards say, as one optimizer would. Raises if no single one could have said it all."""
+    merged: dict[Any, Any] = {}
+    for report in reports:
+        for key, value in report.items():
+            if key in merged and fingerprint(merged[key]) != fingerprint(value):
+                name = key[1] if isinstance(key, tuple) else key
+                raise RuntimeError(
+                    f"the optimizer's {name!r} differs between its parts, so it must come from all the "
+                    "parameters together, and each part sees only its own. Give such an optimizer one "
+                    "RemoteModule."
+                )
+            merged.setdefault(key, value)
+    return merged
+
+
+class Exchange:
+    """Tracks which of the local settings each shard has yet to hear of."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._known: dict[Place, Any] = {}
+        self._changed_in: dict[Place, int] = {}
+        self._due: dict[Hashable, set[Place]] = {}
+        self._rounds = 0
+
+    def add(self, groups: Sequence[Mapping[str, Any]], shards: Iterable[Hashable]) -> None:
+        """Takes in new shards, which have the settings of the new groups already."""
+        with self._lock:
+            self._known = fingerprints(groups) | self._known
+            self._due.update((shard, set()) for shard in shards)
+
+    def begin_round(self, groups: Sequence[Mapping[str, Any]], *, everything: bool = False) -> int:
+        """Notes what has been changed here."""
+        with self._lock:
+            self._rounds += 1
+            now = fingerprints(groups)
+            for place in now if everything else changed_since(self._known, now):
+                self._changed_in[place] = self._rounds
+                for due in self._due.values():
+                    due.add(place)
+            self._known = now
+            return self._rounds
+
+    def take_due(self, shard: Hashable) -> set[Place]:
+        with self._lock:
+            due, self._due[shard] = self._due[shard], set()
+            return due
+
+    def put_back(self, shard: Hashable, places: Iterable[Place]) -> None:
+        with self._lock:
+            self._due[shard].update(places)
+
+    def end_round(self, number: int, groups: Sequence[Settings], written: Mapping[Hashable, Written]) -> None:
+        """Takes over what the shards wrote, unless it has been changed here since."""
+        with self._lock:
+            now = fingerprints(groups)
+            for place, value in agreed(written.values()).items():
+                if self._changed_in.get(place, 0) <= number and now.get(place) == self._known.get(place):
+                    groups[place[0]][place[1]] = value
+                    self._known[place], self._changed_in[place] = fingerprint(value), number
+                    for shard, due in self._due.items():
+                        if place not in written.get(shard, (place,)):
+                            due.add(place)

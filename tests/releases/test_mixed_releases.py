@@ -1,0 +1,46 @@
+"""Clients and workers of this tree work with those of each release."""
+
+import contextlib
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT, TOKEN, child_environment
+
+RELEASES = ["0849574"]
+
+_HOST = f"""
+import sys, aiorpc
+with aiorpc.spawn(2, token={TOKEN!r}, start_method="fork") as workers:
+    print(*(worker.address for worker in workers), flush=True)
+    sys.stdin.read()
+"""
+
+
+def python_of(tree):
+    return {"cwd": tree, "env": child_environment(PYTHONPATH=str(tree)), "text": True}
+
+
+@contextlib.contextmanager
+def two_workers(tree):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", _HOST], **pipes, **python_of(tree)) as host:
+        yield [(address, tree) for address in host.stdout.readline().split()]
+    assert host.returncode == 0
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_any_client_works_with_any_workers(release, tmp_path):
+    archive = subprocess.run(["git", "archive", release, "aiorpc"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"this checkout's history lacks {release}")
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=tmp_path, check=True)
+    with two_workers(tmp_path) as old, two_workers(ROOT) as new:
+        for client, workers in [(tmp_path, new), (ROOT, old), (ROOT, [old[0], new[0]])]:
+            addresses, trees = zip(*workers, strict=True)
+            command = [sys.executable, Path(__file__).with_name("program.py"), TOKEN, *addresses]
+            done = subprocess.run(command, capture_output=True, timeout=100, **python_of(client))
+            assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
+            assert [Path(line).parent.parent for line in done.stdout.splitlines()] == [client, *trees]

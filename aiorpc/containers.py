@@ -14,7 +14,6 @@ from typing import Any
 
 ATOMS = frozenset({int, float, complex, str, bytes, bool, type(None)})
 
-_HEAP_TYPE = 1 << 9
 _MUTABLE: tuple[Any, ...] = (dict, list, deque)
 # Objects of these packages lead to everything in the process, and are no part of a value.
 _MACHINERY = frozenset(
@@ -29,8 +28,7 @@ def children_of(value: Any, mappings: type[Any] = dict) -> dict[Any, Any] | None
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-        return fields | getattr(value, "__dict__", {})  # `__post_init__` may have added some.
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     return None
 
 
@@ -48,55 +46,74 @@ def with_children(container: Any, changes: Mapping[Any, Any]) -> Any:
     return result
 
 
-def everything_in(value: Any, ends: Any) -> Iterator[Any]:
-    """`value` and all that it holds, in attributes and closures too. It does not look inside `ends`."""
-    pending, seen = [value], {}
+def everything_in(
+    value: Any, ends: Any, *, limit: int | None = None, in_globals: bool = False
+) -> Iterator[Any]:
+    """`value` and all that it holds, in attributes and closures too, nearest first and without plain values.
+
+    It does not look inside `ends`, or at more than about `limit` things. `in_globals` takes in the globals
+    that travel with a function.
+    """
+    pending, seen, left = deque([value]), {}, limit
     while pending:
-        item = pending.pop()
-        if type(item) not in ATOMS and id(item) not in seen:
-            seen[id(item)] = item
-            yield item
-            if not isinstance(item, ends):
-                pending.extend(member for _, member in _members_of(item))
+        item = pending.popleft()
+        if type(item) in ATOMS or id(item) in seen:
+            continue
+        seen[id(item)] = item
+        yield item
+        kind: Any = type(item)
+        if left == 0 or not _can_hold_data(kind) or issubclass(kind, ends):
+            continue
+        members = _held_by(item, in_globals) if kind is types.FunctionType else gc.get_referents(item)
+        if left is not None:
+            members = members[: (left + 1) // 2]  # One long list must not use it all up.
+            left -= len(members)
+        pending.extend(members)
+
+
+def _held_by(function: Any, in_globals: bool) -> list[Any]:
+    held = [function.__closure__, function.__defaults__, function.__kwdefaults__]
+    if in_globals and (function.__module__ == "__main__" or "<" in function.__qualname__):
+        codes = [function.__code__]
+        for code in codes:
+            codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
+            held += map(function.__globals__.get, code.co_names)
+    return held
+
+
+@functools.lru_cache(maxsize=1024)
+def _can_hold_data(kind: Any) -> bool:
+    is_machinery = str(kind.__module__).partition(".")[0] in _MACHINERY
+    return not is_machinery and not issubclass(kind, type | types.ModuleType | types.FrameType)
 
 
 def replace_in(value: Any, ends: Any, replaced: Callable[[Any], Any]) -> None:
     """Changes the holders in `value` in place. A tuple is for `replaced` to rebuild."""
-    for holder in [each for each in everything_in(value, ends) if not isinstance(each, ends)]:
-        for key, member in _members_of(holder):
-            if key is not None and (new := replaced(member)) is not member:
-                if isinstance(key, types.MemberDescriptorType | types.GetSetDescriptorType):
+    for holder in list(everything_in(value, ends)):
+        kind: Any = type(holder)
+        if _can_hold_data(kind) and not issubclass(kind, ends):
+            for put, member in _settable_in(holder):
+                if (new := replaced(member)) is not member:
                     with contextlib.suppress(AttributeError):  # It is read-only.
-                        key.__set__(holder, new)
-                else:
-                    next(kind for kind in _MUTABLE if isinstance(holder, kind)).__setitem__(
-                        holder, key[0], new
-                    )
+                        put(new)
 
 
-def _members_of(item: Any) -> list[tuple[Any, Any]]:
-    """Each with how to set it: a descriptor, a key in a tuple of one, or None."""
-    kind: Any = type(item)
-    members: list[tuple[Any, Any]] = []
-    if (
-        issubclass(kind, type | types.ModuleType | types.FrameType)
-        or str(kind.__module__).partition(".")[0] in _MACHINERY
-    ):
-        return members
-    if issubclass(kind, dict):
-        members = [((key,), member) for key, member in dict.copy(item).items()]
-    elif issubclass(kind, list | deque):
-        members = [((index,), member) for index, member in enumerate(list(item))]
-    elif issubclass(kind, tuple | set | frozenset):
-        members = [(None, member) for member in tuple(item)]
-    elif kind is types.FunctionType:
-        return [(None, item.__closure__), (vars(kind)["__defaults__"], item.__defaults__)]
-    elif not kind.__flags__ & _HEAP_TYPE:  # Such as a mapping proxy, an iterator or a generator.
-        members = [(None, member) for member in gc.get_referents(item)]
+def _settable_in(holder: Any) -> Iterator[tuple[Callable[[Any], None], Any]]:
+    """Each member, with a function that sets it and runs none of the class's own code."""
+    kind: Any = type(holder)
+    base = next((each for each in _MUTABLE if issubclass(kind, each)), None)
+    if base is not None:
+        items = list(dict.items(holder) if base is dict else enumerate(base.__iter__(holder)))
+        yield from ((functools.partial(base.__setitem__, holder, key), member) for key, member in items)
     for descriptor in _attributes_of(kind):
-        with contextlib.suppress(AttributeError, ValueError):  # An empty slot or cell.
-            members.append((descriptor, descriptor.__get__(item)))
-    return members
+        try:
+            member = descriptor.__get__(holder)
+        except (AttributeError, ValueError):  # An empty slot or cell.
+            continue
+        if descriptor.__name__ == "__dict__":
+            yield from _settable_in(member)
+        else:
+            yield functools.partial(descriptor.__set__, holder), member
 
 
 @functools.lru_cache(maxsize=1024)
@@ -107,5 +124,7 @@ def _attributes_of(kind: Any) -> list[Any]:
         for base in kind.__mro__
         for name, each in vars(base).items()
         if type(each) is types.MemberDescriptorType
-        or (type(each) is types.GetSetDescriptorType and name in ("__dict__", "cell_contents"))
+        or (
+            type(each) is types.GetSetDescriptorType and name in ("__dict__", "__defaults__", "cell_contents")
+        )
     ]

@@ -40,6 +40,11 @@ class _ThreadState(threading.local):
 _this_thread = _ThreadState()
 
 
+def is_on_its_thread() -> bool:
+    """Whether this thread is running a job of some executor."""
+    return _this_thread.executor is not None
+
+
 @contextlib.contextmanager
 def blocking() -> Iterator[None]:
     """Frees the calling thread's handler slot and its lease, if it has them, while it waits."""

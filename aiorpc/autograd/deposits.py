@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from aiorpc.autograd import gradients
-from aiorpc.autograd.graph import Inputs, uncut
+from aiorpc.autograd import gradients, sharing
+from aiorpc.autograd.graph import Inputs
 from aiorpc.autograd.passes import ANCHOR, Grads, Run, empty, recording
 from aiorpc.autograd.tape import Linked, Token, guard_shared_memory
 from aiorpc.containers import ATOMS, children_of, everything_in, replace_in, with_children
@@ -21,6 +21,10 @@ from aiorpc.containers import ATOMS, children_of, everything_in, replace_in, wit
 Part = torch.Tensor | Linked
 
 _PARTS = (torch.Tensor, Linked)
+
+# How far an object is searched if it cannot have a call's arguments in its history. A tensor that is
+# missed still gets its gradient from one consumer, and a second makes the pass raise.
+_QUICK_SEARCH = 10_000
 
 
 def cut(
@@ -34,19 +38,19 @@ def cut(
     sources: dict[int, torch.Tensor] = {}
     objects = []
     for part in _leaves_of(value):
-        if not isinstance(part, _PARTS):
+        if not issubclass(type(part), _PARTS):
             objects.append(part)
         elif (tensor := _history_of(part)) is not None:
             sources[id(part)] = tensor
     hidden, to_replace = [], set()
     if objects:
-        parts = (each for each in everything_in(objects, _PARTS) if isinstance(each, _PARTS))
+        found = everything_in(objects, _PARTS, limit=None if inputs else _QUICK_SEARCH)
+        parts = (each for each in found if issubclass(type(each), _PARTS))
         histories = {id(part): tensor for part in parts if (tensor := _history_of(part)) is not None}
         hidden = list(histories.values())
         to_replace = set(inputs.leading_here(hidden)) if inputs and hidden else set()
         sources.update({key: tensor for key, tensor in histories.items() if tensor in to_replace})
-        for tensor in set(hidden) - to_replace:
-            uncut[tensor] = True
+        sharing.mark(set(hidden) - to_replace)
     # Even with nothing to claim, the token keeps the consumers ahead of the calls that made the arguments.
     if not sources and not (hidden and is_result):
         return value, None
@@ -58,7 +62,7 @@ def cut(
         replace_in(
             objects,
             _PARTS,
-            lambda each: _substitute(each, aliases) if isinstance(each, (*_PARTS, tuple)) else each,
+            lambda each: _substitute(each, aliases) if issubclass(type(each), (*_PARTS, tuple)) else each,
         )
     return _substitute(value, aliases), token
 
@@ -93,6 +97,13 @@ def parts_of(value: Any) -> Iterator[Part]:
     return (leaf for leaf in _leaves_of(value) if isinstance(leaf, _PARTS))
 
 
+def _children_of(item: Any) -> dict[Any, Any] | None:
+    children = children_of(item)
+    if children is None or isinstance(item, dict | list | tuple):
+        return children
+    return children | getattr(item, "__dict__", {})  # A dataclass's `__post_init__` may have added some.
+
+
 def _leaves_of(value: Any) -> Iterator[Any]:
     pending, seen = [value], set()
     while pending:
@@ -101,7 +112,7 @@ def _leaves_of(value: Any) -> Iterator[Any]:
             yield item
         elif type(item) not in ATOMS and id(item) not in seen:
             seen.add(id(item))
-            if (children := children_of(item)) is None:
+            if (children := _children_of(item)) is None:
                 yield item
             else:
                 pending.extend(children.values())
@@ -120,7 +131,7 @@ def _substitute(value: Any, aliases: dict[int, torch.Tensor]) -> Any:
             return alias
         if id(item) not in done:
             done[id(item)] = item
-            children = children_of(item) or {}
+            children = _children_of(item) or {}
             pairs = ((key, child, recurse(child, recurse)) for key, child in children.items())
             if changes := {key: new for key, child, new in pairs if new is not child}:
                 done[id(item)] = with_children(item, changes)

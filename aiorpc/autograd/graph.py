@@ -11,11 +11,10 @@ from typing import Any
 
 import torch
 from torch.autograd.graph import get_gradient_edge
-from torch.utils.weak import WeakIdKeyDictionary
 
-from aiorpc.autograd import stash, successors
+from aiorpc.autograd import sharing, stash, successors
 from aiorpc.autograd.gradients import Root, add, moved, nodes_under
-from aiorpc.autograd.passes import ANCHOR, Grads, Pass, Run, recording, sharing_history
+from aiorpc.autograd.passes import ANCHOR, Grads, Pass, Run, mirrored, recording
 from aiorpc.autograd.tape import guard_shared_memory
 from aiorpc.codec import Decoder
 
@@ -23,9 +22,6 @@ live_graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
 
 # Those that may be part of a call that this process made.
 _callbacks: weakref.WeakSet[Graph] = weakref.WeakSet()
-
-# Tensors with a history that lie in objects behind refs, where they could not be cut from it.
-uncut = WeakIdKeyDictionary()
 
 _lock = threading.Lock()
 
@@ -74,24 +70,37 @@ def _add_leaf(owner: weakref.ref[Inputs], row: int, leaf: torch.Tensor) -> None:
 class Graph:
     """What a call left behind for its backward. It keeps the outputs' history, not their data."""
 
-    __slots__ = ("__weakref__", "_devices", "_inputs", "_parameters", "_ref_id", "_roots")
+    __slots__ = (
+        "__weakref__",
+        "_call",
+        "_devices",
+        "_inputs",
+        "_parameters",
+        "_passed_on",
+        "_ref_id",
+        "_roots",
+    )
 
     def __init__(
         self,
         inputs: Inputs | None,
         outputs: Sequence[torch.Tensor],
         ref_id: bytes = b"",
-        parameters: Sequence[torch.Tensor] = (),
+        parameters: Sequence[torch.Tensor | None] = (),
         *,
         is_callback: bool = False,
     ) -> None:
-        """`parameters` are those of the modules in the result. Their copies' gradients come back here."""
+        """`parameters` are those of the result's modules. The gradients of their copies come back here.
+
+        None stands for one that takes none.
+        """
+        self._call = inputs.call if inputs else object()
         self._inputs = inputs if outputs else None
         self._ref_id = ref_id  # If the call made a ref, whose token is the one output.
         self._devices = [output.device for output in outputs]
-        # Weakly, and not the caller's own: a module that was only built or changed here has no original.
-        borrowed = inputs.leaves if inputs else {}
-        self._parameters = [None if each in borrowed else weakref.ref(each) for each in parameters]
+        # A copy does not keep its original alive, unless that is itself a copy and has to pass gradients on.
+        self._parameters = [None if each is None else weakref.ref(each) for each in parameters]
+        self._passed_on = [each for each in parameters if each is not None and each in mirrored]
         with recording():
             self._roots: list[Root] | None = [_root(output) for output in outputs] or None
         live_graphs.add(self)
@@ -100,8 +109,7 @@ class Graph:
                 _callbacks.add(self)
         if self._roots is not None:
             stash.watch(self, self._roots)
-            if uncut and not {each.grad_fn for each in list(uncut)}.isdisjoint(nodes_under(self._roots)):
-                sharing_history.add(self)
+            sharing.add_user(self, self._call, self._roots)
 
     @property
     def has_parameters(self) -> bool:
@@ -121,7 +129,7 @@ class Graph:
     def backward(self, pass_: Pass, seeds: Grads) -> tuple[Grads, Run]:
         """Returns the gradients of the inputs, or an empty list if there are none."""
         inputs, roots = self._inputs, self._roots
-        run = Run(pass_, inputs.call if inputs else object())
+        run = Run(pass_, self._call)
         if self._ref_id and self._ref_id not in run.ledger.deposits:
             return [], run
         if roots is None:
@@ -145,7 +153,7 @@ class Graph:
                 run.ledger.of_calls.remove(run)
             if self._roots is None:
                 stash.unwatch(self)
-                sharing_history.discard(self)
+                sharing.remove_user(self)
                 if not self._parameters:
                     live_graphs.discard(self)
         if inputs is None:

@@ -1,4 +1,4 @@
-"""The parameters of a module that arrived in a result.
+"""The parameters of a module that was fetched from its owner.
 
 They stay leaves with a `.grad` of their own, so that the copy can be trained. A hook collects what a pass
 gives them, and the pass ends by sending that on to the originals.
@@ -19,7 +19,9 @@ from aiorpc.autograd.passes import Originals, Run, mirrored
 
 def link(parameters: Sequence[torch.Tensor], originals: Originals) -> None:
     for index, parameter in enumerate(parameters):
-        adopt = functools.partial(_adopt, functools.partial(_collect, originals, index, len(parameters)))
+        adopt = functools.partial(
+            _adopt, functools.partial(_collect, originals, index, len(parameters), parameter.shape)
+        )
         adopt(parameter.requires_grad_())
         successors.follow(parameter, adopt)
 
@@ -29,12 +31,15 @@ def _adopt(hook: Callable[[Any], None], parameter: torch.Tensor) -> None:
     mirrored[parameter] = True
 
 
-def _collect(originals: Originals, index: int, count: int, grad: torch.Tensor | None) -> None:
-    if grad is None or originals.are_gone:
+def _collect(
+    originals: Originals, index: int, count: int, shape: torch.Size, grad: torch.Tensor | None
+) -> None:
+    if grad is None or originals.are_gone or grad.shape != shape:  # Once resized, it is no longer a copy.
         return
-    run = Run.current()
+    run = Run.current(behind_optimizers=False)
     # Where the pass started, `grad` can only be asking for the copy's own, and a lost owner needs nothing.
     if run.call is None and (not run.pass_.accumulate or originals.are_out_of_reach):
         return
     grads = run.for_originals.setdefault(originals, [None] * count)
-    grads[index] = gradients.add(grads[index], grad.detach())
+    # A copy, since `.grad` may take this one's memory over, and add to it.
+    grads[index] = gradients.add(grads[index], grad.detach().clone())

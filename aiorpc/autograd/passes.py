@@ -20,7 +20,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from aiorpc import _torch
-from aiorpc.autograd import exclusion, fence, gradients, stash
+from aiorpc.autograd import exclusion, fence, gradients, sharing, stash
 from aiorpc.autograd.gradients import Gradients, Root
 from aiorpc.errors import RefLost
 from aiorpc.future import Future
@@ -39,9 +39,6 @@ context_holds: dict[int, list[object]] = {}
 
 # Parameters that arrived in a result, and whose gradients go on to their originals.
 mirrored = WeakIdKeyDictionary()
-
-# Calls' graphs that run on into a history which is not theirs. While there are any, no pass frees its graph.
-sharing_history: weakref.WeakSet[Any] = weakref.WeakSet()
 
 # Each tells the workers of a pass that has been given up here.
 stop_listeners: list[Callable[[bytes], None]] = []
@@ -84,13 +81,15 @@ class RemoteGraph(Protocol):
     def backward(self, pass_: Pass, grads: Grads) -> Future[Returned]: ...
 
 
-class Originals(RemoteGraph, Protocol):
+class Originals(Protocol):
     """The parameters that some mirrored ones are copies of."""
 
     are_gone: bool
 
     @property
     def are_out_of_reach(self) -> bool: ...
+
+    def add(self, pass_: Pass, grads: Grads, after: list[Future[Any]]) -> Future[Returned]: ...
 
 
 # Passes whose ledger went with gradients still in it. One that comes back has lost a connection on the way.
@@ -160,7 +159,8 @@ def plain_pass(*, has_inputs: bool) -> Iterator[None]:
 
 class Run:
     def __init__(self, pass_: Pass, call: object = None) -> None:
-        self.pass_ = pass_._replace(retain_graph=True) if sharing_history else pass_
+        self.pass_ = pass_
+        self.ahead: list[Future[Any]] = []  # Optimizer calls that a plain pass has yet to wait for.
         self.call = call  # Identifies the call whose graph this runs. The root of a pass has none.
         self.input_grads: Grads = ()
         self.for_originals: dict[Originals, list[torch.Tensor | None]] = {}
@@ -181,7 +181,7 @@ class Run:
         return _this_thread.run is not None
 
     @staticmethod
-    def current() -> Run:
+    def current(*, behind_optimizers: bool = True) -> Run:
         """The run that the engine is in. For a plain `tensor.backward()`, the first node to ask makes it."""
         run = _this_thread.run
         if run is not None:
@@ -195,9 +195,11 @@ class Run:
                 run = _plain_runs.setdefault(task, new)
             if run is new:
                 _torch.after_backward_pass(run.finish_root)
-                fence.wait_for(fence.ahead_of(0))
+                run.ahead = fence.ahead_of(0)
                 if accumulate and gradients.ambient_context.get() in context_holds:
                     warnings.warn(_OUTSIDE_CONTEXT, stacklevel=1)
+        if run.ahead and behind_optimizers:
+            fence.wait_for(run.ahead)
         return run
 
     @property
@@ -210,6 +212,8 @@ class Run:
     @contextlib.contextmanager
     def running(self, roots: Sequence[Root]) -> Iterator[None]:
         self.check_not_stopped()
+        if not self.pass_.retain_graph and sharing.is_needed_later(roots, self.call):
+            self.pass_ = self.pass_._replace(retain_graph=True)
         outer, _this_thread.run = _this_thread.run, self
         stash.watch(self, roots)
         _pins = _torch.pin_accumulators(roots)
@@ -264,7 +268,7 @@ class Run:
         due, self.for_originals = self.for_originals, {}
         for originals, grads in due.items():
             self.check_not_stopped()
-            self.start(originals, originals.backward(self.pass_, grads))
+            self.start(originals, originals.add(self.pass_, grads, self.ahead))
         for originals in due:
             self.collect(self.result_of(originals))
 

@@ -9,9 +9,10 @@ import torch
 
 from aiorpc import _torch_patches
 from aiorpc.autograd import roots as ours
+from aiorpc.autograd import sharing
 from aiorpc.autograd.gradients import Root, nodes_under
 from aiorpc.autograd.graph import reached_by_callbacks
-from aiorpc.autograd.passes import ANCHOR, Run, mirrored, plain_pass, sharing_history
+from aiorpc.autograd.passes import ANCHOR, Run, mirrored, plain_pass
 
 
 def watch_passes() -> None:
@@ -35,7 +36,7 @@ def _run(
             if accumulate_grad:
                 return ours.backward_pass(0, roots, seeds, retain_graph, create_graph, inputs)()
             return ours.grad_pass(roots, inputs, seeds, retain_graph, create_graph, allow_unreachable)()
-        retain_graph = retain_graph or (bool(sharing_history) and _has_calls(roots))
+        retain_graph = retain_graph or (sharing.is_needed_later(roots) and _has_calls(roots))
         # A device's thread knows nothing of this one: neither its handler, nor that it is an event loop's.
         threads = threads and not (torch.accelerator.current_accelerator() and _has_calls(roots))
     with torch.autograd.set_multithreading_enabled(threads), plain_pass(has_inputs=bool(inputs)):

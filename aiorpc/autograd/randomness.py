@@ -6,7 +6,8 @@ recomputation puts that state in for the one operator and takes it out again, un
 operators take. A call is logged like an operator: its entry is a hold on the log that the callee keeps.
 
 Some forwards change a generator by other means, such as `manual_seed` or a custom kernel. Their recomputation
-rewinds the generators as torch's does, and keeps the lock throughout.
+rewinds the generators as torch's does, and keeps the lock throughout. It rewinds them too if a thread that is
+not aiorpc's drew during the forward, since that may have been a helper of the function.
 """
 
 from __future__ import annotations
@@ -16,12 +17,12 @@ import contextvars
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any
 
 import torch
 
-from aiorpc import _torch, _torch_patches
+from aiorpc import _torch, _torch_patches, executor, loops
 
 _CPU = torch.device("cpu")
 
@@ -30,6 +31,7 @@ _drawing: set[torch.device] = set()  # An operator may draw by way of another.
 _recordings = 0
 _left_at: dict[torch.device, torch.Tensor] = {}  # While there are recordings, each generator's last state.
 _jumps = 0  # How often a generator was found in another.
+_unclaimed_draws = 0  # By threads that run neither handlers nor a loop.
 
 _active: contextvars.ContextVar[Region | None] = contextvars.ContextVar("aiorpc.draws", default=None)
 
@@ -37,13 +39,14 @@ _active: contextvars.ContextVar[Region | None] = contextvars.ContextVar("aiorpc.
 class Log:
     """What one forward drew."""
 
-    __slots__ = ("entries", "has_calls", "starts")
+    __slots__ = ("devices", "entries", "may_wait", "starts")
 
     def __init__(self) -> None:
         # By operator and shape, because selective checkpointing leaves some operators out the second time.
         self.entries: dict[Hashable, list[Any]] = {}
         self.starts: dict[torch.device, torch.Tensor] = {}  # Only if the entries do not tell all.
-        self.has_calls = False
+        self.devices: Collection[torch.device] = ()
+        self.may_wait = False  # For another thread, which may need the lock.
 
 
 class Region:
@@ -78,7 +81,7 @@ class Region:
     def take_call(self, key: Hashable, fresh: Any) -> Any:
         region: Region | None = self
         while region is not None:
-            region.log.has_calls, region = True, region.outer
+            region.log.may_wait, region = True, region.outer
         return self.take(key, fresh)
 
     @property
@@ -94,7 +97,8 @@ class Recording(Region):
         with _lock:
             _recordings += 1
             self._starts = {device: _observe(device) for device in _devices_in_use(args)}
-            self._jumps = _jumps
+            self.log.devices = list(self._starts)
+            self._jumps, self._unclaimed_draws = _jumps, _unclaimed_draws
 
     def close(self) -> None:
         global _recordings
@@ -104,7 +108,9 @@ class Recording(Region):
             super().close()
             for device in self._starts:
                 _observe(device)
-            if _jumps != self._jumps:
+            has_helpers = _unclaimed_draws != self._unclaimed_draws
+            self.log.may_wait |= has_helpers
+            if has_helpers or _jumps != self._jumps:
                 self.log.starts = self._starts
             _recordings -= 1
             if not _recordings:
@@ -124,8 +130,9 @@ class Replay(Region):
 
     def open(self, args: Any = ()) -> None:
         super().open()
-        if self.log.starts:
-            with _lock:
+        with _lock:
+            self._before = {device: _state_of(device) for device in self.log.devices}
+            if self.log.starts:
                 self._rewound = {device: _observe(device) for device in self.log.starts}
                 for device, state in self.log.starts.items():
                     _put(device, state)
@@ -141,6 +148,10 @@ class Replay(Region):
         entries, index = self.log.entries.get(key, ()), self._taken[key]
         self._taken[key] += 1
         return entries[index] if index < len(entries) else None
+
+    def state_outside(self, device: torch.device, found: torch.Tensor, logged: Any) -> torch.Tensor:
+        """What to leave the generator at. If it was as in the forward, the function has seeded it again."""
+        return self._before.get(device, found) if logged is not None and torch.equal(found, logged) else found
 
     @property
     def replay(self) -> Replay:
@@ -164,8 +175,7 @@ def _checkpointed(args: Any) -> Iterator[Callable[[Any], Any]]:
 
     def for_recomputing(function: Callable[..., Any]) -> Callable[..., Any]:
         def recompute(*args: Any, **kwargs: Any) -> Any:
-            # Not across a call, whose handler may be waiting for the lock in this very process.
-            alone = _lock if log.starts and not log.has_calls else contextlib.nullcontext()
+            alone = _lock if log.starts and not log.may_wait else contextlib.nullcontext()
             with alone, Replay(log).entered():
                 return function(*args, **kwargs)
 
@@ -176,6 +186,7 @@ def _checkpointed(args: Any) -> Iterator[Callable[[Any], Any]]:
 
 
 def _draw(run: Callable[[], Any], operator: object, tensor: torch.Tensor) -> Any:
+    global _unclaimed_draws
     device, region = tensor.device, active()
     with _lock:
         if (region is None and not _recordings) or device in _drawing or not _has_generator(device):
@@ -183,6 +194,8 @@ def _draw(run: Callable[[], Any], operator: object, tensor: torch.Tensor) -> Any
         found = state = _observe(device)
         if region is not None:
             state = region.take((operator, device, 0 if tensor.is_nested else tensor.numel()), found)
+        elif not executor.is_on_its_thread() and loops.running() is None:
+            _unclaimed_draws += 1
         replay = None if region is None else region.replay
         _drawing.add(device)
         try:
@@ -195,7 +208,7 @@ def _draw(run: Callable[[], Any], operator: object, tensor: torch.Tensor) -> Any
             if replay is None or device in replay.log.starts:
                 _note(device, after)
             else:
-                _put(device, found)
+                _put(device, replay.state_outside(device, found, state))
     if state is None and not torch.equal(after, found) and not (replay and device in replay.log.starts):
         raise RuntimeError(
             f"the recomputation of a checkpoint draws random numbers ({operator}) that its forward did not "

@@ -27,7 +27,7 @@ class Download:
 
     def __init__(self, source: torch.Tensor, buffer: Buffer, offset: int) -> None:
         self._source = source
-        self._target = torch.from_numpy(np.asarray(buffer)[offset : offset + len(source)])
+        self._target = np.asarray(buffer)[offset : offset + len(source)]
         self._queued: torch.Event | None = None
 
     def put_off(self, *, snapshot: bool) -> bool:
@@ -46,7 +46,7 @@ class Download:
     def run(self) -> None:
         if self._queued is not None:
             self._queued.synchronize()  # The other thread has a stream of its own.
-        _copy(self._target, self._source, self._source.device)
+        _copy(torch.from_numpy(self._target), self._source, self._source.device)
 
 
 def upload(data: torch.Tensor, device: torch.device) -> torch.Tensor:

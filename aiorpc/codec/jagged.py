@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import weakref
 from typing import Any
@@ -10,9 +11,10 @@ import torch
 
 from aiorpc import _torch
 
-# torch combines two jagged tensors only if they have the very same offsets tensor. So one that arrives takes
-# the equal offsets of a live one that has been sent or received, and a result fits its argument.
-_known: weakref.WeakValueDictionary[Any, torch.Tensor] = weakref.WeakValueDictionary()
+# torch combines two jagged tensors only if they have the very same offsets tensor. So offsets get a name,
+# which travels as an attribute, and those that arrive give way to a live tensor of the same name.
+_NAME = "_aiorpc_name"
+_named: weakref.WeakValueDictionary[Any, torch.Tensor] = weakref.WeakValueDictionary()
 _lock = threading.Lock()
 
 
@@ -23,9 +25,10 @@ def reduce(tensor: Any) -> tuple[Any, ...]:
     offsets, lengths = tensor.offsets(), tensor.lengths()
     for index in (offsets, lengths):
         if index is not None:
-            key = _key(index)
             with _lock:
-                _known[key] = index
+                if _named.get(_key(index)) is not index:
+                    vars(index)[_NAME] = os.urandom(16)
+                    _named[_key(index)] = index
     return torch.nested.nested_tensor_from_jagged, (values, offsets, lengths, *_torch.jagged_layout(tensor))
 
 
@@ -35,15 +38,15 @@ def rebuild(values: torch.Tensor, offsets: Any, lengths: Any = None, *layout: An
 
 
 def _shared(index: torch.Tensor | None) -> torch.Tensor | None:
-    if index is None:
-        return None
+    if index is None or _NAME not in vars(index):
+        return index
     key = _key(index)
     with _lock:
-        known = _known.get(key)
+        known = _named.get(key)
         if known is None or not torch.equal(known, index):  # It may have been written to since.
-            known = _known[key] = index
+            known = _named[key] = index
     return known
 
 
 def _key(index: torch.Tensor) -> Any:
-    return index.device, index.dtype, index.cpu().numpy().tobytes()
+    return vars(index).get(_NAME), index.device

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import enum
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,9 +27,12 @@ class _Container(NamedTuple):
     rest: Any = None  # What else it holds, which every copy gets as it is.
 
 
-def _open(value: Any) -> _Container | None:
-    """None unless `value` is a mapping, a list, a tuple, a dataclass or a registered pytree."""
-    if isinstance(value, (*_ARRAYS, *_ATOMS)):
+def _open(value: Any, above: tuple[int, ...] = ()) -> _Container | None:
+    """None unless `value` is a mapping, a list, a tuple, a dataclass or a registered pytree.
+
+    `above` has the ids of the containers that it is in, so that one which holds itself is opened once.
+    """
+    if isinstance(value, (*_ARRAYS, *_ATOMS)) or id(value) in above:
         return None
     children = children_of(value, Mapping)
     if children is None:
@@ -37,7 +42,9 @@ def _open(value: Any) -> _Container | None:
         return _Container(dict(enumerate(items)), lambda new: rebuild(list(new.values())), context)
     if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
         return _Container(children, type(value), getattr(value, "__dict__", None))
-    rest = getattr(value, "__dict__", None) if isinstance(value, Mapping | list | tuple) else None
+    rest = getattr(value, "__dict__", None)
+    if rest and dataclasses.is_dataclass(value):
+        rest = {name: each for name, each in rest.items() if name not in children}
     return _Container(children, lambda new: _with_children(value, new), rest)
 
 
@@ -50,37 +57,30 @@ def _with_children(value: Any, children: dict[Any, Any]) -> Any:
     return with_children(value, children)
 
 
-def leaves_of(value: Any) -> list[Any]:
-    container = _open(value)
+def leaves_of(value: Any, above: tuple[int, ...] = ()) -> list[Any]:
+    container = _open(value, above)
     if container is None:
         return [value]
-    return [leaf for child in container.children.values() for leaf in leaves_of(child)]
+    return [leaf for child in container.children.values() for leaf in leaves_of(child, (*above, id(value)))]
 
 
 def tensors_of(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in leaves_of(value) if isinstance(leaf, torch.Tensor)]
 
 
-def map_tensors(fn: Callable[[Any], Any], value: Any, kinds: Any = torch.Tensor) -> Any:
+def map_tensors(fn: Callable[[torch.Tensor], Any], value: Any, above: tuple[int, ...] = ()) -> Any:
     """Visits the tensors in the order of `tensors_of`. A container in which nothing changes is not copied."""
-    container = _open(value)
+    container = _open(value, above)
     if container is None:
-        return fn(value) if isinstance(value, kinds) else value
-    changed = {key: map_tensors(fn, child, kinds) for key, child in container.children.items()}
+        return fn(value) if isinstance(value, torch.Tensor) else value
+    changed = {key: map_tensors(fn, child, (*above, id(value))) for key, child in container.children.items()}
     is_same = all(changed[key] is child for key, child in container.children.items())
     return value if is_same else container.rebuild(changed)
 
 
-def map_once(fn: Callable[[Any], Any], value: Any, kinds: Any = torch.Tensor) -> Any:
+def map_once(fn: Callable[[torch.Tensor], Any], value: Any) -> Any:
     """Like `map_tensors`, but a tensor that appears twice stays one."""
-    done: dict[int, tuple[Any, Any]] = {}
-
-    def once(tensor: Any) -> Any:
-        if id(tensor) not in done:
-            done[id(tensor)] = tensor, fn(tensor)
-        return done[id(tensor)][1]
-
-    return map_tensors(once, value, kinds)
+    return map_tensors(functools.cache(fn), value)
 
 
 def with_tensors(value: Any, tensors: Sequence[torch.Tensor]) -> Any:
@@ -99,56 +99,48 @@ def split(batch: Any, count: int, dim: int) -> list[Any]:
     count = min(rows, count)
     if count <= 1:
         return [batch]
-    _refuse_hidden_rows(batch, rows, dim)
+    _refuse_hidden_rows(batch, rows)
     each, extra = divmod(rows, count)
 
     def part(index: int) -> Any:
         start, length = index * each + min(index, extra), each + (index < extra)
-        return map_once(lambda array: _rows_of(array, dim, start, length, rows), batch, _ARRAYS)
+        return map_once(lambda tensor: _rows_of(tensor, dim, start, length), batch)
 
     return [part(index) for index in range(count)]
 
 
-def _has_rows(array: Any, dim: int, rows: int) -> bool:
-    return array.ndim > dim and array.shape[dim] == rows
+def _rows_of(tensor: torch.Tensor, dim: int, start: int, length: int) -> torch.Tensor:
+    if tensor.dim() <= dim:
+        return tensor
+    if tensor.is_sparse:
+        return tensor.index_select(dim, torch.arange(start, start + length, device=tensor.device))
+    if tensor.layout is torch.jagged:
+        return _jagged(tensor.unbind()[start : start + length])
+    return tensor.narrow(dim, start, length)
 
 
-def _rows_of(array: Any, dim: int, start: int, length: int, rows: int) -> Any:
-    if not _has_rows(array, dim, rows):
-        return array
-    if isinstance(array, np.ndarray):
-        return array.take(range(start, start + length), dim)
-    if array.is_sparse:
-        return array.index_select(dim, torch.arange(start, start + length, device=array.device))
-    if array.layout is torch.jagged:
-        return torch.nested.as_nested_tensor(
-            list(array.unbind()[start : start + length]), layout=torch.jagged
-        )
-    return array.narrow(dim, start, length)
+def _jagged(rows: Sequence[torch.Tensor]) -> torch.Tensor:
+    return torch.nested.as_nested_tensor(list(rows), layout=torch.jagged)
 
 
-def _refuse_hidden_rows(value: Any, rows: int, dim: int) -> None:
+def _refuse_hidden_rows(value: Any, rows: int, above: tuple[int, ...] = ()) -> None:
     """What is not split goes to every part. If it has something for each row, the results would be wrong."""
     if isinstance(value, (torch.Tensor, *_ATOMS)):
         return
-    container = _open(value)
-    if isinstance(value, np.ndarray):
-        is_hiding = not _has_rows(value, dim, rows) and _may_have_rows(value, rows)
-    elif container is None:
+    container = _open(value, above)
+    if container is None:
         is_hiding = any(_may_have_rows(each, rows) for each in _data_in(value))
-    elif isinstance(value, list) and len(value) == rows and not _is_split(value, dim, rows):
+    elif _is_column(value, rows):
         raise TypeError(
-            f"a list of {rows} values in a batch of {rows} rows may have one for each. Make it a tensor or a "
-            "NumPy array to have it split, or a tuple to give every part all of it."
+            f"a {type(value).__name__} of {rows} values in a batch of {rows} rows may have one for each. "
+            "Make it a tensor to have it split, or a dict to give every part all of it."
         )
     else:
-        seen = {id(leaf) for leaf in leaves_of(value)} if container.rest is not None else set()
-        rest = (
-            each for each in _data_in(container.rest) if isinstance(each, _ARRAYS) and id(each) not in seen
+        is_hiding = isinstance(value, PackedSequence) or any(
+            _may_have_rows(each, rows) for each in _arrays_beside(container)
         )
-        is_hiding = isinstance(value, PackedSequence) or any(_may_have_rows(each, rows) for each in rest)
         for child in container.children.values():
-            _refuse_hidden_rows(child, rows, dim)
+            _refuse_hidden_rows(child, rows, (*above, id(value)))
     if is_hiding:
         name = "ref that is passed by_value()" if isinstance(value, Handle) else type(value).__name__
         raise TypeError(
@@ -158,12 +150,22 @@ def _refuse_hidden_rows(value: Any, rows: int, dim: int) -> None:
         )
 
 
-def _is_split(value: Any, dim: int, rows: int) -> bool:
-    return any(isinstance(leaf, _ARRAYS) and _has_rows(leaf, dim, rows) for leaf in leaves_of(value))
+def _is_column(value: Any, rows: int) -> bool:
+    """A `DataLoader` collates what it cannot stack into a list, or text into a tuple."""
+    is_text = type(value) is tuple and all(isinstance(each, str | bytes) for each in value)
+    is_sequence = is_text or isinstance(value, list)
+    return is_sequence and len(value) == rows and not any(each.dim() for each in tensors_of(value))
 
 
-def _data_in(value: Any) -> Any:
-    return everything_in(value, (*_ARRAYS, Handle, torch.nn.Module))
+def _data_in(value: Any) -> Iterator[Any]:
+    return everything_in(value, (*_ARRAYS, Handle, torch.nn.Module), in_globals=True)
+
+
+def _arrays_beside(container: _Container) -> list[Any]:
+    """Those that it holds other than by way of its children."""
+    arrays = [each for each in _data_in(container.rest) if isinstance(each, _ARRAYS)]
+    inside = {id(each) for each in _data_in(container.children)} if arrays else set()
+    return [each for each in arrays if id(each) not in inside]
 
 
 def _may_have_rows(item: Any, rows: int) -> bool:
@@ -184,9 +186,7 @@ def join(outputs: Sequence[Any], dim: int, *, as_lists: bool = False) -> Any:
     first, containers = outputs[0], [_open(each) for each in outputs]
     if all(isinstance(each, torch.Tensor) for each in outputs):
         if first.layout is torch.jagged:
-            return torch.nested.as_nested_tensor(
-                [row for each in outputs for row in each.unbind()], layout=torch.jagged
-            )
+            return _jagged([row for each in outputs for row in each.unbind()])
         return torch.cat(list(outputs), dim) if first.dim() > dim else torch.stack(list(outputs))
     if as_lists and not any(containers):
         return None if all(each is None for each in outputs) else list(outputs)
@@ -198,7 +198,7 @@ def join(outputs: Sequence[Any], dim: int, *, as_lists: bool = False) -> Any:
         kinds = ", ".join(type(each).__name__ for each in outputs)
         raise (ValueError if as_lists else TypeError)(f"the parts' outputs differ in structure: {kinds}")
     model = containers[0]
-    if model is None or (len(outputs) > 1 and _hides_tensors(first, model)):
+    if model is None or (len(outputs) > 1 and (isinstance(first, PackedSequence) or _arrays_beside(model))):
         raise TypeError(
             f"cannot gather a {type(first).__name__}; return tensors and plain values, "
             "in lists, tuples, mappings, dataclasses or registered pytrees"
@@ -211,13 +211,3 @@ def join(outputs: Sequence[Any], dim: int, *, as_lists: bool = False) -> Any:
     return model.rebuild(
         {key: join([each[key] for each in alike], dim, as_lists=as_lists) for key in model.children}
     )
-
-
-def _hides_tensors(value: Any, container: _Container) -> bool:
-    seen = (
-        {id(leaf) for leaf in everything_in(container.children, torch.Tensor)}
-        if container.rest is not None
-        else set()
-    )
-    rest = (each for each in _data_in(container.rest) if isinstance(each, torch.Tensor))
-    return isinstance(value, PackedSequence) or any(id(each) not in seen for each in rest)

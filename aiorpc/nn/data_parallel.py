@@ -271,7 +271,7 @@ async def _all(calls: list[Future[T]], names: list[str]) -> list[T]:
 def _refuse_hidden_gradients(batch: Any) -> None:
     """A step links only the tensors that it can see."""
     hiding = [leaf for leaf in batches.leaves_of(batch) if not isinstance(leaf, torch.Tensor)]
-    for item in everything_in(hiding, (torch.Tensor, Linked)):
+    for item in everything_in(hiding, (torch.Tensor, Linked), in_globals=True):
         if isinstance(item, Linked):
             raise TypeError("no gradient could flow to an RRef in a batch; pass the result of its to_here()")
         if isinstance(item, torch.Tensor) and item.requires_grad:

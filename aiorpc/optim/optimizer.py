@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
@@ -17,7 +18,15 @@ from aiorpc.future import Future, finished
 from aiorpc.gathering import all_done, gather
 from aiorpc.optim import shard
 from aiorpc.optim.placement import Part, Placement, Slot, on_loop_of, parse_groups, parse_ties, place
-from aiorpc.optim.settings import Exchange, Place, Settings, agreed, settings_of
+from aiorpc.optim.settings import Exchange, Place, Settings, agreed, fingerprint, settings_of
+
+_ADDED_APART = (
+    "the optimizer writes into its param_groups, and a group from add_param_group() has an optimizer of its "
+    "own. If what it writes comes from all groups together, as a learning-rate-free optimizer's estimate "
+    "does, give them all to create()."
+)
+# In a state dict, in place of an entry of the optimizer's own that differs between shards.
+_BY_PART = "aiorpc.by_parameters"
 
 
 class DistributedOptimizer(torch.optim.Optimizer):
@@ -47,6 +56,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._ties = placement.ties
         self._exchange = Exchange()
         self._exchange.add(self.param_groups, [part.site for part in self._parts])
+        self._overflows: list[Any] | None = None  # While a `GradScaler` steps.
         self._adding: Future[None] = finished(None)
 
     def __getstate__(self) -> NoReturn:
@@ -83,7 +93,10 @@ class DistributedOptimizer(torch.optim.Optimizer):
         """Updates the parameters from `.grad` or, given a context or inside one, from its gradients."""
         context_id = contexts.id_of(context)
         calls = self._collect_gradients(context_id)
-        calls += self._update(shard.step, context_id)
+        if self._overflows is None:
+            calls += self._update(shard.step, context_id)
+        else:
+            calls += self._update(shard.step_unless, context_id, self._overflows)
         return _fenced([*calls, *self._spread_values(context_id)], context_id)
 
     def train(self) -> Future[None]:
@@ -161,15 +174,16 @@ class DistributedOptimizer(torch.optim.Optimizer):
         number = dict(
             zip(self._slots(), (index for group in saved for index in group["params"]), strict=True)
         )
+        extras = {name: value for name, value in state_dict.items() if name not in ("state", "param_groups")}
+        shares = [_extras_for([number[slot] for slot in part.slots], extras) for part in self._parts]
         for group, loaded in zip(self.param_groups, saved, strict=True):
             group.update(copy.deepcopy({name: value for name, value in loaded.items() if name != "params"}))
         self._exchange.begin_round(self.param_groups, everything=True)
-        extras = {name: value for name, value in state_dict.items() if name not in ("state", "param_groups")}
         shared = {name: value for name, value in state.items() if not isinstance(name, int)}
         calls = []
-        for part in self._parts:
+        for part, share in zip(self._parts, shares, strict=True):
             own = {at: state[number[slot]] for at, slot in enumerate(part.slots) if number[slot] in state}
-            last = (extras,) if part.site.revision >= 1 else ()
+            last = (share,) if part.site.revision >= 1 else ()
             calls.append(self._send(part, shard.load_state_dict, own | shared, last=last))
 
         def finish(loaded: Future[None]) -> None:
@@ -201,13 +215,21 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def _slots(self) -> list[Slot]:
         return [each.slot for group in self.param_groups for each in group["params"]]
 
-    def _unscale(self, factor: float, context: Context | None = None) -> Future[bool]:
-        """For a `GradScaler`. Gives whether any gradient is infinite or NaN."""
+    def _unscale(self, factor: float, context: Context | None) -> tuple[list[Any], Future[bool]]:
+        """For a `GradScaler`. Whether each shard has an infinite or NaN gradient, and whether any has."""
         context_id = contexts.id_of(context)
-        calls = [part.site.call(shard.unscale, context_id, factor) for part in self._parts]
-        return _fenced(calls, context_id).then(
-            lambda done: (done.value(), any(each.value() for each in calls))[1]
-        )
+        overflows = [part.site.keep(shard.unscale, context_id, factor) for part in self._parts]
+        overall = self._parts[0].site.call(shard.any_of, overflows)
+        fence.add(overall, context_id, contexts.holds_of(context_id))
+        return overflows, overall
+
+    def _step_unless(self, overflows: list[Any], context: Context | None) -> Future[None]:
+        """The shards decide, so the step keeps its order. It goes through `step`, which schedulers watch."""
+        self._overflows = overflows
+        try:
+            return self.step(context)
+        finally:
+            self._overflows = None
 
     def _send(
         self, part: Part, method: Callable[..., Any], *args: Any, last: Sequence[Any] = ()
@@ -224,11 +246,11 @@ class DistributedOptimizer(torch.optim.Optimizer):
             call._listen(lambda done: exchange.put_back(site, due) if done._has_failed() else None)
         return call
 
-    def _update(self, method: Callable[..., Any], argument: Any) -> list[Future[Any]]:
+    def _update(self, method: Callable[..., Any], *args: Any) -> list[Future[Any]]:
         """Runs a method that may write into the groups. The last future is done when that shows here."""
         exchange, groups, parts = self._exchange, self.param_groups, self._parts
         number = exchange.begin_round(groups)
-        calls = [self._send(part, method, argument) for part in parts]
+        calls = [self._send(part, method, *args) for part in parts]
         merged: Future[None] = Future(next((call._home for call in calls if call._home), None))
 
         def take_writes(_: object) -> None:
@@ -242,6 +264,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
             try:
                 if any(written.values()):
                     exchange.end_round(number, groups, written)
+                    if parts[0].groups != parts[-1].groups:
+                        warnings.warn(_ADDED_APART, stacklevel=1)
             except Exception as error:
                 merged._fail(without_frames(error))
             else:
@@ -296,11 +320,29 @@ def _merged(
         )
     for (at, name), value in agreed(settings).items():
         param_groups[at][name] = value
-    return {
-        "state": dict(sorted(state.items())) | agreed(shared),
-        "param_groups": param_groups,
-        **agreed(answers),
-    }
+    merged: Settings = {"state": dict(sorted(state.items())) | agreed(shared), "param_groups": param_groups}
+    for name in dict.fromkeys(name for answer in answers for name in answer):
+        values = [answer.get(name) for answer in answers]
+        if all(fingerprint(value) == fingerprint(values[0]) for value in values):
+            merged[name] = values[0]
+        else:
+            numbers = ([number[slot] for slot in part.slots] for part in parts)
+            merged[name] = {_BY_PART: list(zip(numbers, values, strict=True))}
+    return merged
+
+
+def _extras_for(numbers: list[int], extras: Settings) -> Settings:
+    """For the shard that has these parameters, the entries beside "state" and "param_groups"."""
+    own = dict(extras)
+    for name, value in extras.items():
+        if isinstance(value, dict) and _BY_PART in value:
+            matches = [each for theirs, each in value[_BY_PART] if theirs == numbers]
+            if not matches:
+                raise ValueError(
+                    f"the state dict's {name!r} loads only with the parameters placed as they were"
+                )
+            own[name] = matches[0]
+    return own
 
 
 def _fenced(calls: list[Future[Any]], context_id: int) -> Future[None]:

@@ -9,6 +9,7 @@ import torch
 
 from aiorpc.autograd import contexts
 from aiorpc.future import Future, finished
+from aiorpc.gathering import all_done
 from aiorpc.nn import batches
 from aiorpc.optim.optimizer import DistributedOptimizer
 
@@ -38,9 +39,9 @@ class GradScaler:
             "growth_interval": growth_interval,
             "_growth_tracker": 0,
         }
-        # Since the last update: for each optimizer, whether its gradients overflowed, and its step.
-        self._overflows: dict[DistributedOptimizer, Future[bool]] = {}
-        self._steps: dict[DistributedOptimizer, Future[None]] = {}
+        # Since the last update, for each optimizer: whether each shard overflowed, and whether any did.
+        self._overflows: dict[DistributedOptimizer, tuple[list[Any], Future[bool]]] = {}
+        self._stepped: set[DistributedOptimizer] = set()
 
     def scale(self, outputs: Any) -> Any:
         """Multiplies a tensor, or those in a container, by the scale."""
@@ -51,43 +52,40 @@ class GradScaler:
 
     def unscale_(self, optimizer: DistributedOptimizer) -> Future[None]:
         """Divides the gradients by the scale, so that they can be clipped. It need not be awaited."""
-        if not isinstance(optimizer, DistributedOptimizer):
-            raise TypeError(f"expected a DistributedOptimizer, not {type(optimizer).__name__}")
+        _check(optimizer)
         if not self._enabled:
             return finished(None)
         if optimizer in self._overflows:
             raise RuntimeError("the optimizer's gradients have been unscaled since the last update()")
-        overflow = self._overflows[optimizer] = optimizer._unscale(1 / self._state["scale"])
-        return overflow.then(lambda done: (done.value(), None)[1])
+        self._overflows[optimizer] = optimizer._unscale(1 / self._state["scale"], None)
+        return all_done([self._overflows[optimizer][1]])
 
     def step(self, optimizer: DistributedOptimizer, context: contexts.Context | None = None) -> Future[None]:
-        """Steps unless a gradient is infinite or NaN. Await it before `update` and the next forward."""
+        """Steps unless a gradient is infinite or NaN. Await it before `update`."""
+        _check(optimizer)
         if not self._enabled:
             return optimizer.step(context)
-        if optimizer in self._steps:
+        if optimizer in self._stepped:
             raise RuntimeError("step() has already been called since the last update()")
         if optimizer not in self._overflows:
             self._overflows[optimizer] = optimizer._unscale(1 / self._state["scale"], context)
-        step: Future[Any] = self._overflows[optimizer].then(
-            lambda overflow: None if overflow.value() else optimizer.step(context)
-        )
-        self._steps[optimizer] = step
-        return step
+        self._stepped.add(optimizer)
+        of_shards, overall = self._overflows[optimizer]
+        return all_done([overall, optimizer._step_unless(of_shards, context)])
 
     def update(self, new_scale: float | torch.Tensor | None = None) -> None:
         """Lowers the scale after an overflow, and raises it after `growth_interval` steps without one."""
         if not self._enabled:
             return
-        state, overflows = self._state, self._overflows
-        started: list[Future[Any]] = [*overflows.values(), *self._steps.values()]
-        if not all(each.done() for each in started):
+        state, overflows = self._state, [overall for _, overall in self._overflows.values()]
+        if not all(each.done() for each in overflows):
             raise RuntimeError("await the scaler's step() before update()")
-        self._overflows, self._steps = {}, {}
+        self._overflows, self._stepped = {}, set()
         if new_scale is not None:
             state["scale"] = float(new_scale)
         elif not overflows:
             raise RuntimeError("update() needs a step() or an unscale_() before it")
-        elif any(each.value() for each in overflows.values()):
+        elif any(each.value() for each in overflows):
             state.update(scale=state["scale"] * state["backoff_factor"], _growth_tracker=0)
         elif state["_growth_tracker"] + 1 < state["growth_interval"]:
             state["_growth_tracker"] += 1
@@ -129,3 +127,8 @@ class GradScaler:
             if not state_dict:
                 raise RuntimeError("the state dict is empty, as that of a disabled scaler is")
             self._state = {name: state_dict[name] for name in self._state}
+
+
+def _check(optimizer: object) -> None:
+    if not isinstance(optimizer, DistributedOptimizer):
+        raise TypeError(f"expected a DistributedOptimizer, not {type(optimizer).__name__}")

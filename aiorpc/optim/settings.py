@@ -6,6 +6,7 @@ Each end sends only what it has changed, so a step need not wait for the reply t
 from __future__ import annotations
 
 import threading
+import warnings
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -79,8 +80,9 @@ class Exchange:
         self._lock = threading.Lock()
         self._known: dict[Place, Any] = {}
         self._changed_in: dict[Place, int] = {}
+        self._written_in: dict[Place, int] = {}
         self._due: dict[Hashable, set[Place]] = {}
-        self._rounds = 0
+        self._rounds = self._loaded_in = 0
 
     def add(self, groups: Sequence[Mapping[str, Any]], shards: Iterable[Hashable]) -> None:
         """Takes in new shards, which have the settings of the new groups already."""
@@ -98,6 +100,8 @@ class Exchange:
                 for due in self._due.values():
                     due.add(place)
             self._known = now
+            if everything:
+                self._loaded_in = self._rounds
             return self._rounds
 
     def take_due(self, shard: Hashable) -> set[Place]:
@@ -114,9 +118,16 @@ class Exchange:
         with self._lock:
             now = fingerprints(groups)
             for place, value in agreed(written.values()).items():
-                if self._changed_in.get(place, 0) <= number and now.get(place) == self._known.get(place):
+                if self._changed_in.get(place, 0) > number or now.get(place) != self._known.get(place):
+                    if self._loaded_in <= number:
+                        warnings.warn(
+                            f"{place[1]!r} was changed here while a step was changing it too, and the step's "
+                            "value is lost. If the new one was computed from the old, await the step first.",
+                            stacklevel=1,
+                        )
+                elif self._written_in.get(place, 0) <= number:
                     groups[place[0]][place[1]] = value
-                    self._known[place], self._changed_in[place] = fingerprint(value), number
+                    self._known[place], self._written_in[place] = fingerprint(value), number
                     for shard, due in self._due.items():
                         if place not in written.get(shard, (place,)):
                             due.add(place)

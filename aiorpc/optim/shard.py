@@ -67,6 +67,15 @@ class Shard:
             self._optimizer.step()
         return written
 
+    def step_unless(self, context_id: int, overflows: Sequence[bool], changes: Sequence[Settings]) -> Written:
+        if not any(overflows):
+            return self.step(context_id, changes)
+        self._apply(changes)
+        return {}
+
+    def any_of(self, overflows: Sequence[bool]) -> bool:
+        return any(overflows)
+
     def switch_mode(self, mode: str, changes: Sequence[Settings]) -> Written:
         """Calls `train` or `eval`, in which a schedule-free optimizer moves the parameters."""
         with self._writing(changes) as written, exclusion.updating():
@@ -214,6 +223,8 @@ def _in_turn(method: Callable[..., Any]) -> Callable[..., Any]:
 
 read_settings = _in_turn(Shard.read_settings)
 step = _in_turn(Shard.step)
+step_unless = _in_turn(Shard.step_unless)
+any_of = _in_turn(Shard.any_of)
 switch_mode = _in_turn(Shard.switch_mode)
 unscale = _in_turn(Shard.unscale)
 zero_grad = _in_turn(Shard.zero_grad)

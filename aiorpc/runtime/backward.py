@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
 from typing import TYPE_CHECKING, Any
 
 from aiorpc import codec
-from aiorpc.autograd import deposits, passes
+from aiorpc.autograd import deposits, gradients, passes
 from aiorpc.autograd.graph import SPENT
 from aiorpc.autograd.passes import Grads, Pass, Returned
 from aiorpc.codec.failures import Failed
 from aiorpc.errors import ProtocolError
 from aiorpc.future import Future, finished
+from aiorpc.gathering import all_done
+from aiorpc.jobs import off_the_loop
 from aiorpc.profiler.spans import active_recorder
 from aiorpc.runtime.arrival import Arrival
 from aiorpc.runtime.call import Call
@@ -55,8 +59,11 @@ class Backward(Call):
         self.function, self._inputs = graph.name, graph.inputs
         self._only_tokens = not deposits.has_data(grads)
         self.trace(active_recorder.get())
-        self.message = Message.of(codec.encode(list(grads), connection.sending, "gradients"))
+        self.take(grads)
         self.inherit(running_invocation.get())
+
+    def take(self, grads: Grads) -> None:
+        self.message = Message.of(codec.encode(list(grads), self.connection.sending, "gradients"))
 
     def result_of(self, arrival: Arrival, resolved: Resolved | None, reply: pb.Reply | None) -> Returned:
         match arrival.decoder(self.connection.receiving).value(()):
@@ -75,7 +82,7 @@ class Backward(Call):
 
 
 class BackwardToParameters(Backward):
-    __slots__ = ("_originals", "is_barrier")
+    __slots__ = ("_originals",)
 
     def __init__(
         self, connection: Connection, originals: RemoteParameters, pass_: Pass, grads: Grads
@@ -83,19 +90,51 @@ class BackwardToParameters(Backward):
         super().__init__(connection, RemoteGraph(originals.hold, 0, originals.name), pass_, grads)
         self.request["backward"]["parameters"] = True
         self._originals = originals
-        # Nothing here needs the reply. So plain `backward()` can train a fetched module on the loop, where it
-        # cannot wait: later requests wait in its place.
-        self.is_barrier = connection.home.would_block_itself()
-
-    def start(self) -> Future[Any]:
-        future = super().start()
-        return finished(_NO_GRADIENTS) if self.is_barrier else future
 
     def fail(self, error: BaseException) -> None:
         if isinstance(error, Failed) and error.failure.kind == pb.FAILURE_KIND_NOT_FOUND:
             self._originals.are_gone = True
             self.future._succeed(_NO_GRADIENTS)
-            return
-        if self.is_barrier and self.connection.closed:
+        else:
+            super().fail(error)
+
+
+class UnawaitedBackward(BackwardToParameters):
+    """Lets plain `backward()` train a fetched module on the loop, where it cannot wait.
+
+    Later requests wait in its place. Until the loop gets to run, further passes add to its gradients.
+    """
+
+    __slots__ = ("__weakref__", "_grads", "_last_number", "_queued")
+
+    is_barrier = True
+
+    def take(self, grads: Grads) -> None:
+        self._grads: Grads | None = grads
+        self._last_number = self.number
+        self.message = Message(b"", (), (), 0)
+        self._queued: Future[None] = Future()
+        self.message.filled = self._queued
+
+    def start_after(self, ahead: list[Future[Any]]) -> Future[Returned]:
+        earlier, home = self._originals.unawaited(), self.connection.home
+        # The numbers show whether another request has been made in between.
+        if earlier is not None and earlier._grads is not None and earlier._last_number + 2 == self.number:
+            earlier._grads = list(map(gradients.add, earlier._grads, self._grads or ()))
+            earlier._last_number = self.number
+        else:
+            self._originals.unawaited = weakref.ref(self)
+            self.start()
+            all_done([each._ended() for each in ahead])._listen(lambda _: home.post_later(self._encode_later))
+        return finished(_NO_GRADIENTS)
+
+    def _encode_later(self) -> None:
+        grads, self._grads = self._grads, None
+        off_the_loop(functools.partial(Backward.take, self, grads or ()))._listen(
+            lambda done: done._copy_to(self._queued)
+        )
+
+    def fail(self, error: BaseException) -> None:
+        if self.connection.closed:
             self.future._ignore_failure()
         super().fail(error)

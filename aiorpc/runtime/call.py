@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -165,6 +166,12 @@ class Call:
     def follow_draws(self, region: randomness.Region, name: str) -> None:
         """Inside a checkpoint, has the handler draw the same random numbers both times."""
         route = self.connection.route
+        if route.peer.id and not route.peer.revision:
+            warnings.warn(
+                f"{self.connection.label} runs an older aiorpc, so a random function that is called there "
+                "inside a checkpoint gets other numbers in the recomputation",
+                stacklevel=1,
+            )
         fresh = Hold(route, route.next_number())
         self.draws = region.take_call((route, name), fresh)
         if self.draws is fresh:

@@ -55,8 +55,8 @@ class Calls:
             return
         if call.deadline is not None:
             call.start_timer()
-        downloaded = call.message.downloaded
-        if not self._backlog and downloaded is None and self._has_credit(call):
+        filled = call.message.filled
+        if not self._backlog and filled is None and self._has_credit(call):
             self._send(call)
             return
         window = connection.endpoint.limits.max_calls_in_flight
@@ -70,8 +70,8 @@ class Calls:
         ] = call
         if call.hold is not None:
             self._unmade.add(call.hold.number)
-        if downloaded is not None:
-            downloaded._listen(lambda _: connection.home.post_later(self._send_backlog))
+        if filled is not None:
+            filled._listen(lambda _: connection.home.post_later(self._send_backlog))
         self._send_backlog()
 
     def withdraw(self, call: Call) -> None:
@@ -133,7 +133,7 @@ class Calls:
                 if not self._has_reserve or rank <= max(+self._ranks_in_flight, default=0):
                     return
                 call = next(iter(self._backlog_by_rank[rank].values()))
-            if call.message.downloaded is not None and not call.message.downloaded.done():
+            if call.message.filled is not None and not call.message.filled.done():
                 return
             self._take_from_backlog(call)
             if call is not first and self._uses_unmade_hold(call):

@@ -9,7 +9,7 @@ import logging
 from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from aiorpc.autograd import passes
+from aiorpc.autograd import fence, passes
 from aiorpc.autograd.passes import Grads, Pass, Returned
 from aiorpc.codec import Options, failures
 from aiorpc.errors import Disconnected, ProtocolError, RpcError, Unauthorized
@@ -17,7 +17,7 @@ from aiorpc.future import Future
 from aiorpc.profiler.spans import Recorder
 from aiorpc.refs import Ask, Entry, Hold, Route
 from aiorpc.runtime.actors import Lines
-from aiorpc.runtime.backward import Backward, BackwardToParameters, dialled
+from aiorpc.runtime.backward import Backward, BackwardToParameters, UnawaitedBackward, dialled
 from aiorpc.runtime.call import Call, Fetch
 from aiorpc.runtime.calls import Calls
 from aiorpc.runtime.catalog import Catalog
@@ -154,8 +154,11 @@ class Connection:
         return Backward(self, graph, pass_, grads).start()
 
     def backward_to_parameters(
-        self, originals: RemoteParameters, pass_: Pass, grads: Grads
+        self, originals: RemoteParameters, pass_: Pass, grads: Grads, after: list[Future[Any]]
     ) -> Future[Returned]:
+        if self.home.would_block_itself():
+            return UnawaitedBackward(self, originals, pass_, grads).start_after(after)
+        fence.wait_for(after)
         return BackwardToParameters(self, originals, pass_, grads).start()
 
     def ask(self, ask: Ask) -> Future[None]:

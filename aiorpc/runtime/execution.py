@@ -11,9 +11,10 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from aiorpc import codec
-from aiorpc.autograd import deposits, plain, stash
+from aiorpc.autograd import deposits, plain, sharing, stash
 from aiorpc.autograd.gradients import ambient_context
-from aiorpc.autograd.graph import Graph, Inputs, uncut
+from aiorpc.autograd.graph import Graph, Inputs
+from aiorpc.autograd.passes import mirrored
 from aiorpc.autograd.tape import Token, refusal
 from aiorpc.codec import Options, failures
 from aiorpc.codec.failures import Failed
@@ -227,8 +228,8 @@ class Execution(Invocation):
 
     async def complete(self, result: Any) -> Outcome:
         outcome = self.pack(await self.awaited(result), later=True)
-        if outcome.message.downloaded is not None:
-            await outcome.message.downloaded
+        if outcome.message.filled is not None:
+            await outcome.message.filled
         return outcome
 
     async def awaited(self, result: Any) -> Any:
@@ -266,12 +267,10 @@ class Execution(Invocation):
         graph = outcome.kept
         if self.refused:
             self.succeed(outcome.message, graph, grad_refused=True)
-        elif not isinstance(graph, Graph):
-            self.succeed(outcome.message, graph)
-        elif graph.has_parameters:  # Only now that the result is dropped does it show whether they live on.
+        elif isinstance(graph, Graph) and graph.has_parameters:
             self.succeed(outcome.message, graph, parameters_linked=True)
         else:
-            self.succeed(outcome.message, None if graph.is_spent else graph)
+            self.succeed(outcome.message, graph)
 
     def retire(self) -> None:
         if self.draws is not None:
@@ -444,15 +443,22 @@ class Execution(Invocation):
                 if tied and not handle._by_value and (token := tied.tensor()) is not None:
                     passed[index] = passed[index]._replace(token=True)
                     outputs.append(token)
-        parameters = encoded.module_parameters()
-        if not outputs and not parameters:
+        parameters = [each if self.links(each) else None for each in encoded.module_parameters()]
+        if not outputs and all(each is None for each in parameters):
             return Outcome(message)
         return Outcome(message, self._graph(outputs, b"", parameters))
+
+    def links(self, parameter: Any) -> bool:
+        """Whether the gradients of a module that is returned come back, as those of a fetched one do.
+
+        A parameter server that hands its model out, and is then sent gradients, must not get them twice.
+        """
+        return parameter in mirrored
 
     def _cut_object_of(self, handle: Handle) -> Token | None:
         """An object that the handler put behind an `RRef` becomes a result only now."""
         entry = handle._use()
-        if not uncut or not isinstance(entry, Entry) or not entry.is_given:
+        if not sharing.any_is_marked() or not isinstance(entry, Entry) or not entry.is_given:
             return None
         entry.value, token = deposits.cut(entry.id, entry.value, self.inputs, is_result=True)
         return None if token is None else Token(entry.id, tensor=token)

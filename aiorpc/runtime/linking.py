@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from aiorpc.autograd import deposits
@@ -32,13 +32,15 @@ class RemoteParameters:
         self.hold = hold
         self.name = name
         self.are_gone = False
+        self.unawaited: Callable[[], Any] = lambda: None  # The last request that a loop did not wait for.
 
     @property
     def are_out_of_reach(self) -> bool:
-        return self.hold.route.connection.closed
+        connection = self.hold.route.connection
+        return connection.closed or connection.home.forked
 
-    def backward(self, pass_: Pass, grads: Grads) -> Future[Returned]:
-        return self.hold.route.connection.backward_to_parameters(self, pass_, grads)
+    def add(self, pass_: Pass, grads: Grads, after: list[Future[Any]]) -> Future[Returned]:
+        return self.hold.route.connection.backward_to_parameters(self, pass_, grads, after)
 
 
 def tokens_of(target: Token | None, handles: Sequence[Handle]) -> list[Token]:

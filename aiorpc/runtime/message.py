@@ -63,7 +63,7 @@ class Handle(Linked):
 
 
 class Message:
-    __slots__ = ("buffers", "downloaded", "payload", "refs", "size")
+    __slots__ = ("buffers", "filled", "payload", "refs", "size")
 
     def __init__(
         self, payload: bytes, buffers: Sequence[Buffer], passed: Sequence[Passed], size: int
@@ -72,21 +72,21 @@ class Message:
         self.buffers = buffers
         self.refs = passed
         self.size = size
-        self.downloaded: Future[None] | None = None  # If set, the buffers are not complete until it is done.
+        self.filled: Future[None] | None = None  # If set, the message is not complete until it is done.
 
     @staticmethod
     def of(encoded: Encoded) -> Message:
         passed = [Passed(handle._use(), handle._by_value) for handle in encoded.refs] if encoded.refs else ()
         message = Message(encoded.payload, encoded.buffers, passed, encoded.size)
         if encoded.downloads:
-            message.downloaded = off_the_loop(functools.partial(_run_all, deque(encoded.downloads)))
-            message.downloaded._ignore_failure()
+            message.filled = off_the_loop(functools.partial(_run_all, deque(encoded.downloads)))
+            message.filled._ignore_failure()
         return message
 
     def parcel(self, fields: dict[str, Any], route: Route, max_bytes: int) -> Parcel:
         """Puts the message in the envelope `fields`. From here on, the other side holds its refs."""
-        if self.downloaded is not None:
-            self.downloaded.value()
+        if self.filled is not None:
+            self.filled.value()
         if self.size > max_bytes:
             raise LimitExceeded(f"the message has {self.size} bytes (max_message_bytes={max_bytes})")
         payload, buffers = self.payload, self.buffers

@@ -62,6 +62,9 @@ class Fetching(Execution):
     def call_handler(self, bound: Bound | None = None) -> Any:
         return self.subject
 
+    def links(self, parameter: Any) -> bool:
+        return True
+
     def continues_on_loop(self, result: Any) -> bool:
         return False
 

@@ -63,8 +63,8 @@ class Streaming(Execution):
                     return
                 message = self._encode(item, later=True)
                 del item
-                if message.downloaded is not None:
-                    await message.downloaded
+                if message.filled is not None:
+                    await message.filled
                 self._send(message)
                 del message
                 await asyncio.sleep(0)  # A generator that never waits must not hold the loop.

@@ -6,13 +6,14 @@ import dataclasses
 import functools
 import gc
 import types
+import weakref
 
 import pytest
 import torch
 from torch import nn
 
 import aiorpc
-from aiorpc import RRef
+from aiorpc import RRef, containers
 from aiorpc.nn import RemoteModule
 from tests.nn.models import assert_same_gradients, batch, gradients_of, layer
 from tests.support import TOKEN, stat_reaches
@@ -32,7 +33,9 @@ async def test_each_use_of_a_module_by_value_counts(workers):
     await assert_same_gradients(remote, local)
 
 
-@pytest.mark.parametrize("get", [RRef.to_here, lambda ref: ref.call(lambda module: {"it": module})])
+@pytest.mark.parametrize(
+    "get", [RRef.to_here, lambda ref: ref.call(lambda module: {"it": RRef(module).by_value()})]
+)
 @pytest.mark.parametrize("is_plain", [False, True])
 async def test_a_fetched_module_trains_here_and_sends_its_gradients_on(workers, get, is_plain):
     local, remote = layer(0), await RemoteModule.create(workers[0], layer, (0,))
@@ -48,9 +51,40 @@ async def test_a_fetched_module_trains_here_and_sends_its_gradients_on(workers, 
     assert all(each.is_leaf for each in fetched.parameters())
 
 
+async def test_a_fetched_module_that_is_passed_on_keeps_its_link(workers):
+    local, remote = layer(0), await RemoteModule.create(workers[0], layer, (0,))
+    await aiorpc.backward(loss_of(await workers[1].call(nn.Sequential, remote.ref.by_value())))
+    loss_of(local).backward()
+    await assert_same_gradients(remote, local)
+
+
+async def test_steps_on_the_loop_share_a_request_and_stay_behind_the_optimizer(workers):
+    local, remote = layer(0), await RemoteModule.create(workers[0], layer, (0,))
+    optimizer = await aiorpc.optim.DistributedOptimizer.create(torch.optim.SGD, [remote], lr=0.1)
+    fetched = await remote.ref.to_here()
+    loss_of(fetched).backward()
+    optimizer.zero_grad()
+    for seed in range(20):
+        loss_of(fetched, seed).backward()
+        loss_of(local, seed).backward()
+    assert len(workers[0]._dialer.latest.calls) == 3
+    await assert_same_gradients(remote, local)
+
+
+async def test_what_a_copy_sends_on_is_not_its_own_grad(workers):
+    local, remote = layer(0), await RemoteModule.create(workers[0], layer, (0,))
+    fetched = await remote.ref.to_here()
+    late = batch(0).requires_grad_()
+    late.register_post_accumulate_grad_hook(lambda _: fetched.zero_grad(set_to_none=False))
+    await aiorpc.backward(fetched(late * 1).square().sum())
+    loss_of(local).backward()
+    await assert_same_gradients(remote, local)
+
+
 async def test_a_copy_is_on_its_own_without_gradients_and_for_grad(workers):
     remote = await RemoteModule.create(workers[0], layer, (0,))
     await aiorpc.backward(loss_of(await remote.ref.with_options(grad=False).to_here()))
+    await aiorpc.backward(loss_of(await remote.ref.call(lambda module: module)))
     fetched = await remote.ref.to_here()
     await aiorpc.grad(loss_of(fetched), fetched[0].weight)
     torch.autograd.grad(loss_of(fetched), fetched[0].weight)
@@ -174,6 +208,30 @@ async def test_an_object_keeps_its_identity_and_its_own_history(workers):
     used = await workers[0].call(lambda ref, x: ref.call("act", x).wait(), RRef(agent), torch.tensor([10.0]))
     same(await aiorpc.grad(used + agent.act(1), agent.weight), (torch.tensor([11.0]),))
     assert agent.calls == 2
+
+
+async def test_an_object_with_a_history_makes_no_other_pass_keep_its_graph(workers):
+    pending = await workers[0].call(lambda agent: agent.cached * 2, RRef(agent := Agent()).by_value())
+    unrelated = (await workers[0].call(torch.sin, batch(0).requires_grad_())).sum()
+    await aiorpc.backward(unrelated)
+    with pytest.raises(RuntimeError, match="second time"):
+        await aiorpc.backward(unrelated)
+    await aiorpc.backward(pending + agent.cached)
+    same(agent.weight.grad, 3 * agent.cached.detach())
+
+
+def test_a_large_or_odd_object_is_not_searched_to_its_end():
+    holder = types.SimpleNamespace(rows=[[row] for row in range(100_000)], gone=weakref.proxy(Agent()))
+    assert len(list(containers.everything_in(holder, (), limit=1000))) <= 1001
+    assert RRef(holder).local_value() is holder
+
+
+async def test_each_jagged_result_fits_its_own_argument(workers):
+    pair = [torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], layout=torch.jagged) for _ in range(2)]
+    results = await asyncio.gather(*(workers[0].call(torch.neg, each) for each in pair))
+    assert [result.offsets() is each.offsets() for result, each in zip(results, pair, strict=True)] == [
+        True
+    ] * 2
 
 
 async def test_grad_in_a_handler_leaves_the_calls_that_feed_it_alone(workers):

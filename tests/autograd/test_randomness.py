@@ -1,6 +1,7 @@
 """A checkpoint's recomputation draws what its forward drew, and nobody else notices."""
 
 import asyncio
+import concurrent.futures
 import functools
 import threading
 
@@ -81,12 +82,19 @@ def reseeding(x):
         return dropout(x)
 
 
+def on_a_helper_thread(x):
+    with concurrent.futures.ThreadPoolExecutor(1) as helper:
+        return dropout(x * helper.submit(torch.rand, 256).result())
+
+
 def checkpointing(x):
     return checkpoint(dropout, x, use_reentrant=False)
 
 
 @both_kinds
-@pytest.mark.parametrize("handler", [dropout, nested, on_the_loop, reseeding, checkpointing])
+@pytest.mark.parametrize(
+    "handler", [dropout, nested, on_the_loop, reseeding, on_a_helper_thread, checkpointing]
+)
 def test_a_checkpoint_around_a_call_changes_nothing(plain_workers, reentrant, handler):
     def forward(x, scale):
         twice = plain_workers[0].call(handler, plain_workers[0].remote(handler, x).by_value()).wait()

@@ -84,6 +84,12 @@ async def test_calls_on_the_loop_have_their_snapshots_and_keep_their_order(worke
     same(found[::2], [torch.full((size,), float(step)) for step in range(10)])
 
 
+async def test_a_call_on_the_loop_may_be_in_inference_mode(workers, device):
+    with torch.inference_mode():
+        pending = workers[0].call(echo, torch.ones(4, device=device))
+    same(await pending, torch.ones(4))
+
+
 def test_a_snapshot_waits_for_the_work_that_is_queued_on_its_stream(plain_workers, device):
     if device.type != "cuda":
         pytest.skip("needs streams")

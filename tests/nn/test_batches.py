@@ -16,6 +16,7 @@ from aiorpc.nn import DataParallel, Pipeline, RemoteModule, batches
 from tests.nn.models import batch
 
 same = torch.testing.assert_close
+GLOBAL_MASK = torch.ones(4)
 Pair = collections.namedtuple("Pair", "rows label")
 
 
@@ -75,7 +76,6 @@ _pytree.register_pytree_node(Careless, lambda it: ([], it.rows), lambda _, rows:
 CONTAINERS = {
     "named tuple": lambda rows: Pair(rows, None),
     "dataclass": Frozen,
-    "derived field": derived,
     "user dict": lambda rows: collections.UserDict(rows=rows),
     "own mapping": Store,
     "read-only mapping": lambda rows: types.MappingProxyType({"rows": rows}),
@@ -143,7 +143,11 @@ def attributed(rows):
         (functools.partial(torch.mul, torch.ones(4)), "partial"),
         ((lambda mask: lambda: mask)(torch.ones(4)), "function"),
         (nn.utils.rnn.PackedSequence(torch.ones(4), torch.ones(4, dtype=torch.int64)), "PackedSequence"),
-        (["a", "b", "c", "d"], "list of 4 values"),
+        ([3, 1, 4, 1], "list of 4 values"),
+        (("a", "b", "c", "d"), "tuple of 4 values"),
+        (derived(torch.ones(4)), "Derived"),
+        (np.ones(4), "ndarray"),
+        (lambda: GLOBAL_MASK, "function"),
     ],
 )
 def test_what_may_hide_rows_is_refused_by_name(hidden, name):
@@ -164,12 +168,12 @@ def test_what_has_no_rows_goes_to_every_part(whole):
     assert [part[1] is whole for part in batches.split((torch.ones(4), whole), 2, 0)] == [True, True]
 
 
-def test_arrays_and_sparse_and_jagged_tensors_are_split_and_joined():
+def test_sparse_and_jagged_tensors_are_split_and_joined():
     dense, rows = batch(0, 5), [torch.full((length,), float(length)) for length in range(1, 6)]
     value = (
         dense,
         dense,
-        dense.numpy(),
+        dense.t().contiguous().t(),
         dense.to_sparse(),
         torch.nested.nested_tensor(rows, layout=torch.jagged),
     )
@@ -179,6 +183,12 @@ def test_arrays_and_sparse_and_jagged_tensors_are_split_and_joined():
     joined = batches.join(parts, 0)
     same(joined[:4], value[:4])
     same(joined[4].unbind(), rows)
+
+
+def test_a_container_may_hold_itself():
+    cyclic = {"rows": torch.ones(2)}
+    cyclic["itself"] = cyclic
+    assert batches.map_once(torch.neg, cyclic)["rows"].tolist() == [-1, -1]
 
 
 def test_outputs_that_cannot_be_joined_are_refused():

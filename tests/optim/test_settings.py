@@ -87,7 +87,8 @@ async def test_a_change_here_wins_over_a_step_that_is_under_way(workers):
     await backward_both(model, local)
     step = ours.step()
     ours.param_groups[0]["k"] = 10
-    await step
+    with pytest.warns(UserWarning, match="'k' was changed here"):
+        await step
     await ours.step()
     assert ours.param_groups[0]["k"] == 11
 
@@ -118,6 +119,27 @@ async def test_a_statistic_of_all_parameters_cannot_come_from_some(workers):
     await backward_both(model, local)
     with pytest.raises(RuntimeError, match="'norm' differs between its parts"):
         await ours.step()
+
+
+class Remembering(torch.optim.SGD):
+    def state_dict(self):
+        return super().state_dict() | {
+            "first": getattr(self, "first", self.param_groups[0]["params"][0].detach())
+        }
+
+    def load_state_dict(self, saved):
+        self.first = saved["first"] + 1
+        super().load_state_dict(saved)
+
+
+async def test_an_entry_that_differs_between_workers_goes_back_to_each(workers):
+    _, ours, local, _ = await split_and_whole(workers, Remembering)
+    await ours.load_state_dict(await ours.state_dict())
+    saved = await ours.state_dict()
+    (entries,) = saved["first"].values()
+    same([value for _, value in entries], [stage[0].weight + 1 for stage in local])
+    with pytest.raises(ValueError, match="placed as they were"):
+        (await DistributedOptimizer.create(Remembering, [local])).load_state_dict(saved)
 
 
 async def test_state_dict_hooks_run_here(workers):
@@ -166,8 +188,7 @@ async def test_an_overflow_on_one_worker_skips_the_step_on_all(workers, clips):
             scaler.unscale_(ours), torchs.unscale_(theirs)
             ours.clip_grad_norm_(0.5), nn.utils.clip_grad_norm_(local.parameters(), 0.5)
         pending = scaler.step(ours)
-        with pytest.raises(RuntimeError, match="await"):
-            scaler.update()
+        ours.zero_grad()  # It must not overtake the step.
         await pending
         torchs.step(theirs), torchs.update(), scaler.update()
         assert scaler.state_dict() == torchs.state_dict()

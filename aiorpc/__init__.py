@@ -1,13 +1,12 @@
 """asyncio-native RPC for PyTorch over gRPC."""
 
-from aiorpc import autograd, nn, optim
-from aiorpc.autograd.roots import backward, grad
-from aiorpc.batching import Batch
-from aiorpc.client import Client, connect
-from aiorpc.cluster.join import Group, join
-from aiorpc.cluster.pool import Pool, pool
-from aiorpc.cluster.spawn import Workers, spawn
-from aiorpc.codec import borrow
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+from aiorpc import lazy
+from aiorpc.concurrency.future import Future
+from aiorpc.concurrency.loops import run
 from aiorpc.errors import (
     DeadlineExceeded,
     Disconnected,
@@ -21,16 +20,59 @@ from aiorpc.errors import (
     SerializationError,
     Unauthorized,
 )
-from aiorpc.future import Future
 from aiorpc.limits import Limits
-from aiorpc.loops import run
-from aiorpc.profiler import Profile, profile
-from aiorpc.rref import RRef
-from aiorpc.runtime.scope import current
-from aiorpc.runtime.stream import Stream
-from aiorpc.server import Server, serve
-from aiorpc.service import Service
+from aiorpc.runtime import hooks
 from aiorpc.tls import Tls
+
+if TYPE_CHECKING:
+    from aiorpc import autograd, nn, optim
+    from aiorpc.autograd.roots import backward, grad
+    from aiorpc.batching import Batch
+    from aiorpc.client import Client, connect
+    from aiorpc.cluster.join import Group, join
+    from aiorpc.cluster.pool import Pool, pool
+    from aiorpc.cluster.spawn import Workers, spawn
+    from aiorpc.codec import borrow
+    from aiorpc.profiler import Profile, profile
+    from aiorpc.rref import RRef
+    from aiorpc.runtime.scope import current
+    from aiorpc.runtime.stream import Stream
+    from aiorpc.server import Server, serve
+    from aiorpc.service import Service
+else:
+    # These need gRPC, NumPy or torch, and so are imported when they are first used.
+    _DEFINED_IN = {
+        "autograd.roots": ("backward", "grad"),
+        "batching": ("Batch",),
+        "client": ("Client", "connect"),
+        "cluster.join": ("Group", "join"),
+        "cluster.pool": ("Pool", "pool"),
+        "cluster.spawn": ("Workers", "spawn"),
+        "codec": ("borrow",),
+        "profiler": ("Profile", "profile"),
+        "rref": ("RRef",),
+        "runtime.scope": ("current",),
+        "runtime.stream": ("Stream",),
+        "server": ("Server", "serve"),
+        "service": ("Service",),
+    }
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _DEFINED_IN.items():
+            if name in names:
+                return globals().setdefault(name, getattr(importlib.import_module(f"aiorpc.{module}"), name))
+        if name in ("autograd", "nn", "optim", "cluster", *_DEFINED_IN):
+            return importlib.import_module(f"aiorpc.{name}")
+        raise AttributeError(f"module 'aiorpc' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
+
+hooks.pending += ["aiorpc.profiler.attach", "aiorpc.autograd.attach"]
+
+for _old, _new in lazy.MOVED_MODULES.items():
+    sys.modules[_old] = globals()[_old.removeprefix("aiorpc.")] = importlib.import_module(_new)
 
 __version__ = "0.1.0"
 

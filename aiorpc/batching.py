@@ -11,22 +11,21 @@ import itertools
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-import torch
 
-from aiorpc.autograd import randomness
-from aiorpc.future import Future
-from aiorpc.jobs import FutureJob
-from aiorpc.modes import Modes, WithModes
-from aiorpc.runtime.arrival import Arrival
-from aiorpc.runtime.invocation import Invocation
-from aiorpc.runtime.scope import check_seconds, running_invocation
+from aiorpc.concurrency import modes
+from aiorpc.concurrency.future import Future, add_listener, ignore_failure, reject, resolve
+from aiorpc.concurrency.jobs import FutureJob
+from aiorpc.concurrency.modes import Modes, WithModes
+from aiorpc.config import check_seconds
+from aiorpc.lazy import is_tensor
+from aiorpc.runtime import hooks
+from aiorpc.runtime.connection import Host
+from aiorpc.runtime.incoming import IncomingRequest
+from aiorpc.runtime.scope import current_request
 from aiorpc.v1 import exchange_pb2 as pb
-
-if TYPE_CHECKING:
-    from aiorpc.runtime.endpoint import Endpoint
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +63,7 @@ class Batched:
         self.__signature__ = _callers_signature(name, function)
         self.__doc__ = function.__doc__
         # Servers that share a service have their own loops and threads.
-        self._queues: weakref.WeakKeyDictionary[Endpoint, _Queue] = weakref.WeakKeyDictionary()
+        self._queues: weakref.WeakKeyDictionary[Host, _Queue] = weakref.WeakKeyDictionary()
 
     def __reduce__(self) -> Any:
         return Batched, (self.name, self.function, self.batch)
@@ -75,12 +74,12 @@ class Batched:
         except TypeError as error:
             raise TypeError(f"{self.name}(): {error}") from None
         bound.apply_defaults()
-        invocation = running_invocation.get()
-        assert invocation is not None
-        endpoint = invocation.connection.endpoint
+        request = current_request.get()
+        assert isinstance(request, IncomingRequest)
+        endpoint = request.connection.endpoint
         if endpoint not in self._queues:
             self._queues[endpoint] = _Queue()
-        return await self._queues[endpoint].add(_Caller(invocation, bound.arguments), self)
+        return await self._queues[endpoint].add(_Caller(request, bound.arguments), self)
 
     def bind(self, callers: Sequence[_Caller]) -> Callable[[], Any]:
         columns = {name: [each.arguments[name] for each in callers] for name in callers[0].arguments}
@@ -88,7 +87,7 @@ class Batched:
         return functools.partial(self.function, *bound.args, **bound.kwargs)
 
     def split(self, results: Any, size: int) -> Sequence[Any]:
-        if isinstance(results, torch.Tensor | np.ndarray) and results.ndim:
+        if (is_tensor(results) or isinstance(results, np.ndarray)) and results.ndim:
             results = list(results)
         if not isinstance(results, list | tuple):
             raise TypeError(
@@ -101,16 +100,16 @@ class Batched:
 
 
 class _Caller:
-    __slots__ = ("arguments", "arrived", "future", "invocation", "is_replay", "modes")
+    __slots__ = ("arguments", "arrived", "future", "is_replay", "modes", "request")
 
-    def __init__(self, invocation: Invocation, arguments: dict[str, Any]) -> None:
-        self.invocation = invocation
+    def __init__(self, request: IncomingRequest, arguments: dict[str, Any]) -> None:
+        self.request = request
         self.arguments = arguments
-        self.modes = Modes.current()
-        self.is_replay = isinstance(invocation.draws, randomness.Replay)
+        self.modes = modes.current()
+        self.is_replay = request.scope.HasField("replay_draws")
         self.arrived = time.monotonic()
         self.future: Future[Any] = Future()
-        self.future._ignore_failure()
+        ignore_failure(self.future)
 
 
 class _Queue:
@@ -122,14 +121,14 @@ class _Queue:
         self._changed = asyncio.Event()
 
     def add(self, caller: _Caller, batched: Batched) -> Future[Any]:
-        caller.invocation.ran = False  # Until a batch takes it, it can safely be retried elsewhere.
+        caller.request.ran = False  # Until a batch takes it, it can safely be retried elsewhere.
         self._waiting[caller.future] = caller
-        caller.future._listen(self._remove)
+        add_listener(caller.future, self._remove)
         if len(self._waiting) >= batched.batch.max_size:
             self._changed.set()
         if self._task is None:
-            home = caller.invocation.connection.home
-            self._task = contextvars.Context().run(home.start_task, self._serve(batched))
+            loop = caller.request.connection.loop
+            self._task = contextvars.Context().run(loop.start_task, self._serve(batched))
         return caller.future
 
     def _remove(self, future: Future[Any]) -> None:
@@ -162,7 +161,7 @@ class _Queue:
 
     def _take(self, size: int) -> list[_Caller]:
         """The oldest call, and the next ones that ask for the same autocast."""
-        wanted = (each for each in self._waiting.values() if each.invocation.aborted is None)
+        wanted = (each for each in self._waiting.values() if each.request.aborted is None)
         first = next(wanted, None)
         if first is None:
             return []
@@ -170,38 +169,41 @@ class _Queue:
         callers = [first, *itertools.islice(alike, size - 1)]
         for caller in callers:
             del self._waiting[caller.future]
-            caller.invocation.ran = True
+            caller.request.ran = True
         return callers
 
 
-class _Run(Invocation):
+class _Run(IncomingRequest):
     """One batch, as `current()` and nested calls see it: it is wanted as long as any of its callers waits."""
 
-    __slots__ = ("_callers", "_left", "_work")
+    runs_code = True
 
     def __init__(self, callers: list[_Caller]) -> None:
-        connection = callers[0].invocation.connection
-        super().__init__(connection, 0, pb.Request(), Arrival(connection, pb.Envelope()))
-        deadlines = [each.invocation.deadline for each in callers if each.invocation.deadline is not None]
+        connection = callers[0].request.connection
+        # The first batch had other members, so its random numbers cannot be had again: the log is empty.
+        fields = pb.Request(scope={"replay_draws": 0} if callers[0].is_replay else None)
+        super().__init__(connection, pb.Envelope(), fields)
+        deadlines = [each.request.deadline for each in callers if each.request.deadline is not None]
         self.deadline = max(deadlines) if len(deadlines) == len(callers) else None
-        self.depth = max(each.invocation.depth for each in callers)
+        self.depth = max(each.request.depth for each in callers)
         self._callers = callers
         self._left = 0
         self._work: asyncio.Task[None] | None = None
         for caller in callers:
-            caller.future._listen(self._on_caller_done)
+            add_listener(caller.future, self._on_caller_done)
 
     async def execute(self, batched: Batched) -> None:
-        self._work = self.connection.home.start_task(self._answer(batched))
+        self._work = self.connection.loop.start_task(self._answer(batched))
         await asyncio.wait([self._work])
         self.replied = True
         self._callers, self._work = [], None
 
     async def _answer(self, batched: Batched) -> None:
-        running_invocation.set(self)
-        if self._callers[0].is_replay:
-            # The first batch had other members, so its random numbers cannot be had again.
-            randomness.Replay(randomness.Log()).open()
+        current_request.set(self)
+        for attach in hooks.on_request:
+            attach(self)
+        for hook in self.hooks:
+            hook.on_start(self, ())
         try:
             results = batched.split(await self._call(batched), len(self._callers))
         except BaseException as error:
@@ -209,25 +211,25 @@ class _Run(Invocation):
         self.replied = True
         for caller, result in zip(self._callers, results, strict=True):
             if isinstance(result, BaseException):
-                caller.future._fail(result)
+                reject(caller.future, result)
             else:
-                caller.future._succeed(result)
+                resolve(caller.future, result)
         del results, result, caller  # An error's traceback holds this frame.
 
     async def _call(self, batched: Batched) -> Any:
-        work, modes = batched.bind(self._callers), self._callers[0].modes
+        work, inherited = batched.bind(self._callers), self._callers[0].modes
         if inspect.iscoroutinefunction(batched.function):
-            return await WithModes(work(), modes)
+            return await WithModes(work(), inherited)
         self.busy = True  # A thread cannot be interrupted, and the next batch must not overlap it.
-        result = await self._on_thread(work, modes)
+        result = await self._on_thread(work, inherited)
         self.busy = False
-        return await WithModes(result, modes) if inspect.isawaitable(result) else result
+        return await WithModes(result, inherited) if inspect.isawaitable(result) else result
 
-    def _on_thread(self, work: Callable[[], Any], modes: Modes) -> Future[Any]:
+    def _on_thread(self, work: Callable[[], Any], inherited: Modes) -> Future[Any]:
         def run() -> Any:
             if self.aborted is not None:
                 raise asyncio.CancelledError
-            modes.impose()
+            inherited.impose()
             return work()
 
         job = FutureJob(functools.partial(contextvars.copy_context().run, run))
@@ -237,7 +239,7 @@ class _Run(Invocation):
     def _on_caller_done(self, _: Future[Any]) -> None:
         self._left += 1
         if self._left == len(self._callers) and not self.replied:
-            self.abort(self._callers[-1].invocation.aborted or asyncio.CancelledError())
+            self.abort(self._callers[-1].request.aborted or asyncio.CancelledError())
 
     def interrupt(self) -> None:
         if self._work is not None and not self.busy:

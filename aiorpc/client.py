@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
-from aiorpc import loops
-from aiorpc.future import Future, run_on
-from aiorpc.limits import Limits
-from aiorpc.opening import Lifetime, Opening
+from aiorpc.concurrency import loops
+from aiorpc.concurrency.future import Future, run_on
+from aiorpc.concurrency.opening import Lifetime, Opening
+from aiorpc.config import MAX_NAME_LENGTH, ConnectOptions, takes
 from aiorpc.rref import RRef
-from aiorpc.runtime.call import Call, check_function
-from aiorpc.runtime.catalog import MAX_NAME_LENGTH
+from aiorpc.runtime import hooks
 from aiorpc.runtime.creation import Creation
-from aiorpc.runtime.dialer import DeviceMap, Dialer
+from aiorpc.runtime.dialer import Dialer
 from aiorpc.runtime.endpoint import Endpoint
-from aiorpc.runtime.scope import DEFAULT_OPTIONS, UNCHANGED, CallOptions, running_invocation
+from aiorpc.runtime.outgoing import Call, Query, check_function
+from aiorpc.runtime.scope import DEFAULT_OPTIONS, UNCHANGED, CallOptions
 from aiorpc.runtime.stream import Stream, StreamCall
-from aiorpc.tls import Tls
 from aiorpc.transport import grpc_setup
 from aiorpc.transport.grpc_client import Target
 from aiorpc.v1 import exchange_pb2 as pb
@@ -49,14 +48,14 @@ class Client:
     def name(self) -> str:
         """The worker's name."""
         latest = self._dialer.latest
-        return self._dialer.name or (latest.route.peer.name if latest else "") or self.address
+        return self._dialer.name or (latest.refs.peer.name if latest else "") or self.address
 
     def call(self, fn: Function, /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Starts `fn(*args, **kwargs)` on the worker, with a snapshot of the arguments.
 
         `fn` is an exposed name or, where code is allowed, any callable.
         """
-        if type(fn) is not str:
+        if type(fn) is not str and not callable(fn):
             check_function(fn)
         return Call(self._dialer.connection(), {}).invoke(fn, args, kwargs, self._options)
 
@@ -65,7 +64,7 @@ class Client:
         check_function(fn)
         creation = Creation(self._dialer.connection(), {})
         creation.invoke(fn, args, kwargs, self._options)
-        return creation.handle()
+        return creation.ref()
 
     def ref(self, name: str) -> RRef[Any]:
         """A ref to an exposed object."""
@@ -73,8 +72,8 @@ class Client:
             raise TypeError(f"ref() takes the name of an exposed object, not {type(name).__name__}")
         sendable = name[: MAX_NAME_LENGTH + 1].encode(errors="replace").decode()
         creation = Creation(self._dialer.connection(), {"operation": pb.OPERATION_LOOKUP, "name": sendable})
-        creation.start()
-        return creation.handle()
+        creation.send()
+        return creation.ref()
 
     def stream(self, fn: Function, /, *args: Any, **kwargs: Any) -> Stream[Any]:
         """Starts a generator on the worker. It runs only a few items ahead of the consumer."""
@@ -103,36 +102,41 @@ class Client:
         """Ends the connection. Calls in flight fail with `Disconnected`, and its refs are lost."""
         if self._lifetime is not None:
             return self._lifetime.close()
-        return run_on(self._dialer.endpoint.home, self._dialer.close)
+        return run_on(self._dialer.endpoint.loop, self._dialer.close)
 
     def _ask(self, operation: int) -> Future[Any]:
-        call = Call(self._dialer.connection(), {"operation": operation})
-        call.inherit(running_invocation.get(), self._options.timeout)
-        return call.start()
+        return Query(self._dialer.connection(), {"operation": operation}).start(self._options.timeout)
 
 
-def connect(
-    address: str,
-    *,
-    token: str | None = None,
-    tls: Tls | None = None,
-    allow_code: bool = False,
-    connect_timeout: float | None = None,
-    limits: Limits | None = None,
-    lanes: Iterable[str] | None = None,
-    device_map: DeviceMap | None = None,
-) -> Opening[Client]:
+def with_call_options(client: Client, options: CallOptions) -> Client:
+    return Client(client._dialer, None, options)
+
+
+def add_peer(endpoint: Endpoint, name: str, address: str, **dialling: Any) -> Client:
+    """On the loop. It is dialled when it is first needed."""
+    dialer = endpoint.dialers[name] = Dialer(
+        endpoint, Target(address, endpoint.options), name=name, **dialling
+    )
+    client = endpoint.peers[name] = Client(dialer)
+    return client
+
+
+@takes(ConnectOptions)
+def connect(address: str, options: ConnectOptions) -> Opening[Client]:
     """Opens a `Client` of the worker at `address`. After a loss it dials again on the next call.
 
     `token` defaults to `AIORPC_TOKEN`. `allow_code` lets the worker send this process pickles. With a
     `connect_timeout`, dialling waits that many seconds for a worker to appear; without, it tries once.
     """
-    target = Target(address, token=token, tls=tls, limits=limits if isinstance(limits, Limits) else Limits())
+    target = Target(address, options)
+    hooks.load()
 
     async def open_client() -> Client:
         grpc_setup.claim()
-        endpoint = Endpoint(loops.nearest(), RRef, allow_code=allow_code, limits=limits, lanes=lanes)
-        dialer = Dialer(endpoint, target, connect_timeout=connect_timeout, device_map=device_map)
+        endpoint = Endpoint(loops.nearest(), RRef, options)
+        dialer = Dialer(
+            endpoint, target, connect_timeout=options.connect_timeout, device_map=options.device_map
+        )
 
         async def shut_down() -> None:
             await dialer.close()

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from aiorpc.server import endpoint_of
+
 try:
     import prometheus_client
     from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -13,8 +15,8 @@ except ImportError as error:
 
 from aiorpc.addresses import Address
 from aiorpc.runtime.endpoint import Endpoint
-from aiorpc.runtime.execution import Execution
-from aiorpc.runtime.invocation import Invocation
+from aiorpc.runtime.handlers import HandlerRequest
+from aiorpc.runtime.incoming import IncomingRequest
 from aiorpc.server import Server
 from aiorpc.v1 import exchange_pb2 as pb
 
@@ -73,10 +75,10 @@ class Metrics:
         self._http.server_close()
         self._thread.join()
 
-    def _count(self, invocation: Invocation, failure_kind: int | None, seconds: float) -> None:
-        request = invocation.request
-        operation = _OPERATIONS.get(request.operation, "remote" if request.hold else "call")
-        function = _function_label(invocation)
+    def _count(self, request: IncomingRequest, failure_kind: int | None, seconds: float) -> None:
+        fields = request.fields
+        operation = _OPERATIONS.get(fields.operation, "remote" if fields.hold else "call")
+        function = _function_label(request)
         self._calls.labels(operation, function, _OUTCOMES.get(failure_kind, "internal")).inc()
         self._seconds.labels(operation, function).observe(seconds)
 
@@ -91,14 +93,14 @@ class Metrics:
             yield family
 
 
-def _function_label(invocation: Invocation) -> str:
+def _function_label(request: IncomingRequest) -> str:
     """Only names that the service chose, or any caller could make the worker keep endless series."""
-    if invocation.request.operation not in (pb.OPERATION_UNSPECIFIED, pb.OPERATION_STREAM):
+    if request.fields.operation not in (pb.OPERATION_UNSPECIFIED, pb.OPERATION_STREAM):
         return ""
-    if not isinstance(invocation, Execution) or invocation.exposed is None:
+    if not isinstance(request, HandlerRequest) or request.exposed is None:
         return "(other)"
-    exposed, method = invocation.exposed, invocation.method
-    if not invocation.request.name or (method is not None and method not in exposed.methods):
+    exposed, method = request.exposed, request.method
+    if not request.fields.name or (method is not None and method not in exposed.methods):
         return "(other)"
     return exposed.name if method in (None, "__call__") else f"{exposed.name}.{method}"
 
@@ -108,4 +110,4 @@ def serve_metrics(server: Server, address: str) -> Metrics:
     parsed = Address.parse(address)
     if parsed.path:
         raise ValueError(f"metrics need HOST:PORT, not {address!r}")
-    return Metrics(server._endpoint, parsed)
+    return Metrics(endpoint_of(server), parsed)

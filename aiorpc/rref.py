@@ -6,18 +6,20 @@ import os
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from aiorpc import loops, refs
-from aiorpc.autograd import deposits
-from aiorpc.autograd.tape import Token
 from aiorpc.codec import failures
+from aiorpc.concurrency import loops
+from aiorpc.concurrency.future import Future, failed, finished
+from aiorpc.config import Shared
 from aiorpc.errors import RefLost
-from aiorpc.future import Future, failed, finished
-from aiorpc.refs import Entry, Hold
-from aiorpc.runtime.call import Call, check_function
+from aiorpc.lazy import imported
+from aiorpc.protocol.owned import OwnedValue, new_id, owned
+from aiorpc.protocol.refs import RemoteRef
+from aiorpc.runtime import hooks
 from aiorpc.runtime.creation import Creation
 from aiorpc.runtime.endpoint import Endpoint, process_name
-from aiorpc.runtime.message import Handle, owned
-from aiorpc.runtime.scope import DEFAULT_OPTIONS, UNCHANGED, CallOptions, running_invocation
+from aiorpc.runtime.handles import NO_ORIGINAL, RELEASED, Handle, Ref, copy_ref, make_ref
+from aiorpc.runtime.outgoing import Call, Query, check_function
+from aiorpc.runtime.scope import UNCHANGED, current_request
 from aiorpc.runtime.stream import Stream, StreamCall
 from aiorpc.v1 import exchange_pb2 as pb
 
@@ -25,10 +27,8 @@ T = TypeVar("T")
 
 Method = str | Callable[..., Any]
 
-_NOT_CUT: Any = object()
 
-
-class RRef(Handle, Generic[T]):
+class RRef(Ref, Generic[T]):
     """A reference to a value that stays with its owner, and lives as long as a reference to it does.
 
     `RRef(value)` makes this process the owner. `Client.remote` and `Client.ref` make one that a worker owns.
@@ -37,44 +37,38 @@ class RRef(Handle, Generic[T]):
 
     __slots__ = ("__dict__", "__weakref__")
 
-    _options: CallOptions = DEFAULT_OPTIONS
-    _uncut: Any = _NOT_CUT  # What `RRef(value)` was given, if others must use a copy cut from its history.
-
     def __init__(self, value: T) -> None:
-        entry = owned.create(refs.new_id())
-        invocation = running_invocation.get()
-        entry.endpoint = None if invocation is None else invocation.connection.endpoint
-        shared, token = deposits.cut(entry.id, value)
-        entry.is_given = True
-        entry.resolve(shared)
-        self._place, self._by_value, self._token = entry, False, None
-        if token is not None:
-            self._uncut, self._token = value, Token(entry.id, tensor=token)
+        own, request = owned.create(new_id()), current_request.get()
+        own.endpoint, own.is_given = None if request is None else request.connection.endpoint, True
+        self.__handle__ = Handle(own)
+        if hooks.pending and imported("torch"):
+            hooks.load()
+        for share in hooks.on_share:
+            value = share(self.__handle__, value)
+        own.resolve(value)
 
     def __repr__(self) -> str:
-        if self._place is None:
+        if self.__handle__.place is None:
             return "<aiorpc.RRef: released>"
         return f"<aiorpc.RRef owned by {'this process' if self.is_owner() else self.owner}>"
 
     def __copy__(self) -> RRef[T]:
         """Another handle on the same value, to be released by itself."""
-        twin = self._at(self._use(), self._token)
-        vars(twin).update(vars(self))
-        return twin
+        return copy_ref(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> RRef[T]:
-        return self.__copy__()
+        return copy_ref(self)
 
     @property
     def owner(self) -> str:
         """The name of the process that has the value."""
-        place = self._peek()
-        if isinstance(place, Hold):
-            return (place.owner or place.route.peer).name or place.route.connection.label
+        place = self.__handle__.peek()
+        if isinstance(place, RemoteRef):
+            return (place.owner or place.table.peer).name or place.table.connection.label
         return process_name() if place.endpoint is None else place.endpoint.identity.name
 
     def is_owner(self) -> bool:
-        return isinstance(self._peek(), Entry)
+        return isinstance(self.__handle__.peek(), OwnedValue)
 
     def local_value(self) -> T:
         """On the owner, the object itself. If it is still being made, this blocks."""
@@ -84,101 +78,89 @@ class RRef(Handle, Generic[T]):
 
     def to_here(self) -> Future[T]:
         """A copy of the value, or on its owner the value itself."""
-        if self._place is None:
-            return failed(_released())
-        place = self._use()
-        if isinstance(place, Entry):
+        handle = self.__handle__
+        if handle.place is None:
+            return failed(RefLost(RELEASED))
+        place = handle.use()
+        if isinstance(place, OwnedValue):
             return self._own_value(place)
-        call = Call(place.route.connection, {"operation": pb.OPERATION_FETCH}, place)
-        return call.invoke(None, (), {}, self._options, self._token)
+        call = Call(place.table.connection, {"operation": pb.OPERATION_FETCH}, place)
+        return call.invoke(None, (), {}, handle.options, handle)
 
     def by_value(self) -> Any:
         """As an argument, arrives as the value. A callee that can reach the owner fetches it from there."""
-        return Handle._at(self._use(), self._token, by_value=True)
+        return make_ref(Ref, Handle(self.__handle__.use(), self.__handle__.token, by_value=True))
 
     def call(self, method: Method, /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Runs a method of the value on its owner.
 
         Where code is allowed, `method` may be a function, which gets the value as its first argument.
         """
-        check_function(method)
-        if self._place is None:
-            return failed(_released())
-        hold = self._hold()
-        return Call(hold.route.connection, {}, hold).invoke(method, args, kwargs, self._options, self._token)
+        if type(method) is not str and not callable(method):
+            check_function(method)
+        handle = self.__handle__
+        if handle.place is None:
+            return failed(RefLost(RELEASED))
+        target = target_of(self)
+        return Call(target.table.connection, {}, target).invoke(method, args, kwargs, handle.options, handle)
 
     def remote(self, method: Method, /, *args: Any, **kwargs: Any) -> RRef[Any]:
         """Like `call`, but the result stays on the owner."""
         check_function(method)
-        hold = self._hold()
-        creation = Creation(hold.route.connection, {}, hold)
-        creation.invoke(method, args, kwargs, self._options, self._token)
-        return creation.handle()
+        target = target_of(self)
+        creation = Creation(target.table.connection, {}, target)
+        creation.invoke(method, args, kwargs, self.__handle__.options, self.__handle__)
+        return creation.ref()
 
     def stream(self, method: Method, /, *args: Any, **kwargs: Any) -> Stream[Any]:
         """Like `call`, for a generator."""
         check_function(method)
-        hold = self._hold()
-        call = StreamCall(hold.route.connection, {}, hold)
-        call.invoke(method, args, kwargs, self._options)
+        target = target_of(self)
+        call = StreamCall(target.table.connection, {}, target)
+        call.invoke(method, args, kwargs, self.__handle__.options)
         return Stream(call)
 
     def with_options(self, *, timeout: float | None = UNCHANGED, grad: bool | None = UNCHANGED) -> RRef[T]:
         """Another handle on the same value, whose calls have these options. See `Client.with_options`."""
-        view = self.__copy__()
-        view._options = self._options.changed(timeout, grad)
-        return view
+        return copy_ref(self, options=self.__handle__.options.changed(timeout, grad))
 
     def release(self) -> None:
         """Drops this handle's claim now, as the end of its last Python reference would."""
-        self._place = self._token = None
-        self._uncut = _NOT_CUT
+        self.__handle__ = Handle(None)
 
-    def _with_token(self, token: Token) -> RRef[T]:
-        twin = self.__copy__()
-        twin._token = token
-        return twin
-
-    def _peek(self) -> Entry | Hold:
-        if self._place is None:
-            raise _released()
-        return self._place
-
-    def _created(self) -> Future[None]:
-        """Finishes when the value exists, or fails as its creation did."""
-        hold = self._hold()
-        call = Call(hold.route.connection, {"operation": pb.OPERATION_AWAIT}, hold)
-        call.inherit(running_invocation.get(), self._options.timeout)
-        return call.start()
-
-    def _hold(self) -> Hold:
-        place = self._use()
-        return place if isinstance(place, Hold) else _endpoint_of(place).hold_on_own(place)
-
-    def _own_value(self, entry: Entry) -> Future[T]:
-        if self._uncut is not _NOT_CUT:
-            return finished(self._uncut)
-        if not entry.settled.done():
+    def _own_value(self, own: OwnedValue) -> Future[T]:
+        if self.__handle__.original is not NO_ORIGINAL:
+            return finished(self.__handle__.original)
+        if not own.settled.done():
             # As a request, so that a timeout or a cancellation ends the wait.
-            return self._created().then(lambda created: (created.value(), entry.value)[1])
-        if entry.failure is not None:
-            return failed(failures.to_error(entry.failure, allow_code=True))
-        return finished(entry.value)
+            return when_created(self).then(lambda created: (created.value(), own.value)[1])
+        if own.failure is not None:
+            return failed(failures.to_error(own.failure, allow_code=True))
+        return finished(own.value)
 
 
-def _released() -> Exception:
-    return RefLost("the ref was released")
+def when_created(ref: Ref) -> Future[None]:
+    """Finishes when the value exists, or fails as its creation did."""
+    target = target_of(ref)
+    query = Query(target.table.connection, {"operation": pb.OPERATION_AWAIT}, target)
+    return query.start(ref.__handle__.options.timeout)
+
+
+def target_of(ref: Ref) -> RemoteRef:
+    """What a request names to act on the value."""
+    place = ref.__handle__.use()
+    return place if isinstance(place, RemoteRef) else _endpoint_of(place).ref_to_own(place)
 
 
 _fallback: dict[int, Endpoint] = {}
 
 
-def _endpoint_of(entry: Entry) -> Endpoint:
+def _endpoint_of(own: OwnedValue) -> Endpoint:
     """Where the methods of a value that this process owns are run."""
-    if entry.endpoint is not None and not entry.endpoint.closed:
-        return entry.endpoint
-    home = loops.background()
+    if own.endpoint is not None and not own.endpoint.closed:
+        return own.endpoint
+    loop = loops.background()
     endpoint = _fallback.get(os.getpid())
-    if endpoint is None or endpoint.home is not home:
-        endpoint = _fallback[os.getpid()] = Endpoint(home, RRef, allow_code=True)
+    if endpoint is None or endpoint.loop is not loop:
+        endpoint = _fallback[os.getpid()] = Endpoint(loop, RRef, Shared(token="", allow_code=True))
     return endpoint

@@ -3,39 +3,32 @@
 from __future__ import annotations
 
 import asyncio
-import dataclasses
 import logging
-import socket
 import warnings
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, cast
 
-from aiorpc import heaps, loops
 from aiorpc.addresses import Address
-from aiorpc.client import Client
+from aiorpc.client import add_peer
+from aiorpc.concurrency import loops
+from aiorpc.concurrency.executor import Executor
+from aiorpc.concurrency.future import Future, add_listener
+from aiorpc.concurrency.opening import Lifetime, Opening
+from aiorpc.config import DEFAULT_GRACE, DEFAULT_THREADS, ServeOptions, check_seconds, takes
 from aiorpc.errors import Disconnected
-from aiorpc.executor import Executor
-from aiorpc.future import Future
 from aiorpc.gateway import Gateway, Health, add_reflection
-from aiorpc.jobs import DEFAULT_THREADS
 from aiorpc.limits import Limits
-from aiorpc.opening import Lifetime, Opening
 from aiorpc.rref import RRef
-from aiorpc.runtime.catalog import MAX_NAME_LENGTH
+from aiorpc.runtime import hooks
+from aiorpc.runtime.catalog import Catalog
 from aiorpc.runtime.connection import Connection
-from aiorpc.runtime.dialer import DeviceMap, Dialer
 from aiorpc.runtime.endpoint import Endpoint
-from aiorpc.runtime.scope import check_seconds
-from aiorpc.service import Service
-from aiorpc.tls import Tls
+from aiorpc.service import Service, catalog_of
 from aiorpc.transport import grpc_server, grpc_setup
-from aiorpc.transport.grpc_client import Target
 from aiorpc.transport.grpc_setup import grpc
-from aiorpc.transport.lanes import check_lanes
 
 logger = logging.getLogger("aiorpc")
 
-DEFAULT_GRACE = 30.0
 _STOP_SECONDS = 3.0
 
 
@@ -45,14 +38,14 @@ class Server:
     address: str
     """Where it listens, with the real port."""
 
-    def __init__(self, endpoint: Endpoint, token: str | None, tls: Tls | None) -> None:
+    def __init__(self, endpoint: Endpoint, options: ServeOptions) -> None:
         self._endpoint = endpoint
-        self._token = token
-        self._tls = tls
+        self._options = options
+        self._token = options.token or None
         self._grace: float | None = DEFAULT_GRACE
         self._hurry = asyncio.Event()
         self._clients = 0
-        self._gateway = Gateway(endpoint, token)
+        self._gateway = Gateway(endpoint, self._token)
         self._health = Health()
 
     def __repr__(self) -> str:
@@ -71,19 +64,21 @@ class Server:
         if not self._lifetime.closing:
             self._grace = grace
         elif grace == 0 and not self._endpoint.closed:
-            self._endpoint.home.post(self._hurry.set)
+            self._endpoint.loop.post(self._hurry.set)
         return self._lifetime.close()
 
     def wait_closed(self) -> Future[None]:
         """Finishes when the server has stopped. Wait for it to serve for ever."""
         return self._lifetime.closed()
 
-    async def _start(self, listen: Address, advertise: str | None, name: str | None) -> None:
-        endpoint = self._endpoint
-        self._grpc, bound = grpc_server.bind(listen, tls=self._tls, limits=endpoint.limits)
+    async def _start(self) -> None:
+        endpoint, options = self._endpoint, self._options
+        self._grpc, bound = grpc_server.bind(
+            Address.parse(options.listen), tls=options.tls, limits=endpoint.limits
+        )
         self.address = str(bound)
-        endpoint.identity.address = str(_advertised(bound, advertise))
-        endpoint.identity.name = name or endpoint.identity.address
+        endpoint.identity.address = str(options.advertised(bound))
+        endpoint.identity.name = options.name or endpoint.identity.address
         methods = {
             "Exchange": grpc.stream_stream_rpc_method_handler(self._exchange),
             **self._gateway.methods(),
@@ -97,22 +92,6 @@ class Server:
         self._lifetime = Lifetime(self._shut_down)
         logger.info("worker %s is listening on %s", self.name, self.address)
 
-    def _add_peer(
-        self,
-        name: str,
-        address: str,
-        *,
-        connect_timeout: float | None = None,
-        device_map: DeviceMap | None = None,
-    ) -> Client:
-        """On the loop. It is dialled when it is first needed."""
-        endpoint = self._endpoint
-        target = Target(address, token=self._token or "", tls=self._tls, limits=endpoint.limits)
-        dialer = Dialer(endpoint, target, name=name, connect_timeout=connect_timeout, device_map=device_map)
-        endpoint.dialers[name] = dialer
-        endpoint.peers[name] = Client(dialer)
-        return endpoint.peers[name]
-
     async def _exchange(self, _requests: object, context: Any) -> None:
         endpoint = self._endpoint
         await grpc_server.authenticate(context, self._token)
@@ -123,11 +102,11 @@ class Server:
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, reason)
         connection = Connection(endpoint, is_client=False, label=f"client {context.peer()}")
         silent = Disconnected("the client sent no hello")
-        timer = endpoint.home.call_later(max(endpoint.limits.peer_timeout, 60), connection.close, silent)
-        connection.opened._listen(lambda _: timer.cancel())
+        timer = endpoint.loop.call_later(max(endpoint.limits.peer_timeout, 60), connection.close, silent)
+        add_listener(connection.opened, lambda _: timer.cancel())
         self._clients += 1
         try:
-            await connection.run(grpc_server.ServerLink(context))
+            await connection.run(grpc_server.ServerStream(context))
         finally:
             self._clients -= 1
 
@@ -154,31 +133,19 @@ class Server:
         for connection in endpoint.connections:
             if not connection.is_client:
                 connection.announce_draining()
-        while (
-            endpoint.active
-            or self._gateway.in_flight
-            or any(each.outbox.unread_bytes for each in endpoint.connections)
-        ):
-            await endpoint.wait_until_idle(None)
-            await asyncio.sleep(0.005)  # Large results may still be on their way out.
+        while True:
+            if endpoint.active:
+                await endpoint.wait_until_idle(None)
+            elif behind := [each.outbox for each in endpoint.connections if each.outbox.unread_bytes]:
+                await behind[0].progress()  # Large results are still on their way out.
+            elif self._gateway.in_flight:
+                await self._gateway.idle.wait()
+            else:
+                return
 
 
-def serve(
-    service: Service | None,
-    listen: str = "127.0.0.1:0",
-    *,
-    token: str | None = None,
-    tls: Tls | None = None,
-    insecure: bool = False,
-    allow_code: bool = False,
-    peers: Mapping[str, str] | Iterable[str] | None = None,
-    advertise: str | None = None,
-    name: str | None = None,
-    limits: Limits | None = None,
-    lanes: Iterable[str] | None = None,
-    threads: int | None = None,
-    profile_operators: bool = False,
-) -> Opening[Server]:
+@takes(ServeOptions)
+def serve(service: Service | None, options: ServeOptions) -> Opening[Server]:
     """Opens a `Server` for `service`.
 
     A worker that allows code or listens beyond loopback needs a `token` (default: `AIORPC_TOKEN`) or client
@@ -188,59 +155,29 @@ def serve(
     """
     if service is not None and not isinstance(service, Service):
         raise TypeError(f"serve() takes an aiorpc.Service, not {type(service).__name__}")
-    if threads is not None and (type(threads) is not int or threads < 1):
-        raise ValueError(f"threads must be a positive int, not {threads!r}")
-    if name is not None and not (
-        isinstance(name, str) and 0 < len(name) <= MAX_NAME_LENGTH and name.isprintable()
-    ):
-        raise ValueError(f"a worker's name is 1 to {MAX_NAME_LENGTH} printable characters, not {name!r:.80}")
-    if tls is not None and not isinstance(tls, Tls):
-        raise TypeError(f"tls is an aiorpc.Tls, not {type(tls).__name__}")
-    address = Address.parse(listen)
-    token = grpc_setup.resolve_token(token)
-    _check_safety(address, token, tls, insecure=insecure, allow_code=allow_code)
-    _advertised(address, advertise)
-    if isinstance(peers, str):
-        raise TypeError(f"peers is a dict or a list of addresses, such as [{peers!r}]")
-    named_peers = dict(peers) if isinstance(peers, Mapping) else {each: each for each in peers or ()}
-    for peer_address in named_peers.values():
-        Address.parse(peer_address)
-    lanes = check_lanes(lanes)
-    heaps.limit_to_one_for_each_core()
+    return serve_catalog(catalog_of(service), options)
+
+
+def serve_catalog(catalog: Catalog, options: ServeOptions) -> Opening[Server]:
+    if options.token and options.tls is None and not Address.parse(options.listen).is_loopback:
+        warnings.warn(
+            f"the worker on {Address.parse(options.listen)} takes its token unencrypted; give it TLS",
+            stacklevel=4,
+        )
+    hooks.load()
 
     async def open_server() -> Server:
-        endpoint = Endpoint(
-            loops.nearest(), RRef, allow_code=allow_code, limits=limits, lanes=lanes, service=service
-        )
-        endpoint.executor = Executor(threads or DEFAULT_THREADS, endpoint.limits.max_threads)
-        endpoint.profile_operators = bool(profile_operators)
-        server = Server(endpoint, token, tls)
-        for peer_name, peer_address in named_peers.items():
-            server._add_peer(peer_name, peer_address)
-        await server._start(address, advertise, name)
+        executor = Executor(options.threads or DEFAULT_THREADS, (options.limits or Limits()).max_threads)
+        endpoint = Endpoint(loops.nearest(), RRef, options, service=catalog, executor=executor)
+        endpoint.profile_operators = bool(options.profile_operators)
+        for name, address in cast(Mapping[str, str], options.peers).items():
+            add_peer(endpoint, name, address)
+        server = Server(endpoint, options)
+        await server._start()
         return server
 
     return Opening(open_server)
 
 
-def _check_safety(
-    address: Address, token: str | None, tls: Tls | None, *, insecure: bool, allow_code: bool
-) -> None:
-    authenticates = token is not None or (tls is not None and tls.verify_clients)
-    if not authenticates and not insecure and (allow_code or not address.is_loopback):
-        risk = "allows code" if allow_code else f"listens on {address}, beyond loopback,"
-        raise ValueError(
-            f"a worker that {risk} needs a token (token= or AIORPC_TOKEN) or client certificates. "
-            "To let anyone in, pass insecure=True (--insecure)."
-        )
-    if token is not None and tls is None and not address.is_loopback:
-        warnings.warn(f"the worker on {address} takes its token unencrypted; give it TLS", stacklevel=3)
-
-
-def _advertised(bound: Address, advertise: str | None) -> Address:
-    """`advertise` may leave the port out, or give 0, to mean the one that is bound."""
-    if advertise is None:
-        return dataclasses.replace(bound, host=socket.gethostname()) if bound.is_wildcard else bound
-    has_port = advertise.startswith("unix:") or (":" in advertise and not advertise.endswith("]"))
-    address = Address.parse(advertise if has_port else f"{advertise}:0")
-    return address if address.path or address.port else dataclasses.replace(address, port=bound.port)
+def endpoint_of(server: Server) -> Endpoint:
+    return server._endpoint

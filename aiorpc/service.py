@@ -8,21 +8,32 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeVar, overload
 
-import torch
-
 from aiorpc.batching import Batch, Batched
-from aiorpc.runtime.catalog import MAX_NAME_LENGTH, Catalog, Exposed, is_async
+from aiorpc.config import MAX_NAME_LENGTH, is_name
+from aiorpc.lazy import imported, torch
+from aiorpc.runtime.catalog import Catalog, Exposed, is_async
 
 T = TypeVar("T")
 
 _UNSET: Any = object()
 
 
-class Service(Catalog):
+class Service:
     """A set of functions, classes and objects that clients may call by name."""
 
+    def __init__(self) -> None:
+        self._catalog = Catalog()
+
     def __repr__(self) -> str:
-        return f"<aiorpc.Service: {', '.join(self._by_name) or 'empty'}>"
+        return f"<aiorpc.Service: {', '.join(self._catalog.by_name) or 'empty'}>"
+
+    def __getstate__(self) -> dict[str, Exposed]:
+        return self._catalog.by_name
+
+    def __setstate__(self, by_name: dict[str, Exposed]) -> None:
+        self._catalog = Catalog()
+        for exposed in by_name.values():
+            self._catalog.add(exposed)
 
     @overload
     def expose(
@@ -69,9 +80,9 @@ class Service(Catalog):
             name = getattr(target, "__name__", None) if kind != "object" else None
             if name is None or name == "<lambda>":
                 raise ValueError(f"{target!r:.80} has no name of its own; pass name=")
-        if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
+        if not is_name(name):
             raise ValueError(f"a name is 1 to {MAX_NAME_LENGTH} printable characters, not {name!r:.80}")
-        if name in self._by_name:
+        if name in self._catalog.by_name:
             raise ValueError(f"{name!r} is already exposed")
         if kind == "function" and methods is not None:
             raise ValueError(f"{name!r} is a function, so methods= does not apply")
@@ -79,11 +90,15 @@ class Service(Catalog):
         exposed = Exposed(name, target, kind, allowed, bool(grad), kind == "function" and is_async(target))
         if batch is not None:
             exposed = _batched(exposed, batch)
-        earlier = self._by_identity.get(id(target))
+        earlier = self._catalog.by_identity.get(id(target))
         if earlier is not None and (earlier.methods, earlier.grad) != (allowed, exposed.grad):
             raise ValueError(f"{name!r} is already exposed as {earlier.name!r}, with other methods or grad")
-        self._add(exposed)
+        self._catalog.add(exposed)
         return target
+
+
+def catalog_of(service: Service | None) -> Catalog:
+    return Catalog() if service is None else service._catalog
 
 
 def _batched(exposed: Exposed, batch: Batch) -> Exposed:
@@ -100,7 +115,7 @@ def _batched(exposed: Exposed, batch: Batch) -> Exposed:
 def _kind_of(target: object) -> Literal["function", "class", "object"]:
     if inspect.isclass(target):
         return "class"
-    if isinstance(target, torch.nn.Module):
+    if imported("torch") and isinstance(target, torch.nn.Module):
         return "object"
     if inspect.isroutine(target) or isinstance(target, functools.partial) or hasattr(target, "__wrapped__"):
         return "function"

@@ -7,8 +7,9 @@ from pathlib import Path
 from benchmarks.harness import Contender, duration, medians, print_table
 
 SIZES = ["4 floats", "500 x 4 KiB", "1 MiB", "64 MiB"]
-ROWS = ["4 floats", "4 floats, plain", "1,000 in flight", *SIZES[1:], "remote + to_here"]
-ROWS += ["training step", "training step, by ref"]
+ROWS = ["4 floats", "4 floats, plain", "1,000 in flight"]
+ROWS += ["importable", "importable, in flight", "pair", "pair, in flight", *SIZES[1:]]
+ROWS += ["remote + to_here", "training step", "training step, by ref"]
 PAIRS = [("aiorpc", "torch"), ("aiorpc, gRPC", "torch, TCP")]
 
 
@@ -77,7 +78,7 @@ def report(results):
 def draw(results, path):
     from matplotlib import pyplot
 
-    figure, panels = pyplot.subplots(1, 2, figsize=(9, 3.4), sharex=True, sharey=True, layout="constrained")
+    figure, panels = pyplot.subplots(1, 2, figsize=(9, 4.4), sharex=True, sharey=True, layout="constrained")
     titles = ["Both at their defaults", "aiorpc on gRPC alone, torch RPC on TCP"]
     for panel, (ours, theirs), title in zip(panels, PAIRS, titles, strict=True):
         ratios = [times[theirs] / times[ours] for times in results.values()]

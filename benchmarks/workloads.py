@@ -11,6 +11,17 @@ def echo(value):
     return value
 
 
+def pair(first, second, scale=1):
+    """The shape of an everyday call."""
+    return first, second
+
+
+def call_of(row):
+    """The function of a row, its arguments and its keywords."""
+    value = payload(row)
+    return (pair, (value, payload(row)), {"scale": 3}) if row.startswith("pair") else (echo, (value,), {})
+
+
 def payload(row):
     if row == "500 x 4 KiB":
         return {f"layer{index}": torch.randn(1024) for index in range(500)}
@@ -27,6 +38,10 @@ def second_stage():
 
 def batch():
     return torch.randn(32, 64), torch.randint(10, (32,))
+
+
+def check_result(args, result):
+    check_echo(args, result if len(args) > 1 else (result,))
 
 
 def check_echo(sent, received):

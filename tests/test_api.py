@@ -15,7 +15,7 @@ COMPAT = [f"aiorpc.compat.{name}" for name in ("rpc", "autograd", "optim", "nn")
 # Users get these from a function, and never construct them.
 MADE_FOR_YOU = {"Client", "Server", "Stream", "Workers", "Group", "Pool", "Metrics", "Current", "Opening"}
 MADE_FOR_YOU |= {"DataParallel", "DistributedOptimizer", "Event", "Operator"}
-UNEXPORTED = {"aiorpc.runtime.scope": "Current", "aiorpc.opening": "Opening"}
+UNEXPORTED = {"aiorpc.runtime.scope": "Current", "aiorpc.concurrency.opening": "Opening"}
 
 
 def signature(function):

@@ -3,8 +3,8 @@ import threading
 import pytest
 
 from aiorpc import Future, Overloaded
-from aiorpc.executor import Executor
-from aiorpc.jobs import FutureJob, in_thread
+from aiorpc.concurrency.executor import Executor
+from aiorpc.concurrency.jobs import FutureJob, in_thread
 from tests.support import PATIENCE, eventually
 
 

@@ -7,8 +7,9 @@ import weakref
 import pytest
 import torch
 
-from aiorpc import Future, loops
-from aiorpc.future import failed, finished, run_on
+from aiorpc import Future
+from aiorpc.concurrency import loops
+from aiorpc.concurrency.future import failed, finished, run_on
 from tests.runtime.handlers import without_collector
 from tests.support import PATIENCE, eventually
 

@@ -1,7 +1,7 @@
 import pytest
 
 from aiorpc import Future
-from aiorpc.gathering import all_done, gather
+from aiorpc.concurrency.gathering import all_done, gather
 
 
 def test_results_come_in_the_order_of_the_futures():

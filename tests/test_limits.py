@@ -312,7 +312,9 @@ def test_a_tensor_is_checked_against_its_bytes_before_it_is_made(row):
     """No system could allocate these, so the error would be another if the decoder had tried."""
     parts = [{"dtype": "uint8", "shape": [1]}, {"dtype": "float64"}, {"dtype": "int64"}]
     table = [payload_pb2.TensorSpec(**each).SerializeToString() for each in (*parts, row)]
-    payload = payload_pb2.Payload(tensors=table, packed=bytes(17)).SerializeToString()
+    payload = payload_pb2.Payload(
+        nodes=bytes([payload_pb2.NODE_TENSOR]), ints=[3], tensors=table, packed=bytes(17)
+    ).SerializeToString()
     with pytest.raises(
         SerializationError, match=r"shorter than its tensors|outside its buffer|not match its shape"
     ):

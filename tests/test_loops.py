@@ -3,8 +3,8 @@ import contextvars
 import threading
 
 import aiorpc
-from aiorpc import loops
-from aiorpc.future import run_on
+from aiorpc.concurrency import loops
+from aiorpc.concurrency.future import run_on
 from tests.support import PATIENCE, eventually
 
 

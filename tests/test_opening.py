@@ -4,7 +4,7 @@ import threading
 import pytest
 
 import aiorpc
-from aiorpc.opening import Lifetime, Opening
+from aiorpc.concurrency.opening import Lifetime, Opening
 from tests.support import eventually
 
 

@@ -7,7 +7,7 @@ import torch
 
 import aiorpc
 from tests.runtime.handlers import Log, client_of, echo, in_process, raise_flag, wait_for_flag
-from tests.support import TOKEN, both_lanes, eventually, stat_reaches
+from tests.support import PATIENCE, TOKEN, both_lanes, eventually, stat_reaches
 
 
 async def wait_for_ever():
@@ -131,3 +131,15 @@ async def test_closing_ends_the_handler_threads():
         ident = await client.call(threading.get_ident)
         (thread,) = [each for each in threading.enumerate() if each.ident == ident]
     await eventually(lambda: not thread.is_alive(), timeout=10)
+
+
+async def test_a_quick_reply_does_not_wait_for_the_slow_calls_queued_behind_it():
+    service, gates = aiorpc.Service(), [threading.Event(), threading.Event()]
+    service.expose(lambda gate: gates[gate].wait(PATIENCE), name="wait")
+    async with aiorpc.serve(service, threads=1) as server, aiorpc.connect(server.address) as client:
+        first, later = client.call("wait", 0), [client.call("wait", 1) for _ in range(10)]
+        await stat_reaches(client, "calls_queued", 10)
+        gates[0].set()
+        assert await first and not any(each.done() for each in later)
+        gates[1].set()
+        assert all(await asyncio.gather(*later))

@@ -16,7 +16,7 @@ def leaf():
 
 def test_modes_can_be_read_and_set():
     with torch.enable_grad():
-        _torch.set_grad_enabled(False)
+        _torch.set_modes(False, None, True, was_casting=False)
         assert not torch.is_grad_enabled()
     assert not _torch.is_any_autocast_enabled()
     with torch.autocast("cpu"):
@@ -52,8 +52,11 @@ def test_a_node_can_ask_about_its_pass():
 
 @pytest.mark.parametrize("favoured", [0, 1])
 def test_the_ready_node_with_the_highest_priority_runs_first(favoured):
+    class Same(torch.autograd.Function):
+        forward = backward = staticmethod(lambda _, tensor: tensor.clone())
+
     order, first = [], _torch.next_priority()
-    branches = [leaf() * 2, leaf() * 2]
+    branches = [Same.apply(leaf()), Same.apply(leaf())]
     assert _torch.next_priority() == first + 2
     for index, branch in enumerate(branches):
         branch.register_hook(lambda _, index=index: order.append(index))

@@ -9,7 +9,7 @@ import torch
 
 from aiorpc.autograd import roots
 from aiorpc.autograd.gradients import Gradients, ambient_context, of_context
-from aiorpc.future import Future
+from aiorpc.concurrency.future import Future
 
 
 class Context:

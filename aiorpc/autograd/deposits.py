@@ -7,6 +7,8 @@ cut from its history. Its consumers' gradients stop at `_Deposit`, and wait in t
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,13 +16,15 @@ import torch
 
 from aiorpc.autograd import gradients, sharing
 from aiorpc.autograd.graph import Inputs
+from aiorpc.autograd.nodes import Token, guard_shared_memory
 from aiorpc.autograd.passes import ANCHOR, Grads, Run, empty, recording
-from aiorpc.autograd.tape import Linked, Token, guard_shared_memory
 from aiorpc.containers import ATOMS, children_of, everything_in, replace_in, with_children
+from aiorpc.runtime.handles import Ref, copy_ref
 
-Part = torch.Tensor | Linked
+Part = torch.Tensor | Ref
 
-_PARTS = (torch.Tensor, Linked)
+_PARTS = (torch.Tensor, Ref)
+_is_given: Any = functools.partial(operator.is_not, None)
 
 # How far an object is searched if it cannot have a call's arguments in its history. A tensor that is
 # missed still gets its gradient from one consumer, and a second makes the pass raise.
@@ -68,7 +72,11 @@ def cut(
 
 
 def _history_of(part: Part) -> torch.Tensor | None:
-    tensor = part if isinstance(part, torch.Tensor) else part._token.tensor() if part._token else None
+    if isinstance(part, Ref):
+        token = part.__handle__.token
+        tensor = token.tensor() if token else None
+    else:
+        tensor = part
     return None if tensor is None or tensor.grad_fn is None else tensor
 
 
@@ -125,9 +133,8 @@ def _substitute(value: Any, aliases: dict[int, torch.Tensor]) -> Any:
     def visit(item: Any, recurse: Callable[..., Any]) -> Any:
         if id(item) in aliases:
             alias = aliases[id(item)]
-            if isinstance(item, Linked):
-                assert item._token is not None
-                return item._with_token(Token(item._token.ref_id, tensor=alias))
+            if isinstance(item, Ref):
+                return copy_ref(item, token=Token(item.__handle__.token.ref_id, tensor=alias))
             return alias
         if id(item) not in done:
             done[id(item)] = item
@@ -143,7 +150,7 @@ def _substitute(value: Any, aliases: dict[int, torch.Tensor]) -> Any:
 
 def has_data(grads: Grads) -> bool:
     """A token's gradient is only a signal, and nothing is lost with it."""
-    return any(grad is not None and grad.numel() for grad in grads)
+    return any(map(torch.numel, filter(_is_given, grads)))
 
 
 class _Deposit(torch.autograd.Function):
@@ -155,7 +162,7 @@ class _Deposit(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
-        if any(grad is not None for grad in grads):
+        if not gradients.are_all_none(grads):
             run = Run.current()
             with run.ledger.lock:
                 sums, count = run.ledger.deposits.get(ctx.ref_id, ([None] * len(grads), 0))
@@ -192,6 +199,6 @@ class _Refuse(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
-        if any(grad is not None for grad in grads):
+        if not gradients.are_all_none(grads):
             raise RuntimeError(ctx.message)
         return None, None, None

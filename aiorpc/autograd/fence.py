@@ -1,30 +1,44 @@
 """Keeps a backward pass behind the optimizer calls that were started before it.
 
-Backward takes no turn on a module, so it could overtake a `zero_grad()` that nobody awaited.
+Backward takes no lock on a module, so it could overtake a `zero_grad()` that nobody awaited.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from aiorpc.future import Future
+from aiorpc.concurrency.future import Future, block_on
+from aiorpc.concurrency.gathering import combine
 
-# Each unfinished call, with the id of the gradient context that it works on and what it has to keep alive.
-_pending: dict[Future[Any], tuple[int, object]] = {}
+# Unfinished calls, with the id of the gradient context that they work on and what they have to keep alive.
+_pending: dict[object, tuple[Sequence[Future[Any]], int, object]] = {}
 
 
-def add(future: Future[Any], context_id: int, keep: object = None) -> None:
-    _pending[future] = (context_id, keep)
-    future._listen(_pending.pop)
+def add(
+    calls: Sequence[Future[Any]], context_id: int, keep: object, finish: Callable[[], Any] | None = None
+) -> Future[Any]:
+    """Returns their `combine`."""
+    key = object()
+    _pending[key] = calls, context_id, keep
+
+    def end() -> Any:
+        del _pending[key]
+        return None if finish is None else finish()
+
+    return combine(calls, end)
 
 
 def ahead_of(context_id: int) -> list[Future[Any]]:
-    return [future for future, (context, _) in _pending.copy().items() if context == context_id]
+    ahead: list[Future[Any]] = []
+    for calls, context, _ in _pending.copy().values():
+        if context == context_id:
+            ahead += calls
+    return ahead
 
 
 def wait_for(futures: Iterable[Future[Any]]) -> None:
     """Their failures are for whoever started them."""
     for future in futures:
         if not future.done():
-            future._block(None)
+            block_on(future, None)

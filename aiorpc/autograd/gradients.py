@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import operator
 import threading
+import types
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.autograd.graph import GradientEdge
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
 from aiorpc import _torch
-from aiorpc.executor import blocking
+from aiorpc._torch import patches
+from aiorpc.concurrency.executor import blocking
 
 Root = torch.Tensor | GradientEdge
 
@@ -79,10 +81,15 @@ def add(one: torch.Tensor | None, other: torch.Tensor | None) -> Any:
 
 def moved(grads: Sequence[torch.Tensor | None], devices: Sequence[torch.device]) -> list[Any]:
     """Each gradient on the device of its tensor, whichever it arrived on."""
-    return [
-        grad if grad is None or grad.device == device else grad.to(device)
-        for grad, device in zip(grads, devices, strict=True)
-    ]
+    arrived = list(grads)
+    for index, (grad, device) in enumerate(zip(grads, devices, strict=True)):
+        if grad is not None and grad.device != device:
+            arrived[index] = grad.to(device)
+    return arrived
+
+
+def are_all_none(grads: Sequence[torch.Tensor | None]) -> bool:
+    return {types.NoneType}.issuperset(map(type, grads))
 
 
 _of_context: weakref.WeakValueDictionary[int, Gradients] = weakref.WeakValueDictionary()
@@ -98,15 +105,20 @@ def of_context(context_id: int) -> Gradients:
         return gradients
 
 
-def nodes_under(roots: Sequence[Root]) -> Iterator[Any]:
-    pending: list[Any] = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
-    seen = {None}
+node_of_edge = operator.itemgetter(0)
+
+
+def nodes_under(roots: Sequence[Root]) -> list[Any]:
+    pending: list[Any] = []
+    for root in roots:
+        pending.append(root.grad_fn if isinstance(root, torch.Tensor) else root.node)
+    seen: dict[Any, None] = {None: None}
     while pending:
         node = pending.pop()
         if node not in seen:
-            seen.add(node)
-            pending.extend(edge[0] for edge in node.next_functions)
-            yield node
+            seen[node] = None
+            pending += map(node_of_edge, node.next_functions)
+    return list(seen)[1:]
 
 
 def leaves_under(roots: Sequence[Root]) -> list[torch.Tensor]:
@@ -141,18 +153,16 @@ _leaf_locks = WeakIdKeyDictionary()
 _data_parallel: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
 
+def watch_data_parallel() -> None:
+    """Call it before `gc.freeze()`, which it would otherwise have to undo."""
+    patches.find_data_parallel(_data_parallel)
+
+
 def data_parallel_parameters(leaves: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """The parameters of each DDP module that has one of `leaves`. Its all-reduce works only on `.grad`."""
+    watch_data_parallel()
     if not _data_parallel:
         return []
     reached = set(leaves)
     groups = [list(module.parameters()) for module in list(_data_parallel)]
     return [each for group in groups if not reached.isdisjoint(group) for each in group if each.requires_grad]
-
-
-def _note_data_parallel(parent: torch.nn.Module, _name: str, _child: object) -> None:
-    if isinstance(parent, DistributedDataParallel):
-        _data_parallel.add(parent)
-
-
-torch.nn.modules.module.register_module_module_registration_hook(_note_data_parallel)

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch.autograd.graph import get_gradient_edge
 
-from aiorpc.autograd import sharing, stash, successors
+from aiorpc.autograd import saved_tensors, sharing, successors
 from aiorpc.autograd.gradients import Root, add, moved, nodes_under
+from aiorpc.autograd.nodes import guard_shared_memory
 from aiorpc.autograd.passes import ANCHOR, Grads, Pass, Run, mirrored, recording
-from aiorpc.autograd.tape import guard_shared_memory
 from aiorpc.codec import Decoder
 
 live_graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
@@ -108,7 +108,7 @@ class Graph:
             with _lock:
                 _callbacks.add(self)
         if self._roots is not None:
-            stash.watch(self, self._roots)
+            saved_tensors.watch(self, self._roots)
             sharing.add_user(self, self._call, self._roots)
 
     @property
@@ -152,7 +152,7 @@ class Graph:
             with run.ledger.lock:
                 run.ledger.of_calls.remove(run)
             if self._roots is None:
-                stash.unwatch(self)
+                saved_tensors.unwatch(self)
                 sharing.remove_user(self)
                 if not self._parameters:
                     live_graphs.discard(self)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import os
 import threading
 import warnings
@@ -20,10 +21,10 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from aiorpc import _torch
-from aiorpc.autograd import exclusion, fence, gradients, sharing, stash
+from aiorpc.autograd import exclusion, fence, gradients, saved_tensors, sharing
 from aiorpc.autograd.gradients import Gradients, Root
+from aiorpc.concurrency.future import Future
 from aiorpc.errors import RefLost
-from aiorpc.future import Future
 
 Grads = Sequence[torch.Tensor | None]
 
@@ -51,9 +52,8 @@ _OUTSIDE_CONTEXT = (
 )
 
 
-def empty() -> torch.Tensor:
-    """A link between two nodes, or its gradient. On the CPU, so that no device thread waits for a call."""
-    return torch.empty(0, dtype=torch.float32, device="cpu")
+# A link between two nodes, or its gradient. On the CPU, so that no device thread waits for a call.
+empty = functools.partial(torch.empty, 0, dtype=torch.float32, device=_torch.CPU)
 
 
 def recording() -> contextlib.AbstractContextManager[Any]:
@@ -207,6 +207,8 @@ class Run:
         return bool(self.holds or self.ledger.deposits or self.gradients)
 
     def unsettled(self) -> dict[bytes, int]:
+        if not self.balance:
+            return {}
         return {ref: count for ref, count in self.balance.items() if count and ref not in self.excused}
 
     @contextlib.contextmanager
@@ -215,18 +217,20 @@ class Run:
         if not self.pass_.retain_graph and sharing.is_needed_later(roots, self.call):
             self.pass_ = self.pass_._replace(retain_graph=True)
         outer, _this_thread.run = _this_thread.run, self
-        stash.watch(self, roots)
+        saved_tensors.watch(self, roots)
         _pins = _torch.pin_accumulators(roots)
         try:
             # All nodes then run on this thread, which is how they find their run.
             with exclusion.reading(), torch.autograd.set_multithreading_enabled(False):
                 yield
-            self._send_to_originals()
+            if self.for_originals:
+                self._send_to_originals()
             self.check_not_stopped()
         finally:
-            stash.unwatch(self)
+            saved_tensors.unwatch(self)
             _this_thread.run = outer
-            self.wait_for_started()
+            if self.started:
+                self.wait_for_started()
 
     def check_not_stopped(self) -> None:
         if self.ledger.is_stopped:
@@ -252,7 +256,8 @@ class Run:
             self.started.pop(key, None)
 
     def collect(self, returned: Returned) -> Grads:
-        self.balance.update(returned.balance)
+        if returned.balance:
+            self.balance.update(returned.balance)
         if returned.hold is not None:
             self.holds.append(returned.hold)
         return returned.grads
@@ -289,7 +294,7 @@ class Run:
                 caught = self._capture(roots, seeds, leaves)
         else:
             caught = self._accumulate(roots, seeds, borrowed)
-            return [caught[leaf] for leaf in borrowed]
+            return list(map(caught.__getitem__, borrowed))
         sums.absorb(caught)
         return [sums.take(leaf) for leaf in borrowed]
 
@@ -298,7 +303,8 @@ class Run:
         for node in gradients.nodes_under(roots):
             if hasattr(node, "variable") and _refuse_if_stopped not in node.metadata:
                 node.metadata[_refuse_if_stopped] = node.register_prehook(_refuse_if_stopped)
-        with gradients.diverted(apart) as caught, self.running(roots):
+        diverting: Any = gradients.diverted(apart) if apart else contextlib.nullcontext({})
+        with diverting as caught, self.running(roots):
             torch.autograd.backward(roots, seeds, retain_graph=self.pass_.retain_graph)
         return caught
 

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from aiorpc import _torch_patches
+from aiorpc._torch import patches
 from aiorpc.autograd import roots as ours
 from aiorpc.autograd import sharing
 from aiorpc.autograd.gradients import Root, nodes_under
 from aiorpc.autograd.graph import reached_by_callbacks
 from aiorpc.autograd.passes import ANCHOR, Run, mirrored, plain_pass
-
-
-def watch_passes() -> None:
-    _torch_patches.wrap_backward_passes(_run)
 
 
 def _run(
@@ -29,28 +26,26 @@ def _run(
     allow_unreachable: bool,
     accumulate_grad: bool,
 ) -> Any:
-    threads = torch.autograd.is_multithreading_enabled()
-    if not Run.is_running():
-        # The engine would skip the calls that lead to these inputs only by calling back.
-        if inputs and reached_by_callbacks(roots, inputs):
-            if accumulate_grad:
-                return ours.backward_pass(0, roots, seeds, retain_graph, create_graph, inputs)()
-            return ours.grad_pass(roots, inputs, seeds, retain_graph, create_graph, allow_unreachable)()
-        retain_graph = retain_graph or (sharing.is_needed_later(roots) and _has_calls(roots))
-        # A device's thread knows nothing of this one: neither its handler, nor that it is an event loop's.
-        threads = threads and not (torch.accelerator.current_accelerator() and _has_calls(roots))
+    arguments = roots, seeds, retain_graph, create_graph, inputs, allow_unreachable
+    if Run.is_running():
+        return engine(*arguments, accumulate_grad=accumulate_grad)
+    # The engine would skip the calls that lead to these inputs only by calling back.
+    if inputs and reached_by_callbacks(roots, inputs):
+        if accumulate_grad:
+            return ours.backward_pass(0, roots, seeds, retain_graph, create_graph, inputs)()
+        return ours.grad_pass(roots, inputs, seeds, retain_graph, create_graph, allow_unreachable)()
+    retain_graph = retain_graph or (sharing.is_needed_later(roots) and _has_calls(roots))
+    # A device's thread knows nothing of this one: neither its handler, nor that it is an event loop's.
+    threads = torch.autograd.is_multithreading_enabled() and not (
+        torch.accelerator.current_accelerator() and _has_calls(roots)
+    )
     with torch.autograd.set_multithreading_enabled(threads), plain_pass(has_inputs=bool(inputs)):
-        return engine(
-            roots,
-            seeds,
-            retain_graph,
-            create_graph,
-            inputs,
-            allow_unreachable,
-            accumulate_grad=accumulate_grad,
-        )
+        return engine(roots, seeds, retain_graph, *arguments[3:], accumulate_grad=accumulate_grad)
 
 
 def _has_calls(roots: Sequence[Root]) -> bool:
     leaves = (node.variable for node in nodes_under(roots) if hasattr(node, "variable"))
     return any(leaf is ANCHOR or leaf in mirrored for leaf in leaves)
+
+
+watch_passes = functools.partial(patches.wrap_backward_passes, _run)

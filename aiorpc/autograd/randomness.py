@@ -22,7 +22,9 @@ from typing import Any
 
 import torch
 
-from aiorpc import _torch, _torch_patches, executor, loops
+from aiorpc import _torch
+from aiorpc._torch import patches
+from aiorpc.concurrency import executor, loops
 
 _CPU = torch.device("cpu")
 
@@ -33,7 +35,7 @@ _left_at: dict[torch.device, torch.Tensor] = {}  # While there are recordings, e
 _jumps = 0  # How often a generator was found in another.
 _unclaimed_draws = 0  # By threads that run neither handlers nor a loop.
 
-_active: contextvars.ContextVar[Region | None] = contextvars.ContextVar("aiorpc.draws", default=None)
+innermost: contextvars.ContextVar[Region | None] = contextvars.ContextVar("aiorpc.draws", default=None)
 
 
 class Log:
@@ -58,9 +60,9 @@ class Region:
         self.outer: Region | None = None
 
     def open(self, args: Any = ()) -> None:
-        _torch_patches.wrap_random_operators(_draw)
+        patches.wrap_random_operators(_draw)
         self.outer, self.is_open = active(), True
-        _active.set(self)
+        innermost.set(self)
 
     def close(self) -> None:
         self.is_open = False
@@ -72,7 +74,7 @@ class Region:
             yield
         finally:
             self.close()
-            _active.set(self.outer)
+            innermost.set(self.outer)
 
     def take(self, key: Hashable, fresh: Any) -> Any:
         """The next entry: `fresh` in a first run, and later what was logged, or None if nothing was."""
@@ -159,14 +161,20 @@ class Replay(Region):
 
 
 def active() -> Region | None:
-    region = _active.get()
+    region = innermost.get()
     while region is not None and not region.is_open:
         region = region.outer
     return region
 
 
 def watch_checkpoints() -> None:
-    _torch_patches.wrap_checkpoints(_checkpointed)
+    is_too_late = patches.is_in_unwrapped_checkpoint()
+    patches.wrap_checkpoints(_checkpointed)
+    if is_too_late:
+        raise RuntimeError(
+            "this checkpoint began before aiorpc's first connection, so it would not get the same random "
+            "numbers from a worker twice. Connect outside the checkpoint."
+        )
 
 
 @contextlib.contextmanager

@@ -12,8 +12,8 @@ from torch.autograd.graph import GradientEdge
 from aiorpc.autograd import fence, gradients
 from aiorpc.autograd.graph import reached_by_callbacks
 from aiorpc.autograd.passes import ANCHOR, Pass, Run, context_holds, give_up
-from aiorpc.future import Future
-from aiorpc.jobs import in_thread
+from aiorpc.concurrency.future import Future, add_listener
+from aiorpc.concurrency.jobs import in_thread
 
 Tensors = torch.Tensor | Sequence[torch.Tensor | GradientEdge]
 Seeds = torch.Tensor | Sequence[torch.Tensor | None] | None
@@ -31,7 +31,7 @@ class Prepared(NamedTuple):
     def start(self) -> Future[Any]:
         """Runs it on a thread. Once the future is cancelled, it adds no more gradients."""
         future, pass_id = in_thread(self.run), self.id
-        future._listen(lambda done: give_up(pass_id) if done.cancelled() else None)
+        add_listener(future, lambda done: give_up(pass_id) if done.cancelled() else None)
         return future
 
 

@@ -10,14 +10,14 @@ from collections.abc import Callable
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from aiorpc import _torch_patches
+from aiorpc._torch import patches
 
 _followers = WeakIdKeyDictionary()
 
 
 def follow(parameter: torch.Tensor, adopt: Callable[[torch.Tensor], None]) -> None:
     """`adopt` gets each successor. It must not keep `parameter` alive."""
-    _torch_patches.wrap_conversions(_on_replaced)
+    patches.wrap_conversions(_on_replaced)
     _followers[parameter] = adopt
 
 

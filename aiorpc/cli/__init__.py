@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import aiorpc
 from aiorpc.cli import call, listing, status, worker
 from aiorpc.cli.parser import CommandError, Parser
+from aiorpc.config import QUIET_GRPC
 
 _COMMANDS = {"worker": worker, "list": listing, "call": call, "status": status}
 
@@ -20,6 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 1 if the command failed, 2 if it was given wrongly."""
     argv = list(sys.argv[1:] if argv is None else argv)
     top, parsers = _parsers()
+    os.environ.update(QUIET_GRPC | dict(os.environ))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # JSON is, whatever the locale.
     try:

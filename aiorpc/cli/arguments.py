@@ -7,11 +7,10 @@ import os
 import re
 from typing import Any
 
-import numpy as np
-import torch
-
 from aiorpc.cli.parser import CommandError, UsageError, reason
 from aiorpc.cli.text import parse_json, read_text
+from aiorpc.lazy import has_torch, torch
+from aiorpc.lazy import numpy as np
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _NEARLY_A_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
@@ -71,8 +70,9 @@ def _read_npy(path: str) -> torch.Tensor | np.ndarray:
             array = np.lib.format.read_array(file, allow_pickle=False)
         except Exception as error:  # A damaged header raises whatever Python's own parser does.
             raise UsageError(f"{path} is not a .npy file of plain data: {error}") from None
+    array = array.astype(array.dtype.newbyteorder("="), copy=False)
     try:
-        return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
+        return torch.from_numpy(array) if has_torch() else array
     except TypeError:
         return array  # Strings, dates and records have no tensor.
 

@@ -45,7 +45,7 @@ def run(options: argparse.Namespace) -> None:
     kwargs = _keywords(options.keyword)
     if options.output is not None:
         results.check_destination(options.output)
-    with connecting.connected(options) as client:
+    with connecting.connected(options, with_tensors=True) as client:
         try:
             if options.stream:
                 with client.stream(options.name, *args, **kwargs) as items:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import sys
 from collections.abc import Iterator
 
 import aiorpc
@@ -27,7 +28,9 @@ def configure(parser: Parser, *, timeout: float | None) -> None:
 
 
 @contextlib.contextmanager
-def connected(options: argparse.Namespace) -> Iterator[aiorpc.Client]:
+def connected(options: argparse.Namespace, *, with_tensors: bool = False) -> Iterator[aiorpc.Client]:
+    if not with_tensors:
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # It would take seconds to import.
     with checking_settings():
         opening = aiorpc.connect(
             options.address, connect_timeout=options.wait or None, **credentials.read(options)

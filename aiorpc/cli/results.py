@@ -11,11 +11,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-
 from aiorpc.cli.arguments import import_safetensors
 from aiorpc.cli.parser import CommandError, UsageError
+from aiorpc.lazy import is_tensor, torch
+from aiorpc.lazy import numpy as np
 
 
 def to_json(value: Any) -> str:
@@ -51,7 +50,7 @@ def save(value: Any, name: str) -> None:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
+    if is_tensor(value):
         return _plain(list(value.unbind()) if value.is_nested else _dense(value).tolist())
     if isinstance(value, np.ndarray | np.generic):
         listed = value.tolist()
@@ -83,7 +82,7 @@ def _write_json(value: Any, path: Path) -> None:
 
 
 def _write_npy(value: Any, path: Path) -> None:
-    if isinstance(value, torch.Tensor):
+    if is_tensor(value):
         try:
             value = _dense(value).numpy(force=True)
         except TypeError:
@@ -106,7 +105,7 @@ def _write_safetensors(value: Any, path: Path) -> None:
 
 def _named_tensors(value: Any, where: tuple[str, ...]) -> Iterator[tuple[str, torch.Tensor]]:
     name = ".".join(where) or "result"
-    if isinstance(value, torch.Tensor):
+    if is_tensor(value):
         yield name, value
     elif isinstance(value, np.ndarray | np.generic | int | float):
         yield name, torch.from_numpy(np.array(value))

@@ -22,11 +22,11 @@ import logging
 import math
 import os
 import queue
+import re
 import signal
 import sys
 import time
 import traceback
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -44,16 +44,30 @@ from aiorpc.cli.parser import (
     switch,
     words,
 )
-from aiorpc.jobs import DEFAULT_THREADS
-from aiorpc.loading import BadSpec, load_service, prepare_to_exit
-from aiorpc.server import DEFAULT_GRACE
+from aiorpc.cluster import heaps
+from aiorpc.config import DEFAULT_GRACE, ServeOptions, Shared
+from aiorpc.lazy import module
 
 logger = logging.getLogger("aiorpc")
+process = module("aiorpc.cluster.process")  # `--help` must not wait for gRPC.
 
 STUCK_SECONDS = 15.0  # Past the grace period. An orderly stop takes a few at most.
 
+_DAY = 86_400
 _DEFAULT_ADDRESS = "127.0.0.1:7070"
 _LOG_LEVELS = ("debug", "info", "warning", "error")
+_PARSERS: dict[object, tuple[Callable[[str], Any], str]] = {
+    "bool": (switch, ""),
+    "int | None": (count, "N"),
+    "float | None": (seconds, "SECONDS"),
+    "name": (str, "NAME"),
+    "peers": (words, "[NAME=]ADDRESS,..."),
+    "lanes": (words, "LANE,..."),
+}
+"""For the options of `serve`, by name or else by type. Any other is an address."""
+_OPTIONS = [
+    field for field in dataclasses.fields(ServeOptions) if field.name not in ("token", "tls", "limits")
+]
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -73,17 +87,14 @@ def configure(parser: Parser) -> None:
             group, flag, read, metavar, f"{help} (default: {default})" if default else help, default
         )
 
-    add("--listen", str, "ADDRESS", "HOST:PORT, [IPV6]:PORT or unix:PATH; port 0 picks one", _DEFAULT_ADDRESS)
-    add("--name", str, "NAME", "what errors and peers call this worker (default: its address)")
-    add("--allow-code", switch, "", "let clients run any code here, as this user", False)
-    add("--insecure", switch, "", "allow code, or listen beyond loopback, without credentials", False)
-    add("--peers", words, "[NAME=]ADDRESS,...", "the only workers that this one dials")
-    add("--advertise", str, "ADDRESS", "where peers reach this worker, if not at --listen")
-    add("--lanes", words, "LANE,...", "how data may travel (default: grpc,shm,unix)")
-    add("--threads", count, "N", "how many plain handlers run at once", DEFAULT_THREADS)
+    docs = _field_docs(ServeOptions) | _field_docs(Shared)
+    for field in _OPTIONS:
+        read, metavar = _PARSERS.get(field.name) or _PARSERS.get(field.type, (str, "ADDRESS"))
+        default = _DEFAULT_ADDRESS if field.name == "listen" else field.default
+        help = re.sub(r"^[A-Z][a-z]", lambda first: first[0].lower(), docs.get(field.name, ""))
+        add(_flag(field), read, metavar, help.removesuffix("."), default)
     add("--grace", seconds, "SECONDS", "how long running calls get after SIGTERM", DEFAULT_GRACE)
     add("--metrics", str, "ADDRESS", "serve Prometheus metrics at http://ADDRESS/metrics")
-    add("--profile-operators", switch, "", "let a client's profile show torch's operators", False)
     add("--log-level", _log_level, "LEVEL", ", ".join(_LOG_LEVELS), "warning")
     credentials.configure(parser, is_worker=True)
     _configure_limits(parser)
@@ -92,10 +103,9 @@ def configure(parser: Parser) -> None:
 def settings_of(options: argparse.Namespace) -> dict[str, Any]:
     """The keyword arguments of `serve`."""
     limits = {field.name: getattr(options, field.name) for field in dataclasses.fields(aiorpc.Limits)}
-    plain = ("listen", "name", "allow_code", "insecure", "advertise", "lanes", "threads", "profile_operators")
     with checking_settings():
         return {
-            **{name: getattr(options, name) for name in plain},
+            **{field.name: getattr(options, field.name) for field in _OPTIONS},
             **credentials.read(options),
             "peers": _peers(options.peers or []),
             "limits": aiorpc.Limits(**limits),
@@ -104,9 +114,9 @@ def settings_of(options: argparse.Namespace) -> dict[str, Any]:
 
 def run(options: argparse.Namespace) -> None:
     settings = settings_of(options)
-    # This opens nothing. It finds a bad setting and limits the heaps before a model spends minutes loading.
-    with checking_settings(), warnings.catch_warnings(record=True):
-        aiorpc.serve(None, **settings)
+    with checking_settings():  # Before a model spends minutes loading.
+        ServeOptions(**settings)
+    heaps.limit_to_one_for_each_core()
     serve_metrics = _import_metrics() if options.metrics else None
 
     _on_stop_signal(signal.default_int_handler)
@@ -133,7 +143,7 @@ def run(options: argparse.Namespace) -> None:
             stack.callback(metrics.close)
             print(f"metrics on http://{metrics.address}/metrics", flush=True)
         _serve_until_stopped(server, stops, options.grace)
-    prepare_to_exit(server)
+    process.prepare_to_exit(server)
 
 
 def _import_metrics() -> Any:
@@ -146,10 +156,12 @@ def _import_metrics() -> Any:
 
 def _serve_until_stopped(server: aiorpc.Server, stops: queue.SimpleQueue[int], grace: float) -> None:
     closed, deadline = server.wait_closed(), math.inf
+    sleeper = process.Sleeper(closed)
     while not closed.done():
-        # With a timeout, because a signal that lands on another thread does not wake this one.
-        with contextlib.suppress(queue.Empty):
-            stops.get(timeout=0.1)
+        if stops.empty():
+            sleeper.sleep(min(deadline - time.monotonic(), _DAY))
+        else:
+            stops.get()
             server.close(grace)
             deadline, grace = min(deadline, time.monotonic() + grace + STUCK_SECONDS), 0
         if time.monotonic() > deadline:
@@ -173,8 +185,8 @@ def _load(options: argparse.Namespace) -> aiorpc.Service | None:
             return None
         raise UsageError("name a service as MODULE:ATTR, such as app:service, or pass --allow-code")
     try:
-        return load_service(spec)
-    except BadSpec as error:
+        return process.load_service(spec)
+    except process.BadSpec as error:
         raise UsageError(str(error)) from None
     except (Exception, SystemExit) as error:
         if options.log_level == "debug":
@@ -216,7 +228,11 @@ def _configure_limits(parser: Parser) -> None:
             read, metavar = (count, "N") if field.type == "int" else (seconds, "SECONDS")
             shown = str(default)
         help = f"{docs.get(field.name, '').replace('%', '%%')} (default: {shown})"
-        parser.setting(group, f"--{field.name.replace('_', '-')}", read, metavar, help, default)
+        parser.setting(group, _flag(field), read, metavar, help, default)
+
+
+def _flag(field: dataclasses.Field[Any]) -> str:
+    return f"--{field.name.replace('_', '-')}"
 
 
 def _field_docs(cls: type) -> dict[str, str]:

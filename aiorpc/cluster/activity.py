@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
+from aiorpc.concurrency.future import Future, end_of
+from aiorpc.concurrency.gathering import all_done
 from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.endpoint import Endpoint
-from aiorpc.v1 import exchange_pb2 as pb
-
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.05
+from aiorpc.runtime.outgoing import Call
+from aiorpc.runtime.stream import StreamCall
 
 
 class Activity:
@@ -20,29 +22,27 @@ class Activity:
     """
 
     def __init__(self, endpoint: Endpoint) -> None:
-        self.has_other_work: Callable[[], bool] = lambda: False
+        self.other_work: Callable[[], Iterable[Future[Any]]] = tuple
         self._endpoint = endpoint
         self._numbers: dict[Connection, int] = {}
 
     async def settle(self) -> bool:
         """Waits until this member is idle. Returns whether it has done anything since the last time."""
-        pause, waited = _FIRST_PAUSE, False
+        waited = False
         await asyncio.sleep(0)  # Callbacks of calls that have just ended may start more.
-        while self._is_calling() or self.has_other_work():
-            await asyncio.sleep(pause)
-            pause, waited = min(2 * pause, _LONGEST_PAUSE), True
-        # Every request takes a number from its route, two apart, as does this look.
+        while work := [each for each in (*self._calls(), *self.other_work()) if not each.done()]:
+            await all_done([end_of(each) for each in work])
+            await asyncio.sleep(0)
+            waited = True
+        # Every request takes a number from its connection, two apart, as does this look.
         before = self._numbers
-        self._numbers = {each: each.route.next_number() for each in self._connections()}
+        self._numbers = {each: each.refs.next_number() for each in self._connections()}
         return waited or any(number > before.get(each, 0) + 2 for each, number in self._numbers.items())
 
     def _connections(self) -> set[Connection]:
         dialled = {dialer.latest for dialer in self._endpoint.dialers.values() if dialer.latest is not None}
         return self._endpoint.connections | dialled
 
-    def _is_calling(self) -> bool:
-        return any(
-            not call.future.done() and call.request.get("operation") != pb.OPERATION_STREAM
-            for connection in self._connections()
-            for call in connection.calls
-        )
+    def _calls(self) -> list[Future[Any]]:
+        calls = (call for connection in self._connections() for call in connection.sent)
+        return [call.future for call in calls if isinstance(call, Call) and not isinstance(call, StreamCall)]

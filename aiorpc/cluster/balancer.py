@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from aiorpc.cluster.replica import Replica
+from aiorpc.concurrency.future import Future, add_listener, ignore_failure, reject, resolve
 from aiorpc.errors import Disconnected, Overloaded, RpcError, Unauthorized
-from aiorpc.future import Future
 from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.dialer import Dialer
 from aiorpc.runtime.endpoint import Endpoint
@@ -52,19 +52,19 @@ class Balancer:
 
     def find(self, tried: Collection[Connection] = ()) -> Future[Replica]:
         """Like `choose`, but waits: for `patience` seconds, or else a moment and one dial of each replica."""
-        found: Future[Replica] = Future(self.endpoint.home)
-        found._ignore_failure()
+        found: Future[Replica] = Future(self.endpoint.loop)
+        ignore_failure(found)
         wait, limit = _Wait(time.monotonic(), tried), self.endpoint.limits.max_calls_in_flight
         if self._settle(found, wait):
             return found
         if len(self._waits) >= limit:
-            found._fail(Overloaded(f"too many calls wait for a replica (max_calls_in_flight={limit})"))
+            reject(found, Overloaded(f"too many calls wait for a replica (max_calls_in_flight={limit})"))
             return found
         self._waits[found] = wait
-        found._listen(self._waits.pop)
+        add_listener(found, self._waits.pop)
         seconds = _LEAST_WAIT_SECONDS if self._patience is None else self._patience
-        timer = self.endpoint.home.call_later(seconds, self._on_due, found)
-        found._listen(lambda _: timer.cancel())
+        timer = self.endpoint.loop.call_later(seconds, self._on_due, found)
+        add_listener(found, lambda _: timer.cancel())
         for replica in self.replicas:
             replica.hurry()
         return found
@@ -95,11 +95,11 @@ class Balancer:
 
     def _settle(self, found: Future[Any], wait: _Wait) -> bool:
         if self.endpoint.closed:
-            found._fail(Disconnected(_CLOSED))
+            reject(found, Disconnected(_CLOSED))
         elif (replica := self.choose(wait.tried)) is not None:
-            found._succeed(replica)
+            resolve(found, replica)
         elif self._is_hopeless(wait):
-            found._fail(self._no_replica())
+            reject(found, self._no_replica())
         return found.done()
 
     def _is_hopeless(self, wait: _Wait) -> bool:

@@ -14,11 +14,15 @@ import signal
 from multiprocessing.connection import Connection
 from typing import Any
 
-from aiorpc import heaps
+from aiorpc.autograd import gradients
+from aiorpc.client import add_peer
+from aiorpc.cluster import heaps
+from aiorpc.cluster.process import Sleeper, load_service, prepare_to_exit
 from aiorpc.codec import failures
-from aiorpc.future import run_on
-from aiorpc.loading import load_service, prepare_to_exit
-from aiorpc.server import Server, serve
+from aiorpc.concurrency.future import run_on
+from aiorpc.runtime import hooks
+from aiorpc.runtime.endpoint import Endpoint
+from aiorpc.server import Server, endpoint_of, serve
 
 GRACE = 2.0
 _WATCH_SECONDS = 0.2
@@ -35,8 +39,10 @@ def run(pipe: Connection, parent: int, settings: tuple[Any, dict[str, Any]] | No
     # Ctrl-C reaches the whole process group. It is the parent's to handle, and the parent closes us.
     signal.signal(signal.SIGINT, lambda *_: None)
     signal.set_wakeup_fd(-1)
-    gc.freeze()  # Every full collection, and the exit, would otherwise walk all of torch's objects.
     heaps.limit_to_one_for_each_core()
+    hooks.load()
+    gradients.watch_data_parallel()
+    gc.freeze()  # Every full collection, and the exit, would otherwise walk all of torch's objects.
     try:
         service, options = settings or pickle.loads(pipe.recv_bytes())
         server = serve(load_service(service) if isinstance(service, str) else service, **options).wait()
@@ -47,20 +53,30 @@ def run(pipe: Connection, parent: int, settings: tuple[Any, dict[str, Any]] | No
         with contextlib.suppress(OSError):  # The parent hangs up as soon as it hears of one failure.
             pipe.send(failure.SerializeToString())
         return
-    signal.signal(signal.SIGTERM, lambda *_: server._endpoint.home.post_later(server.close))
+    endpoint = endpoint_of(server)
+    signal.signal(signal.SIGTERM, lambda *_: endpoint.loop.post_later(server.close))
     # A process that a handler forks would inherit that, and so outlive its `terminate()`.
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     try:
         pipe.send(server.address)
         peers = pipe.recv()
-        run_on(server._endpoint.home, lambda: _add_peers(server, peers)).wait()
+        run_on(endpoint.loop, lambda: _add_peers(endpoint, peers)).wait()
         pipe.send(True)
-        closed = server.wait_closed()
-        while not closed.done() and os.getppid() == parent and not pipe.poll(_WATCH_SECONDS):
-            pass
+        _serve_until_dismissed(server, pipe, parent)
     except (EOFError, OSError):
         pass
     _stop(server, parent)
+
+
+def _serve_until_dismissed(server: Server, pipe: Connection, parent: int) -> None:
+    """The pipe alone would miss the parent's death if a process that it forked has a copy."""
+    try:
+        watched, seconds = [pipe, os.pidfd_open(parent)], None
+    except (AttributeError, OSError):  # Only Linux has an event for that.
+        watched, seconds = [pipe], _WATCH_SECONDS
+    sleeper = Sleeper(closed := server.wait_closed())
+    while not closed.done() and os.getppid() == parent and not sleeper.sleep(seconds, *watched):
+        pass
 
 
 def _stop(server: Server, parent: int) -> None:
@@ -75,6 +91,6 @@ def _stop(server: Server, parent: int) -> None:
     prepare_to_exit(server)
 
 
-async def _add_peers(server: Server, peers: dict[str, str]) -> None:
+async def _add_peers(endpoint: Endpoint, peers: dict[str, str]) -> None:
     for name, address in peers.items():
-        server._add_peer(name, address)
+        add_peer(endpoint, name, address)

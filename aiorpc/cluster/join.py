@@ -7,37 +7,31 @@ import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from aiorpc.client import Client
 from aiorpc.cluster.activity import Activity
-from aiorpc.cluster.members import Member, Trust, check_name, this_host
-from aiorpc.cluster.membership import Desk, Membership
+from aiorpc.cluster.membership import ControlService, Membership
 from aiorpc.cluster.rendezvous import Rendezvous
 from aiorpc.cluster.store import Place
+from aiorpc.cluster.trust import Member, Trust, check_name, this_host
+from aiorpc.concurrency.future import Future, failed, run_on
+from aiorpc.concurrency.jobs import in_thread
+from aiorpc.concurrency.opening import Lifetime, Opening
+from aiorpc.config import (
+    DeviceMap,
+    ServeOptions,
+    check_device_map,
+    check_seconds,
+    resolve_token,
+    split_options,
+)
 from aiorpc.errors import DeadlineExceeded, Disconnected
-from aiorpc.future import Future, failed, run_on
-from aiorpc.jobs import in_thread
-from aiorpc.opening import Lifetime, Opening
-from aiorpc.runtime.dialer import DeviceMap, check_device_map
 from aiorpc.runtime.endpoint import Endpoint
-from aiorpc.runtime.scope import check_seconds
-from aiorpc.server import Server, serve
+from aiorpc.server import Server, endpoint_of, serve_catalog
 from aiorpc.service import Service
-from aiorpc.transport import grpc_setup
 
-_SERVE_OPTIONS = {
-    "listen",
-    "advertise",
-    "token",
-    "tls",
-    "insecure",
-    "allow_code",
-    "limits",
-    "lanes",
-    "threads",
-}
 _MEETING_SECONDS = 600.0
 _STRAGGLER_SECONDS = 5.0
 _LONGEST_TEMP_PATH = 80  # A socket's whole path has to fit in 107 bytes.
@@ -49,7 +43,8 @@ class Group:
     def __init__(self, server: Server, membership: Membership, cleanup: contextlib.AsyncExitStack) -> None:
         self._server = server
         self._membership = membership
-        self._activity = Activity(server._endpoint)
+        self._endpoint = endpoint_of(server)
+        self._activity = Activity(self._endpoint)
         self._cleanup = cleanup
         self._grace: float | None = None
         self._hurry = asyncio.Event()
@@ -60,7 +55,7 @@ class Group:
 
     def __getitem__(self, name: str) -> Client:
         try:
-            return self._server._endpoint.peers[name]
+            return self._endpoint.peers[name]
         except KeyError:
             raise KeyError(f"the group has no member {name!r}; it has {', '.join(self.names)}") from None
 
@@ -96,7 +91,7 @@ class Group:
         async def meet() -> None:
             await self._membership.gather("barrier", None)
 
-        return run_on(self._lifetime.home, meet)
+        return run_on(self._lifetime.loop, meet)
 
     def close(self, grace: float | None = None) -> Future[None]:
         """Leaves the group once the work is done, or after `grace` seconds. With 0 it leaves at once.
@@ -108,8 +103,8 @@ class Group:
         grace = check_seconds("grace", grace)
         if not self._lifetime.closing:
             self._grace = grace
-        elif grace == 0 and not self._server._endpoint.closed:
-            self._lifetime.home.post(self._hurry.set)
+        elif grace == 0 and not self._endpoint.closed:
+            self._lifetime.loop.post(self._hurry.set)
         return self._lifetime.close()
 
     async def _shut_down(self) -> None:
@@ -150,20 +145,22 @@ class Group:
             raise Disconnected("; ".join(map(str, lost.values())))
 
 
-class _Joining(Opening[Group]):
-    async def __aexit__(self, *error: object) -> None:
-        await asyncio.shield(self._leave(has_failed=error[0] is not None))
+def rank_of(group: Group, name: str) -> int | None:
+    member = group._membership.members.get(name)
+    return None if member is None else member.rank
 
-    def __exit__(self, *error: object) -> None:
-        self._leave(has_failed=error[0] is not None).wait()
 
-    def _leave(self, *, has_failed: bool) -> Future[Any]:
-        group = self._entered.pop()
-        if not has_failed and not group._lifetime.closing:
-            return group.close()
-        # A member that fails does not wait for the others, who may be waiting for it. Its error matters more
-        # than that of the close, and whoever has called close() already has been told how it went.
-        return group.close(0 if has_failed else None).then(Future.exception)
+def also_wait_for(group: Group, work: Callable[[], Iterable[Future[Any]]]) -> None:
+    """Makes a graceful close wait for work that is not a call."""
+    group._activity.other_work = work
+
+
+def _leave(group: Group, has_failed: bool) -> Future[Any]:
+    if not has_failed and not group._lifetime.closing:
+        return group.close()
+    # A member that fails does not wait for the others, who may be waiting for it. Its error matters more
+    # than that of the close, and whoever has called close() already has been told how it went.
+    return group.close(0 if has_failed else None).then(Future.exception)
 
 
 def join(
@@ -203,9 +200,10 @@ def join_at(
         raise TypeError(f"join() takes an aiorpc.Service, not {type(service).__name__}")
     options = {"allow_code": True, "insecure": os.environ.get("AIORPC_INSECURE") == "1", **options}
     timeout = check_seconds("connect_timeout", options.pop("connect_timeout", _MEETING_SECONDS))
-    if unknown := options.keys() - _SERVE_OPTIONS:
-        raise TypeError(f"join() has no option {min(unknown)!r}")
-    token = grpc_setup.resolve_token(options.get("token"))
+    if "peers" in options:
+        raise TypeError("join() has no option 'peers': they are the members of the group")
+    options = split_options("join", options)[0]
+    token = resolve_token(options.get("token"))
     options["token"] = token or ""
     is_guarded = token or options["insecure"] or getattr(options.get("tls"), "verify_clients", False)
     trust = Trust(token, is_private=not is_guarded and "listen" not in options)
@@ -222,20 +220,20 @@ def join_at(
             else:
                 listen, advertise = await in_thread(place.default_addresses)
                 where = {"listen": listen, "advertise": options.get("advertise") or advertise}
-            desk = Desk(service)
-            server = await serve(desk.service, name=name, **options | where)
+            control = ControlService(service)
+            server = await serve_catalog(control.catalog, ServeOptions(name=name, **options | where))
             cleanup.push_async_callback(server.close, 0)
-            prepare(server._endpoint)
-            address = server._endpoint.identity.address
+            prepare(endpoint_of(server))
+            address = endpoint_of(server).identity.address
             me = Member(os.urandom(16).hex(), name, place.rank, place.world_size, address, this_host())
             me = me.signed(token)
             membership = Membership(me, server, Rendezvous(place, me, trust), trust, device_maps)
             cleanup.push_async_callback(membership.close)
-            desk.membership = membership
+            control.membership = membership
             await membership.enter(timeout)
             return Group(server, membership, cleanup.pop_all())
 
-    return _Joining(open_group)
+    return Opening(open_group, _leave)
 
 
 def _private_folder(cleanup: contextlib.AsyncExitStack) -> str:

@@ -13,16 +13,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from aiorpc.addresses import Address
-from aiorpc.client import Client
-from aiorpc.cluster.colleague import CONTROL, Colleague
-from aiorpc.cluster.members import Member, Trust
+from aiorpc.client import Client, add_peer
+from aiorpc.cluster.peer import CONTROL, Peer
 from aiorpc.cluster.rendezvous import Rendezvous
+from aiorpc.cluster.trust import Member, Trust
+from aiorpc.config import DeviceMap, Shared
 from aiorpc.errors import Disconnected, RpcError
 from aiorpc.rref import RRef
-from aiorpc.runtime.dialer import DeviceMap, Dialer
+from aiorpc.runtime.dialer import Dialer
 from aiorpc.runtime.endpoint import Endpoint
-from aiorpc.server import Server
-from aiorpc.service import Service
+from aiorpc.server import Server, endpoint_of
+from aiorpc.service import Service, catalog_of
 from aiorpc.transport.grpc_client import Target
 
 logger = logging.getLogger("aiorpc")
@@ -31,7 +32,7 @@ _WATCH_SECONDS = 0.25
 _FAREWELL_SECONDS = 2.0
 
 
-class Desk:
+class ControlService:
     """The user's service with one more name, which answers the other members."""
 
     membership: Membership
@@ -39,7 +40,7 @@ class Desk:
     def __init__(self, service: Service | None) -> None:
         own = Service()
         own.expose(self._answer, name=CONTROL)
-        self.service = (service or Service())._extended_by(own)
+        self.catalog = catalog_of(service).extended_by(catalog_of(own))
 
     async def _answer(self, sender: str, what: str, *details: Any) -> Any:
         return await self.membership.answer(sender, what, *details)
@@ -61,16 +62,15 @@ class Membership:
         self._rendezvous = rendezvous
         self._trust = trust
         self._device_maps = device_maps
-        self._colleagues: dict[str, Colleague] = {}
+        self._peers: dict[str, Peer] = {}
         self._dropped: list[Dialer] = []
         self._known = asyncio.Event()
         self._watcher: asyncio.Task[None] | None = None
         self._has_left = False
         # Connections of their own keep the group's messages from counting as work, or queueing behind it.
-        endpoint = server._endpoint
-        self._control = Endpoint(
-            endpoint.home, RRef, allow_code=endpoint.allow_code, limits=endpoint.limits, lanes=("grpc",)
-        )
+        endpoint = self._endpoint = endpoint_of(server)
+        options = Shared(token="", allow_code=endpoint.allow_code, limits=endpoint.limits, lanes=("grpc",))
+        self._control = Endpoint(endpoint.loop, RRef, options)
 
     async def enter(self, timeout: float | None) -> None:
         self._add(self.me)
@@ -79,7 +79,7 @@ class Membership:
             self._add(member)
         self._known.set()
         if self.me.world_size is None:
-            await asyncio.gather(*map(self._greet, list(self._colleagues.values())))
+            await asyncio.gather(*map(self._greet, list(self._peers.values())))
             self._watcher = asyncio.create_task(self._watch())
         else:
             await self.gather("join", None)
@@ -89,20 +89,20 @@ class Membership:
     ) -> dict[str, Any]:
         """Every member's value, by name. Members that are gone go into `lost` or, without it, raise."""
         values = {self.me.name: value}
-        colleagues = [each for each in self._colleagues.values() if each.member.name not in (lost or ())]
-        awaited = self.awaited = {each.member.name for each in colleagues}
+        peers = [each for each in self._peers.values() if each.member.name not in (lost or ())]
+        awaited = self.awaited = {each.member.name for each in peers}
 
-        async def meet(colleague: Colleague) -> None:
-            name = colleague.member.name
+        async def meet(peer: Peer) -> None:
+            name = peer.member.name
             try:
-                values[name] = await colleague.meet(topic, value)
+                values[name] = await peer.meet(topic, value)
             except Disconnected as error:
                 if lost is None:
                     raise
                 lost[name] = error
             awaited.discard(name)
 
-        tasks = [asyncio.create_task(meet(each)) for each in colleagues]
+        tasks = [asyncio.create_task(meet(each)) for each in peers]
         try:
             await asyncio.gather(*tasks)
         finally:
@@ -111,8 +111,8 @@ class Membership:
         return values
 
     def attend_only(self, topic: str) -> None:
-        for colleague in self._colleagues.values():
-            colleague.attend_only(topic)
+        for peer in self._peers.values():
+            peer.attend_only(topic)
 
     async def answer(self, sender: str, what: str, *details: Any) -> Any:
         await self._known.wait()
@@ -125,12 +125,12 @@ class Membership:
             if details[1] != self.me.id:
                 raise Disconnected(f"another member has taken over the address of {self.me.name}")
             return self._add(member)
-        colleague = self._colleagues.get(sender)
+        peer = self._peers.get(sender)
         if what == "goodbye":
-            return self._drop(colleague) if colleague else None
-        if colleague is None:
+            return self._drop(peer) if peer else None
+        if peer is None:
             raise Disconnected(f"{self.me.name} does not count the caller among its group")
-        return await colleague.on_meet(*details)
+        return await peer.on_meet(*details)
 
     async def leave(self) -> None:
         if self._has_left:
@@ -142,8 +142,7 @@ class Membership:
         await self._rendezvous.close()
         if self.me.world_size is None:
             farewells = (
-                asyncio.wait_for(each.tell("goodbye"), _FAREWELL_SECONDS)
-                for each in self._colleagues.values()
+                asyncio.wait_for(each.tell("goodbye"), _FAREWELL_SECONDS) for each in self._peers.values()
             )
             await asyncio.gather(*farewells, return_exceptions=True)
 
@@ -161,35 +160,35 @@ class Membership:
         if earlier == self.me:
             raise RuntimeError(member.clash_with(earlier))
         if earlier is not None:
-            self._drop(self._colleagues[earlier.id])
+            self._drop(self._peers[earlier.id])
         server, name = self._server, member.name
         is_me = member == self.me
         address = server.address if is_me and _is_dialable(server.address) else member.address
-        server._add_peer(name, address, device_map=self._device_maps.get(name, self._device_maps.get(None)))
+        add_peer(
+            self._endpoint, name, address, device_map=self._device_maps.get(name, self._device_maps.get(None))
+        )
         self.members[name] = member
         if not is_me:
             dialer = self._control.dialers[name] = self._control_dialer(member)
-            self._colleagues[member.id] = Colleague(self.me, member, Client(dialer))
+            self._peers[member.id] = Peer(self.me, member, Client(dialer))
 
     def _control_dialer(self, member: Member) -> Dialer:
-        token, tls = self._trust.token or "", self._server._tls
-        target = Target(member.address, token=token, tls=tls, limits=self._control.limits)
-        return Dialer(self._control, target, name=member.name)
+        return Dialer(self._control, Target(member.address, self._endpoint.options), name=member.name)
 
-    def _drop(self, colleague: Colleague) -> None:
+    def _drop(self, peer: Peer) -> None:
         """Its connections stay, since a member that is leaving still finishes the calls that it has."""
-        if self._colleagues.pop(colleague.member.id, None) is None:
+        if self._peers.pop(peer.member.id, None) is None:
             return
-        name, endpoint = colleague.member.name, self._server._endpoint
+        name, endpoint = peer.member.name, self._endpoint
         del self.members[name], endpoint.peers[name]
         dialers = [*self._dropped, endpoint.dialers.pop(name), self._control.dialers.pop(name)]
         self._dropped = [each for each in dialers if each.latest is not None and not each.latest.closed]
 
-    async def _greet(self, colleague: Colleague) -> None:
+    async def _greet(self, peer: Peer) -> None:
         try:
-            await colleague.greet()
+            await peer.greet()
         except RpcError:
-            self._drop(colleague)
+            self._drop(peer)
 
     async def _watch(self) -> None:
         while True:
@@ -206,14 +205,14 @@ class Membership:
                 await self._reconsider(member)
         # A greeting reconnects, which finds a death, and makes this member known to one that had lost it.
         dialers = self._control.dialers
-        cut_off = [each for each in self._colleagues.values() if not _is_connected(dialers[each.member.name])]
+        cut_off = [each for each in self._peers.values() if not _is_connected(dialers[each.member.name])]
         await asyncio.gather(*map(self._greet, cut_off))
 
     async def _reconsider(self, member: Member) -> None:
-        """A member that is on the roster but not known here is dead, or was out of reach for a while."""
+        """A member that is on the member list but not known here is dead, or was out of reach for a while."""
         dialer = self._control_dialer(member)
         try:
-            await Colleague(self.me, member, Client(dialer)).greet()
+            await Peer(self.me, member, Client(dialer)).greet()
         except RpcError:
             await self._rendezvous.strike(member)
         else:

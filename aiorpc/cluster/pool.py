@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
-from aiorpc import codec, loops
 from aiorpc.client import Function
 from aiorpc.cluster.balancer import Balancer
 from aiorpc.cluster.replica import Replica
 from aiorpc.codec.failures import Failed
+from aiorpc.concurrency import loops
+from aiorpc.concurrency.future import Future, add_listener, copy_outcome, has_failed
+from aiorpc.concurrency.opening import Lifetime, Opening
+from aiorpc.config import ConnectOptions, takes
 from aiorpc.errors import Disconnected, Overloaded, RpcError
-from aiorpc.future import Future
-from aiorpc.limits import Limits
-from aiorpc.opening import Lifetime, Opening
+from aiorpc.protocol.message import NOTHING
 from aiorpc.rref import RRef
-from aiorpc.runtime.call import Call, check_function
+from aiorpc.runtime import hooks
 from aiorpc.runtime.connection import Connection
-from aiorpc.runtime.dialer import DeviceMap, Dialer
+from aiorpc.runtime.dialer import Dialer
 from aiorpc.runtime.endpoint import Endpoint
-from aiorpc.runtime.message import NOTHING
-from aiorpc.runtime.scope import DEFAULT_OPTIONS, UNCHANGED, CallOptions, check_seconds
+from aiorpc.runtime.outgoing import Call, check_function
+from aiorpc.runtime.scope import DEFAULT_OPTIONS, UNCHANGED, CallOptions
 from aiorpc.runtime.stream import Stream, StreamCall
-from aiorpc.tls import Tls
 from aiorpc.transport import grpc_setup
 from aiorpc.transport.grpc_client import Target
 
@@ -75,17 +76,8 @@ class Pool:
         return self._lifetime.close()
 
 
-def pool(
-    addresses: Iterable[str],
-    *,
-    token: str | None = None,
-    tls: Tls | None = None,
-    allow_code: bool = False,
-    connect_timeout: float | None = None,
-    limits: Limits | None = None,
-    lanes: Iterable[str] | None = None,
-    device_map: DeviceMap | None = None,
-) -> Opening[Pool]:
+@takes(ConnectOptions)
+def pool(addresses: Iterable[str], options: ConnectOptions) -> Opening[Pool]:
     """Opens a `Pool` of the workers at `addresses`, of which one must be up. The options are `connect`'s.
 
     The others are dialled until they answer. While none is live, a call waits `connect_timeout` seconds
@@ -93,19 +85,17 @@ def pool(
     """
     if isinstance(addresses, str):
         raise TypeError(f"pool() takes a list of addresses, such as {addresses.split(',')!r}")
-    patience = check_seconds("connect_timeout", connect_timeout)
-    if connect_timeout is not None and patience is None:
-        patience = _FOR_EVER
-    settings = limits if isinstance(limits, Limits) else Limits()
-    targets = [Target(address, token=token, tls=tls, limits=settings) for address in addresses]
+    patience = None if options.connect_timeout is None else min(options.connect_timeout, _FOR_EVER)
+    targets = list(map(Target, addresses, itertools.repeat(options)))
     if not targets:
         raise ValueError("pool() needs at least one address")
+    hooks.load()
 
     async def open_pool() -> Pool:
         grpc_setup.claim()
-        endpoint = Endpoint(loops.nearest(), RRef, allow_code=allow_code, limits=limits, lanes=lanes)
+        endpoint = Endpoint(loops.nearest(), RRef, options)
         for target in targets:
-            endpoint.dialers[str(target.address)] = Dialer(endpoint, target, device_map=device_map)
+            endpoint.dialers[str(target.address)] = Dialer(endpoint, target, device_map=options.device_map)
         balancer = Balancer(endpoint, endpoint.dialers.values(), patience)
         try:
             await balancer.open()
@@ -128,20 +118,18 @@ class _MovingCall(Call):
         self._search: Future[Replica] | None = None
         assert self._replica.connection is not None
         super().__init__(self._replica.connection, {})
+        # A block of shared memory would become the first replica's.
+        self.sending = dataclasses.replace(self.sending, allocate=self.connection.link.chunks.allocate)
 
     # On the calling thread.
 
-    def sending(self) -> codec.Options:
-        # A block of shared memory would become the first replica's.
-        return dataclasses.replace(self.connection.sending, allocate=self.connection.lanes.private.allocate)
-
-    def start(self) -> Future[Any]:
+    def send(self) -> Future[Any]:
         self._snapshot = self.message
         for buffer in self.message.buffers:
             buffer.borrowed = True
         self._replica.calls.add(self.future)
-        self.future._listen(self._on_end)
-        return super().start()
+        add_listener(self.future, self._on_end)
+        return super().send()
 
     # On any thread.
 
@@ -149,7 +137,7 @@ class _MovingCall(Call):
         self._replica.calls.discard(future)
         self._snapshot = NOTHING
         if self._search is not None:
-            self.connection.home.post(self._search.cancel)
+            self.connection.loop.post(self._search.cancel)
 
     # On the loop.
 
@@ -158,10 +146,10 @@ class _MovingCall(Call):
             error = self.error_for(error.failure)
         was_turned_away = isinstance(error, Disconnected | Overloaded) or self.connection.closed
         if was_turned_away and isinstance(error, RpcError) and not error.maybe_ran:
-            self.answered, self.parcel = True, None
+            self.answered, self.is_queued, self.is_sent = True, False, False
             self._tried.append(self.connection)
             # Later, because the connection still has the call in its table, under its present number.
-            self.connection.home.post_later(self._look_further, error)
+            self.connection.loop.post_later(self._look_further, error)
         else:
             super().fail(error)
 
@@ -172,15 +160,13 @@ class _MovingCall(Call):
         if isinstance(error, Overloaded) and self._balancer.choose(self._tried) is None:
             super().fail(error)
             return
-        if self._timer is None:
-            self.start_timer()
         self._search = self._balancer.find(self._tried)
-        self._search._listen(self._move)
+        add_listener(self._search, self._move)
 
     def _move(self, found: Future[Replica]) -> None:
         self._search = None
-        if found._has_failed():
-            found._copy_to(self.future)
+        if has_failed(found):
+            copy_outcome(found, self.future)
             return
         replica = self._replica = found.value()
         connection, self.message = replica.connection, self._snapshot
@@ -189,10 +175,12 @@ class _MovingCall(Call):
         if self.future.done():  # Checked last, since another thread may cancel at any moment.
             replica.calls.discard(self.future)
             return
-        if self._timer is not None:
-            self._timer.cancel()
-        self.connection, self.number, self.answered = connection, connection.route.next_number(), False
-        connection.calls.admit(self)
+        self.connection, self.number, self.answered = connection, connection.refs.next_number(), False
+        connection.sent.add(self)
+        if self.message.filled is not None:
+            add_listener(
+                self.message.filled, lambda _: connection.loop.post_later(connection.sent.send_backlog)
+            )
 
 
 class _MovingStream(_MovingCall, StreamCall):

@@ -8,11 +8,11 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
-from aiorpc.cluster.members import Member, Trust
-from aiorpc.cluster.roster import Roster
+from aiorpc.cluster.member_list import MemberList
 from aiorpc.cluster.store import Place
+from aiorpc.cluster.trust import Member, Trust
+from aiorpc.concurrency.jobs import in_thread
 from aiorpc.errors import DeadlineExceeded, Disconnected
-from aiorpc.jobs import in_thread
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.2
 
@@ -22,19 +22,21 @@ class Rendezvous:
         self._place = place
         self._me = me
         self._trust = trust
-        self._roster: Roster | None = None
+        self._member_list: MemberList | None = None
         self._found: list[Member] | None = None
         self._closed = False
         self._lock = threading.Lock()  # A step goes on after the task that awaits it is cancelled.
 
     async def meet(self, timeout: float | None) -> list[Member]:
-        """Enters the roster, and returns the members: all of a group of fixed size, else those so far."""
+        """Signs in, and returns the members: all of a group of fixed size, else those so far."""
         loop = asyncio.get_running_loop()
         began, pause = loop.time(), _FIRST_PAUSE
         while (members := await self.attend()) is None:
             if timeout is not None and loop.time() - began >= timeout:
                 raise DeadlineExceeded(f"{self._me.name} waited {timeout:g} s, but {self._what_is_missing()}")
-            await asyncio.sleep(pause)
+            await asyncio.sleep(
+                pause
+            )  # The store's own wait cannot be cancelled, and it may have no host yet.
             pause = min(1.2 * pause, _LONGEST_PAUSE)
         if self._me.world_size is not None:
             await self.close()
@@ -42,12 +44,12 @@ class Rendezvous:
         return members
 
     async def attend(self) -> list[Member] | None:
-        """Makes sure that this member is on the roster, even of a store that has been replaced."""
+        """Makes sure that this member is on the member list, even of a store that has been replaced."""
         await self._step(self._attend)
         return self._found
 
     async def strike(self, member: Member) -> None:
-        await self._step(lambda: self._roster.strike(member.id) if self._roster else None)
+        await self._step(lambda: self._member_list.strike(member.id) if self._member_list else None)
 
     async def close(self) -> None:
         self._closed = True
@@ -59,28 +61,28 @@ class Rendezvous:
                 try:
                     work()
                 except dist.DistError as error:
-                    if self._roster is None or self._place.address.path:
+                    if self._member_list is None or self._place.address.path:
                         raise Disconnected(f"cannot use the store at {self._place}: {error}") from None
-                    self._roster = self._found = None  # Its host has gone, and may come back.
+                    self._member_list = self._found = None  # Its host has gone, and may come back.
 
         await in_thread(run)
 
     def _attend(self) -> None:
-        if self._roster is None and not self._closed and (opened := self._place.open()):
-            self._roster = Roster(*opened, self._me, self._trust)
-        if (roster := self._roster) is not None:
-            roster.enter()
-            self._found = roster.formed if self._me.world_size else list(roster.present.values())
+        if self._member_list is None and not self._closed and (opened := self._place.open()):
+            self._member_list = MemberList(*opened, self._me, self._trust)
+        if (member_list := self._member_list) is not None:
+            member_list.enter()
+            self._found = member_list.formed if self._me.world_size else list(member_list.present.values())
 
     def _drop_store(self) -> None:
-        roster, self._roster = self._roster, None
-        if roster is not None:
-            roster.close()
+        member_list, self._member_list = self._member_list, None
+        if member_list is not None:
+            member_list.close()
 
     def _what_is_missing(self) -> str:
-        if self._roster is None:
+        if self._member_list is None:
             return f"no store answers at {self._place}; rank 0 hosts it"
-        ranks = {member.rank for member in list(self._roster.present.values())}
+        ranks = {member.rank for member in list(self._member_list.present.values())}
         missing = [str(rank) for rank in range(self._me.world_size or 0) if rank not in ranks]
         return f"these ranks have not come to {self._place}: {', '.join(missing[:20])}"
 

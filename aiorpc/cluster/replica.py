@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from aiorpc.concurrency.future import Future, add_listener, has_failed
 from aiorpc.errors import Disconnected, RpcError
-from aiorpc.future import Future
 from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.dialer import Dialer
 
@@ -58,8 +58,8 @@ class Replica:
     def dial(self) -> None:
         self.stop()
         self._dialled = time.monotonic()
-        connection, home = self._dialer.connection(), self._dialer.endpoint.home
-        connection.opened._listen(lambda _: home.post_later(self._on_greeting, connection))
+        connection, loop = self._dialer.connection(), self._dialer.endpoint.loop
+        add_listener(connection.opened, lambda _: loop.post_later(self._on_greeting, connection))
 
     def stop(self) -> None:
         if self._timer is not None:
@@ -67,13 +67,13 @@ class Replica:
             self._timer = None
 
     def _on_greeting(self, connection: Connection) -> None:
-        if connection.opened._has_failed():
+        if has_failed(connection.opened):
             self._failed_dial = self._dialled
             self._pause = min(2 * self._pause, _LONGEST_PAUSE)
             self._on_loss(connection)
             return
         self.connection, self.error, self._pause = connection, None, _FIRST_PAUSE
-        connection._ended._listen(lambda _: connection.home.post_later(self._on_loss, connection))
+        add_listener(connection.ended, lambda _: connection.loop.post_later(self._on_loss, connection))
         self._on_change()
 
     def _on_loss(self, connection: Connection) -> None:
@@ -87,5 +87,5 @@ class Replica:
         self.error = reason
         if self._wanted > self._dialled:
             self._pause = _FIRST_PAUSE
-        self._timer = endpoint.home.call_later(self._pause, self.dial)
+        self._timer = endpoint.loop.call_later(self._pause, self.dial)
         self._on_change()

@@ -11,31 +11,29 @@ import secrets
 import socket
 import subprocess
 import sys
+import threading
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from typing import Any, overload
 
 import cloudpickle
-import torch
 
-from aiorpc import loops
-from aiorpc.client import Client
+from aiorpc.client import Client, add_peer
 from aiorpc.cluster import child
 from aiorpc.codec import failures
+from aiorpc.concurrency import loops
+from aiorpc.concurrency.future import Future, end_of, ignore_failure, resolve
+from aiorpc.concurrency.jobs import in_thread
+from aiorpc.concurrency.opening import Lifetime, Opening
+from aiorpc.config import QUIET_GRPC, ConnectOptions, split_options
 from aiorpc.errors import Disconnected
-from aiorpc.future import Future
-from aiorpc.jobs import in_thread
-from aiorpc.opening import Lifetime, Opening
+from aiorpc.lazy import torch
 from aiorpc.rref import RRef
-from aiorpc.runtime.dialer import Dialer
 from aiorpc.runtime.endpoint import Endpoint
 from aiorpc.service import Service
 from aiorpc.transport import grpc_setup
-from aiorpc.transport.grpc_client import Target
 from aiorpc.v1 import exchange_pb2 as pb
 
-_SERVE_OPTIONS = {"listen", "token", "tls", "insecure", "allow_code", "peers", "limits", "lanes", "threads"}
-_CONNECT_OPTIONS = {"connect_timeout", "device_map"}
 _EXIT_SECONDS = child.GRACE + 20
 
 # Unlike multiprocessing's own "spawn", this does not import the parent's script again.
@@ -97,17 +95,20 @@ def spawn(
         raise TypeError(f"spawn() takes 'module:attr' or an aiorpc.Service, not {type(service).__name__}")
     if start_method not in ("spawn", "fork"):
         raise ValueError(f"start_method is 'spawn' or 'fork', not {start_method!r}")
-    if unknown := options.keys() - _SERVE_OPTIONS - _CONNECT_OPTIONS:
-        raise TypeError(f"spawn() has no option {min(unknown)!r}")
+    if taken := options.keys() & {"name", "advertise"}:
+        raise TypeError(
+            f"spawn() has no option {min(taken)!r}: it names its workers, and finds their addresses"
+        )
     options = {"allow_code": True, **options, "token": options.get("token") or secrets.token_urlsafe(32)}
+    serving, connecting = split_options("spawn", options)
+    dialling, environment = ConnectOptions(**connecting), _environment(n)
 
     async def open_workers() -> Workers:
         if start_method == "fork" and grpc_setup.has_been_used():
             raise RuntimeError(loops.FORKED)
         if start_method == "fork":
             _name_main_classes()
-        shared = {key: options.get(key) for key in ("allow_code", "limits", "lanes")}
-        endpoint = Endpoint(loops.nearest(), RRef, **shared)  # type: ignore[arg-type]
+        endpoint = Endpoint(loops.nearest(), RRef, dialling)
         processes: list[_Process] = []
 
         async def shut_down() -> None:
@@ -118,10 +119,9 @@ def spawn(
 
         try:
             for index in range(n):
-                settings = {key: value for key, value in options.items() if key in _SERVE_OPTIONS}
-                settings["name"] = f"worker{index}"
-                processes.append(_Process(start_method, service, settings, processes, _environment(n)))
-            clients = await _connect(endpoint, processes, options)
+                settings = {**serving, "name": f"worker{index}"}
+                processes.append(_Process(start_method, service, settings, processes, environment))
+            clients = await _connect(endpoint, processes, dialling)
         except BaseException:
             await shut_down()
             raise
@@ -130,17 +130,18 @@ def spawn(
     return Opening(open_workers)
 
 
-async def _connect(endpoint: Endpoint, processes: list[_Process], options: dict[str, Any]) -> list[Client]:
+async def _connect(endpoint: Endpoint, processes: list[_Process], options: ConnectOptions) -> list[Client]:
+    for process in processes:
+        process.watch()
     addresses = {process.name: await process.receive() for process in processes}
     for process in processes:
         process.pipe.send(addresses)
         await process.receive()
     grpc_setup.claim()
-    dialling = {key: options.get(key) for key in _CONNECT_OPTIONS}
     for name, address in addresses.items():
-        target = Target(address, token=options["token"], tls=options.get("tls"), limits=endpoint.limits)
-        endpoint.dialers[name] = Dialer(endpoint, target, name=name, **dialling)
-        endpoint.peers[name] = Client(endpoint.dialers[name])
+        add_peer(
+            endpoint, name, address, connect_timeout=options.connect_timeout, device_map=options.device_map
+        )
     for connection in [dialer.connection() for dialer in endpoint.dialers.values()]:
         await connection.opened
     return list(endpoint.peers.values())
@@ -148,7 +149,7 @@ async def _connect(endpoint: Endpoint, processes: list[_Process], options: dict[
 
 def _environment(workers: int) -> dict[str, str]:
     """Shares the cores out. OpenMP's threads spin while they wait, so too many of them slow everything."""
-    return {"OMP_NUM_THREADS": str(max(torch.get_num_threads() // workers, 1)), **os.environ}
+    return {"OMP_NUM_THREADS": str(max(torch.get_num_threads() // workers, 1)), **QUIET_GRPC, **os.environ}
 
 
 class _Process:
@@ -163,6 +164,7 @@ class _Process:
         self.name: str = settings["name"]
         self._settings = b"" if start_method == "fork" else cloudpickle.dumps((service, settings))
         self._child: Any
+        self._exited: Future[None] | None = None
         self.pipe, theirs = multiprocessing.Pipe()
         with theirs:
             if start_method == "fork":
@@ -194,8 +196,7 @@ class _Process:
         try:
             if self._sending is not None:
                 await self._sending
-            while not self.pipe.poll():
-                await asyncio.sleep(0.005)
+            await _readable(self.pipe.fileno())
             message = self.pipe.recv()
         except (EOFError, OSError):
             await self.ended()
@@ -207,16 +208,33 @@ class _Process:
     def dismiss(self) -> None:
         self._hang_up()
         if self._sending is not None:
-            self._sending._ignore_failure()
+            ignore_failure(self._sending)
         self.pipe.close()
 
+    def watch(self) -> Future[None]:
+        """Its end. This starts a thread, so it comes after the last fork, and before this process exits."""
+        if self._exited is None:
+            exited = self._exited = Future[None]()
+            wait = self._child.wait if isinstance(self._child, subprocess.Popen) else self._child.join
+            threading.Thread(
+                target=lambda: (wait(), resolve(exited)), name=f"aiorpc-{self.name}", daemon=True
+            ).start()
+        return end_of(self._exited)
+
     async def ended(self) -> None:
-        loop = asyncio.get_running_loop()
-        deadline = loop.time() + _EXIT_SECONDS
-        while self.exit_code() is None:
-            if loop.time() > deadline:
-                self._child.kill()
-            await asyncio.sleep(0.01)
+        timer = asyncio.get_running_loop().call_later(_EXIT_SECONDS, self._child.kill)
+        await self.watch()
+        timer.cancel()
+
+
+async def _readable(fd: int) -> None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(fd, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(fd)
+        os.set_blocking(fd, True)  # uvloop has changed that.
 
 
 def _name_main_classes() -> None:

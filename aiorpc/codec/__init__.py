@@ -1,9 +1,10 @@
 """Values to and from a value tree, a tensor table and buffers. No I/O happens here."""
 
-from aiorpc.codec.decoder import Decoder, decode_plain, is_slow_to_read
-from aiorpc.codec.encoder import Encoded, encode, encode_plain
+from aiorpc.codec.decoder import Decoder, decode_plain
+from aiorpc.codec.encoder import encode, encode_plain
 from aiorpc.codec.memory import Buffer
-from aiorpc.codec.types import Borrowed, Options, Reference, borrow
+from aiorpc.codec.structure import parse_if_quick
+from aiorpc.codec.types import Borrowed, Encoded, Options, Reference, borrow
 
 __all__ = [
     "Borrowed",
@@ -16,5 +17,5 @@ __all__ = [
     "decode_plain",
     "encode",
     "encode_plain",
-    "is_slow_to_read",
+    "parse_if_quick",
 ]

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import numpy as np
-import torch
 
 from aiorpc.codec.memory import Buffer
 from aiorpc.codec.specs import span_of
+from aiorpc.lazy import torch
 
 # Pinned memory cannot be swapped out, and torch keeps what it has pinned. So data passes through in pieces.
 _STAGING_BYTES = 8 << 20

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import itertools
 import reprlib
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import torch
 
-from aiorpc import _torch
-from aiorpc.codec import arrays, lone, pickling
-from aiorpc.codec.devices import Download
+from aiorpc.codec import arrays, pickling, templates
 from aiorpc.codec.memory import Buffer
-from aiorpc.codec.specs import DTYPE_NAMES
+from aiorpc.codec.structure import serialize
 from aiorpc.codec.table_writer import TableWriter
-from aiorpc.codec.types import Borrowed, Options, Reference
+from aiorpc.codec.types import Borrowed, Encoded, Options, Reference
 from aiorpc.errors import LimitExceeded, RpcError, SerializationError
+from aiorpc.lazy import has_torch, imported, torch, torch_private
 from aiorpc.v1 import payload_pb2 as pb
 
 _LONG_BYTES = 4096
@@ -27,52 +27,12 @@ _SEQUENCES: dict[type, int] = {
     tuple: pb.NODE_TUPLE,
     set: pb.NODE_SET,
     frozenset: pb.NODE_FROZEN_SET,
-    torch.Size: pb.NODE_SIZE,
 }
 _NODE_TENSOR, _NODE_STR, _NODE_INT, _NODE_DICT = pb.NODE_TENSOR, pb.NODE_STR, pb.NODE_INT, pb.NODE_DICT
-_Tensor = torch.Tensor
 _PLAIN = Options(large=sys.maxsize)
 
 _KEYS = reprlib.Repr()  # It survives a `__repr__` that raises.
 _KEYS.maxstring = 100
-
-
-class Encoded:
-    """A snapshot of a value. Its buffers are complete once its `downloads` have run."""
-
-    __slots__ = ("_table", "buffers", "downloads", "payload", "refs", "size")
-
-    def __init__(self, payload: bytes, table: TableWriter | None, refs: list[Any]) -> None:
-        self.payload = payload
-        self.buffers: list[Buffer] = [] if table is None else table.buffers
-        self.downloads: Sequence[Download] = () if table is None else table.downloads
-        self.refs = refs
-        self.size = (
-            len(payload) + sum(buffer.size for buffer in self.buffers) if self.buffers else len(payload)
-        )
-        self._table = table
-
-    def differentiable(self, *, module_parameters: bool) -> list[torch.Tensor]:
-        """The tensors that require gradients, in the order of their rows."""
-        table = self._table
-        if table is None or not table.differentiable:
-            return []
-        if table.has_nested_gradient:
-            raise SerializationError(
-                "gradients cannot flow through a strided nested tensor; use torch.jagged, or detach it"
-            )
-        return [
-            tensor
-            for row, tensor in table.differentiable.items()
-            if module_parameters or not table.is_module_parameter(row)
-        ]
-
-    def module_parameters(self) -> list[torch.Tensor]:
-        """Those that require gradients, in the order of their rows."""
-        table = self._table
-        if table is None:
-            return []
-        return [tensor for row, tensor in table.differentiable.items() if table.is_module_parameter(row)]
 
 
 def encode(
@@ -82,11 +42,9 @@ def encode(
 
     With `later`, this waits for no device, and leaves `downloads` for the caller to run.
     """
-    if (payload := lone.encode(value, options)) is not None:
-        return Encoded(payload, None, [])
     try:
         try:
-            return _Encoder(options, later).encode(value)
+            return templates.fill(value, options) or _Encoder(options, later).encode(value)
         except (_TooDeep, RecursionError):
             if not options.allow_code or not _is_cyclic(value, set(), set()):
                 raise
@@ -121,8 +79,6 @@ class _Opaque:
 
 
 class _Encoder:
-    __slots__ = ("_blobs", "_floats", "_ints", "_nodes", "_objects", "_options", "_refs", "_room", "_table")
-
     def __init__(self, options: Options, later: bool = False) -> None:
         self._options = options
         self._table = TableWriter(options, later)
@@ -133,23 +89,31 @@ class _Encoder:
         self._blobs: list[bytes] = []
         self._objects: list[Any] = []
         self._refs: dict[int, tuple[int, Reference]] = {}
+        self._tensor = torch.Tensor if imported("torch") else None
 
     def encode(self, value: Any) -> Encoded:
-        table = self._table
+        table, encoded, pickle_row = self._table, Encoded(), 0
         self._write((value,), self._options.limits.max_depth + 1)
-        payload = pb.Payload(nodes=bytes(self._nodes), ints=self._ints)
-        if self._floats:
-            payload.floats.extend(self._floats)
-        if self._blobs:
-            payload.blobs.extend(self._blobs)
         if self._objects:
             pickled = pickling.dumps(self._objects, table, self._add_ref, self._options.shares_main)
-            payload.pickle_row = 1 + table.add_bytes(pickled)
-            with _torch.ignoring_subclasses():
-                table.write(payload)
-        else:
-            table.write(payload)
-        return Encoded(payload.SerializeToString(), table, [ref for _, ref in self._refs.values()])
+            pickle_row = 1 + table.add_bytes(pickled)
+        with torch_private.ignoring_subclasses() if table.has_subclasses else contextlib.nullcontext():
+            rows, pack, packed_bytes, packed_buffer = table.write()
+        tree = {"nodes": bytes(self._nodes), "ints": self._ints, "floats": self._floats, "blobs": self._blobs}
+        head, rest = serialize(
+            packed_bytes, **tree, tensors=rows, pickle_row=pickle_row, packed_buffer=packed_buffer
+        )
+        encoded.payload = b"".join((head, *pack, rest))
+        encoded.size = len(encoded.payload) + sum(buffer.size for buffer in table.buffers)
+        encoded.buffers, encoded.downloads = table.buffers, table.downloads
+        encoded.refs = [ref for _, ref in self._refs.values()]
+        if table.differentiable:
+            encoded.differentiable = list(table.differentiable.values())
+            encoded.module_parameters = [
+                each for row, each in table.differentiable.items() if table.is_module_parameter(row)
+            ]
+            encoded.has_nested_gradient = table.has_nested_gradient
+        return encoded
 
     def _write(self, values: Any, depth: int) -> None:
         if depth < 0:
@@ -160,7 +124,7 @@ class _Encoder:
         node, integer = self._nodes.append, self._ints.append
         for value in values:
             kind = type(value)
-            if kind is _Tensor:
+            if kind is self._tensor:
                 node(_NODE_TENSOR)
                 integer(self._table.add(value))
             elif kind is str:
@@ -174,13 +138,11 @@ class _Encoder:
                 integer(value)
             elif kind in _SEQUENCES:
                 items = tuple(value)  # Another thread may change the length.
-                node(_SEQUENCES[kind])
-                integer(len(items))
+                self._indexed(_SEQUENCES[kind], len(items))
                 self._write(items, depth - 1)
             elif kind is dict:
-                pairs = [part for item in value.items() for part in item]
-                node(_NODE_DICT)
-                integer(len(pairs) // 2)
+                pairs = list(itertools.chain.from_iterable(value.items()))
+                self._indexed(_NODE_DICT, len(pairs) // 2)
                 self._write(pairs, depth - 1)
             elif kind is float:
                 node(pb.NODE_FLOAT)
@@ -195,8 +157,6 @@ class _Encoder:
     def _write_rare(self, value: Any, kind: type, depth: int) -> None:
         if issubclass(kind, Reference):
             self._indexed(pb.NODE_REF, self._add_ref(value))
-        elif kind is torch.nn.Parameter:
-            self._indexed(_NODE_TENSOR, self._table.add_parameter(value))
         elif kind is bytes:
             if len(value) < _LONG_BYTES:
                 self._blob(pb.NODE_BYTES, value)
@@ -210,10 +170,10 @@ class _Encoder:
         elif kind is Borrowed:
             self._table.borrow(value.tensor)
             self._write((value.tensor,), depth)
-        elif kind is torch.dtype:
-            self._blob(pb.NODE_DTYPE, DTYPE_NAMES[value].encode())
-        elif kind is torch.device:
-            self._blob(pb.NODE_DEVICE, str(value).encode())
+        elif self._tensor is not None and self._write_torch_type(value, kind, depth):
+            pass
+        elif kind is np.ndarray and not has_torch() and arrays.has_tensor_dtype(value):
+            self._indexed(_NODE_TENSOR, self._table.add_array(value, as_tensor=True))
         elif (kind is np.ndarray or issubclass(kind, np.generic)) and arrays.is_plain(value.dtype):
             array = np.asarray(value)
             node = pb.NODE_ARRAY if kind is np.ndarray else pb.NODE_ARRAY_SCALAR
@@ -224,6 +184,20 @@ class _Encoder:
             self._objects.append(value.value if kind is _Opaque else value)
         else:
             self._write((_simplified(value),), depth)
+
+    def _write_torch_type(self, value: Any, kind: type, depth: int) -> bool:
+        if kind is torch.nn.Parameter:
+            self._indexed(_NODE_TENSOR, self._table.add_parameter(value))
+        elif kind is torch.Size:
+            self._indexed(pb.NODE_SIZE, len(value))
+            self._write(value, depth - 1)
+        elif kind is torch.dtype:
+            self._blob(pb.NODE_DTYPE, torch_private.DTYPE_NAMES[value].encode())
+        elif kind is torch.device:
+            self._blob(pb.NODE_DEVICE, str(value).encode())
+        else:
+            return False
+        return True
 
     def _indexed(self, node: int, index: int) -> None:
         self._nodes.append(node)
@@ -299,7 +273,8 @@ def _path_to_failure(parts: Mapping[str, Any], options: Options) -> str:
 
 def _encodes(value: Any, options: Options) -> bool:
     try:
-        if type(value) is _Tensor:  # Whatever is wrong with one shows before its data is copied.
+        # Whatever is wrong with a tensor shows before its data is copied.
+        if imported("torch") and type(value) is torch.Tensor:
             TableWriter(options).add(value)
             return True
         _Encoder(options).encode(value)

@@ -6,20 +6,18 @@ import functools
 import math
 import warnings
 
-import torch
-
-from aiorpc import _torch
-from aiorpc.codec.specs import DTYPE_NAMES, SPARSE_FORMS, Spec
+from aiorpc.codec.specs import Spec
+from aiorpc.lazy import torch, torch_private
 from aiorpc.v1 import payload_pb2 as pb
 
-_LAYOUTS = {form: layout for layout, form in SPARSE_FORMS.items()}
-_ELEMENTS_IN_A_BYTE = {torch.quint4x2: 2, torch.quint2x4: 4}
-
-# The sender has had torch's notices that a layout or dtype is in beta or deprecated. The filter is for good,
-# because `catch_warnings` is not safe on threads.
-warnings.filterwarnings(
-    "ignore", category=UserWarning, module=r"aiorpc\.(codec\.(forms|table_reader)|_torch)$"
-)
+_COMPRESSED = {
+    "sparse_csr": pb.FORM_SPARSE_CSR,
+    "sparse_csc": pb.FORM_SPARSE_CSC,
+    "sparse_bsr": pb.FORM_SPARSE_BSR,
+    "sparse_bsc": pb.FORM_SPARSE_BSC,
+}
+_LAYOUTS = {form: layout for layout, form in _COMPRESSED.items()}
+_ELEMENTS_IN_A_BYTE = {"torch.quint4x2": 2, "torch.quint2x4": 4}
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -27,8 +25,9 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 
 def take_apart(tensor: torch.Tensor) -> tuple[pb.TensorSpec, list[torch.Tensor]]:
+    _ignore_notices()
     tensor = tensor.detach()
-    spec = pb.TensorSpec(dtype=DTYPE_NAMES[tensor.dtype])
+    spec = pb.TensorSpec(dtype=torch_private.DTYPE_NAMES[tensor.dtype])
     if tensor.is_nested:
         spec.form = pb.FORM_NESTED
         return spec, list(tensor.unbind())
@@ -48,18 +47,18 @@ def take_apart(tensor: torch.Tensor) -> tuple[pb.TensorSpec, list[torch.Tensor]]
     if tensor.is_sparse:
         spec.form = pb.FORM_SPARSE_COO
         spec.coalesced = tensor.is_coalesced()
-        return spec, _torch.coo_parts(tensor)
-    spec.form = SPARSE_FORMS[tensor.layout]
+        return spec, torch_private.coo_parts(tensor)
+    spec.form = _COMPRESSED[str(tensor.layout).removeprefix("torch.")]
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
         return spec, [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
     return spec, [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
 
 
 def _quantized_parts(tensor: torch.Tensor, spec: pb.TensorSpec) -> list[torch.Tensor]:
-    if tensor.dtype in _ELEMENTS_IN_A_BYTE:
+    if str(tensor.dtype) in _ELEMENTS_IN_A_BYTE:
         if not tensor.is_contiguous() or tensor.storage_offset():
             raise TypeError(f"a view of a {tensor.dtype} tensor cannot be sent")
-        data = _torch.storage_bytes(tensor)[: _quantized_bytes(tensor.dtype, tuple(tensor.shape))]
+        data = torch_private.storage_bytes(tensor)[: _quantized_bytes(tensor.dtype, tuple(tensor.shape))]
     else:
         data = tensor.int_repr().contiguous().reshape(-1).view(torch.uint8)
     if tensor.qscheme() in (torch.per_tensor_affine, torch.per_tensor_symmetric):
@@ -75,11 +74,12 @@ def _quantized_parts(tensor: torch.Tensor, spec: pb.TensorSpec) -> list[torch.Te
 def _quantized_bytes(dtype: torch.dtype, shape: tuple[int, ...]) -> int:
     """torch starts each row of a sub-byte tensor on a new byte."""
     *outer, row = shape or (1,)
-    return math.prod(outer) * -(-row // _ELEMENTS_IN_A_BYTE.get(dtype, 1)) * dtype.itemsize
+    return math.prod(outer) * -(-row // _ELEMENTS_IN_A_BYTE.get(str(dtype), 1)) * dtype.itemsize
 
 
 def put_together(spec: Spec, parts: list[torch.Tensor]) -> torch.Tensor:
     """Raises if the parts do not make a valid tensor. They must be private, or they could change later."""
+    _ignore_notices()
     tensor = _build(spec, parts)
     if tensor.dtype != spec.dtype or (not tensor.is_nested and tensor.shape != spec.shape):
         raise ValueError("a tensor's parts do not match its dtype and shape")
@@ -97,7 +97,7 @@ def _build(spec: Spec, parts: list[torch.Tensor]) -> torch.Tensor:
             indices, values, spec.shape, is_coalesced=coalesced, device="cpu", check_invariants=True
         )
     if row.form in _LAYOUTS:
-        return _compressed(parts, spec.shape, _LAYOUTS[row.form])
+        return _compressed(parts, spec.shape, getattr(torch, _LAYOUTS[row.form]))
     if row.form == pb.FORM_QUANTIZED:
         data, scales, zero_points = parts
         axis = row.axis if row.HasField("axis") else None
@@ -109,7 +109,7 @@ def _build(spec: Spec, parts: list[torch.Tensor]) -> torch.Tensor:
             raise ValueError("a quantized tensor's data does not match its shape")
         if scales.shape != channels or zero_points.shape != channels:
             raise ValueError("a quantized tensor's scales do not match its shape")
-        return _torch.make_quantized(
+        return torch_private.make_quantized(
             data, scales, zero_points, axis, size=spec.shape, dtype=spec.dtype, device="cpu"
         )
     if row.form == pb.FORM_META and not parts:
@@ -155,3 +155,12 @@ def _sorted_within_rows(compressed: torch.Tensor, plain: torch.Tensor) -> torch.
 def _require_dtype(part: torch.Tensor, *dtypes: torch.dtype) -> None:
     if part.dtype not in dtypes:
         raise ValueError(f"a tensor's part has dtype {part.dtype}")
+
+
+@functools.cache
+def _ignore_notices() -> None:
+    """The sender has had torch's notices that a layout or dtype is in beta or deprecated.
+
+    The filter is for good, because `catch_warnings` is not safe on threads.
+    """
+    warnings.filterwarnings("ignore", category=UserWarning, module=r"aiorpc\.(codec\.forms|_torch)$")

@@ -7,9 +7,7 @@ import threading
 import weakref
 from typing import Any
 
-import torch
-
-from aiorpc import _torch
+from aiorpc.lazy import torch, torch_private
 
 # torch combines two jagged tensors only if they have the very same offsets tensor. So offsets get a name,
 # which travels as an attribute, and those that arrive give way to a live tensor of the same name.
@@ -29,12 +27,17 @@ def reduce(tensor: Any) -> tuple[Any, ...]:
                 if _named.get(_key(index)) is not index:
                     vars(index)[_NAME] = os.urandom(16)
                     _named[_key(index)] = index
-    return torch.nested.nested_tensor_from_jagged, (values, offsets, lengths, *_torch.jagged_layout(tensor))
+    return torch.nested.nested_tensor_from_jagged, (
+        values,
+        offsets,
+        lengths,
+        *torch_private.jagged_layout(tensor),
+    )
 
 
 def rebuild(values: torch.Tensor, offsets: Any, lengths: Any = None, *layout: Any) -> torch.Tensor:
     with torch.inference_mode(False):
-        return _torch.make_jagged(values, _shared(offsets), _shared(lengths), *layout)
+        return torch_private.make_jagged(values, _shared(offsets), _shared(lengths), *layout)
 
 
 def _shared(index: torch.Tensor | None) -> torch.Tensor | None:

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
+
+from aiorpc.lazy import torch
 
 # The whole address space as one memoryview. A slice of it copies a small tensor ten times faster than
 # anything that goes through torch or ctypes.

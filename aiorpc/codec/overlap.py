@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from typing import TypeVar
 
 import numpy as np
-import torch
 
 from aiorpc.codec.memory import Buffer
 from aiorpc.codec.specs import span_of
+from aiorpc.lazy import torch
 
 T = TypeVar("T")
 
@@ -21,11 +21,15 @@ _MAX_WORK = 10_000
 _MAX_COMPARED = 512
 
 
-def overlapping_groups(extents: list[Extent], tensors: list[torch.Tensor]) -> Iterator[list[Extent]]:
-    """Yields each set of two or more extents that have to arrive in one buffer."""
+def overlapping_groups(extents: list[Extent], tensors: list[torch.Tensor]) -> list[list[Extent]]:
+    """Each set of two or more extents that have to arrive in one buffer."""
     extents.sort()
-    for cluster, reach in _runs(extents):
-        yield from _split(cluster, reach, tensors)
+    last_end = 0
+    for start, end, _ in extents:
+        if start < last_end:
+            return [group for cluster, reach in _runs(extents) for group in _split(cluster, reach, tensors)]
+        last_end = end
+    return []
 
 
 def _runs(ranges: list[tuple[int, int, T]]) -> Iterator[tuple[list[tuple[int, int, T]], int]]:

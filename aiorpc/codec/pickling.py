@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import io
 import pickle
+import pkgutil
 import sys
 import types
 import weakref
@@ -14,20 +15,17 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
-import torch
-from torch.nn.parallel import DistributedDataParallel
-from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
-from torch.utils.hooks import RemovableHandle
 
-from aiorpc import _torch
 from aiorpc.codec import arrays, jagged
 from aiorpc.codec.table_reader import TableReader
 from aiorpc.codec.table_writer import TableWriter, warn_of_hooks
 from aiorpc.codec.types import Borrowed, Options, Reference
+from aiorpc.lazy import MOVED_MODULES, has_torch, imported, torch, torch_private
 
 _NAMED_TYPES = (types.FunctionType, types.BuiltinFunctionType, type)
 _MAX_REMEMBERED = 4096
 _LONGEST_NAME = 256
+_OLD_PATHS = {new: old for old, new in MOVED_MODULES.items()}
 
 # Calls name the same importable functions again and again, and setting up a pickler is most of their cost.
 _pickle_of: dict[object, bytes] = {}
@@ -40,15 +38,28 @@ _is_original: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary(
 def dumps(
     objects: list[Any], table: TableWriter, add_ref: Callable[[Reference], int], shares_main: bool = False
 ) -> bytes:
-    if shares_main and len(objects) == 1 and _is_named_in_main(objects[0]):
-        return pickle.dumps(objects, protocol=5)
-    named = len(objects) == 1 and _is_named(objects[0])
-    if named and (data := _pickle_of.get(objects[0])) is not None:
-        return data
+    return (len(objects) == 1 and by_name(objects[0], shares_main)) or _dump(
+        objects, table, add_ref, shares_main
+    )
+
+
+def by_name(named: Any, shares_main: bool) -> bytes:
+    """The pickle of a list with just this function or class, or nothing if it is more than a name."""
+    if not _is_importable(named):
+        return pickle.dumps([named], protocol=5) if shares_main and _is_named_in_main(named) else b""
+    data = _pickle_of.get(named)
+    if data is None:
+        data = _dump([named], TableWriter(Options()), id, False)
+        if len(_pickle_of) < _MAX_REMEMBERED:
+            _pickle_of[named] = data
+    return data
+
+
+def _dump(
+    objects: list[Any], table: TableWriter, add_ref: Callable[[Reference], int], shares_main: bool
+) -> bytes:
     file = _BoundedFile(table)
     (_SameScriptPickler if shares_main else _Pickler)(file, table, add_ref).dump(objects)
-    if named and len(_pickle_of) < _MAX_REMEMBERED:
-        _pickle_of[objects[0]] = file.getvalue()
     return file.getvalue()
 
 
@@ -61,17 +72,13 @@ def loads(data: bytes, table: TableReader, ref: Callable[[int], Any]) -> list[An
     objects = unpickler.load()
     is_one = is_short and type(objects) is list and len(objects) == 1 and len(_named_by) < _MAX_REMEMBERED
     # Only if the pickle is no more than the name: any other may do something else next time.
-    if is_one and _is_named(objects[0]) and data == dumps(objects, TableWriter(Options()), id):
+    if is_one and data == by_name(objects[0], False):
         _named_by[data] = objects[0]
     return objects
 
 
-def _is_named(value: Any) -> bool:
-    return type(value) in _NAMED_TYPES and _is_importable(value)
-
-
 def _is_importable(named: Any) -> bool:
-    module = getattr(named, "__module__", None)
+    module = getattr(named, "__module__", None) if type(named) in _NAMED_TYPES else None
     return (
         module not in (None, "__main__")
         and getattr(sys.modules.get(module or ""), named.__name__, None) is named
@@ -98,7 +105,7 @@ def _same(value: Any) -> Any:
     return value
 
 
-def _array(lookup: Callable[[int], torch.Tensor], row: int, description: Any, shape: Any) -> np.ndarray:
+def _array(lookup: Callable[[int], np.ndarray], row: int, description: Any, shape: Any) -> np.ndarray:
     return arrays.rebuild(lookup(row), description, shape)
 
 
@@ -110,18 +117,19 @@ def _subclass(lookup: Callable[[int], torch.Tensor], row: int, cls: type[torch.T
 
 
 def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
-    vars(tensor).update(attributes)
+    if not isinstance(tensor, np.ndarray):  # As it is in a process without torch.
+        vars(tensor).update(attributes)
 
 
 def _set_class_state(setter: Callable[[type, Any], Any], cls: type, state: Any) -> None:
-    """cloudpickle would give a class that comes home new methods, cut off from their module's globals."""
+    """cloudpickle would give a class that comes back new methods, cut off from their module's globals."""
     if not _is_original.setdefault(cls, False):
         setter(cls, state)
 
 
 def _hook_table(next_id: int) -> OrderedDict[int, Any]:
     """Each process counts hooks from 0, so a new one could take the key of one that has arrived."""
-    RemovableHandle.next_id = max(RemovableHandle.next_id, next_id)
+    torch.utils.hooks.RemovableHandle.next_id = max(torch.utils.hooks.RemovableHandle.next_id, next_id)
     return OrderedDict()
 
 
@@ -141,7 +149,7 @@ class _Unpickler(pickle.Unpickler):
         if module == __name__ and name in self.lookups:
             return self.lookups[name]
         found = super().find_class(module, name)
-        return jagged.rebuild if found is torch.nested.nested_tensor_from_jagged else found
+        return jagged.rebuild if (module, name) == ("torch.nested", "nested_tensor_from_jagged") else found
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -154,27 +162,35 @@ class _Pickler(cloudpickle.Pickler):
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
-        if issubclass(kind, torch.Tensor):
-            return self._reduce_tensor(obj)
         if issubclass(kind, Reference):
             return ref_at, (self._add_ref(obj),)
         if kind is Borrowed:
             self._table.borrow(obj.tensor)
             return _same, (obj.tensor,)
+        if kind is np.ndarray and not has_torch() and arrays.has_tensor_dtype(obj):
+            return tensor_at, (self._table.add_array(obj, as_tensor=True),)
         if kind is np.ndarray and arrays.is_plain(obj.dtype):
             return _array, (bytes_at, self._table.add_array(obj), arrays.describe(obj.dtype), obj.shape)
-        if issubclass(kind, DistributedDataParallel):
-            return _same, (obj.module,)  # The wrapper is hooks and a process group, which stay home.
+        if kind in _NAMED_TYPES and (old := _OLD_PATHS.get(obj.__module__)) and "." not in obj.__qualname__:
+            return pkgutil.resolve_name, (f"{old}:{obj.__qualname__}",)
+        if issubclass(kind, type):
+            return self._reduce_class(obj)
+        return (imported("torch") and self._reduce_torch_type(obj, kind)) or super().reducer_override(obj)
+
+    def _reduce_torch_type(self, obj: Any, kind: type) -> Any:
+        handle_type = torch.utils.hooks.RemovableHandle
+        if issubclass(kind, torch.Tensor):
+            return self._reduce_tensor(obj)
+        if issubclass(kind, torch.nn.parallel.DistributedDataParallel):
+            return _same, (obj.module,)  # The wrapper is hooks and a process group, which stay behind.
         if issubclass(kind, torch.nn.Module):
             self._note_module(obj)
-        elif kind is RemovableHandle:
+        elif kind is handle_type:
             self._note_hooks(table() or {} for table in (obj.hooks_dict_ref, *obj.extra_dict_ref))
         elif kind is OrderedDict and id(obj) in self._hook_tables:
             kept = [item for item in obj.items() if item[0] in self._hook_tables[id(obj)]]
-            return _hook_table, (RemovableHandle.next_id,), None, None, iter(kept)
-        elif issubclass(kind, type):
-            return self._reduce_class(obj)
-        return super().reducer_override(obj)
+            return _hook_table, (handle_type.next_id,), None, None, iter(kept)
+        return None
 
     def _reduce_class(self, cls: type) -> Any:
         reduced = super().reducer_override(cls)
@@ -190,13 +206,15 @@ class _Pickler(cloudpickle.Pickler):
         self._hook_tables.update((id(table), kept) for table in tables)
 
     def _note_module(self, module: torch.nn.Module) -> None:
-        if tables := [table for table in _torch.module_hook_tables(module) if table]:
+        if tables := [table for table in torch_private.module_hook_tables(module) if table]:
             self._note_hooks(tables)
             hooks = (hook for table in tables for hook in table.values() if callable(hook))
-            warn_of_hooks(module, (_torch.unwrap_hook(hook) for hook in hooks if not _is_structural(hook)))
-        for parameter in _torch.own_parameters(module):
+            warn_of_hooks(
+                module, (torch_private.unwrap_hook(hook) for hook in hooks if not _is_structural(hook))
+            )
+        for parameter in torch_private.own_parameters(module):
             if _holds_own_data(parameter):
-                with _torch.ignoring_subclasses():
+                with torch_private.ignoring_subclasses():
                     self._table.add_parameter(parameter, of_module=True)
             else:
                 self._module_parameters.add(id(parameter))
@@ -206,11 +224,12 @@ class _Pickler(cloudpickle.Pickler):
         if not _holds_own_data(tensor):
             if tensor.layout is torch.jagged and not isinstance(tensor, torch.nn.Parameter):
                 return jagged.reduce(tensor)
-            exempt = id(tensor) in self._module_parameters or isinstance(tensor, UninitializedTensorMixin)
+            exempt = id(tensor) in self._module_parameters or torch.nn.parameter.is_lazy(tensor)
             if not exempt and tensor.requires_grad and torch.is_grad_enabled():
                 raise TypeError(f"gradients cannot flow through a {kind.__name__}; detach it first")
-            return NotImplemented
-        with _torch.ignoring_subclasses():
+            return None
+        self._table.has_subclasses = True
+        with torch_private.ignoring_subclasses():
             is_parameter = issubclass(kind, torch.nn.Parameter)
             row = self._table.add_parameter(tensor) if is_parameter else self._table.add(tensor)
         plain = kind is torch.Tensor or kind is torch.nn.Parameter
@@ -239,9 +258,7 @@ def _holds_own_data(tensor: torch.Tensor) -> bool:
     """Subclasses that only wrap other tensors, or have no data yet, know best how to pickle themselves."""
     kind = type(tensor)
     has_slots = kind.__basicsize__ != torch.Tensor.__basicsize__  # So a plain tensor cannot become one.
-    return not (
-        _overrides(kind, "__torch_dispatch__") or has_slots or isinstance(tensor, UninitializedTensorMixin)
-    )
+    return not (_overrides(kind, "__torch_dispatch__") or has_slots or torch.nn.parameter.is_lazy(tensor))
 
 
 def _overrides(kind: type, method: str) -> bool:
@@ -250,4 +267,4 @@ def _overrides(kind: type, method: str) -> bool:
 
 def _is_structural(hook: Any) -> bool:
     """Weight norm, pruning and lazy layers work by hooks; without them the module would compute wrongly."""
-    return str(getattr(_torch.unwrap_hook(hook), "__module__", "")).startswith("torch.nn.")
+    return str(getattr(torch_private.unwrap_hook(hook), "__module__", "")).startswith("torch.nn.")

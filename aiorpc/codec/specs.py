@@ -5,33 +5,29 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch
+import numpy as np
 
+from aiorpc.lazy import torch, torch_private
 from aiorpc.v1 import payload_pb2 as pb
 
-DTYPE_NAMES: dict[torch.dtype, str] = {
-    dtype: str(dtype).removeprefix("torch.")
-    for dtype in vars(torch).values()
-    if isinstance(dtype, torch.dtype)
-}
-DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
-QUANTIZED_DTYPES = {torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4}
-
-SPARSE_FORMS = {
-    torch.sparse_csr: pb.FORM_SPARSE_CSR,
-    torch.sparse_csc: pb.FORM_SPARSE_CSC,
-    torch.sparse_bsr: pb.FORM_SPARSE_BSR,
-    torch.sparse_bsc: pb.FORM_SPARSE_BSC,
+# The dtypes that torch and NumPy both have, under the same name.
+NUMPY_DTYPES = {
+    name: np.dtype(name)
+    for name in (
+        *("bool", "float16", "float32", "float64", "complex64", "complex128"),
+        *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
+    )
 }
 
 _MAX_DIMENSIONS = 64
-_LONGEST_CACHED_ROW = 256
+LONGEST_SHORT_ROW = 256
 
 
 class Spec(NamedTuple):
-    dtype: torch.dtype
+    dtype: Any
+    """torch's, or NumPy's for a row that arrives as an array."""
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     span: int
@@ -45,6 +41,7 @@ class Spec(NamedTuple):
     device: torch.device | None
     form: pb.TensorSpec | None
     """The whole row, if it is not dense."""
+    is_array: bool
 
 
 def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -64,7 +61,7 @@ def span_of(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 @functools.lru_cache(maxsize=4096)
 def dense_row(
-    dtype: torch.dtype,
+    dtype: torch.dtype | str,
     shape: tuple[int, ...],
     strides: tuple[int, ...],
     requires_grad: bool,
@@ -74,7 +71,7 @@ def dense_row(
     offset: int,
 ) -> bytes:
     return pb.TensorSpec(
-        dtype=DTYPE_NAMES[dtype],
+        dtype=str(dtype).removeprefix("torch."),
         shape=shape,
         strides=strides,
         requires_grad=requires_grad,
@@ -85,17 +82,29 @@ def dense_row(
     ).SerializeToString()
 
 
-def parse_row(row: bytes) -> Spec:
-    return _parse_cached(row) if len(row) <= _LONGEST_CACHED_ROW else _parse(row)
-
-
-def _parse(row: bytes) -> Spec:
-    spec = pb.TensorSpec.FromString(row)
-    dtype = DTYPES.get(spec.dtype)
+def _torch_dtype(spec: pb.TensorSpec) -> torch.dtype:
+    dtype = torch_private.DTYPES.get(spec.dtype)
     if dtype is None:
         raise ValueError(f"unknown dtype {spec.dtype[:40]!r}")
-    if (dtype in QUANTIZED_DTYPES) != (spec.form == pb.FORM_QUANTIZED):
+    if (dtype in torch_private.QUANTIZED_DTYPES) != (spec.form == pb.FORM_QUANTIZED):
         raise ValueError(f"dtype {spec.dtype} does not fit the tensor's form")
+    if spec.requires_grad and not (dtype.is_floating_point or dtype.is_complex):
+        raise ValueError(f"a {spec.dtype} tensor cannot require gradients")
+    return dtype
+
+
+def _numpy_dtype(spec: pb.TensorSpec) -> np.dtype:
+    if spec.form or spec.dtype not in NUMPY_DTYPES:
+        what = "that is not dense" if spec.form else f"of dtype {spec.dtype[:40]!r}"
+        raise ValueError(
+            f"a tensor {what} cannot be a NumPy array; install torch, or convert it at the sender"
+        )
+    return NUMPY_DTYPES[spec.dtype]
+
+
+def parse_row(row: bytes, is_tensor: bool) -> Spec:
+    spec = pb.TensorSpec.FromString(row)
+    dtype = _torch_dtype(spec) if is_tensor else _numpy_dtype(spec)
     shape = tuple(spec.shape)
     if len(shape) > _MAX_DIMENSIONS:
         raise ValueError(f"a tensor has {len(shape)} dimensions")
@@ -106,8 +115,6 @@ def _parse(row: bytes) -> Spec:
         raise ValueError(f"a tensor of shape {shape} and strides {strides} is too large")
     if spec.offset % dtype.itemsize:
         raise ValueError(f"offset {spec.offset} is not aligned for {spec.dtype}")
-    if spec.requires_grad and not (dtype.is_floating_point or dtype.is_complex):
-        raise ValueError(f"a {spec.dtype} tensor cannot require gradients")
     span = span_of(shape, strides) * dtype.itemsize
     return Spec(
         dtype,
@@ -117,11 +124,12 @@ def _parse(row: bytes) -> Spec:
         0 if spec.form else max(math.prod(shape) * dtype.itemsize - span, 0),
         spec.buffer,
         spec.offset,
-        spec.requires_grad,
-        spec.role,
-        torch.device(spec.device) if spec.device not in ("", "cpu") else None,
+        spec.requires_grad and is_tensor,
+        spec.role if is_tensor else 0,
+        torch.device(spec.device) if is_tensor and spec.device not in ("", "cpu") else None,
         spec if spec.form else None,
+        not is_tensor,
     )
 
 
-_parse_cached = functools.lru_cache(maxsize=4096)(_parse)
+parse_short_row = functools.lru_cache(maxsize=4096)(parse_row)

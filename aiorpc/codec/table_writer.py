@@ -7,55 +7,23 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
-from aiorpc import _torch
 from aiorpc.codec import arrays, devices, forms, memory
 from aiorpc.codec.memory import ALIGNMENT, MEMORY, Buffer
 from aiorpc.codec.overlap import Extent, overlapping_groups
 from aiorpc.codec.specs import dense_row, span_of
 from aiorpc.codec.types import Options
 from aiorpc.errors import LimitExceeded, SerializationError
+from aiorpc.lazy import torch, torch_private
 from aiorpc.v1 import payload_pb2 as pb
 
-_STRIDED = torch.strided
 _SMALL_SPAN = 8 << 10
-_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_INTEGER_OF_SIZE = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}
 _BEYOND_HOST_MEMORY = 1 << 60
-_warned_hooks = WeakIdKeyDictionary()
-
-
-def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether its values are its bytes in this process's memory, in order."""
-    return (
-        tensor.is_cpu
-        and tensor.layout is _STRIDED
-        and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
-        and tensor.is_contiguous()
-    )
 
 
 class TableWriter:
     """Collects rows while a value is walked; `write` then copies their data."""
-
-    __slots__ = (
-        "_borrowed",
-        "_devices",
-        "_extents",
-        "_later",
-        "_options",
-        "_places",
-        "_roles",
-        "_row_of",
-        "_rows",
-        "_size",
-        "_sources",
-        "buffers",
-        "differentiable",
-        "downloads",
-        "has_nested_gradient",
-    )
 
     def __init__(self, options: Options, later: bool = False) -> None:
         """With `later`, the copies from devices are left in `downloads`."""
@@ -63,7 +31,8 @@ class TableWriter:
         self._later = later
         self._places: dict[int, int] = {}  # By id, where each device storage starts; see `_address_of`.
         self._row_of: dict[int, int] = {}
-        # For each row, a dense tensor whose bytes are its values, raw bytes, or the spec of another form.
+        # For each row, a dense tensor whose bytes are its values, an array, raw bytes, or the spec of another
+        # form.
         self._rows: list[Any] = []
         self._sources: list[torch.Tensor] = []  # Keeps the keys of `_row_of` from being reused.
         self._extents: list[Extent] = []
@@ -72,7 +41,7 @@ class TableWriter:
         self._borrowed: set[int] = set()
         self._size = 0
         self.differentiable: dict[int, torch.Tensor] = {}
-        self.has_nested_gradient = False
+        self.has_nested_gradient = self.has_subclasses = False
         self.buffers: list[Buffer] = []
         self.downloads: list[devices.Download] = []
 
@@ -80,10 +49,18 @@ class TableWriter:
         row = self._row_of.get(id(tensor))
         if row is not None:
             return row
-        if is_plain(tensor) and (start := tensor.data_ptr()):
-            row = len(self._rows)
+        is_plain = (  # Its values are its bytes in this process's memory, in order.
+            tensor.is_cpu
+            and tensor.layout is torch.strided
+            and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
+            and tensor.is_contiguous()
+        )
+        if is_plain and (start := tensor.data_ptr()):
+            row, size = len(self._rows), tensor.nbytes
+            if start + size > (storage := tensor.untyped_storage()).data_ptr() + storage.nbytes():
+                _check_storage(tensor, size)
             self._rows.append(tensor)
-            self._extents.append((start, start + tensor.nbytes, row))
+            self._extents.append((start, start + size, row))
         else:
             row = self._add_unusual(tensor)
         self._row_of[id(tensor)] = row
@@ -91,7 +68,8 @@ class TableWriter:
             self._devices[row] = device
         if tensor.requires_grad:
             self.differentiable[row] = tensor
-            warn_of_hooks(tensor, _torch.tensor_hooks(tensor))
+            if hooks := torch_private.tensor_hooks(tensor):
+                warn_of_hooks(tensor, hooks)
         return row
 
     def add_parameter(self, parameter: torch.Tensor, *, of_module: bool = False) -> int:
@@ -104,15 +82,16 @@ class TableWriter:
         self._rows.append(data)
         return len(self._rows) - 1
 
-    def add_array(self, array: np.ndarray) -> int:
-        """Adds the array's bytes in C order, as a uint8 row."""
+    def add_array(self, array: np.ndarray, *, as_tensor: bool = False) -> int:
+        """Adds the array in C order: its bytes as a uint8 row, or else with its own dtype and shape."""
         self.check_room(array.nbytes)
-        array = arrays.without_padding(array) if array.dtype.names else np.ascontiguousarray(array)
-        if not array.nbytes:
-            return self.add_bytes(b"")
+        array = arrays.without_padding(array) if array.dtype.names else np.asarray(array, order="C")
         start, row = memory.address_of(array), len(self._rows)
-        self._rows.append(torch.from_numpy(np.asarray(Buffer(start, array.nbytes, array))))
-        self._extents.append((start, start + array.nbytes, row))
+        if not as_tensor and not array.nbytes:
+            return self.add_bytes(b"")
+        self._rows.append(arrays.Row(array if as_tensor else np.asarray(Buffer(start, array.nbytes, array))))
+        if array.nbytes:
+            self._extents.append((start, start + array.nbytes, row))
         return row
 
     def borrow(self, tensor: torch.Tensor) -> None:
@@ -129,6 +108,8 @@ class TableWriter:
             self.has_nested_gradient |= tensor.is_nested and tensor.requires_grad
             spec, parts = forms.take_apart(tensor)
             self.check_room(sum(part.nbytes for part in parts))
+            for part in parts:
+                _check_storage(part, _span_bytes(part))
             first = len(self._rows)
             self._rows.extend(part.resolve_conj().resolve_neg().contiguous() for part in parts)
             spec.parts.extend(range(first, len(self._rows)))
@@ -155,26 +136,31 @@ class TableWriter:
         if tensor.is_cpu:
             return tensor.data_ptr()
         start = self._places.setdefault(
-            _torch.storage_id(tensor), _BEYOND_HOST_MEMORY + (len(self._places) << 42)
+            torch_private.storage_id(tensor), _BEYOND_HOST_MEMORY + (len(self._places) << 42)
         )
         return start + int(tensor.storage_offset()) * tensor.element_size()
 
-    def write(self, payload: pb.Payload) -> None:
-        """Fills in the payload's table and packed data, and `buffers`."""
+    def write(self) -> tuple[list[bytes], list[Any], int, int]:
+        """Fills `buffers`. Returns the rows, and the packed data's pieces and size or else its buffer."""
         rows, options = self._rows, self._options
         if not rows:
-            return
+            return [], [], 0, 0
         if len(rows) > options.limits.max_tensors:
             raise LimitExceeded(
                 f"the value has {len(rows)} tensors (max_tensors={options.limits.max_tensors})"
             )
-        if _torch.is_in_forward_mode() and any(map(_torch.has_tangent, (*rows, *self._sources))):
+        if (
+            self._row_of
+            and torch_private.forward_mode_level() >= 0
+            and torch_private.any_has_tangent(rows, self._sources)
+        ):
             # It would be dropped, and the result's derivative silently be zero.
             raise SerializationError(
                 "forward-mode gradients cannot cross a call. Send the tangent as a tensor of its own, and "
                 "make the dual tensor on the other side."
             )
-        shared = self._write_overlapping() if len(self._extents) > 1 else None
+        groups = overlapping_groups(self._extents, rows) if len(self._extents) > 1 else None
+        shared = self._write_overlapping(groups) if groups else None
         roles, targets, differentiable = self._roles, self._devices, self.differentiable
         large = options.large
         borrowed = set(map(self._row_of.get, self._borrowed)) if self._borrowed else ()
@@ -190,7 +176,7 @@ class TableWriter:
                 else:
                     pack.append(data)
                     packed_bytes += len(data)
-                specs.append(dense_row(torch.uint8, (len(data),), (), False, 0, "", buffer, 0))
+                specs.append(dense_row("uint8", (len(data),), (), False, 0, "", buffer, 0))
                 continue
             role = roles.get(row, 0) if roles else 0
             device = targets.get(row, "") if targets else ""
@@ -223,13 +209,11 @@ class TableWriter:
                         pack.append(devices.bytes_of(data).cpu().numpy().data)
             grad = row in differentiable
             specs.append(dense_row(data.dtype, data.shape, strides, grad, role, device, buffer, offset))
-        payload.tensors.extend(specs)
-        if packed_bytes < large and not packs_later:
-            if packed_bytes > options.limits.max_message_bytes:
-                self.check_room(packed_bytes)
-            payload.packed = b"".join(pack)
-        else:
-            payload.packed_buffer = self._write_pack(pack, packed_bytes)
+        if packed_bytes >= large or packs_later:
+            return specs, [], 0, self._write_pack(pack, packed_bytes)
+        if packed_bytes > options.limits.max_message_bytes:
+            self.check_room(packed_bytes)
+        return specs, pack, packed_bytes, 0
 
     def check_room(self, size: int) -> None:
         """Comes before each copy, so that a value which is too large is refused without its snapshot."""
@@ -267,7 +251,6 @@ class TableWriter:
         return len(self.buffers)
 
     def _write_large(self, data: torch.Tensor, size: int, is_borrowed: bool) -> int:
-        _check_storage(data, size)
         if is_borrowed and data.is_cpu:
             return self._append(Buffer(data.data_ptr(), size, data.untyped_storage(), borrowed=True))
         buffer = self._allocate(size)
@@ -282,29 +265,27 @@ class TableWriter:
         position = buffer.address
         for piece in pack:
             end = position + len(piece)
-            if type(piece) is torch.Tensor:
+            if not isinstance(piece, bytes | memoryview):
                 self._download(piece, buffer, position - buffer.address, snapshot=True)
             else:
                 MEMORY[position:end] = piece
             position = end
         return self._append(buffer)
 
-    def _write_overlapping(self) -> dict[int, tuple[int, int]]:
+    def _write_overlapping(self, groups: list[list[Extent]]) -> dict[int, tuple[int, int]]:
         """Gives each group of tensors that share memory one buffer. Returns row -> buffer and offset."""
         places = {}
-        for group in overlapping_groups(self._extents, self._rows):
+        for group in groups:
             group = [extent for extent in group if extent[0] % self._rows[extent[2]].element_size() == 0]
             if len(group) < 2:
                 continue
             base = group[0][0] - group[0][0] % ALIGNMENT
             buffer = self._allocate(max(end for _, end, _ in group) - base)
-            device = self._rows[group[0][2]].device
-            for start, end, row in group:
-                _check_storage(self._rows[row], end - start)
-            if device.type == "cpu":
+            first = self._rows[group[0][2]]
+            if first.is_cpu:
                 _fill(buffer, base, group, self._rows)
             else:
-                image = torch.zeros(buffer.size, dtype=torch.uint8, device=device)
+                image = torch.zeros(buffer.size, dtype=torch.uint8, device=first.device)
                 for start, _, row in group:
                     _copy_into(image.untyped_storage(), start - base, self._rows[row])
                 self._download(image, buffer, snapshot=False)
@@ -315,20 +296,16 @@ class TableWriter:
 
 def _has_no_memory(tensor: torch.Tensor) -> bool:
     """As torch's lazy zeros have none."""
-    return not tensor.data_ptr() if tensor.is_cpu else _torch.is_lazy_zero(tensor)
+    return not tensor.data_ptr() if tensor.is_cpu else torch_private.is_lazy_zero(tensor)
 
 
 def _span_bytes(tensor: torch.Tensor) -> int:
     return span_of(tensor.shape, tensor.stride()) * tensor.element_size()
 
 
-def fits_its_storage(tensor: torch.Tensor, span: int) -> bool:
-    """Sharding frees storages under their tensors, and a `resize_` that fails keeps the new shape."""
-    return tensor.storage_offset() * tensor.element_size() + span <= tensor.untyped_storage().nbytes()
-
-
 def _check_storage(tensor: torch.Tensor, span: int) -> None:
-    if span and not fits_its_storage(tensor, span):
+    """Sharding frees storages under their tensors, and a `resize_` that fails keeps the new shape."""
+    if span and tensor.storage_offset() * tensor.itemsize + span > tensor.untyped_storage().nbytes():
         raise ValueError("the tensor's storage has been freed, or is too small for its shape")
 
 
@@ -375,15 +352,16 @@ def _copy_into(storage: torch.UntypedStorage, offset: int, tensor: torch.Tensor)
 
 def _as_bits(tensor: torch.Tensor) -> torch.Tensor:
     """torch cannot copy every dtype that it can store, and may change a bool's or a NaN's bits if it does."""
-    return tensor.view(_INTEGER_OF_SIZE.get(tensor.element_size(), tensor.dtype))
+    name = _INTEGER_OF_SIZE.get(tensor.element_size())
+    return tensor if name is None else tensor.view(torch_private.DTYPES[name])
 
 
 def warn_of_hooks(owner: object, hooks: Iterable[Any]) -> None:
     """Once for each hook of a tensor or a module that is left behind."""
     for hook in hooks:
-        if _torch.is_marked_unserializable(hook):
+        if torch_private.is_marked_unserializable(hook):
             continue
-        warned = _warned_hooks.setdefault(owner, set())
+        warned = torch_private.warned_hooks.setdefault(owner, set())
         if id(hook) not in warned:
             warned.add(id(hook))
             kind = "tensor" if isinstance(owner, torch.Tensor) else type(owner).__name__

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
-
-import torch
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from aiorpc.codec.memory import Buffer
+from aiorpc.errors import SerializationError
+from aiorpc.lazy import is_tensor, torch
 from aiorpc.limits import Limits
 
 
@@ -29,6 +30,27 @@ class Options:
     """Whether a view with small gaps keeps its strides, as in torch RPC. The gaps arrive as zeros."""
 
 
+class Encoded:
+    """A snapshot of a value. Its buffers are complete once the `downloads` have run."""
+
+    payload = b""
+    size = 0
+    buffers: Sequence[Buffer] = ()
+    downloads: Sequence[Any] = ()
+    module_parameters: Sequence[torch.Tensor] = ()  # Those of `differentiable` that belong to modules.
+    has_nested_gradient = False
+
+    def __init__(self) -> None:
+        self.refs: list[Any] = []
+        self.differentiable: list[torch.Tensor] = []  # What requires gradients, in the order of the rows.
+
+    def check_gradients(self) -> None:
+        if self.has_nested_gradient:
+            raise SerializationError(
+                "gradients cannot flow through a strided nested tensor; use torch.jagged, or detach it"
+            )
+
+
 class Reference:
     """Travels in the envelope's ref table. What it means is for the layers above."""
 
@@ -46,6 +68,6 @@ class Borrowed:
 
 def borrow(tensor: torch.Tensor) -> Borrowed:
     """Marks a tensor to be sent without a snapshot. Leave it unchanged until the call has ended."""
-    if not isinstance(tensor, torch.Tensor):
+    if not is_tensor(tensor):
         raise TypeError(f"borrow() takes a tensor, not {type(tensor).__name__}")
     return Borrowed(tensor)

@@ -11,21 +11,41 @@ from typing import Any
 import torch
 
 import aiorpc
-from aiorpc import modes
 from aiorpc.autograd import gradients, roots
 from aiorpc.autograd.gradients import ambient_context
-from aiorpc.cluster.join import Group, join_at
-from aiorpc.cluster.members import check_name
+from aiorpc.cluster.join import Group, also_wait_for, join_at, rank_of
 from aiorpc.cluster.store import Place
-from aiorpc.executor import Executor, blocking
-from aiorpc.refs import Entry, Hold
-from aiorpc.runtime.endpoint import Endpoint
-from aiorpc.runtime.message import Handle, owned
-from aiorpc.runtime.scope import CallOptions, check_seconds, running_invocation
+from aiorpc.cluster.trust import check_name
+from aiorpc.concurrency import modes
+from aiorpc.concurrency.executor import Executor, blocking
+from aiorpc.concurrency.future import add_listener, block_on, has_failed, ignore_failure, loop_of
+from aiorpc.config import check_seconds
+from aiorpc.lowlevel import (
+    NO_ORIGINAL,
+    CallOptions,
+    Endpoint,
+    Handle,
+    OwnedValue,
+    Ref,
+    RemoteRef,
+    current_request,
+    make_ref,
+    owned,
+    when_created,
+    with_call_options,
+)
 
-__all__ = ["Executor", "Group", "ambient_context", "blocking", "check_name", "check_seconds"]
-
-_PLAIN_MODES = modes.Modes(grad=True)
+__all__ = [
+    "Executor",
+    "Group",
+    "Ref",
+    "also_wait_for",
+    "ambient_context",
+    "blocking",
+    "check_name",
+    "check_seconds",
+    "rank_of",
+]
 
 _visitors: Counter[int] = Counter()
 _visitors_lock = threading.Lock()
@@ -48,20 +68,10 @@ def join(
         raise ValueError("init_rpc() needs a rank: pass rank=, or set RANK with init_method='env://'")
 
     def prepare(endpoint: Endpoint) -> None:
-        endpoint.handle_type = ref_type
+        endpoint.ref_type = ref_type
         endpoint.shares_main = endpoint.keeps_strides = True
 
     return join_at(place, name, service, device_maps, options, prepare).wait()
-
-
-def rank_of(group: Group, name: str) -> int | None:
-    member = group._membership.members.get(name)
-    return None if member is None else member.rank
-
-
-def also_wait_for(group: Group, has_work: Callable[[], bool]) -> None:
-    """Makes a graceful close wait for work that is not a call."""
-    group._activity.has_other_work = has_work
 
 
 # Calls.
@@ -74,83 +84,80 @@ def _options(timeout: float | None) -> CallOptions:
 
 
 def with_torch_options(client: aiorpc.Client, timeout: float | None) -> aiorpc.Client:
-    return aiorpc.Client(client._dialer, None, _options(timeout))
+    return with_call_options(client, _options(timeout))
 
 
 def detach_handler() -> None:
     """As in torch, a handler's own calls outlive its deadline, and autocast stays with its caller."""
-    running_invocation.set(None)
-    if modes.current_autocast():
-        _PLAIN_MODES.impose()
+    current_request.set(None)
+    if modes.current().autocast:
+        modes.GRAD.impose()
 
 
 def when_done(future: aiorpc.Future[Any], listener: Callable[[Any], object]) -> None:
     """`listener` runs on the thread that finishes the future, and must not block."""
-    future._ignore_failure()
-    future._listen(listener)
+    ignore_failure(future)
+    add_listener(future, listener)
 
 
 def wait(future: aiorpc.Future[Any], timeout: float | None) -> None:
     """Times out with a `RuntimeError`, as everything in torch RPC does."""
-    if not future.done() and not future._block(timeout):
+    if not future.done() and not block_on(future, timeout):
         raise aiorpc.DeadlineExceeded(f"the wait timed out after {timeout:g} s")
     future.result()
 
 
 def pending_like(other: aiorpc.Future[Any]) -> aiorpc.Future[Any]:
     """A new future that, like `other`, refuses to block the loop that `other` needs."""
-    return aiorpc.Future(other._home)
+    return aiorpc.Future(loop_of(other))
 
 
 # Refs.
 
 
-class Ref(Handle):
-    """A handle that the runtime can send and make, with none of `aiorpc.RRef`'s methods."""
+def as_native(ref: Ref, timeout: float | None) -> aiorpc.RRef[Any]:
+    handle = ref.__handle__
+    return make_ref(
+        aiorpc.RRef, Handle(handle.use(), handle.token, False, _options(timeout), handle.original)
+    )
 
-    def _own(self, value: Any) -> None:
-        made = aiorpc.RRef(value)
-        self._place, self._token, self._by_value = made._place, made._token, False
-        vars(self).update(vars(made))
 
-    def _native(self, timeout: float | None) -> aiorpc.RRef[Any]:
-        view = aiorpc.RRef._at(self._use(), self._token)
-        if "_uncut" in vars(self):
-            view._uncut = vars(self)["_uncut"]
-        view._options = _options(timeout)
-        return view
+def owner_name(ref: Ref) -> str | None:
+    """None stands for this process."""
+    place = ref.__handle__.place
+    return (place.owner or place.table.peer).name if isinstance(place, RemoteRef) else None
 
-    def _owner_name(self) -> str | None:
-        """None stands for this process."""
-        place = self._place
-        return (place.owner or place.route.peer).name if isinstance(place, Hold) else None
 
-    def _creation(self) -> aiorpc.Future[Any] | None:
-        """The call that makes the value, if this process sent it."""
-        return self._place.created if isinstance(self._place, Hold) else None
+def creation_of(ref: Ref) -> aiorpc.Future[Any] | None:
+    """The call that makes the value, if this process sent it."""
+    place = ref.__handle__.place
+    return place.created if isinstance(place, RemoteRef) else None
 
-    def _value_on_owner(self, timeout: float | None) -> Any:
-        place = self._place
-        if isinstance(place, Entry):
-            wait(place.settled, timeout)
-            if place.failure is None:
-                return vars(self).get("_uncut", place.value)
-            return self._native(None).to_here().wait()
-        assert place is not None
-        # This process has called itself.
-        self._use()
-        wait(place.created or self._native(timeout)._created(), timeout)
-        entry = owned.find(place.id)
-        if entry is None or (self._token and not _options(None).unlinked):
-            return self._native(timeout).to_here().wait()  # A copy, but tied to the call that made it.
-        return aiorpc.RRef._at(entry).to_here().wait()
+
+def created(ref: Ref, timeout: float | None = None) -> aiorpc.Future[Any]:
+    return creation_of(ref) or when_created(as_native(ref, timeout))
+
+
+def value_on_owner(ref: Ref, timeout: float | None) -> Any:
+    handle = ref.__handle__
+    place = handle.use()
+    if isinstance(place, OwnedValue):
+        wait(place.settled, timeout)
+        if place.failure is None:
+            return place.value if handle.original is NO_ORIGINAL else handle.original
+        return as_native(ref, None).to_here().wait()
+    wait(created(ref, timeout), timeout)  # This process has called itself.
+    own = owned.find(place.id)
+    if own is None or (handle.token and not _options(None).unlinked):
+        return as_native(ref, timeout).to_here().wait()  # A copy, but tied to the call that made it.
+    return make_ref(aiorpc.RRef, Handle(own)).to_here().wait()
 
 
 def unsent_error(outcome: aiorpc.Future[Any] | Ref) -> BaseException | None:
     """Why a call, or the creation of a ref, failed before it left this thread."""
     if isinstance(outcome, Ref):
-        return outcome._native(None).to_here().exception() if isinstance(outcome._place, Entry) else None
-    if not outcome._has_failed() or outcome.cancelled():
+        return as_native(outcome, None).to_here().exception() if owner_name(outcome) is None else None
+    if not has_failed(outcome) or outcome.cancelled():
         return None
     error = outcome.exception()
     return error if isinstance(error, aiorpc.SerializationError) and not error.maybe_ran else None
@@ -191,7 +198,7 @@ def backward(context_id: int, tensors: list[torch.Tensor], retain_graph: bool) -
 @contextlib.contextmanager
 def _plain_modes() -> Iterator[None]:
     with torch.inference_mode(False):
-        outer = _PLAIN_MODES.install()
+        outer = modes.GRAD.install()
         try:
             yield
         finally:

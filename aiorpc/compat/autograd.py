@@ -41,7 +41,7 @@ def backward(context_id: int, roots: Sequence[torch.Tensor], retain_graph: bool 
     """Runs a backward pass from the scalars `roots`, through all workers, into the context."""
     if not isinstance(roots, Sequence) or not all(isinstance(root, torch.Tensor) for root in roots):
         raise TypeError(f"roots is a list of tensors, not {roots!r:.80}")
-    _check_open(context_id)
+    check_open(context_id)
     if not roots:
         raise RuntimeError("backward() needs at least one root")
     for index, root in enumerate(roots):
@@ -63,7 +63,7 @@ def backward(context_id: int, roots: Sequence[torch.Tensor], retain_graph: bool 
 
 def get_gradients(context_id: int) -> dict[torch.Tensor, torch.Tensor]:
     """The context's gradients for this worker's leaves."""
-    _check_open(context_id)
+    check_open(context_id)
     return _core.gradients_of(context_id)
 
 
@@ -71,7 +71,7 @@ def _is_ours(context_id: int) -> bool:
     return context_id >> _RANK_SHIFT == agent.current().me.id
 
 
-def _check_open(context_id: int) -> None:
+def check_open(context_id: int) -> None:
     if type(context_id) is not int:
         raise TypeError(f"a context's id is an int, not {type(context_id).__name__}")
     if _is_ours(context_id):
@@ -88,8 +88,8 @@ def _check_open(context_id: int) -> None:
 
 
 @contextlib.contextmanager
-def _inside(context_id: int) -> Iterator[None]:
-    _check_open(context_id)
+def inside(context_id: int) -> Iterator[None]:
+    check_open(context_id)
     entered = _core.ambient_context.set(context_id)
     try:
         yield

@@ -15,14 +15,3 @@ def start(to: Destination, timeout: float, handler: str, /, *args: Any, **kwargs
     if error := _core.unsent_error(future):
         raise error
     return future
-
-
-def create(to: Destination, timeout: float, handler: str, /, *args: Any, **kwargs: Any) -> Any:
-    """Returns a compat `RRef`."""
-    current = agent.current()
-    owner = current.worker(to)
-    rref: Any = current.client(owner, timeout).remote(handler, *args, **kwargs)
-    if error := _core.unsent_error(rref):
-        raise error
-    rref._owner = owner
-    return rref

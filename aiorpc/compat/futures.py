@@ -104,27 +104,29 @@ class Future(torch.futures.Future[T]):
 class _Completion:
     """A job for the callback threads."""
 
-    __slots__ = ("_future",)
+    __slots__ = ("_future", "over")
 
     def __init__(self, future: Future[Any]) -> None:
         self._future = future
 
     def __call__(self, _: object) -> None:
-        _completing.add(self)
+        self.over: aiorpc.Future[None] = aiorpc.Future()
+        _completing.add(self.over)
         _threads.submit(self)
 
     def run(self) -> None:
         try:
             self._future._complete()
         finally:
-            _completing.discard(self)
+            _completing.discard(self.over)
+            self.over.set_result(None)
 
     def refuse(self, _: Exception) -> None:
         self.run()
 
 
-def has_callbacks_to_run() -> bool:
-    return bool(_completing)
+def callbacks_to_run() -> set[aiorpc.Future[None]]:
+    return _completing.copy()
 
 
 def to_native(future: torch.futures.Future[T]) -> aiorpc.Future[T]:
@@ -185,7 +187,7 @@ def _bare_copy(error: BaseException) -> Exception:
     return twin if twin is not error and isinstance(twin, Exception) else RuntimeError(repr(error))
 
 
-_completing: set[_Completion]
+_completing: set[aiorpc.Future[None]]
 _threads: _core.Executor
 
 

@@ -31,7 +31,7 @@ def run(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 @service.expose(grad=True)
 def run_method(rref: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    """Unlike a native method call it takes no turn, so methods of one object run concurrently."""
+    """Unlike a native method call it takes no lock, so methods of one object run concurrently."""
     _core.detach_handler()
     return _apply(getattr(rref.local_value(), name), args, kwargs)
 

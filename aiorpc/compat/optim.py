@@ -35,7 +35,7 @@ class DistributedOptimizer:
 
     def step(self, context_id: int) -> None:
         """Steps every worker's optimizer with the context's gradients. Steps on one parameter take turns."""
-        autograd._check_open(context_id)
+        autograd.check_open(context_id)
         _call_all(_step, {each.owner(): (each, context_id) for each in self.remote_optimizers})
 
 

@@ -1,7 +1,7 @@
 """The `Call` and `Stream` methods.
 
-The gateway is one more client of its worker, over a link in memory. So its calls meet the same policy,
-limits, batches and actors as any other, and neither side of that link allows code.
+The gateway is one more client of its worker, over a stream in memory. So its calls meet the same policy,
+limits, batches and actors as any other, and neither side of that stream allows code.
 """
 
 from __future__ import annotations
@@ -12,16 +12,17 @@ import contextvars
 from collections.abc import AsyncIterator
 from typing import Any, TypeVar
 
+from aiorpc.config import Shared, check_seconds
 from aiorpc.errors import Disconnected, Overloaded, SerializationError
 from aiorpc.gateway import statuses, values
-from aiorpc.runtime.call import Call
 from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.endpoint import Endpoint
-from aiorpc.runtime.scope import CallOptions, check_seconds
+from aiorpc.runtime.outgoing import Call
+from aiorpc.runtime.scope import CallOptions
 from aiorpc.runtime.stream import Stream, StreamCall
 from aiorpc.transport import grpc_server
 from aiorpc.transport.grpc_setup import grpc
-from aiorpc.transport.link import MemoryLink
+from aiorpc.transport.streams import MemoryStream
 
 C = TypeVar("C", bound=Call)
 
@@ -31,11 +32,12 @@ _LANES = ("grpc",)
 class Gateway:
     def __init__(self, worker: Endpoint, token: str | None) -> None:
         self.in_flight = 0
+        self.idle = asyncio.Event()
         self._bytes_in_flight = 0
         self._worker = worker
         self._token = token
         self._client = Endpoint(
-            worker.home, worker.handle_type, allow_code=False, limits=worker.limits, lanes=_LANES
+            worker.loop, worker.ref_type, Shared(token="", limits=worker.limits, lanes=_LANES)
         )
         self._latest: Connection | None = None
         self._tasks: list[asyncio.Task[None]] = []
@@ -62,10 +64,10 @@ class Gateway:
     async def _stream(self, _requests: object, context: Any) -> None:
         async with self._admitted(context) as request:
             items: Stream[Any] = Stream(_start(StreamCall(self._connection(), {}), request, context))
-            link = grpc_server.ServerLink(context)
+            stream = grpc_server.ServerStream(context)
             with items:
                 async for item in items:
-                    await link.write(values.response(item, tensors_as_numbers=request.tensors_as_numbers))
+                    await stream.write(values.response(item, tensors_as_numbers=request.tensors_as_numbers))
 
     @contextlib.asynccontextmanager
     async def _admitted(self, context: Any) -> AsyncIterator[values.Request]:
@@ -73,6 +75,7 @@ class Gateway:
         await grpc_server.authenticate(context, self._token)
         limits, size = self._worker.limits, 0
         self.in_flight += 1
+        self.idle.clear()
         try:
             self._refuse_if_draining()
             if self.in_flight > limits.max_calls_in_flight:
@@ -94,6 +97,8 @@ class Gateway:
         finally:
             self.in_flight -= 1
             self._bytes_in_flight -= size
+            if not self.in_flight:
+                self.idle.set()
 
     def _refuse_if_draining(self) -> None:
         if self._worker.draining:
@@ -107,8 +112,8 @@ class Gateway:
             )
             self._latest = near
             self._tasks = [task for task in self._tasks if not task.done()]
-            for connection, link in zip((near, far), MemoryLink.pair(), strict=True):
-                self._tasks.append(contextvars.Context().run(near.home.start_task, connection.run(link)))
+            for connection, stream in zip((near, far), MemoryStream.pair(), strict=True):
+                self._tasks.append(contextvars.Context().run(near.loop.start_task, connection.run(stream)))
         return self._latest
 
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 
 import numpy as np
-import torch
 
-from aiorpc.codec.specs import DTYPE_NAMES, DTYPES, QUANTIZED_DTYPES
+from aiorpc.lazy import torch, torch_private
 from aiorpc.v1 import call_pb2 as pb
 
 _MAX_DIMENSIONS = 64
@@ -18,8 +17,8 @@ def read(message: pb.Tensor) -> torch.Tensor:
     if sum(map(bool, (data, floats, ints))) > 1:
         raise ValueError("a tensor has more than one of data, floats and ints")
     name = message.dtype or ("float32" if floats else "int64" if ints else "")
-    dtype = DTYPES.get(name)
-    if dtype is None or dtype in QUANTIZED_DTYPES:
+    dtype = torch_private.DTYPES.get(name)
+    if dtype is None or dtype in torch_private.QUANTIZED_DTYPES:
         raise ValueError(f'a tensor needs a dtype such as "float32" or "int64", not {name[:40]!r}')
     if len(shape) > _MAX_DIMENSIONS or math.prod(max(length, 1) for length in shape) * dtype.itemsize >> 63:
         raise ValueError("a tensor's shape is too large")
@@ -48,14 +47,16 @@ def _of_bytes(data: bytes, dtype: torch.dtype) -> torch.Tensor:
 def _of_numbers(message: pb.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if bool(message.floats) != _is_inexact(dtype):
         field = "floats" if _is_inexact(dtype) else "ints"
-        raise ValueError(f"the numbers of a {DTYPE_NAMES[dtype]} tensor go in {field}")
+        raise ValueError(f"the numbers of a {torch_private.DTYPE_NAMES[dtype]} tensor go in {field}")
     if message.floats:
         wide = torch.from_numpy(np.array(message.floats, np.float64))
         return (wide.view(torch.complex128) if dtype.is_complex else wide).to(dtype)
     wide = torch.from_numpy(np.array(message.ints, np.int64))
     lowest, highest = (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
     if wide.min().item() < lowest or wide.max().item() > highest:
-        raise ValueError(f"the numbers of a {DTYPE_NAMES[dtype]} tensor lie from {lowest} to {highest}")
+        raise ValueError(
+            f"the numbers of a {torch_private.DTYPE_NAMES[dtype]} tensor lie from {lowest} to {highest}"
+        )
     return wide.to(dtype)
 
 
@@ -74,7 +75,7 @@ def size_of(tensor: torch.Tensor, *, as_numbers: bool) -> int:
 
 
 def write(tensor: torch.Tensor, message: pb.Tensor, *, as_numbers: bool) -> None:
-    message.dtype = DTYPE_NAMES[tensor.dtype]
+    message.dtype = torch_private.DTYPE_NAMES[tensor.dtype]
     message.shape.extend(tensor.shape)
     if not tensor.numel():
         return

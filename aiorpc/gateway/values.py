@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from google.protobuf.message import DecodeError
 
 from aiorpc.errors import LimitExceeded, SerializationError
 from aiorpc.gateway import tensors
+from aiorpc.lazy import torch
 from aiorpc.transport.grpc_server import MAX_CALL_BYTES
 from aiorpc.v1 import call_pb2 as pb
 

@@ -24,7 +24,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from aiorpc._torch_distributed import finished_work, never_compiled
+from aiorpc._torch.distributed import finished_work, never_compiled
 from aiorpc.nn import batches
 
 _UNUSED_TAG = 0x7FFF_FFFF

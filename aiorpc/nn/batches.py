@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from aiorpc import _torch
 from aiorpc.containers import children_of, everything_in, with_children
-from aiorpc.runtime.message import Handle
+from aiorpc.lowlevel import Ref
 
 _ATOMS = (type(None), int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device, torch.Size)
 _ARRAYS = (torch.Tensor, np.ndarray)
@@ -142,7 +142,7 @@ def _refuse_hidden_rows(value: Any, rows: int, above: tuple[int, ...] = ()) -> N
         for child in container.children.values():
             _refuse_hidden_rows(child, rows, (*above, id(value)))
     if is_hiding:
-        name = "ref that is passed by_value()" if isinstance(value, Handle) else type(value).__name__
+        name = "ref that is passed by_value()" if isinstance(value, Ref) else type(value).__name__
         raise TypeError(
             f"cannot split a {name}, which may hold data for each of the batch's {rows} rows. Pass that as "
             "tensors, in a mapping, a dataclass or a registered pytree. What every part needs whole belongs "
@@ -158,7 +158,7 @@ def _is_column(value: Any, rows: int) -> bool:
 
 
 def _data_in(value: Any) -> Iterator[Any]:
-    return everything_in(value, (*_ARRAYS, Handle, torch.nn.Module), in_globals=True)
+    return everything_in(value, (*_ARRAYS, Ref, torch.nn.Module), in_globals=True)
 
 
 def _arrays_beside(container: _Container) -> list[Any]:
@@ -173,8 +173,8 @@ def _may_have_rows(item: Any, rows: int) -> bool:
     if isinstance(item, _ARRAYS):
         is_nested = isinstance(item, torch.Tensor) and item.is_nested
         return is_nested or any(size and (size % rows == 0 or size == rows + 1) for size in item.shape)
-    if isinstance(item, Handle):
-        return item._by_value
+    if isinstance(item, Ref):
+        return item.__handle__.by_value
     return isinstance(item, list) and len(item) == rows
 
 

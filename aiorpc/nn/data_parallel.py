@@ -15,12 +15,12 @@ import torch
 from aiorpc.autograd import plain
 from aiorpc.autograd.gradients import moved
 from aiorpc.autograd.passes import ANCHOR, Grads, Returned, Run, recording
-from aiorpc.autograd.tape import Linked
 from aiorpc.client import Client
+from aiorpc.concurrency.future import Future, ignore_failure, run_on
 from aiorpc.containers import everything_in
-from aiorpc.future import Future, run_on
+from aiorpc.lowlevel import Ref
 from aiorpc.nn import batches
-from aiorpc.nn.lockstep import Lockstep, first_failure, home_of
+from aiorpc.nn.lockstep import Lockstep, connection_loop, first_failure
 from aiorpc.nn.remote_module import RemoteModule
 from aiorpc.nn.replica import Recipe, Replica
 from aiorpc.rref import RRef
@@ -92,7 +92,7 @@ class DataParallel:
             await lockstep.perform("ready", [()] * len(names), list)
             return cls([RemoteModule(ref) for ref in modules], lockstep, options.get("dim", 0))
 
-        return run_on(home_of(built[0]), assemble)
+        return run_on(connection_loop(built[0]), assemble)
 
     def __repr__(self) -> str:
         return f"<aiorpc.nn.DataParallel on {', '.join(self._lockstep.names)}>"
@@ -156,7 +156,7 @@ class DataParallel:
         async def first() -> T:
             return (await _all(calls, self._lockstep.names))[0]
 
-        return run_on(home_of(calls[0]), first)
+        return run_on(connection_loop(calls[0]), first)
 
 
 class _Step:
@@ -206,7 +206,7 @@ class _Step:
             )
         owner, pass_ = self._owner, run.pass_
         run.check_not_stopped()
-        owner._lockstep.home.refuse_to_block()  # Before anything is sent.
+        owner._lockstep.loop.refuse_to_block()  # Before anything is sent.
         # What a pass adds after its all-reduce, or puts in a context, no later all-reduce is sure to cover.
         reduces = self._reduces or bool(pass_.context) or owner._last_reduced_pass == pass_.id
         if reduces:
@@ -255,7 +255,7 @@ class _Node(torch.autograd.Function):
 async def _all(calls: list[Future[T]], names: list[str]) -> list[T]:
     """Fails as soon as one call does. Empties `calls`."""
     for index in range(len(calls)):
-        calls[index]._ignore_failure()
+        ignore_failure(calls[index])
     await asyncio.wait(cast(Any, calls), return_when="FIRST_EXCEPTION")
     failure = first_failure(calls, names)
     try:
@@ -271,8 +271,8 @@ async def _all(calls: list[Future[T]], names: list[str]) -> list[T]:
 def _refuse_hidden_gradients(batch: Any) -> None:
     """A step links only the tensors that it can see."""
     hiding = [leaf for leaf in batches.leaves_of(batch) if not isinstance(leaf, torch.Tensor)]
-    for item in everything_in(hiding, (torch.Tensor, Linked), in_globals=True):
-        if isinstance(item, Linked):
+    for item in everything_in(hiding, (torch.Tensor, Ref), in_globals=True):
+        if isinstance(item, Ref):
             raise TypeError("no gradient could flow to an RRef in a batch; pass the result of its to_here()")
         if isinstance(item, torch.Tensor) and item.requires_grad:
             raise TypeError("a tensor that requires gradients must be in a list, tuple, dict or dataclass")

@@ -8,9 +8,10 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from aiorpc import loops
+from aiorpc.concurrency import loops
+from aiorpc.concurrency.future import Future, add_listener, failed, ignore_failure, loop_of, run_on
 from aiorpc.errors import Disconnected, RefLost
-from aiorpc.future import Future, failed, run_on
+from aiorpc.lowlevel import loop_of_ref
 from aiorpc.nn import replica
 from aiorpc.rref import RRef
 
@@ -26,7 +27,7 @@ class Lockstep:
         self.names = names
         self._replicas = [ref.with_options(grad=False) for ref in replicas]
         self._modules = [ref.with_options(grad=False) for ref in modules]
-        self.home = replicas[0]._hold().route.connection.home
+        self.loop = loop_of_ref(replicas[0])
         self._lock = threading.Lock()
         self._numbers = itertools.count()
         self._generation = 1
@@ -62,8 +63,8 @@ class Lockstep:
             if future.cancelled():
                 self._break_up(calls, generation)
 
-        future = run_on(home_of(calls[0]), supervise)
-        future._listen(on_end)
+        future = run_on(connection_loop(calls[0]), supervise)
+        add_listener(future, on_end)
         return future
 
     async def _wait(self, calls: list[Future[Any]], number: int) -> BaseException | None:
@@ -100,7 +101,7 @@ class Lockstep:
             ref.with_options(timeout=_ABORT_SECONDS).call("abort", generation) for ref in self._replicas
         ]
         for future in (*calls, *aborts):
-            future._ignore_failure()
+            ignore_failure(future)
         for call in calls:
             call.cancel()
         return aborts
@@ -125,6 +126,6 @@ def first_failure(calls: Sequence[Future[Any]], names: list[str]) -> BaseExcepti
     return None
 
 
-def home_of(call: Future[Any]) -> loops.LoopQueue:
+def connection_loop(call: Future[Any]) -> loops.Loop:
     """The connection's loop. The caller's own may be about to block on the result."""
-    return call._home or loops.nearest()
+    return loop_of(call) or loops.nearest()

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from aiorpc.future import Future
-from aiorpc.gathering import all_done, gather
+from aiorpc.concurrency.future import Future
+from aiorpc.concurrency.gathering import all_done, gather
 from aiorpc.nn import batches
 from aiorpc.nn.remote_module import RemoteModule, forward_on_device
 from aiorpc.rref import RRef

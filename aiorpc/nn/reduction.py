@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from aiorpc import _torch, _torch_distributed
+from aiorpc import _torch
+from aiorpc._torch import distributed as torch_distributed
 
 _FIRST = 1 << 61
 
@@ -53,7 +54,7 @@ def wrap(
     module: torch.nn.Module, group: dist.ProcessGroup, predivide_factor: float, options: dict[str, Any]
 ) -> Reducing | NothingToReduce:
     """A collective, after which all replicas have the weights of the first."""
-    if not _torch_distributed.reduced_parameters(module):
+    if not torch_distributed.reduced_parameters(module):
         return NothingToReduce(module, group)
     ddp = Reducing(module, process_group=group, **options)
     if predivide_factor != 1:
@@ -98,7 +99,7 @@ class ShardGradients:
         root = _Reach.apply(self._on_pass_begun, *self._parameters)
         # Otherwise the first buckets would wait for it, and not overlap with the rest of the pass.
         _torch.set_priority(root.grad_fn, _FIRST)
-        return _torch_distributed.prepare_reduction(self._ddp, root)
+        return torch_distributed.prepare_reduction(self._ddp, root)
 
     def _scale(self, index: int, gradient: torch.Tensor | None) -> torch.Tensor | None:
         if gradient is None:

@@ -9,7 +9,8 @@ import torch
 
 from aiorpc import _torch
 from aiorpc.client import Client
-from aiorpc.future import Future
+from aiorpc.concurrency.future import Future
+from aiorpc.lowlevel import when_created
 from aiorpc.nn import batches
 from aiorpc.rref import RRef
 
@@ -64,16 +65,16 @@ class RemoteModule:
         else:
             ref = client.remote(_build, factory, args, dict(kwargs or {}))
         module = cls(ref)
-        ready = ref._created() if device is None else module.to(device)
+        ready = when_created(ref) if device is None else module.to(device)
         return ready.then(lambda done: (done.value(), module)[1])
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Runs forward, hooks included."""
-        return self.ref.call(self._forward, *args, **kwargs)
+        return self.ref.call(_FORWARD[self._moves_inputs], *args, **kwargs)
 
     def remote(self, /, *args: Any, **kwargs: Any) -> RRef[Any]:
         """Runs forward and leaves the output on the worker."""
-        return self.ref.remote(self._forward, *args, **kwargs)
+        return self.ref.remote(_FORWARD[self._moves_inputs], *args, **kwargs)
 
     def parameter(self, name: str) -> RRef[torch.nn.Parameter]:
         """The parameter with a name such as `"layers.0.weight"`."""
@@ -109,11 +110,6 @@ class RemoteModule:
         return self._without_grad.call(_change, "to", *args, **kwargs)
 
     @property
-    def _forward(self) -> Any:
-        # By name where possible, which a worker that allows no code accepts too.
-        return forward_on_device if self._moves_inputs else "__call__"
-
-    @property
     def _without_grad(self) -> RRef[Any]:
         return self.ref.with_options(grad=False)
 
@@ -135,6 +131,10 @@ def forward_on_device(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> 
     if device is not None:
         args, kwargs = batches.map_once(lambda tensor: tensor.to(device), (args, kwargs))
     return module(*args, **kwargs)
+
+
+# By name where possible, which a worker that allows no code accepts too.
+_FORWARD: dict[bool, Any] = {False: "__call__", True: forward_on_device}
 
 
 def _build(factory: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.nn.Module:

@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 
-from aiorpc import _torch_distributed
-from aiorpc.autograd import stash
+from aiorpc._torch import distributed as torch_distributed
+from aiorpc.autograd import saved_tensors
 from aiorpc.autograd.passes import Grads, Pass, Run, empty
-from aiorpc.executor import blocking
-from aiorpc.future import Future
+from aiorpc.concurrency.executor import blocking
+from aiorpc.concurrency.future import Future, add_listener, has_failed, resolve
+from aiorpc.lowlevel import current_request
 from aiorpc.nn import batches, reduction
-from aiorpc.nn.membership import Membership
-from aiorpc.nn.sync_batchnorm import SyncBatchNorm, convert
+from aiorpc.nn.process_group import Membership
+from aiorpc.nn.sync_batchnorm import SyncBatchNorm, convert, set_padding
 from aiorpc.rref import RRef
-from aiorpc.runtime.scope import running_invocation
 
 
 @dataclasses.dataclass
@@ -41,7 +41,7 @@ class Recording:
         self.inputs = inputs
         self.outputs = outputs
         self.is_padding = is_padding
-        stash.watch(self, [each for each in outputs if each.requires_grad])
+        saved_tensors.watch(self, [each for each in outputs if each.requires_grad])
 
 
 class Replica:
@@ -56,7 +56,7 @@ class Replica:
         if any(map(torch.nn.parameter.is_lazy, module.parameters())):
             raise ValueError("the model has lazy layers; let the factory run a batch through it first")
         # torch's own layer would not synchronize: it does so only where a default group exists.
-        kind = _torch_distributed.BatchNormBase if recipe.sync_batchnorm else torch.nn.SyncBatchNorm
+        kind = torch_distributed.BatchNormBase if recipe.sync_batchnorm else torch.nn.SyncBatchNorm
         self._module = convert(module if device is None else module.to(device), kind)
         self._norms = [layer for layer in self._module.modules() if isinstance(layer, SyncBatchNorm)]
         self._wrapping = recipe.predivide_factor, recipe.ddp_kwargs
@@ -101,7 +101,7 @@ class Replica:
         is_ahead = self._performing == number and membership.operations_started() > operations
         return is_ahead and membership.is_in_collective() and self._performing == number
 
-    # In the model's turn.
+    # Under the model's lock.
 
     def perform(self, generation: int, number: int, task: str, args: Sequence[Any]) -> tuple[Any, int]:
         """Returns the task's result, and how many operations the group has had from this replica."""
@@ -119,7 +119,8 @@ class Replica:
                 self._performing = None
                 # A call to this replica alone must not wait for the others.
                 for layer in self._norms:
-                    layer.process_group, layer._is_padding = None, False
+                    layer.process_group = None
+                    set_padding(layer, False)
 
     def _join(self, generation: int) -> None:
         membership = self._membership
@@ -127,7 +128,7 @@ class Replica:
         if membership.generation != generation:
             self._unwrap()
             membership.form(generation)
-        reduced = _torch_distributed.reduced_parameters(self._module)
+        reduced = torch_distributed.reduced_parameters(self._module)
         # DDP would silently leave out a layer that has been unfrozen since it was built.
         if self._ddp is None or list(map(id, reduced)) != list(map(id, self._reduced)):
             self._unwrap()
@@ -139,7 +140,7 @@ class Replica:
     def _unwrap(self) -> None:
         ddp, self._ddp = self._ddp, None
         if isinstance(ddp, reduction.Reducing):
-            _torch_distributed.remove_hooks(ddp)
+            torch_distributed.remove_hooks(ddp)
 
     def ready(self) -> None:
         """The task that only joins."""
@@ -147,7 +148,7 @@ class Replica:
     def forward(self, shard: Any, differentiable: list[bool] | None, is_padding: bool) -> Any:
         """`differentiable` has a flag for each tensor of `shard`, or is None if there is to be no graph."""
         if self._reduced:
-            _torch_distributed.broadcast_buffers_if_due(self._ddp)
+            torch_distributed.broadcast_buffers_if_due(self._ddp)
         self._mark(is_padding)
         inputs: list[torch.Tensor] = []
         flags, device = iter(differentiable or ()), self._device
@@ -195,20 +196,20 @@ class Replica:
 
     def _mark(self, is_padding: bool) -> None:
         for layer in self._norms:
-            layer._is_padding = is_padding
+            set_padding(layer, is_padding)
 
     @contextlib.contextmanager
     def _aborting_if_cancelled(self, generation: int) -> Iterator[None]:
         """A driver that has died aborts nothing, and the replica would train on, or wait, for nobody."""
-        invocation, membership = running_invocation.get(), self._membership
-        assert invocation is not None
+        request, membership = current_request.get(), self._membership
+        assert request is not None
         work: Future[None] = Future()
-        work._listen(lambda _: membership.abort(generation))
-        invocation.adopt(work)
+        add_listener(work, lambda done: membership.abort(generation) if has_failed(done) else None)
+        request.adopt(work)
         try:
             yield
         finally:
-            invocation.disown(work)
+            resolve(work)
 
 
 def perform(_module: torch.nn.Module, replica: RRef[Replica], *order: Any) -> tuple[Any, int]:

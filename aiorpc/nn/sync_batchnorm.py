@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from aiorpc import _torch
-from aiorpc._torch_distributed import BatchNormBase
+from aiorpc._torch.distributed import BatchNormBase
 
 
 class SyncBatchNorm(BatchNormBase):
@@ -177,3 +177,8 @@ class _Normalize(torch.autograd.Function):
             grad_input *= scale.view(by_channel)
         grads = grad_input, grad_weight if wants_weight else None, grad_bias if wants_bias else None
         return *grads, None, None, None, None, None
+
+
+def set_padding(layer: SyncBatchNorm, is_padding: bool) -> None:
+    """Whether its input only keeps a replica in step, and must not count."""
+    layer._is_padding = is_padding

@@ -13,9 +13,8 @@ import torch
 from aiorpc import _torch
 from aiorpc.autograd import contexts, fence
 from aiorpc.autograd.contexts import Context
-from aiorpc.errors import without_frames
-from aiorpc.future import Future, finished
-from aiorpc.gathering import all_done, gather
+from aiorpc.concurrency.future import Future, add_listener, end_of, finished, has_failed
+from aiorpc.concurrency.gathering import all_done, gather
 from aiorpc.optim import shard
 from aiorpc.optim.placement import Part, Placement, Slot, on_loop_of, parse_groups, parse_ties, place
 from aiorpc.optim.settings import Exchange, Place, Settings, agreed, fingerprint, settings_of
@@ -92,25 +91,23 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def step(self, context: Context | None = None) -> Future[None]:  # type: ignore[override]
         """Updates the parameters from `.grad` or, given a context or inside one, from its gradients."""
         context_id = contexts.id_of(context)
-        calls = self._collect_gradients(context_id)
+        calls = self._collect_gradients(context_id) if self._ties else []
         if self._overflows is None:
-            calls += self._update(shard.step, context_id)
-        else:
-            calls += self._update(shard.step_unless, context_id, self._overflows)
-        return _fenced([*calls, *self._spread_values(context_id)], context_id)
+            return self._update(calls, context_id, shard.step, context_id)
+        return self._update(calls, context_id, shard.step_unless, context_id, self._overflows)
 
     def train(self) -> Future[None]:
         """Calls the optimizer's `train`, if it has one, as schedule-free optimizers do."""
-        return _fenced([*self._update(shard.switch_mode, "train"), *self._spread_values(0)], 0)
+        return self._update([], 0, shard.switch_mode, "train")
 
     def eval(self) -> Future[None]:
         """Calls the optimizer's `eval`, if it has one."""
-        return _fenced([*self._update(shard.switch_mode, "eval"), *self._spread_values(0)], 0)
+        return self._update([], 0, shard.switch_mode, "eval")
 
     def zero_grad(self, set_to_none: bool = True) -> Future[None]:  # type: ignore[override]
         """Clears `.grad` or, inside a context, its gradients."""
         context_id = contexts.id_of(None)
-        calls = [part.site.call(shard.zero_grad, context_id, set_to_none) for part in self._parts]
+        calls = [part.site.repeat(shard.zero_grad, context_id, bool(set_to_none)) for part in self._parts]
         return _fenced(calls, context_id)
 
     def clip_grad_norm_(
@@ -215,66 +212,45 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def _slots(self) -> list[Slot]:
         return [each.slot for group in self.param_groups for each in group["params"]]
 
-    def _unscale(self, factor: float, context: Context | None) -> tuple[list[Any], Future[bool]]:
-        """For a `GradScaler`. Whether each shard has an infinite or NaN gradient, and whether any has."""
-        context_id = contexts.id_of(context)
-        overflows = [part.site.keep(shard.unscale, context_id, factor) for part in self._parts]
-        overall = self._parts[0].site.call(shard.any_of, overflows)
-        fence.add(overall, context_id, contexts.holds_of(context_id))
-        return overflows, overall
-
-    def _step_unless(self, overflows: list[Any], context: Context | None) -> Future[None]:
-        """The shards decide, so the step keeps its order. It goes through `step`, which schedulers watch."""
-        self._overflows = overflows
-        try:
-            return self.step(context)
-        finally:
-            self._overflows = None
-
     def _send(
         self, part: Part, method: Callable[..., Any], *args: Any, last: Sequence[Any] = ()
     ) -> Future[Any]:
         """Calls a method whose next argument is the settings that the shard has yet to hear of."""
         exchange, site = self._exchange, part.site
         due = exchange.take_due(site)
+        if not due and method is shard.step:
+            return site.repeat(method, *args, [{}] * len(part.groups))
         changes = [
             {name: value for name, value in self.param_groups[at].items() if (at, name) in due} if due else {}
             for at in part.groups
         ]
         call = site.call(method, *args, changes, *last)
         if due:
-            call._listen(lambda done: exchange.put_back(site, due) if done._has_failed() else None)
+            add_listener(call, lambda done: exchange.put_back(site, due) if has_failed(done) else None)
         return call
 
-    def _update(self, method: Callable[..., Any], *args: Any) -> list[Future[Any]]:
-        """Runs a method that may write into the groups. The last future is done when that shows here."""
+    def _update(
+        self, before: list[Future[Any]], context_id: int, method: Callable[..., Any], *args: Any
+    ) -> Future[None]:
+        """Runs a method that moves the parameters. What it writes into the groups shows here at its end."""
         exchange, groups, parts = self._exchange, self.param_groups, self._parts
         number = exchange.begin_round(groups)
         calls = [self._send(part, method, *args) for part in parts]
-        merged: Future[None] = Future(next((call._home for call in calls if call._home), None))
 
-        def take_writes(_: object) -> None:
-            written: dict[Any, dict[Place, Any]] = {
-                part.site: {
-                    (part.groups[at], name): value for (at, name), value in (call.value() or {}).items()
-                }
-                for part, call in zip(parts, calls, strict=True)
-                if not call._has_failed()
-            }
-            try:
-                if any(written.values()):
-                    exchange.end_round(number, groups, written)
-                    if parts[0].groups != parts[-1].groups:
-                        warnings.warn(_ADDED_APART, stacklevel=1)
-            except Exception as error:
-                merged._fail(without_frames(error))
-            else:
-                merged._succeed(None)
+        def take_writes() -> None:
+            written: dict[Any, dict[Place, Any]] = {}
+            for part, call in zip(parts, calls, strict=True):
+                if not has_failed(call):
+                    written[part.site] = writes = {}
+                    for (at, name), value in (call.value() or {}).items():
+                        writes[part.groups[at], name] = value
+            if any(written.values()):
+                exchange.end_round(number, groups, written)
+                if parts[0].groups != parts[-1].groups:
+                    warnings.warn(_ADDED_APART, stacklevel=1)
 
-        ended = gather(calls)
-        ended._ignore_failure()
-        ended._listen(take_writes)
-        return [*calls, merged]
+        after = self._spread_values(context_id) if self._ties else []
+        return _fenced([*before, *calls, *after], context_id, take_writes)
 
     def _collect_gradients(self, context_id: int) -> list[Future[Any]]:
         """Moves each tied parameter's gradient to its leader. Doing it twice changes nothing."""
@@ -294,6 +270,28 @@ class DistributedOptimizer(torch.optim.Optimizer):
             )
             for tie in self._ties
         ]
+
+
+def unscale(
+    optimizer: DistributedOptimizer, factor: float, context: Context | None
+) -> tuple[list[Any], Future[bool]]:
+    """For a `GradScaler`. Whether each shard has an infinite or NaN gradient, and whether any has."""
+    context_id, parts = contexts.id_of(context), optimizer._parts
+    overflows = [part.site.keep(shard.unscale, context_id, factor) for part in parts]
+    overall = parts[0].site.call(shard.any_of, overflows)
+    _fenced([end_of(overall)], context_id)
+    return overflows, overall
+
+
+def step_unless(
+    optimizer: DistributedOptimizer, overflows: list[Any], context: Context | None
+) -> Future[None]:
+    """The shards decide, so the step keeps its order. It goes through `step`, which schedulers watch."""
+    optimizer._overflows = overflows
+    try:
+        return optimizer.step(context)
+    finally:
+        optimizer._overflows = None
 
 
 def _merged(
@@ -345,9 +343,8 @@ def _extras_for(numbers: list[int], extras: Settings) -> Settings:
     return own
 
 
-def _fenced(calls: list[Future[Any]], context_id: int) -> Future[None]:
+def _fenced(
+    calls: list[Future[Any]], context_id: int, finish: Callable[[], None] | None = None
+) -> Future[None]:
     # The workers keep a context's gradients for these calls, even if its block ends first.
-    holds = contexts.holds_of(context_id)
-    for call in calls:
-        fence.add(call, context_id, holds)
-    return all_done(calls)
+    return fence.add(calls, context_id, context_id and contexts.holds_of(context_id), finish)

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from aiorpc import loops
-from aiorpc.future import Future, finished
-from aiorpc.gathering import gather
+from aiorpc.concurrency import loops
+from aiorpc.concurrency.future import Future, finished
+from aiorpc.concurrency.gathering import gather
+from aiorpc.lowlevel import loop_of_ref
 from aiorpc.nn.pipeline import Pipeline
 from aiorpc.nn.remote_module import RemoteModule, module_of
 from aiorpc.optim import shard
@@ -24,7 +25,7 @@ class Source(NamedTuple):
     """One module or parameter, as the user gave it."""
 
     value: RRef[Any] | torch.Tensor | torch.nn.Module
-    module: RRef[Any] | None = None  # In whose turn it is updated.
+    module: RRef[Any] | None = None  # Under whose lock it is updated.
 
 
 class Group(NamedTuple):
@@ -168,7 +169,7 @@ def on_loop_of(groups: Sequence[Group]) -> Future[None]:
     """A finished future, whose continuations run on the loop of the parameters' connections."""
     values = [source.value for group in groups for replicas in group.items for source in replicas]
     refs = [value for value in values if isinstance(value, RRef) and not value.is_owner()]
-    return finished(None, refs[0]._hold().route.connection.home if refs else loops.background())
+    return finished(None, loop_of_ref(refs[0]) if refs else loops.background())
 
 
 async def place(
@@ -187,8 +188,8 @@ async def place(
 
     def plan_for(copy: Copy, replica: int) -> _Plan:
         source = copy.source
-        home = (copy.key[0], isinstance(source.value, RRef), id(source.module), replica)
-        return plans.setdefault(home, _Plan(source, replica > 0, [[] for _ in groups], [], []))
+        where = (copy.key[0], isinstance(source.value, RRef), id(source.module), replica)
+        return plans.setdefault(where, _Plan(source, replica > 0, [[] for _ in groups], [], []))
 
     for index, of_group in enumerate(slots):
         for slot in of_group:
@@ -198,12 +199,12 @@ async def place(
                 plan.slots.append(slot)
     for follower in followers:
         plan_for(follower.copies[0], 0).followers.append(follower.key)
-    sites = {home: plan.build(optimizer_class, defaults, groups) for home, plan in plans.items()}
+    sites = {where: plan.build(optimizer_class, defaults, groups) for where, plan in plans.items()}
     filled_defaults, filled = (await gather([site.call(shard.read_settings) for site in sites.values()]))[0]
 
     span = range(earlier, earlier + len(groups))
-    parts = [Part(sites[home], span, plan.slots, plan.is_replica) for home, plan in plans.items()]
-    site_of = {key: sites[home] for home, plan in plans.items() for key in plan.all_keys()}
+    parts = [Part(sites[where], span, plan.slots, plan.is_replica) for where, plan in plans.items()]
+    site_of = {key: sites[where] for where, plan in plans.items() for key in plan.all_keys()}
     ties = [
         Tie(site_of[leader_of[each.key]], leader_of[each.key], site_of[each.key], each.key)
         for each in followers

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from aiorpc.autograd import contexts
-from aiorpc.future import Future, finished
-from aiorpc.gathering import all_done
+from aiorpc.concurrency.future import Future, finished
+from aiorpc.concurrency.gathering import all_done
 from aiorpc.nn import batches
-from aiorpc.optim.optimizer import DistributedOptimizer
+from aiorpc.optim.optimizer import DistributedOptimizer, step_unless, unscale
 
 
 class GradScaler:
@@ -57,7 +57,7 @@ class GradScaler:
             return finished(None)
         if optimizer in self._overflows:
             raise RuntimeError("the optimizer's gradients have been unscaled since the last update()")
-        self._overflows[optimizer] = optimizer._unscale(1 / self._state["scale"], None)
+        self._overflows[optimizer] = unscale(optimizer, 1 / self._state["scale"], None)
         return all_done([self._overflows[optimizer][1]])
 
     def step(self, optimizer: DistributedOptimizer, context: contexts.Context | None = None) -> Future[None]:
@@ -68,10 +68,10 @@ class GradScaler:
         if optimizer in self._stepped:
             raise RuntimeError("step() has already been called since the last update()")
         if optimizer not in self._overflows:
-            self._overflows[optimizer] = optimizer._unscale(1 / self._state["scale"], context)
+            self._overflows[optimizer] = unscale(optimizer, 1 / self._state["scale"], context)
         self._stepped.add(optimizer)
         of_shards, overall = self._overflows[optimizer]
-        return all_done([overall, optimizer._step_unless(of_shards, context)])
+        return all_done([overall, step_unless(optimizer, of_shards, context)])
 
     def update(self, new_scale: float | torch.Tensor | None = None) -> None:
         """Lowers the scale after an overflow, and raises it after `growth_interval` steps without one."""

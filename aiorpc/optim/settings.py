@@ -46,7 +46,7 @@ def fingerprint(value: Any, depth: int = _MAX_DEPTH) -> Any:
 
 def fingerprints(groups: Sequence[Mapping[str, Any]]) -> dict[Place, Any]:
     return {
-        (index, name): value if type(value) is float and value == value else fingerprint(value)
+        (index, name): value if type(value) in ATOMS and value == value else fingerprint(value)
         for index, group in enumerate(groups)
         for name, value in group.items()
         if name not in ("params", "param_names")
@@ -95,7 +95,7 @@ class Exchange:
         with self._lock:
             self._rounds += 1
             now = fingerprints(groups)
-            for place in now if everything else changed_since(self._known, now):
+            for place in now if everything else () if now == self._known else changed_since(self._known, now):
                 self._changed_in[place] = self._rounds
                 for due in self._due.values():
                     due.add(place)

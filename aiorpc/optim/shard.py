@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from aiorpc.autograd import exclusion, gradients, passes, stash
-from aiorpc.optim.settings import Settings, Written, changed_since, fingerprints, settings_of
+from aiorpc.autograd import exclusion, gradients, passes, saved_tensors
+from aiorpc.optim.settings import Place, Settings, Written, changed_since, fingerprints, settings_of
 
 Key = tuple[bytes, int]  # A process and a parameter in it.
 
@@ -32,10 +32,10 @@ def list_parameters(value: Any) -> list[tuple[Key, tuple[int, ...]]]:
     return [((process, id(parameter)), tuple(parameter.shape)) for parameter in parameters]
 
 
-def build(near: Any, uses_its_turn: bool, *args: Any) -> Shard:
-    """`near` is the module whose turn the shard will use, or else any value in the right process."""
+def build(near: Any, uses_its_lock: bool, *args: Any) -> Shard:
+    """`near` is the module whose lock the shard will use, or else any value in the right process."""
     shard = Shard(*args)
-    stash.add_updater(shard, near if uses_its_turn else None)
+    saved_tensors.add_updater(shard, near if uses_its_lock else None)
     return shard
 
 
@@ -61,28 +61,32 @@ class Shard:
         """The optimizer's defaults, and each group with those filled in."""
         return self._optimizer.defaults, [settings_of(group) for group in self._optimizer.param_groups]
 
-    def step(self, context_id: int, changes: Sequence[Settings]) -> Written:
-        with self._writing(changes) as written, self._gradients_of(context_id):
+    def step(self, context_id: int, changes: Sequence[Settings]) -> Written | None:
+        before = self._apply(changes)
+        with self._gradients_of(context_id):
             self._preserve([parameter for parameter in self._own if parameter.grad is not None], context_id)
             self._optimizer.step()
-        return written
+        return self._written_since(before)
 
-    def step_unless(self, context_id: int, overflows: Sequence[bool], changes: Sequence[Settings]) -> Written:
+    def step_unless(
+        self, context_id: int, overflows: Sequence[bool], changes: Sequence[Settings]
+    ) -> Written | None:
         if not any(overflows):
             return self.step(context_id, changes)
         self._apply(changes)
-        return {}
+        return None
 
     def any_of(self, overflows: Sequence[bool]) -> bool:
         return any(overflows)
 
-    def switch_mode(self, mode: str, changes: Sequence[Settings]) -> Written:
+    def switch_mode(self, mode: str, changes: Sequence[Settings]) -> Written | None:
         """Calls `train` or `eval`, in which a schedule-free optimizer moves the parameters."""
-        with self._writing(changes) as written, exclusion.updating():
+        before = self._apply(changes)
+        with exclusion.updating():
             if hasattr(self._optimizer, mode):
                 self._preserve(self._own, 0)
                 getattr(self._optimizer, mode)()
-        return written
+        return self._written_since(before)
 
     def unscale(self, context_id: int, factor: float) -> bool:
         """Multiplies the gradients by `factor`. Returns whether any is infinite or NaN."""
@@ -167,33 +171,29 @@ class Shard:
             self._preserve([parameter], context_id)
             parameter.detach().copy_(value)
 
-    def _apply(self, changes: Sequence[Settings]) -> None:
+    def _apply(self, changes: Sequence[Settings]) -> dict[Place, Any]:
+        """Takes the caller's changes. Returns the fingerprints of the settings."""
         for group, settings in zip(self._optimizer.param_groups, changes, strict=True):
             group.update(settings)
+        return fingerprints(self._optimizer.param_groups)
 
-    @contextlib.contextmanager
-    def _writing(self, changes: Sequence[Settings]) -> Iterator[Written]:
-        """Applies the caller's changes. What the block then writes into the groups ends up in the dict."""
-        self._apply(changes)
-        written: Written = {}
-        before = fingerprints(self._optimizer.param_groups)
-        yield written
+    def _written_since(self, before: dict[Place, Any]) -> Written | None:
         groups = self._optimizer.param_groups
-        written.update(
-            {(at, name): groups[at][name] for at, name in changed_since(before, fingerprints(groups))}
-        )
+        if (now := fingerprints(groups)) == before:
+            return None
+        return {(at, name): groups[at][name] for at, name in changed_since(before, now)}
 
     def _preserve(self, parameters: list[torch.Tensor], context_id: int) -> None:
         # Another trainer in this process may have used the parameters in its own code, outside any call.
-        stash.preserve(parameters, everywhere=bool(passes.context_holds.keys() - {context_id}))
+        saved_tensors.preserve(parameters, everywhere=bool(passes.context_holds.keys() - {context_id}))
+
+    def _gradients_of(self, context_id: int) -> contextlib.AbstractContextManager[None]:
+        """For the block, which no backward pass interrupts, a context's gradients are in `.grad`."""
+        return self._swapping_in(context_id) if context_id else exclusion.updating()
 
     @contextlib.contextmanager
-    def _gradients_of(self, context_id: int) -> Iterator[None]:
-        """For the block, which no backward pass interrupts, a context's gradients are in `.grad`."""
+    def _swapping_in(self, context_id: int) -> Iterator[None]:
         with exclusion.updating():
-            if not context_id:
-                yield
-                return
             apart = gradients.of_context(context_id)
             before = [parameter.grad for parameter in self._all]
             try:
@@ -211,30 +211,30 @@ def _values_of(grad: torch.Tensor) -> torch.Tensor:
     return grad.coalesce().values() if grad.is_sparse else grad
 
 
-def _in_turn(method: Callable[..., Any]) -> Callable[..., Any]:
-    """A method of `Shard`, as a function to call on the ref whose turn it needs. Profiles show its name."""
+def _under_lock(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A method of `Shard`, as a function to call on the ref whose lock it needs. Profiles show its name."""
 
-    def run(_turn_of: object, shard: Shard, *args: Any) -> Any:
+    def run(_subject: object, shard: Shard, *args: Any) -> Any:
         return method(shard, *args)
 
     run.__name__ = run.__qualname__ = method.__name__
     return run
 
 
-read_settings = _in_turn(Shard.read_settings)
-step = _in_turn(Shard.step)
-step_unless = _in_turn(Shard.step_unless)
-any_of = _in_turn(Shard.any_of)
-switch_mode = _in_turn(Shard.switch_mode)
-unscale = _in_turn(Shard.unscale)
-zero_grad = _in_turn(Shard.zero_grad)
-gradient_norms = _in_turn(Shard.gradient_norms)
-total_norm = _in_turn(Shard.total_norm)
-clip_gradients = _in_turn(Shard.clip_gradients)
-state_dict = _in_turn(Shard.state_dict)
-whole_state_dict = _in_turn(Shard.whole_state_dict)
-load_state_dict = _in_turn(Shard.load_state_dict)
-take_gradient = _in_turn(Shard.take_gradient)
-add_gradient = _in_turn(Shard.add_gradient)
-read_parameter = _in_turn(Shard.read_parameter)
-write_parameter = _in_turn(Shard.write_parameter)
+read_settings = _under_lock(Shard.read_settings)
+step = _under_lock(Shard.step)
+step_unless = _under_lock(Shard.step_unless)
+any_of = _under_lock(Shard.any_of)
+switch_mode = _under_lock(Shard.switch_mode)
+unscale = _under_lock(Shard.unscale)
+zero_grad = _under_lock(Shard.zero_grad)
+gradient_norms = _under_lock(Shard.gradient_norms)
+total_norm = _under_lock(Shard.total_norm)
+clip_gradients = _under_lock(Shard.clip_gradients)
+state_dict = _under_lock(Shard.state_dict)
+whole_state_dict = _under_lock(Shard.whole_state_dict)
+load_state_dict = _under_lock(Shard.load_state_dict)
+take_gradient = _under_lock(Shard.take_gradient)
+add_gradient = _under_lock(Shard.add_gradient)
+read_parameter = _under_lock(Shard.read_parameter)
+write_parameter = _under_lock(Shard.write_parameter)

@@ -8,33 +8,38 @@ from typing import Any
 import torch
 
 from aiorpc.autograd.deposits import parts_of
-from aiorpc.autograd.tape import Linked
-from aiorpc.future import Future, failed, finished
+from aiorpc.concurrency.future import Future, failed, finished, ignore_failure
+from aiorpc.lowlevel import Ref, RepeatedCall, revision_of_owner
 from aiorpc.optim import shard
-from aiorpc.refs import Hold
 from aiorpc.rref import RRef
-from aiorpc.runtime.endpoint import REVISION
 
 
 class Site:
-    """A shard on a worker. With a `module`, it runs in that one's turn, and so in order with its forward."""
+    """A shard on a worker. With a `module`, it runs under that one's lock, in order with its forward."""
 
     def __init__(self, ref: RRef[shard.Shard], module: RRef[Any] | None = None) -> None:
-        self._turn = (module or ref).with_options(grad=False)
+        self._subject = (module or ref).with_options(grad=False)
         self._shard = ref.by_value()
+        self._repeated: dict[object, tuple[object, RepeatedCall]] = {}
 
     @property
     def revision(self) -> int:
         """The worker's, which says what its shards can do."""
-        place = self._turn._peek()
-        return (place.owner or place.route.peer).revision if isinstance(place, Hold) else REVISION
+        return revision_of_owner(self._subject)
 
     def call(self, method: Callable[..., Any], *args: Any) -> Future[Any]:
-        return self._turn.call(method, self._shard, *args)
+        return self._subject.call(method, self._shard, *args)
+
+    def repeat(self, method: Callable[..., Any], *args: Any) -> Future[Any]:
+        """Like `call`, for small plain arguments that are likely to be the same next time."""
+        last = self._repeated.get(method)
+        if last is None or last[0] != args:
+            last = self._repeated[method] = args, RepeatedCall(self._subject, method, self._shard, *args)
+        return last[1].start()
 
     def keep(self, method: Callable[..., Any], *args: Any) -> Any:
         """Like `call`, but returns the result in a form that other sites take as an argument."""
-        return self._turn.remote(method, self._shard, *args).by_value()
+        return self._subject.remote(method, self._shard, *args).by_value()
 
 
 class LocalSite(Site):
@@ -55,13 +60,15 @@ class LocalSite(Site):
         except Exception as error:
             return failed(error)
 
+    repeat = call
+
     def keep(self, method: Callable[..., Any], *args: Any) -> Any:
         if not self._has_to_wait(args):
             return self.call(method, *args).value()
         kept = super().keep(method, *args)
-        self._queued = super().call(shard.read_settings)  # Its turn comes after that one's.
-        self._queued._ignore_failure()
+        self._queued = super().call(shard.read_settings)  # It runs after that one.
+        ignore_failure(self._queued)
         return kept
 
     def _has_to_wait(self, args: tuple[Any, ...]) -> bool:
-        return not self._queued.done() or any(isinstance(each, Linked) for each in parts_of(args))
+        return not self._queued.done() or any(isinstance(each, Ref) for each in parts_of(args))

@@ -1,6 +1,6 @@
 """One profile of a caller and every worker that it reached.
 
-`spans` is the seam that the runtime calls: a call notes its own times, and its reply brings the callee's,
+`spans` attaches to the runtime: a call notes its own times, and its reply brings the callee's,
 with the calls that the handler made. `events` puts them all on one clock.
 """
 

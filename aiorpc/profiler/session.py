@@ -9,7 +9,7 @@ import time
 import warnings
 from pathlib import Path
 
-from aiorpc.future import Future
+from aiorpc.concurrency.future import Future, end_of
 from aiorpc.profiler import reports
 from aiorpc.profiler.events import Event, build
 from aiorpc.profiler.spans import Recorder, active_recorder
@@ -52,7 +52,7 @@ class Profile:
         active_recorder.reset(self._entered)
         self._recorder.open = False
         creations = [span.future for span in self._recorder.spans if wait and span.kind == "remote"]
-        return [creation._ended() for creation in creations if creation is not None]
+        return [end_of(creation) for creation in creations if creation is not None]
 
     def events(self) -> list[Event]:
         """Every request so far, in order of its start. One that has been awaited is complete."""

@@ -1,20 +1,22 @@
-"""What the runtime notes while a profile is on: a `Span` at the caller, a `Stopwatch` at the callee."""
+"""The profiler's hooks, attached on import: a `Span` at the caller and a `Stopwatch` at the callee."""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
-from collections.abc import Awaitable, Callable
 from time import monotonic_ns
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from aiorpc.codec import encode_plain
-from aiorpc.future import Future
-from aiorpc.modes import Modes, WithModes
-from aiorpc.profiler import _torch
+from aiorpc.concurrency.future import Future, add_listener, failure_of
+from aiorpc.lazy import imported, module
+from aiorpc.runtime import hooks
+from aiorpc.runtime.hooks import CallHook, HandlerHook
+from aiorpc.runtime.incoming import IncomingRequest
+from aiorpc.runtime.outgoing import Call
 from aiorpc.v1 import exchange_pb2 as pb
 
-T = TypeVar("T")
+torch_profiler = module("aiorpc._torch.profiler")
 
 # Details ride in the reply's envelope, so a handler's share of a profile is bounded.
 _MAX_NESTED_CALLS = 5_000
@@ -66,66 +68,48 @@ class Record(NamedTuple):
     details: bytes
 
 
-class Span:
-    __slots__ = (
-        "_end_range",
-        "_outcome",
-        "bytes_received",
-        "bytes_sent",
-        "callee",
-        "caller",
-        "details",
-        "encoded",
-        "end",
-        "function",
-        "future",
-        "kind",
-        "level",
-        "received",
-        "recorder",
-        "remote_times",
-        "start",
-    )
+def on_call(call: Call) -> None:
+    recorder, is_profiling = active_recorder.get(), imported("torch") and torch_profiler.is_profiling()
+    if (recorder is not None or is_profiling) and Span not in map(type, call.hooks):
+        span = Span(call, recorder, with_range=bool(is_profiling))
+        call.hooks = (*call.hooks, span)
+        if span.recorder is not None:
+            call.scope["trace"] = span.recorder.level
+        # Ahead of the caller's own listeners, so the record is closed before anyone is woken.
+        add_listener(call.future, span.close)
 
-    def __init__(
-        self, kind: str, function: str, caller: str, callee: pb.Identity, future: Future[Any]
-    ) -> None:
-        self.kind, self.function, self.caller, self.callee = kind, function, caller, callee
-        self.future: Future[Any] | None = future
-        self.recorder: Recorder | None = None
-        self.level = 0
-        self.start = monotonic_ns()
-        self.encoded = self.received = self.end = 0
-        self.bytes_sent = self.bytes_received = 0
+
+class Span(CallHook):
+    def __init__(self, call: Call, recorder: Recorder | None, *, with_range: bool) -> None:
+        self.kind, self.function = "fetch" if call.function is None else call.kind, call.name
+        self.caller, self.callee = call.connection.endpoint.identity.name, call.connection.refs.peer
+        self.future: Future[Any] | None = call.future
+        self.start, self.encoded = call.began, monotonic_ns()
+        self.received = self.end = self.bytes_received = 0
+        self.bytes_sent = call.message.size
         self.remote_times: list[int] = []
         self.details = b""
         self._outcome = "unfinished"
-        self._end_range: Callable[[], None] | None = None
+        self._end_range = torch_profiler.open_range(f"{self.kind} {self.function}") if with_range else None
+        self.recorder = recorder if recorder is not None and recorder.add(self) else None
 
-    def begin(self, recorder: Recorder | None) -> None:
-        assert self.future is not None
-        if _torch.is_profiling():
-            self._end_range = _torch.open_range(f"{self.kind} {self.function}")
-        if recorder is not None and recorder.add(self):
-            self.recorder, self.level = recorder, recorder.level
-        # The first listener, so the record is closed before anyone is woken.
-        self.future._listen(self._close)
+    def enter(self) -> None:
+        active_recorder.set(self.recorder)
 
-    def on_encoded(self, size: int) -> None:
-        self.encoded, self.bytes_sent = monotonic_ns(), size
-
-    def on_complete(self) -> None:
-        """The reply's large buffers, which follow it, are there too."""
-        self.received = monotonic_ns()
-
-    def on_reply(self, trace: pb.Trace, size: int) -> None:
+    def on_reply(self, reply: pb.Reply, size: int) -> None:
         self.received = monotonic_ns()
         self.bytes_received += size
-        self.remote_times, self.details = trace.times[:5], trace.details
+        self.remote_times, self.details = reply.trace.times[:5], reply.trace.details
 
-    def _close(self, future: Future[Any]) -> None:
+    def on_item(self, size: int) -> None:
+        self.bytes_received += size
+
+    def on_complete(self) -> None:
+        self.received = monotonic_ns()
+
+    def close(self, future: Future[Any]) -> None:
         if not self.end:
-            error = future._outcome if future._has_failed() else None
+            error = failure_of(future)
             self._outcome = (
                 "cancelled" if future.cancelled() else "ok" if error is None else type(error).__name__
             )
@@ -137,9 +121,9 @@ class Span:
     def record(self) -> Record:
         future = self.future
         if future is not None and future.done():  # Another thread is about to close it.
-            self._close(future)
+            self.close(future)
         end = self.end or monotonic_ns()
-        times = (self.start, self.encoded or end, self.received or end, end)
+        times = (self.start, self.encoded, self.received or end, end)
         return Record(
             self.kind,
             self.function,
@@ -154,45 +138,56 @@ class Span:
         )
 
 
-ARRIVED, DEQUEUED, DECODED, RAN, ENCODED = range(5)
+def _on_request(request: IncomingRequest) -> None:
+    if level := request.scope.trace:
+        shares_operators = request.trusted or request.connection.endpoint.profile_operators
+        stopwatch = Stopwatch(with_operators=shares_operators and level == pb.TRACE_LEVEL_OPERATORS)
+        request.hooks = (*request.hooks, stopwatch)
+        for chunks in request.message.waits if request.message else ():
+            add_listener(chunks, stopwatch.on_arrival)
 
 
-class Stopwatch:
-    __slots__ = ("_operators", "_times", "recorder")
+class Stopwatch(HandlerHook):
+    def __init__(self, *, with_operators: bool) -> None:
+        self.recorder = Recorder(
+            pb.TRACE_LEVEL_OPERATORS if with_operators else pb.TRACE_LEVEL_CALLS, _MAX_NESTED_CALLS
+        )
+        self._with_operators = with_operators
+        self._arrived, self._dequeued, self._decoded, self._ran = monotonic_ns(), 0, 0, 0
+        self._operators: list[tuple[str, int, int]] = []
 
-    def __init__(self, level: int) -> None:
-        self.recorder = Recorder(level, _MAX_NESTED_CALLS)
-        self._times = [monotonic_ns(), 0, 0, 0, 0]
-        self._operators: list[_torch.RawOperator] = []
+    def on_arrival(self, _: object) -> None:
+        self._arrived = monotonic_ns()
 
-    def mark(self, moment: int) -> None:
-        self._times[moment] = monotonic_ns()
+    def enter(self) -> None:
+        self._dequeued = monotonic_ns()
+        active_recorder.set(self.recorder)
 
-    def run(self, handler: Callable[[], T], *, on_loop: bool) -> T:
-        self._times[DECODED] = monotonic_ns()
-        if on_loop or self.recorder.level != pb.TRACE_LEVEL_OPERATORS:
-            return handler()
-        with _torch.operators_into(self._operators):
-            return handler()
+    def around_steps(self, request: Any) -> Any:
+        return self._step if self._with_operators else None
 
-    def step(self) -> contextlib.AbstractContextManager[Any]:
-        """Around one step of a generator or a coroutine; too brief to start a profiler for."""
-        if self.recorder.level == pb.TRACE_LEVEL_OPERATORS and len(self._operators) < _MAX_OPERATORS:
-            return _torch.DispatchTimer(self._operators)
-        return contextlib.nullcontext()
+    def _step(self) -> contextlib.AbstractContextManager[Any]:
+        """A step is too brief to start a profiler for."""
+        has_room = len(self._operators) < _MAX_OPERATORS
+        return torch_profiler.DispatchTimer(self._operators) if has_room else contextlib.nullcontext()
 
-    def watching(self, awaitable: Awaitable[T], modes: Modes) -> Awaitable[T]:
-        if self.recorder.level != pb.TRACE_LEVEL_OPERATORS:
-            return awaitable
-        return WithModes(awaitable, modes, self.step)
+    def on_start(self, request: Any, args: Any) -> Any:
+        self._decoded = monotonic_ns()
+        return (
+            torch_profiler.operators_into(self._operators)
+            if self._with_operators and not request.is_async
+            else None
+        )
 
-    def finish(self) -> dict[str, Any]:
-        """The reply's `Trace`."""
+    def on_return(self) -> None:
+        self._ran = monotonic_ns()
+
+    def on_reply(self, reply: dict[str, Any]) -> None:
         now, recorder = monotonic_ns(), self.recorder
         recorder.open = False
-        arrived, dequeued, decoded, ran, _ = self._times
-        dequeued = dequeued or ran or now
-        trace: dict[str, Any] = {"times": [arrived, dequeued, decoded or dequeued, ran or now, now]}
+        dequeued = self._dequeued or self._ran or now
+        times = [self._arrived, dequeued, self._decoded or dequeued, self._ran or now, now]
+        trace: dict[str, Any] = reply.setdefault("trace", {"times": times})
         if recorder.spans or self._operators:
             records = [tuple(span.record()) for span in list(recorder.spans)]
             longest = sorted(self._operators, key=lambda operator: operator[1] - operator[2])[:_MAX_OPERATORS]
@@ -201,4 +196,7 @@ class Stopwatch:
                 trace["details"] = encode_plain((*details, recorder.dropped + len(records) - len(details[0])))
                 if len(trace["details"]) <= _MAX_DETAILS_BYTES:
                     break
-        return trace
+
+
+hooks.on_call.append((active_recorder.get, on_call))
+hooks.on_request.append(_on_request)

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import inspect
 import types
-from typing import Any, Literal, TypeVar
-
-import torch
+from typing import Any, Literal
 
 from aiorpc.errors import NotFound, Unauthorized
-
-C = TypeVar("C", bound="Catalog")
-
-MAX_NAME_LENGTH = 256
+from aiorpc.lazy import torch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,39 +30,31 @@ class Exposed:
 
 
 class Catalog:
-    """What the runtime sees of a `Service`. Its methods are private because users hold the same object."""
+    """What the runtime sees of a `Service`."""
 
     def __init__(self) -> None:
-        self._by_name: dict[str, Exposed] = {}
-        self._by_identity: dict[int, Exposed] = {}
+        self.by_name: dict[str, Exposed] = {}
+        self.by_identity: dict[int, Exposed] = {}
         self._unlisted: dict[str, Exposed] = {}
 
-    def __getstate__(self) -> dict[str, Exposed]:
-        return self._by_name
-
-    def __setstate__(self, by_name: dict[str, Exposed]) -> None:
-        self._by_name, self._by_identity, self._unlisted = {}, {}, {}
-        for exposed in by_name.values():
-            self._add(exposed)
-
-    def _add(self, exposed: Exposed) -> None:
-        self._by_name[exposed.name] = exposed
+    def add(self, exposed: Exposed) -> None:
+        self.by_name[exposed.name] = exposed
         if exposed.kind != "function":
-            self._by_identity[id(exposed.target)] = exposed
+            self.by_identity[id(exposed.target)] = exposed
 
-    def _extended_by(self: C, internal: Catalog) -> C:
+    def extended_by(self, internal: Catalog) -> Catalog:
         """A view that also answers to the names of `internal`, without listing them. Later additions show."""
-        view = object.__new__(type(self))
-        vars(view).update(vars(self), _unlisted=internal._by_name)
+        view = copy.copy(self)
+        view._unlisted = internal.by_name
         return view
 
-    def _find(self, name: str) -> tuple[Exposed, str | None]:
+    def find(self, name: str) -> tuple[Exposed, str | None]:
         """What `name` stands for, and the method to call if that is an object."""
-        exposed = self._unlisted.get(name) or self._by_name.get(name)
+        exposed = self._unlisted.get(name) or self.by_name.get(name)
         method = "__call__"
         if exposed is None:
             owner, _, method = name.rpartition(".")
-            exposed = self._by_name.get(owner)
+            exposed = self.by_name.get(owner)
             if exposed is None or exposed.kind != "object":
                 raise self._not_found(name)
         if exposed.kind != "object":
@@ -74,8 +62,8 @@ class Catalog:
         exposed.check_method(method)
         return exposed, method
 
-    def _find_object(self, name: str) -> Exposed:
-        exposed = self._by_name.get(name)
+    def find_object(self, name: str) -> Exposed:
+        exposed = self.by_name.get(name)
         if exposed is None:
             raise self._not_found(name)
         if exposed.kind != "object":
@@ -83,18 +71,18 @@ class Catalog:
         return exposed
 
     def _not_found(self, name: str) -> NotFound:
-        names = ", ".join(sorted(self._by_name)[:20]) or "nothing"
+        names = ", ".join(sorted(self.by_name)[:20]) or "nothing"
         return NotFound(f"the worker exposes no name {name!r:.100}; it exposes: {names}")
 
-    def _policy_of(self, value: object) -> Exposed | None:
+    def policy_of(self, value: object) -> Exposed | None:
         """The entry that says what may be done with `value`, if it is an exposed object or instance."""
-        exposed = self._by_identity.get(id(value))
+        exposed = self.by_identity.get(id(value))
         if exposed is not None and exposed.kind == "object":
             return exposed
-        return self._by_identity.get(id(type(value)))
+        return self.by_identity.get(id(type(value)))
 
-    def _check_method(self, value: object, method: str) -> Exposed:
-        exposed = self._policy_of(value)
+    def check_method(self, value: object, method: str) -> Exposed:
+        exposed = self.policy_of(value)
         if exposed is None:
             raise Unauthorized(
                 f"a {type(value).__name__} is not an exposed class or object, so its methods run only "
@@ -103,7 +91,7 @@ class Catalog:
         exposed.check_method(method)
         return exposed
 
-    def _describe(self) -> list[dict[str, Any]]:
+    def describe(self) -> list[dict[str, Any]]:
         return [
             {
                 **_summary(exposed.name, exposed.target),
@@ -113,11 +101,13 @@ class Catalog:
                     for method in sorted(exposed.methods - {"__call__"})
                 ],
             }
-            for exposed in self._by_name.values()
+            for exposed in self.by_name.values()
         ]
 
 
 def is_async(function: object) -> bool:
+    if type(function) is types.FunctionType and not vars(function):  # The usual case, and ten times quicker.
+        return bool(function.__code__.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR))
     return inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
 
 

@@ -6,53 +6,27 @@ import asyncio
 import contextvars
 import threading
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import torch
-
+from aiorpc.concurrency.future import add_listener
+from aiorpc.config import check_device_map, check_seconds
 from aiorpc.errors import Disconnected
-from aiorpc.runtime.connection import Connection
-from aiorpc.runtime.scope import check_seconds
-from aiorpc.transport.grpc_client import ClientLink, Target
+from aiorpc.runtime.connection import Connection, Host
+from aiorpc.transport.grpc_client import ClientStream, Target
 from aiorpc.v1 import exchange_pb2 as pb
 
-if TYPE_CHECKING:
-    from aiorpc.runtime.endpoint import Endpoint
-
 _ONE_ATTEMPT_SECONDS = 10.0
-
-DeviceMap = Mapping[Any, Any]
-
-
-def check_device_map(device_map: DeviceMap | None) -> dict[str, str]:
-    pairs = {_device_name(ours): _device_name(theirs) for ours, theirs in (device_map or {}).items()}
-    if len(set(pairs.values())) != len(pairs):
-        raise ValueError(f"device_map must be one to one, so that results can come back: {device_map!r}")
-    return pairs
-
-
-def _device_name(device: Any) -> str:
-    try:
-        if isinstance(device, int):
-            # A client without an accelerator can still mean the worker's.
-            accelerator = torch.accelerator.current_accelerator()
-            parsed = torch.device("cuda" if accelerator is None else accelerator.type, device)
-        else:
-            parsed = torch.device(device)
-    except (RuntimeError, TypeError) as error:
-        raise ValueError(f"device_map has a bad device {device!r}: {error}") from None
-    return parsed.type if parsed.type in ("cpu", "meta") else f"{parsed.type}:{parsed.index or 0}"
 
 
 class Dialer:
     def __init__(
         self,
-        endpoint: Endpoint,
+        endpoint: Host,
         target: Target,
         *,
         name: str = "",
         connect_timeout: float | None = None,
-        device_map: DeviceMap | None = None,
+        device_map: Mapping[Any, Any] | None = None,
     ) -> None:
         self.endpoint = endpoint
         self.name = name
@@ -82,15 +56,15 @@ class Dialer:
                 peer_allows_code=None if latest is None else latest.sending.allow_code,
             )
             # Until the hello, this is all that a ref which is handed on can say of its owner.
-            connection.route.peer.name, connection.route.peer.address = self.name, self.address
+            connection.refs.peer.name, connection.refs.peer.address = self.name, self.address
             self.latest = connection
-        self.endpoint.home.post(contextvars.Context().run, self._start, connection)
+        self.endpoint.loop.post(contextvars.Context().run, self._start, connection)
         return connection
 
     def leads_to(self, identity: pb.Identity) -> bool:
         latest = self.latest
-        if identity.id and latest is not None and not latest.closed and latest.route.peer.id:
-            return latest.route.peer.id == identity.id
+        if identity.id and latest is not None and not latest.closed and latest.refs.peer.id:
+            return latest.refs.peer.id == identity.id
         return bool(identity.address) and (identity.address == self.address or identity.name == self.name)
 
     async def close(self) -> None:
@@ -104,23 +78,23 @@ class Dialer:
         return Disconnected(f"the client of {self.address} is closed")
 
     def _start(self, connection: Connection) -> None:
-        if self._closed or self.endpoint.home.loop.is_closed():
+        if self._closed or self.endpoint.loop.raw.is_closed():
             connection.close(self._closed_error())
             return
-        task = self.endpoint.home.start_task(self._dial(connection))
+        task = self.endpoint.loop.start_task(self._dial(connection))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         task.add_done_callback(lambda _: connection.close(connection.reason))
 
     async def _dial(self, connection: Connection) -> None:
         seconds = _ONE_ATTEMPT_SECONDS if self._connect_timeout is None else self._connect_timeout
-        link = ClientLink(self._target, wait_for_ready=self._connect_timeout is not None)
+        stream = ClientStream(self._target, wait_for_ready=self._connect_timeout is not None)
         # While gRPC waits for a worker, it keeps quiet about why each attempt fails.
         hint = "" if self._connect_timeout is None else "; a wrong TLS setting looks the same"
         timeout = Disconnected(f"no worker answered at {self.address} within {seconds:g} s{hint}")
-        timer = self.endpoint.home.call_later(seconds, connection.close, timeout)
-        connection.opened._listen(lambda _: timer.cancel())
+        timer = self.endpoint.loop.call_later(seconds, connection.close, timeout)
+        add_listener(connection.opened, lambda _: timer.cancel())
         try:
-            await connection.run(link)
+            await connection.run(stream)
         finally:
-            await link.close()
+            await stream.close()

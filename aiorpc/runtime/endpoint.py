@@ -4,31 +4,53 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import dataclasses
+import itertools
 import os
 import socket
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
-from aiorpc import jobs, loops
-from aiorpc.autograd import randomness
-from aiorpc.autograd.graph import live_graphs
+from aiorpc.concurrency import jobs, loops
+from aiorpc.concurrency.executor import Executor
+from aiorpc.concurrency.future import Future
+from aiorpc.config import LANES, Shared, check_lanes
 from aiorpc.errors import Disconnected
-from aiorpc.executor import Executor
 from aiorpc.limits import Limits
-from aiorpc.refs import Entry, Hold
+from aiorpc.protocol.owned import OwnedValue, owned
+from aiorpc.protocol.refs import RemoteRef
+from aiorpc.protocol.session import REVISION
+from aiorpc.runtime import hooks, operations
 from aiorpc.runtime.catalog import Catalog
 from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.dialer import Dialer
-from aiorpc.runtime.invocation import Invocation
-from aiorpc.runtime.message import Handle, owned
-from aiorpc.transport.lanes import Traffic, check_lanes
-from aiorpc.transport.link import MemoryLink
+from aiorpc.runtime.generators import StreamRequest
+from aiorpc.runtime.handlers import HandlerRequest
+from aiorpc.runtime.handles import Ref
+from aiorpc.runtime.incoming import IncomingRequest
+from aiorpc.runtime.relay import Relaying, is_relayed
+from aiorpc.transport.interfaces import Meter
+from aiorpc.transport.streams import MemoryStream
 from aiorpc.v1 import exchange_pb2 as pb
 
-REVISION = 1  # See `Identity.revision`.
-
 _CANCEL_SECONDS = 1.0
+
+_MAKING_A_REF: dict[int, type[IncomingRequest]] = {
+    pb.OPERATION_UNSPECIFIED: HandlerRequest,
+    pb.OPERATION_LOOKUP: operations.Lookup,
+    pb.OPERATION_ACQUIRE: operations.Acquisition,
+}
+_OPERATIONS: dict[int, type[IncomingRequest]] = {
+    **_MAKING_A_REF,
+    pb.OPERATION_STREAM: StreamRequest,
+    pb.OPERATION_FETCH: operations.Fetching,
+    pb.OPERATION_CONFIRM: operations.Confirmation,
+    pb.OPERATION_AWAIT: operations.Awaiting,
+    pb.OPERATION_STATS: operations.Report,
+    pb.OPERATION_DESCRIBE: operations.Report,
+}
+_NEVER_RELAYED = (pb.OPERATION_LOOKUP, pb.OPERATION_ACQUIRE, pb.OPERATION_STATS, pb.OPERATION_DESCRIBE)
 
 
 def process_name() -> str:
@@ -38,60 +60,67 @@ def process_name() -> str:
 class Endpoint:
     def __init__(
         self,
-        home: loops.LoopQueue,
-        handle_type: type[Handle],
+        loop: loops.Loop,
+        ref_type: type[Ref],
+        options: Shared,
         *,
-        allow_code: bool,
-        limits: Limits | None = None,
-        lanes: Iterable[str] | None = None,
         service: Catalog | None = None,
         executor: Executor | None = None,
     ) -> None:
-        if limits is not None and not isinstance(limits, Limits):
-            raise TypeError(f"limits is an aiorpc.Limits, not {type(limits).__name__}")
-        randomness.watch_checkpoints()  # Now, since the first call may be made inside one.
-        self.home = home
-        self.handle_type = handle_type
-        self.allow_code = bool(allow_code)
-        self.limits = limits or Limits()
-        self.lanes = check_lanes(lanes)
+        hooks.load()
+        self.loop = loop
+        self.ref_type = ref_type
+        self.options = options
+        self.allow_code = bool(options.allow_code)
+        self.limits = options.limits or Limits()
+        self.lanes = check_lanes(options.lanes)
         self.service = service or Catalog()
         self.executor = executor or jobs.shared_executor()
         self.identity = pb.Identity(id=os.urandom(16), name=process_name(), revision=REVISION)
-        self.traffic = Traffic()
+        self.meters = {lane: Meter() for lane in LANES}
         self.connections: set[Connection] = set()
-        self.active: set[Invocation] = set()  # Unanswered, or still running after an early answer.
+        self.active: set[Any] = set()  # Unanswered, or still running after an early answer.
         self.dialers: dict[str, Dialer] = {}
         self.peers: dict[str, Any] = {}  # A client for each dialer, under the same name.
         self.profile_operators = False  # Whether callers that may not run code get operator detail.
-        self.on_answered: Callable[[Invocation, int | None, float], None] | None = None  # For metrics.
+        self.on_answered: Callable[[Any, int | None, float], None] | None = None  # For metrics.
         self.shares_main = self.keeps_strides = False  # See `codec.Options`.
         self.draining = False
         self.closed = False
-        self._idle: asyncio.Event | None = None
+        self.idle_watchers: list[Future[None]] = []
         self._loopback: Connection | None = None
         self._loopback_tasks: list[asyncio.Task[None]] = []
         self._lock = threading.Lock()
 
-    def find_peer(self, identity: pb.Identity) -> Dialer | None:
-        named = self.dialers.get(identity.name)
-        if named is not None and named.leads_to(identity):
-            return named
-        return next((dialer for dialer in self.dialers.values() if dialer.leads_to(identity)), None)
+    def accept(self, connection: Connection, envelope: pb.Envelope, request: pb.Request) -> IncomingRequest:
+        operation = request.operation
+        if request.target and operation not in _NEVER_RELAYED and is_relayed(connection, request):
+            kind: Any = Relaying
+        elif request.hold:
+            kind = _MAKING_A_REF.get(operation, operations.Unknown)
+        else:
+            kind = _OPERATIONS.get(operation) or hooks.operations.get(operation, operations.Unknown)
+        return kind(connection, envelope, request)
 
-    def hold_on_own(self, entry: Entry) -> Hold:
-        """Calls on this process's own values take the same path as any other, over a link in memory."""
+    def connection_to(self, owner: pb.Identity) -> Callable[[], Connection] | None:
+        for dialer in itertools.chain([self.dialers.get(owner.name)], self.dialers.values()):
+            if dialer is not None and dialer.leads_to(owner):
+                return dialer.connection
+        return None
+
+    def ref_to_own(self, value: OwnedValue) -> RemoteRef:
+        """Calls on this process's own values take the same path as any other, over a stream in memory."""
         with self._lock:
             near = self._loopback
             is_new = near is None or near.closed
             if near is None or is_new:
                 near = self._loopback = self._make_loopback()
         if is_new:
-            self.home.post(contextvars.Context().run, self._run_loopback, near)
+            self.loop.post(contextvars.Context().run, self._run_loopback, near)
         assert near.twin is not None
-        hold = near.route.new_hold(entry.id)
-        near.twin.route.refs[hold.number] = entry
-        return hold
+        ref = near.refs.new_ref(value.id)
+        near.twin.refs.values[ref.number] = value
+        return ref
 
     def _make_loopback(self) -> Connection:
         near, far = (
@@ -103,32 +132,22 @@ class Endpoint:
 
     def _run_loopback(self, near: Connection) -> None:
         assert near.twin is not None
-        for connection, link in zip((near, near.twin), MemoryLink.pair(), strict=True):
-            if self.closed or self.home.loop.is_closed():
+        for connection, stream in zip((near, near.twin), MemoryStream.pair(), strict=True):
+            if self.closed or self.loop.raw.is_closed():
                 connection.close(Disconnected("the endpoint is closed"))
             else:
-                self._loopback_tasks.append(self.home.start_task(connection.run(link)))
-
-    def on_retired(self, invocation: Invocation) -> None:
-        self.active.discard(invocation)
-        if self._idle is not None and not self.active:
-            self._idle.set()
+                self._loopback_tasks.append(self.loop.start_task(connection.run(stream)))
 
     async def wait_until_idle(self, seconds: float | None) -> None:
         """Waits until no request is being handled, for `seconds` at most."""
         if self.active:
-            if self._idle is None or self._idle.is_set():
-                self._idle = asyncio.Event()
-            waiting = asyncio.ensure_future(self._idle.wait())
-            try:
-                await asyncio.wait([waiting], timeout=seconds)
-            finally:
-                waiting.cancel()
+            self.idle_watchers.append(idle := Future[None]())
+            await asyncio.wait([idle], timeout=seconds)  # type: ignore[type-var]
 
     async def close(self, reason: str) -> None:
         self.closed = self.draining = True
-        for invocation in list(self.active):
-            invocation.abort(Disconnected(reason))
+        for request in list(self.active):
+            request.abort(Disconnected(reason))
         for connection in list(self.connections):
             connection.close(Disconnected(reason))
         await asyncio.gather(*(dialer.close() for dialer in list(self.dialers.values())))
@@ -137,7 +156,7 @@ class Endpoint:
         await self.wait_until_idle(_CANCEL_SECONDS)
 
     def stats(self) -> dict[str, Any]:
-        lanes = self.traffic.by_lane()
+        lanes = {lane: dataclasses.asdict(meter) for lane, meter in self.meters.items()}
         return {
             "name": self.identity.name,
             "pid": os.getpid(),
@@ -147,7 +166,7 @@ class Endpoint:
             "calls_queued": self.executor.queued,
             "threads": self.executor.threads,
             "rrefs": len(owned),
-            "graphs": len(live_graphs),
+            **{name: count() for name, count in hooks.counters.items()},
             "bytes_received": sum(lane["bytes_received"] for lane in lanes.values()),
             "bytes_sent": sum(lane["bytes_sent"] for lane in lanes.values()),
             "lanes": lanes,

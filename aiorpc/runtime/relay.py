@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from aiorpc.codec.failures import Failed
+from aiorpc.concurrency.future import Future, ignore_failure, reject, resolve
 from aiorpc.errors import ProtocolError, RefLost, RpcError
-from aiorpc.future import Future
-from aiorpc.refs import Hold
-from aiorpc.refs.table import ID_BYTES
-from aiorpc.runtime.arrival import Arrival
-from aiorpc.runtime.invocation import Invocation
-from aiorpc.runtime.message import Message
+from aiorpc.protocol.message import Message
+from aiorpc.protocol.owned import ID_BYTES
+from aiorpc.protocol.refs import RemoteRef
+from aiorpc.runtime.connection import Connection
+from aiorpc.runtime.incoming import IncomingRequest
+from aiorpc.runtime.messages import IncomingMessage
+from aiorpc.runtime.outgoing import Call
 from aiorpc.runtime.stream import StreamCall
 from aiorpc.v1 import exchange_pb2 as pb
-
-if TYPE_CHECKING:
-    from aiorpc.runtime.connection import Connection
 
 _LINE = "relay"
 
@@ -26,81 +25,89 @@ _LINE = "relay"
 class _Forwarded(StreamCall):
     """Its result and its items are messages as they came."""
 
-    __slots__ = ("flags",)
+    reads_items = False
 
-    def receive(self, arrival: Arrival, reply: pb.Reply) -> None:
+    def receive(self, message: IncomingMessage, reply: pb.Reply) -> None:
         self.flags = {"grad_refused": reply.grad_refused, "parameters_linked": reply.parameters_linked}
-        self.when_ready(arrival, self.reader_of(arrival))
+        self.when_ready(message, self.reader_of(message))
 
-    def reader_of(self, arrival: Arrival) -> Any:
-        _wait_for_placeholders(arrival)
-        return arrival.to_forward
-
-    def is_slow_to_read(self, arrival: Arrival) -> bool:
-        return False
+    def reader_of(self, message: IncomingMessage) -> Any:
+        _wait_for_placeholders(message)
+        return message.to_forward
 
     def error_for(self, failure: pb.Failure) -> BaseException:
         return Failed(failure)
 
 
-class Relaying(Invocation):
-    __slots__ = ("_call", "_early_credit", "_placeholder", "_target", "_task")
-
-    def __init__(self, connection: Connection, number: int, request: pb.Request, arrival: Arrival) -> None:
-        super().__init__(connection, number, request, arrival)
-        route = connection.route
-        self._target: Any = route.refs.get(request.target) or route.graphs[request.target]
-        self._placeholder: Future[Hold] | None = None
+class Relaying(IncomingRequest):
+    def __init__(self, connection: Connection, envelope: pb.Envelope, fields: pb.Request) -> None:
+        super().__init__(connection, envelope, fields)
+        self.is_stream = fields.operation == pb.OPERATION_STREAM
+        self._target: Any = connection.refs.values.get(fields.target) or connection.refs.graphs[fields.target]
+        self._placeholder: Future[RemoteRef] | None = None
         self._call: _Forwarded | None = None
         self._task: asyncio.Task[None] | None = None
         self._early_credit = 0
 
-    def reserve_hold(self) -> None:
-        if len(self.request.ref_id) != ID_BYTES:
+    def reserve_ref(self) -> None:
+        if len(self.fields.ref_id) != ID_BYTES:
             raise ProtocolError(f"a new ref needs an id of {ID_BYTES} bytes")
-        placeholder: Future[Hold] = Future()
-        placeholder._ignore_failure()
-        self.connection.route.keep_ref(self.request.hold, placeholder)
+        placeholder: Future[RemoteRef] = Future()
+        ignore_failure(placeholder)
+        self.connection.refs.keep_ref(self.fields.hold, placeholder)
         self._placeholder = placeholder
 
-    def prepare(self, arrival: Arrival) -> Hashable:
+    def prepare(self, message: IncomingMessage) -> Hashable:
         if isinstance(self._target, Future):
-            arrival.wait_for(self._target)
-        _wait_for_placeholders(arrival)
+            message.wait_for(self._target)
+        _wait_for_placeholders(message)
         return _LINE, self.scope.origin
 
     def proceed(self) -> None:
-        assert self.arrival is not None
-        target: Hold = self._target.value() if isinstance(self._target, Future) else self._target
+        assert self.message is not None
+        target: RemoteRef = self._target.value() if isinstance(self._target, Future) else self._target
         request = self._request()
-        call = self._call = _Forwarded(target.route.connection, request, target)
-        request["operation"] = self.request.operation
-        call.message, self.arrival = self.arrival.to_forward(), None
+        call = self._call = _Forwarded(target.table.connection, request, target)
+        request["operation"] = self.fields.operation
+        call.message, self.message = self.message.to_forward(), None
         call.deadline = self.deadline
-        call.rank = int(self.request.operation != pb.OPERATION_STREAM)
+        call.rank = int(self.fields.operation != pb.OPERATION_STREAM)
         call.nest_under(self)
-        if self.draws is not None:
-            call.follow_draws(self.draws, "")
+        if self.scope.HasField("draws"):
+            self._pass_draws_on(call)
         if self._placeholder is not None:
-            call.hold = target.route.new_hold(self.request.ref_id, target.owner)
-            request["hold"], request["ref_id"] = call.hold.number, call.hold.id
+            call.new_ref = target.table.new_ref(self.fields.ref_id, target.owner)
+            request["hold"], request["ref_id"] = call.new_ref.number, call.new_ref.id
         self.ran = True
-        call.start()
-        if self._placeholder is not None and call.hold is not None:
-            self._placeholder._succeed(call.hold)
-            if self.request.hold in self.connection.route.refs:
-                self.connection.route.refs[self.request.hold] = call.hold
-        self._task = self.connection.home.start_task(self._pass_back(call))
+        call.send()
+        if self._placeholder is not None and call.new_ref is not None:
+            resolve(self._placeholder, call.new_ref)
+            if self.fields.hold in self.connection.refs.values:
+                self.connection.refs.values[self.fields.hold] = call.new_ref
+        self._task = self.connection.loop.start_task(self._pass_back(call))
+
+    def _pass_draws_on(self, call: Call) -> None:
+        """The caller's ref to the record of a handler's random numbers leads on to the owner's."""
+        ours, theirs = self.connection.refs, call.connection.refs
+        record: Any
+        if number := self.scope.record_draws:
+            ours.check_peer_number(number)
+            ours.keep_graph(number, record := RemoteRef(theirs, theirs.next_number()))
+            call.scope["record_draws"] = record.number
+        else:
+            record = ours.graphs.get(self.scope.replay_draws)
+            call.scope["replay_draws"] = record.number if getattr(record, "table", None) is theirs else 0
+        call.keeps = record
 
     def _request(self) -> dict[str, Any]:
-        request, scope = self.request, self.scope
+        request, scope = self.fields, self.scope
         fields: dict[str, Any] = {
             "name": request.name[:1024],
             "keywords": request.keywords,
             "grad": request.grad,
             "credit": request.credit + self._early_credit,
             "scope": {
-                "turns": self.turns,
+                "turns": self.tokens,
                 "autocast": dict(scope.autocast),
                 "autocast_uncached": scope.autocast_uncached,
                 "context": scope.context,
@@ -120,12 +127,13 @@ class Relaying(Invocation):
                     await call.readable()
                 if not call.items:
                     break
-                self.connection.invocations.check_reader()
-                self.connection.answer({"id": self.number, "item": {}}, call.items.popleft().value(), False)
+                if (refusal := self.connection.received.slow_reader()) is not None:
+                    raise refusal
+                self.connection.received.send_item(self, call.items.popleft().value())
             if isinstance(lost := call.future.exception(), RpcError):
                 self.ran = lost.maybe_ran
             message: Message = call.future.value()
-            self.succeed(message, call.graph, **call.flags)
+            self.succeed(message, call.graph, call.flags)
         except (Exception, asyncio.CancelledError) as error:
             self.fail(error)
 
@@ -133,7 +141,7 @@ class Relaying(Invocation):
         if self._call is None:
             self._early_credit += items
         else:
-            self._call.connection.home.post(self._call.grant, items)
+            self._call.connection.loop.post(self._call.grant, items)
 
     def interrupt(self) -> None:
         if self._task is not None:
@@ -141,20 +149,19 @@ class Relaying(Invocation):
 
     def retire(self) -> None:
         if self._placeholder is not None:
-            self._placeholder._fail(RefLost("the ref's creation never reached its owner"))
+            reject(self._placeholder, RefLost("the ref's creation never reached its owner"))
         if self._call is not None:
-            self._call.connection.home.post(self._call.discard)
+            self._call.connection.loop.post(self._call.discard)
         self._call = self._target = self._placeholder = self._task = None
         super().retire()
 
 
-def _wait_for_placeholders(arrival: Arrival) -> None:
-    for passed in arrival.refs:
-        if passed is not None and isinstance(passed.place, Future):
-            arrival.wait_for(passed.place)
+def _wait_for_placeholders(message: IncomingMessage) -> None:
+    for row in message.refs:
+        if row is not None and isinstance(row.place, Future):
+            message.wait_for(row.place)
 
 
 def is_relayed(connection: Connection, request: pb.Request) -> bool:
-    route = connection.route
-    table = route.graphs if request.operation == pb.OPERATION_BACKWARD else route.refs
-    return isinstance(table.get(request.target), Hold | Future)
+    table = connection.refs.graphs if request.operation == pb.OPERATION_BACKWARD else connection.refs.values
+    return isinstance(table.get(request.target), (RemoteRef, Future))

@@ -1,119 +1,131 @@
-"""Turns a message's ref table into handles and values, going to third parties where it has to."""
+"""Turns a message's ref table into refs and values, going to third parties where it has to."""
 
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
-from aiorpc import refs
 from aiorpc.codec.failures import Failed
-from aiorpc.errors import RefLost, RpcError, without_frames
-from aiorpc.future import Future, run_on
-from aiorpc.profiler.spans import Recorder
-from aiorpc.refs import Entry, Hold, Passed
-from aiorpc.runtime.arrival import Arrival
-from aiorpc.runtime.message import owned
+from aiorpc.concurrency.future import Future, add_listener, drop_frames, end_of, run_on
+from aiorpc.errors import RefLost, RpcError
+from aiorpc.protocol.handoff import Ask, RefRow, go_direct
+from aiorpc.protocol.owned import OwnedValue, owned
+from aiorpc.protocol.refs import RemoteRef
+from aiorpc.runtime.connection import Connection
+from aiorpc.runtime.handles import Handle, make_ref
+from aiorpc.runtime.hooks import CallHook, HandlerHook
+from aiorpc.runtime.messages import IncomingMessage
+from aiorpc.runtime.scope import Parent, current_request
 from aiorpc.v1 import exchange_pb2 as pb
 
-if TYPE_CHECKING:
-    from aiorpc.runtime.connection import Connection
-    from aiorpc.runtime.invocation import Invocation
+
+class Requests(Protocol):
+    """The two kinds of request that this needs."""
+
+    def value(self, connection: Connection, what: RemoteRef | bytes, grad: int) -> Future[Any]: ...
+
+    def ask(self, ask: Ask) -> Future[None]: ...
 
 
-class Resolved:
-    """A message's refs, once `arrival.waits` are over."""
+class ResolvedRefs:
+    """A message's refs, once its `waits` are over."""
 
-    __slots__ = ("_connection", "_grad", "_parent", "_recorder", "_results", "passed")
+    __slots__ = ("_connection", "_grad", "_hooks", "_parent", "_requests", "_results", "_rows")
 
     def __init__(
         self,
         connection: Connection,
-        arrival: Arrival,
+        message: IncomingMessage,
+        requests: Requests,
         grad: int,
-        parent: Invocation | None,
-        recorder: Recorder | None = None,
+        parent: Parent | None,
+        hooks: Sequence[CallHook | HandlerHook],
     ) -> None:
-        self._connection = connection
-        self._grad = grad
-        self._parent = parent
-        self._recorder = recorder
-        self.passed: Sequence[Passed] = arrival.refs
+        self._connection, self._requests = connection, requests
+        self._grad, self._parent, self._hooks = grad, parent, hooks
+        self._rows: Sequence[RefRow] = message.refs
         self._results: list[Any] = []
-        for passed in self.passed:
-            place = passed.place
+        for row in self._rows:
+            place = row.place
             result: Any = place
-            if isinstance(place, Entry):
-                if passed.by_value and not place.settled.done():
-                    arrival.wait_for(place.settled)
-            elif passed.by_value or not isinstance(place, Hold) or self._has_shortcut(place):
-                result = run_on(connection.home, functools.partial(self._resolve, passed))
-                result._listen(_drop_frames)
-                arrival.waits.append(result)
+            if isinstance(place, OwnedValue):
+                if row.by_value and not place.is_settled:
+                    message.wait_for(place.settled)
+            elif (
+                row.by_value or not isinstance(place, RemoteRef) or self._is_ours(place) or self._dial(place)
+            ):
+                result = contextvars.Context().run(
+                    run_on, connection.loop, functools.partial(self._resolve, row)
+                )
+                add_listener(result, drop_frames)  # They hold the message's refs, and the future itself.
+                message.waits.append(result)
             self._results.append(result)
 
     def items(self) -> list[Any]:
-        """For each row, a handle, or the value if it was passed by value. Raises `Failed`."""
-        handle_at = self._connection.endpoint.handle_type._at
+        """For each row, a ref, or the value if it was passed by value. Raises `Failed`."""
         items = []
-        for passed, result in zip(self.passed, self._results, strict=True):
+        for row, result in zip(self._rows, self._results, strict=True):
             if isinstance(result, Future):
-                items.append(result.value() if passed.by_value else handle_at(result.value()))
-            else:
-                items.append(_value_of(result) if passed.by_value else handle_at(result))
+                result = result.value()
+            elif row.by_value:
+                result = result.value if result.failure is None else _value_of(result)
+            items.append(
+                result if row.by_value else make_ref(self._connection.endpoint.ref_type, Handle(result))
+            )
         return items
 
-    def _has_shortcut(self, hold: Hold) -> bool:
-        return self._is_ours(hold) or self._peer_for(hold) is not None
-
-    def _is_ours(self, hold: Hold) -> bool:
+    def _is_ours(self, ref: RemoteRef) -> bool:
         """Whether the ref has reached its owner ahead of the request that makes it."""
-        owner, own = hold.owner, self._connection.endpoint.identity
-        if owner is None or hold.route is not self._connection.route:
+        owner, own = ref.owner, self._connection.endpoint.identity
+        if owner is None or ref.table is not self._connection.refs:
             return False
         return owner.id == own.id if owner.id else bool(own.address) and owner.address == own.address
 
-    def _peer_for(self, hold: Hold) -> Any:
-        """The dialer of a relayed hold's owner, if that is one of this endpoint's peers."""
-        if hold.owner is None or hold.route is not self._connection.route:
+    def _dial(self, ref: RemoteRef) -> Callable[[], Connection] | None:
+        """What dials the owner of a relayed ref, if that is one of this endpoint's peers."""
+        if ref.owner is None or ref.table is not self._connection.refs:
             return None
-        return self._connection.endpoint.find_peer(hold.owner)
+        return self._connection.endpoint.connection_to(ref.owner)
 
-    async def _resolve(self, passed: Passed) -> Any:
-        place = passed.place
+    async def _resolve(self, row: RefRow) -> Any:
+        current_request.set(self._parent)
+        for hook in self._hooks:
+            hook.enter()
+        place = row.place
         if isinstance(place, Future):
-            await place._ended()
+            await end_of(place)
             place = place.value()
-        assert isinstance(place, Hold)
-        if self._is_ours(place) and (entry := await _own_entry(place)) is not None:
-            if not passed.by_value:
-                return entry
-            await entry.settled._ended()
-            return _value_of(entry)
-        peer = self._peer_for(place)
-        if peer is not None:
-            direct: Connection = peer.connection()
-            if passed.by_value:
+        assert isinstance(place, RemoteRef)
+        if self._is_ours(place) and (own := await self._own_value(place)) is not None:
+            if not row.by_value:
+                return own
+            await end_of(own.settled)
+            return _value_of(own)
+        if (dial := self._dial(place)) is not None:
+            direct = dial()
+            if row.by_value:
                 try:
-                    return await direct.fetch(place.id, self._grad, self._parent, self._recorder)
+                    return await self._requests.value(direct, place.id, self._grad)
                 except Failed as failed:
                     if failed.failure.kind != pb.FAILURE_KIND_REF_LOST:
                         raise
                 except RpcError:
                     pass  # The owner is out of our reach, but the sender may still reach it.
             place = await self._go_direct(place, direct)
-        if passed.by_value:
-            return await place.route.connection.fetch(place, self._grad, self._parent, self._recorder)
-        return place
+        return (
+            await self._requests.value(place.table.connection, place, self._grad) if row.by_value else place
+        )
 
-    async def _go_direct(self, relayed: Hold, direct: Connection) -> Hold:
-        steps = refs.go_direct(relayed, direct.route)
+    async def _go_direct(self, relayed: RemoteRef, direct: Connection) -> RemoteRef:
+        steps = go_direct(relayed, direct.refs)
         try:
             ask = next(steps)
             while True:
                 try:
-                    await ask.hold.route.connection.ask(ask)
+                    await self._requests.ask(ask)
                 except RefLost:
                     ask = steps.send(False)
                 except RpcError:
@@ -123,21 +135,13 @@ class Resolved:
         except StopIteration as end:
             return end.value
 
-
-async def _own_entry(relayed: Hold) -> Entry | None:
-    with contextlib.suppress(RpcError):
-        await relayed.route.connection.ask(refs.Ask(pb.OPERATION_CONFIRM, relayed))
-    return owned.find(relayed.id)
-
-
-def _value_of(entry: Entry) -> Any:
-    if entry.failure is not None:
-        raise Failed(entry.failure)
-    return entry.value
+    async def _own_value(self, relayed: RemoteRef) -> OwnedValue | None:
+        with contextlib.suppress(RpcError):
+            await self._requests.ask(Ask(pb.OPERATION_CONFIRM, relayed))
+        return owned.find(relayed.id)
 
 
-def _drop_frames(resolving: Future[Any]) -> None:
-    """The frames of its failure hold the message's refs, and the future itself."""
-    if resolving._has_failed() and not resolving.cancelled():
-        without_frames(resolving._outcome)
-        resolving._traceback = None
+def _value_of(own: OwnedValue) -> Any:
+    if own.failure is not None:
+        raise Failed(own.failure)
+    return own.value

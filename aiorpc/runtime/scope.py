@@ -4,16 +4,33 @@ from __future__ import annotations
 
 import contextvars
 import dataclasses
-import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-if TYPE_CHECKING:
-    from aiorpc.runtime.invocation import Invocation
+from aiorpc.concurrency.future import Future
+from aiorpc.config import check_seconds
+from aiorpc.runtime.hooks import HandlerHook
 
-running_invocation: contextvars.ContextVar[Invocation | None] = contextvars.ContextVar(
-    "aiorpc.invocation", default=None
+
+class Parent(Protocol):
+    """A request whose handler is running, as the calls that the handler makes see it."""
+
+    connection: Any
+    deadline: float | None
+    depth: int
+    aborted: BaseException | None
+    replied: bool
+    hooks: Sequence[HandlerHook]
+
+    def lock_tokens(self) -> list[bytes]: ...
+
+    def adopt(self, child: Future[Any]) -> None:
+        """The child ends with the request, if that is aborted."""
+
+
+current_request: contextvars.ContextVar[Parent | None] = contextvars.ContextVar(
+    "aiorpc.request", default=None
 )
 
 UNCHANGED: Any = object()
@@ -38,44 +55,33 @@ class CallOptions:
 DEFAULT_OPTIONS = CallOptions()
 
 
-def check_seconds(name: str, seconds: float | None) -> float | None:
-    """Infinity becomes None."""
-    if seconds is None:
-        return None
-    if isinstance(seconds, bool) or not isinstance(seconds, int | float):
-        raise TypeError(f"{name} is a number of seconds or None, not {seconds!r}")
-    if math.isnan(seconds) or seconds < 0:
-        raise ValueError(f"{name} cannot be {seconds!r}")
-    return None if seconds > 1e9 else float(seconds)
-
-
 class Current:
     """The call that is being handled."""
 
-    __slots__ = ("_invocation",)
+    __slots__ = ("_request",)
 
-    def __init__(self, invocation: Invocation) -> None:
-        self._invocation = invocation
+    def __init__(self, request: Parent) -> None:
+        self._request = request
 
     @property
     def peers(self) -> Mapping[str, Any]:
         """Clients of this worker's peers, by name."""
-        return MappingProxyType(self._invocation.connection.endpoint.peers)
+        return MappingProxyType(self._request.connection.endpoint.peers)
 
     @property
     def deadline(self) -> float | None:
         """When the call times out, on the clock of `time.monotonic()`."""
-        return self._invocation.deadline
+        return self._request.deadline
 
     @property
     def cancelled(self) -> bool:
         """Whether the caller has cancelled, timed out or gone. A long plain handler should poll it."""
-        return self._invocation.aborted is not None
+        return self._request.aborted is not None
 
 
 def current() -> Current:
     """Inside a handler, the call that it is handling."""
-    invocation = running_invocation.get()
-    if invocation is None:
+    request = current_request.get()
+    if request is None:
         raise RuntimeError("aiorpc.current() works only inside a handler")
-    return Current(invocation)
+    return Current(request)

@@ -4,48 +4,53 @@ from __future__ import annotations
 
 import functools
 from collections import deque
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
-from aiorpc.autograd import deposits
 from aiorpc.codec.failures import Failed
+from aiorpc.concurrency.future import (
+    Future,
+    add_listener,
+    copy_outcome,
+    finished,
+    has_failed,
+    ignore_failure,
+    reject,
+    resolve,
+)
+from aiorpc.concurrency.jobs import off_the_loop
 from aiorpc.errors import ProtocolError, RpcError
-from aiorpc.future import Future, finished
-from aiorpc.jobs import off_the_loop
-from aiorpc.refs import Hold
-from aiorpc.runtime.arrival import Arrival
-from aiorpc.runtime.call import Call
-from aiorpc.runtime.resolving import Resolved
-from aiorpc.transport.outbox import Parcel
+from aiorpc.protocol.refs import RemoteRef
+from aiorpc.runtime.connection import Connection
+from aiorpc.runtime.messages import IncomingMessage
+from aiorpc.runtime.outgoing import Call
 from aiorpc.v1 import exchange_pb2 as pb
-
-if TYPE_CHECKING:
-    from aiorpc.runtime.connection import Connection
 
 T = TypeVar("T")
 
 
 class StreamCall(Call):
-    __slots__ = ("_arrivals", "_credit", "_readers", "items", "window")
-
     kind = "stream"
+    reads_items = True  # As opposed to passing them on unread.
 
-    def __init__(self, connection: Connection, request: dict[str, Any], target: Hold | None = None) -> None:
-        super().__init__(connection, request, target)
-        request["operation"] = pb.OPERATION_STREAM
+    def __init__(
+        self, connection: Connection, fields: dict[str, Any], target: RemoteRef | None = None
+    ) -> None:
+        super().__init__(connection, fields, target)
+        fields["operation"] = pb.OPERATION_STREAM
         self.rank = 0
-        self.window = self._credit = request.setdefault("credit", connection.endpoint.limits.stream_window)
+        self.window = self._credit = fields.setdefault("credit", connection.endpoint.limits.stream_window)
         self.items: deque[Future[Any]] = deque()  # In order; a small one may be complete before a large one.
-        self._arrivals: set[Arrival] = set()
+        self._unfinished: set[IncomingMessage] = set()
         self._readers: list[Future[None]] = []
-        self.future._listen(lambda _: connection.home.post(self._on_last))
+        add_listener(self.future, lambda _: connection.loop.post(self._on_last))
 
     def grant(self, items: int) -> None:
         self._credit += items
-        if self.parcel is not None and not self.answered:
-            self.connection.outbox.put(Parcel({"id": self.number, "credit": {"items": items}}))
+        if self.is_queued and not self.answered:
+            self.connection.outbox.put({"id": self.number, "credit": {"items": items}})
 
     def discard(self) -> None:
-        self.future._ignore_failure()
+        ignore_failure(self.future)
         self.future.cancel()
         self.items.clear()
         self._drop_unfinished()
@@ -57,65 +62,59 @@ class StreamCall(Call):
             self._drop_unfinished()
 
     def _drop_unfinished(self) -> None:
-        while self._arrivals:
-            self._arrivals.pop().abandon()
+        while self._unfinished:
+            self._unfinished.pop().abandon()
         for item in list(self.items):
             if not item.done():
-                if self.future._has_failed():
-                    self.future._copy_to(item)
+                if has_failed(self.future):
+                    copy_outcome(self.future, item)
                 else:
                     item.cancel()
         self._wake_readers()
 
     def on_item(self, envelope: pb.Envelope) -> None:
-        arrival = Arrival(self.connection, envelope)
-        if self.span is not None:
-            self.span.bytes_received += arrival.size
+        message = IncomingMessage(self.connection, envelope)
+        for hook in self.hooks:
+            hook.on_item(message.size)
         self._credit -= 1
         if self._credit < 0:
             raise ProtocolError("a stream sent more items than it had credit for")
         if self.future.done():
-            arrival.abandon()
+            message.abandon()
             return
         item: Future[Any] = Future()
-        item._ignore_failure()
+        ignore_failure(item)
         self.items.append(item)
-        self._arrivals.add(arrival)
-        read = self.reader_of(arrival)
-        arrival.when_ready(functools.partial(self._on_item_ready, arrival, read, item))
+        self._unfinished.add(message)
+        read = self.reader_of(message)
+        message.when_ready(functools.partial(self._on_item_ready, message, read, item))
 
-    def reader_of(self, arrival: Arrival) -> Any:
-        has_inputs = self.tape is not None and self.tape.crossing.inputs > 0
-        return functools.partial(self._item_of, arrival, self.resolve_refs(arrival, 0), has_inputs)
-
-    def _item_of(self, arrival: Arrival, resolved: Resolved | None, has_inputs: bool) -> Any:
-        value = self.result_of(arrival, resolved, None)
-        if not has_inputs:
-            return value
-        return deposits.refuse(
-            value, "no gradient flows through a stream; use call(), or detach the arguments"
-        )
+    def reader_of(self, message: IncomingMessage) -> Any:
+        refs = self.resolve_refs(message, 0) if message.refs else None
+        return functools.partial(self.read, message, refs, None)
 
     def _on_item_ready(
-        self, arrival: Arrival, read: Any, item: Future[Any], error: BaseException | None
+        self, message: IncomingMessage, read: Any, item: Future[Any], error: BaseException | None
     ) -> None:
-        self._arrivals.discard(arrival)
-        if error is None and self.is_slow_to_read(arrival):
-            post = functools.partial(self.connection.home.post, self._settle, arrival, item)
-            off_the_loop(read)._listen(lambda done: post(done.value, None))
+        self._unfinished.discard(message)
+        if error is None and self.reads_items and message.is_slow_to_read(self.connection.receiving):
+            post = functools.partial(self.connection.loop.post, self._settle, message, item)
+            add_listener(off_the_loop(read), lambda done: post(done.value, None))
         else:
-            self._settle(arrival, item, read, error)
+            self._settle(message, item, read, error)
 
-    def _settle(self, arrival: Arrival, item: Future[Any], read: Any, error: BaseException | None) -> None:
+    def _settle(
+        self, message: IncomingMessage, item: Future[Any], read: Any, error: BaseException | None
+    ) -> None:
         try:
             if error is not None:
                 raise error
-            item._succeed(read())
+            resolve(item, read())
         except BaseException as raised:
-            arrival.abandon()
+            message.abandon()
             if isinstance(raised, RpcError):
                 raised.maybe_ran = True
-            item._fail(self.error_for(raised.failure) if isinstance(raised, Failed) else raised)
+            reject(item, self.error_for(raised.failure) if isinstance(raised, Failed) else raised)
         self._wake_readers()
 
     @property
@@ -128,8 +127,8 @@ class StreamCall(Call):
             return ended
 
     def readable(self) -> Future[None]:
-        reader: Future[None] = Future(self.connection.home)
-        self.connection.home.post(self._add_reader, reader)
+        reader: Future[None] = Future(self.connection.loop)
+        self.connection.loop.post(self._add_reader, reader)
         return reader
 
     def _add_reader(self, reader: Future[None]) -> None:
@@ -140,7 +139,7 @@ class StreamCall(Call):
         if self.is_readable:
             readers, self._readers = self._readers, []
             for reader in readers:
-                reader._succeed(None)
+                resolve(reader, None)
 
 
 class Stream(Generic[T]):
@@ -157,7 +156,7 @@ class Stream(Generic[T]):
 
     def __del__(self) -> None:
         if not self._closed:
-            self._call.connection.home.post_later(self._call.discard)
+            self._call.connection.loop.post_later(self._call.discard)
 
     def __aiter__(self) -> Stream[T]:
         return self
@@ -177,11 +176,11 @@ class Stream(Generic[T]):
 
     def close(self) -> Future[None]:
         """Stops the generator, whose `finally` blocks then run. Items that were not read are dropped."""
-        home = self._call.connection.home
+        loop = self._call.connection.loop
         if not self._closed:
             self._closed = True
-            home.post(self._call.discard)
-        return finished(None, home)
+            loop.post(self._call.discard)
+        return finished(None, loop)
 
     aclose = close
 
@@ -209,10 +208,10 @@ class Stream(Generic[T]):
             self._closed = True
             call.future.value()
             raise end
-        if item._has_failed():
+        if has_failed(item):
             self.close()
         self._consumed += 1
         if 2 * self._consumed >= call.window:
-            call.connection.home.post(call.grant, self._consumed)
+            call.connection.loop.post(call.grant, self._consumed)
             self._consumed = 0
         return item.value()

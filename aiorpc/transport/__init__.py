@@ -1,1 +1,1 @@
-"""Moves envelopes over a gRPC stream, and their buffers over a lane."""
+"""Moves a session's frames and buffers. `interfaces` says what a lane has to offer, and `link` joins them."""

@@ -7,9 +7,9 @@ import re
 import warnings
 
 from aiorpc.addresses import Address
+from aiorpc.config import Shared
 from aiorpc.errors import Disconnected, Overloaded, ProtocolError, RpcError, Unauthorized
 from aiorpc.limits import Limits
-from aiorpc.tls import Tls
 from aiorpc.transport import grpc_setup
 from aiorpc.transport.grpc_setup import grpc
 
@@ -24,14 +24,14 @@ _MISNAMED = re.compile("Hostname Verification|is not in peer certificate")
 class Target:
     """A worker's address, and the credentials to show it."""
 
-    def __init__(self, address: str, *, token: str | None, tls: Tls | None, limits: Limits) -> None:
+    def __init__(self, address: str, options: Shared) -> None:
+        token, tls, limits = options.token, options.tls, options.limits or Limits()
         self.address = Address.parse(address)
         if not self.address.path and not self.address.port:
             raise ValueError(f"address {address!r} has port 0, which cannot be dialled")
-        token = grpc_setup.resolve_token(token)
         if token and tls is None and not self.address.is_loopback:
             # Without the address, so that a group or a pool warns once and not for each member.
-            warnings.warn("the token goes to another host unencrypted; pass tls=", stacklevel=3)
+            warnings.warn("the token goes to another host unencrypted; pass tls=", stacklevel=4)
         self.metadata = (("authorization", f"Bearer {token}"),) if token else ()
         self.tls = tls
         self._credentials = None if tls is None else grpc_setup.channel_credentials(tls)
@@ -55,7 +55,7 @@ class Target:
         return grpc.aio.secure_channel(target, self._credentials, options)
 
 
-class ClientLink:
+class ClientStream:
     def __init__(self, target: Target, *, wait_for_ready: bool) -> None:
         self._address = target.address
         self._tls = target.tls

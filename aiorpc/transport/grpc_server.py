@@ -16,8 +16,8 @@ from aiorpc.errors import Disconnected
 from aiorpc.limits import Limits
 from aiorpc.tls import Tls
 from aiorpc.transport import grpc_setup
-from aiorpc.transport.frames import check_frame_size
 from aiorpc.transport.grpc_setup import grpc
+from aiorpc.transport.interfaces import check_frame_size
 
 MAX_CALL_BYTES = 64 << 20
 """A request or response of `Call` and `Stream`, which cannot be cut into chunks."""
@@ -31,9 +31,6 @@ def _is_worth_logging(record: logging.LogRecord) -> bool:
     error = record.exc_info[1] if record.exc_info else None
     is_own = any(prefix in record.getMessage() for prefix in _OWN_METHODS)
     return not (is_own and isinstance(error, grpc.aio.InternalError))
-
-
-logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)
 
 
 def bind(address: Address, *, tls: Tls | None, limits: Limits) -> tuple[grpc.aio.Server, Address]:
@@ -55,6 +52,7 @@ def bind(address: Address, *, tls: Tls | None, limits: Limits) -> tuple[grpc.aio
         "grpc.server.max_pending_requests": waiting,
         "grpc.server.max_pending_requests_hard_limit": waiting,
     }
+    logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)
     server = grpc.aio.server(options=list(options.items()))
     grpc_setup.forget_closed_loops()
     try:
@@ -110,7 +108,7 @@ async def authenticate(context: Any, token: str | None) -> None:
         await context.abort(grpc.StatusCode.UNAUTHENTICATED, reason)
 
 
-class ServerLink:
+class ServerStream:
     def __init__(self, context: Any) -> None:
         self._context = context
 

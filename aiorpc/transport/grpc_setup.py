@@ -12,17 +12,18 @@ import weakref
 from pathlib import Path
 from typing import Any
 
+from aiorpc.concurrency.loops import FORKED
+from aiorpc.lazy import environment_defaults
 from aiorpc.limits import Limits
-from aiorpc.loops import FORKED
 from aiorpc.tls import PathLike, Tls
-from aiorpc.transport.frames import MAX_FRAME_BYTES
+from aiorpc.transport.interfaces import MAX_FRAME_BYTES
 
-# With its fork support on, gRPC crashes children that never use it, such as DataLoader workers.
-os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-# aiorpc reports failures as errors; gRPC's own lines would repeat them on stderr.
-os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+# With its fork support on, gRPC crashes children that never use it, such as DataLoader workers. Its Python
+# half reads this as it is imported, and its core as it first starts.
+_WITHOUT_FORK_SUPPORT = {"GRPC_ENABLE_FORK_SUPPORT": "0"}
 
-import grpc
+with environment_defaults(_WITHOUT_FORK_SUPPORT):
+    import grpc
 
 __all__ = ["grpc"]
 
@@ -42,7 +43,10 @@ def claim() -> None:
     global _used_by
     if _used_by not in (None, os.getpid()):
         raise RuntimeError(FORKED)
-    _used_by = os.getpid()
+    if _used_by is None:
+        _used_by = os.getpid()
+        with environment_defaults(_WITHOUT_FORK_SUPPORT):
+            grpc.insecure_channel("unix:unused").close()  # Starts the core, and dials nothing.
 
 
 def has_been_used() -> bool:
@@ -84,18 +88,6 @@ def common_options(limits: Limits) -> dict[str, Any]:
         "grpc.http2.bdp_probe": 0,
         "grpc.http2.lookahead_bytes": _WINDOW_BYTES,
     }
-
-
-def resolve_token(token: str | None) -> str | None:
-    """`None` means the one in `AIORPC_TOKEN`; an empty string means none."""
-    if token is None:
-        token = os.environ.get("AIORPC_TOKEN", "")
-    if not isinstance(token, str):
-        raise TypeError(f"a token is a string, not {type(token).__name__}")
-    token = token.removeprefix("\ufeff").strip()
-    if not (token.isascii() and token.isprintable() and len(token) <= 4096):
-        raise ValueError("a token is one line of at most 4096 printable ASCII characters")
-    return token or None
 
 
 def channel_credentials(tls: Tls) -> grpc.ChannelCredentials:

@@ -1,35 +1,296 @@
-"""A stream of frames between two processes, or two ends in one."""
+"""Carries one session: its frames on one transport at a time, and its buffers on the best channel for each.
+
+Frames of envelopes and pieces of large buffers take turns, so a small call overtakes a large one.
+"""
 
 from __future__ import annotations
 
 import asyncio
-from typing import Protocol
+import dataclasses
+import itertools
+import logging
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from aiorpc.codec import Buffer
+from aiorpc.concurrency.future import Future, add_listener, end_of, resolve
+from aiorpc.concurrency.loops import Loop
+from aiorpc.errors import Disconnected, ProtocolError, RpcError
+from aiorpc.protocol.outbox import Envelope
+from aiorpc.protocol.session import Session
+from aiorpc.transport.chunks import CHUNK_FRAME_TAG, ChunkChannel, split_chunk_frame
+from aiorpc.transport.deliveries import Deliveries
+from aiorpc.transport.interfaces import BufferChannel, FrameTransport, Handshake, Meter
+from aiorpc.transport.polling import Polling
+from aiorpc.transport.shared_memory import SharedMemoryChannel
+from aiorpc.transport.streams import FrameStream, MemoryStream, StreamTransport
+from aiorpc.transport.unix_lane import UnixHandshake
+from aiorpc.v1 import exchange_pb2 as pb
+
+logger = logging.getLogger("aiorpc")
+
+_LAZY_SECONDS = 0.002
+_TICK_SECONDS = 1.0
+_GOODBYE_SECONDS = 2.0
+_INTERLEAVED_TRANSFERS = 4
 
 
-class Sink(Protocol):
-    async def write(self, frame: bytes) -> None: ...
+@dataclasses.dataclass(slots=True)
+class _Transfer:
+    id: int
+    buffer: Buffer
+    number: int  # Of its request.
+    is_answer: bool
+    left: int
+    pieces: Iterator[int] | None = None
 
 
-class Link(Sink, Protocol):
-    """One task reads and one writes. Both raise an `RpcError` if the stream breaks."""
-
-    async def read(self) -> bytes | None:
-        """The next frame, or None after the last."""
+class _NoTransport:
+    is_writable = False
 
 
-class MemoryLink:
-    def __init__(self, incoming: asyncio.Queue[bytes], outgoing: asyncio.Queue[bytes]) -> None:
-        self._incoming = incoming
-        self._outgoing = outgoing
+class Link:
+    def __init__(
+        self, session: Session, loop: Loop, lanes: Collection[str], meters: Mapping[str, Meter]
+    ) -> None:
+        self._session, self._outbox = session, session.outbox
+        self._loop = loop
+        self._meters = meters
+        self.deliveries = Deliveries()
+        self.transfers: deque[_Transfer] = deque()
+        self.chunks = ChunkChannel(self._send, self.deliveries)
+        self.shared_memory = SharedMemoryChannel(
+            session, self.deliveries, meters["shm"], is_wanted="shm" in lanes
+        )
+        self.channels: list[BufferChannel] = [self.shared_memory, self.chunks]  # The best first.
+        self._handshakes: list[Handshake] = [
+            self.shared_memory,
+            UnixHandshake(session, self, is_wanted="unix" in lanes),
+        ]
+        self._transports: list[FrameTransport] = []
+        self.transport: Any = _NoTransport  # The one that is written to.
+        self._polling = Polling(loop, session.limits.poll_seconds)
+        self._buffer_ids = itertools.count(1)
+        self._is_sending = self._pump_is_due = self._timer_is_set = self._releases_are_due = False
+        self._is_pieces_turn = self._said_goodbye = self._awaits_hang_up = False
+        self._done: Future[None] = Future()  # Nothing more needs to be said or heard.
+        self._lazy_timer: asyncio.TimerHandle | None = None
+        session.attach(self)
+        add_listener(session.ended, self._on_session_end)
+        add_listener(session.peer_has_left, lambda _: resolve(self._done))
 
-    @staticmethod
-    def pair() -> tuple[MemoryLink, MemoryLink]:
-        one: asyncio.Queue[bytes] = asyncio.Queue(maxsize=4)
-        other: asyncio.Queue[bytes] = asyncio.Queue(maxsize=4)
-        return MemoryLink(one, other), MemoryLink(other, one)
+    async def run(self, stream: FrameStream) -> None:
+        """Returns when the session has ended. The caller then closes the stream."""
+        session = self._session
+        self.transport = self._stream = StreamTransport(stream, self)
+        self.add_transport(self.transport)
+        self.transport.start_reading()
+        # Ending a gRPC stream under the other side's writes makes it lose what it has not read, the goodbye
+        # included. So the other side gets the time to hang up first.
+        self._awaits_hang_up = not isinstance(stream, MemoryStream)
+        self._tidy_timer = self._loop.call_later(_TICK_SECONDS, self._tidy, True)
+        try:
+            self.flush()
+            await end_of(session.ended)
+            if session.says_goodbye:
+                await asyncio.wait([self._done], timeout=_GOODBYE_SECONDS)  # type: ignore[type-var]
+        finally:
+            session.end(session.reason)
+            self._outbox.close()
+            self.transfers.clear()
+            self.transport = _NoTransport
+            parts: list[Any] = [*self._handshakes, *self.channels, *self._transports]
+            for part in parts:
+                part.close()
+            for timer in filter(None, (self._tidy_timer, self._lazy_timer)):
+                timer.cancel()
+            for transport in self._transports:
+                await transport.wait_closed()
 
-    async def read(self) -> bytes | None:
-        return await self._incoming.get()
+    def _on_session_end(self, _: object) -> None:
+        self.transfers = deque(each for each in self.transfers if each.is_answer)
+        self.deliveries.close(str(self._session.reason))
 
-    async def write(self, frame: bytes) -> None:
-        await self._outgoing.put(frame)
+    def _tidy(self, is_tick: bool) -> None:
+        has_more = sum(channel.tidy(is_tick) for channel in self.channels)
+        self._tidy_timer = self._loop.call_later(
+            0.001 if has_more else _TICK_SECONDS, self._tidy, not has_more
+        )
+
+    # Handshakes.
+
+    def hello(self) -> dict[str, Any]:
+        return {name: value for each in self._handshakes for name, value in each.hello().items()}
+
+    def on_hello(self, hello: pb.Hello) -> None:
+        for handshake in self._handshakes:
+            handshake.on_hello(hello)
+        self._open_if_settled()
+
+    def on_envelope(self, body: str | None, envelope: pb.Envelope) -> None:
+        for handshake in self._handshakes:
+            handshake.on_envelope(body, envelope)
+        if body != "release":
+            self._open_if_settled()
+
+    def _open_if_settled(self) -> None:
+        """A client waits for its lanes, so that its first call uses them."""
+        if not self._session.is_client or not any(each.is_under_way for each in self._handshakes):
+            self._session.open()
+
+    def add_transport(self, transport: FrameTransport) -> None:
+        self._transports.append(transport)
+
+    def move_to(self, transport: FrameTransport, notice: Envelope) -> None:
+        self._send(pb.Frame(envelopes=[notice]).SerializeToString())
+        self.transport = transport
+        self.flush_soon()
+
+    # Reading.
+
+    def on_frame(self, data: bytes, lane: str) -> None:
+        self._meters[lane].bytes_received += len(data)
+        try:
+            if data and data[0] == CHUNK_FRAME_TAG and (chunk := split_chunk_frame(data)) is not None:
+                self.chunks.on_chunk(*chunk)
+                return
+            frame = pb.Frame.FromString(data)
+            if self._polling.awaits_read:
+                self._polling.on_read()
+            self._session.receive(frame)
+            if frame.buffer:
+                self.chunks.on_chunk(frame.buffer, memoryview(frame.chunk))
+        except DecodeError:
+            self._on_fault(ProtocolError("a frame is not a valid aiorpc.v1.Frame"))
+        except Exception as error:
+            self._on_fault(error)
+
+    def on_end(self, error: BaseException | None) -> None:
+        for transport in self._transports:
+            transport.read_the_rest()
+        if error is None or isinstance(error, Disconnected):
+            self._session.end(error or self._session.reason)
+            if self._stream.has_ended or not self._awaits_hang_up:
+                resolve(self._done)
+        else:
+            self._on_fault(error)
+
+    def _on_fault(self, error: BaseException) -> None:
+        session, self._awaits_hang_up = self._session, False
+        if session.closed:
+            self.flush_soon()
+        elif not isinstance(error, RpcError):
+            logger.error(
+                "closing the connection to %s after an internal error", session.label, exc_info=error
+            )
+            session.close(ProtocolError(f"internal error: {error!r}"), is_fault=True)
+        elif session.is_client and session.peer is None:  # It was refused.
+            session.end(error)
+        else:
+            logger.warning("closing the connection to %s: %s", session.label, error)
+            session.close(error, is_fault=True)
+
+    # Writing.
+
+    def flush(self) -> None:
+        """Sends a frame of envelopes now, if the transport takes one."""
+        if self.transport.is_writable and not self._is_sending:
+            if self._polling.has_read and self._outbox.queue:
+                self._polling.begin_round()
+            self._is_sending = True  # A finalizer may make a call meanwhile, which must not overtake these.
+            try:
+                if frame := self._outbox.next_frame():
+                    self._meters[self.transport.lane].bytes_sent += len(frame)
+                    self.transport.send(frame)
+            except BaseException:  # A frame has been lost, so no other may follow.
+                self.transport = _NoTransport
+                self._loop.post_later(self.on_end, None)
+                raise
+            finally:
+                self._is_sending = False
+        if self._outbox.queue or self.transfers:
+            self.flush_soon()
+
+    def flush_soon(self) -> None:
+        if not self._pump_is_due and self.transport.is_writable:
+            self._pump_is_due = True
+            self._loop.post_later(self.on_writable)
+
+    def flush_lazily(self) -> None:
+        if not self._timer_is_set:
+            self._timer_is_set = True
+            self._loop.post_later(self._set_timer)
+
+    def _set_timer(self) -> None:
+        if not self._session.closed and not self._loop.raw.is_closed():
+            self._lazy_timer = self._loop.raw.call_later(_LAZY_SECONDS, self._on_timer)
+
+    def _on_timer(self) -> None:
+        self._timer_is_set, self._releases_are_due = False, self._outbox.has_releases
+        if self._releases_are_due or self._outbox.queue:
+            self.flush_soon()
+
+    def on_writable(self) -> None:
+        """Does one thing, and leaves the rest to the loop's next turn."""
+        outbox, self._pump_is_due = self._outbox, False
+        if not self.transport.is_writable:
+            return
+        has_envelopes = outbox.queue or self._releases_are_due
+        if self.transfers and (self._is_pieces_turn or not has_envelopes):
+            self._is_pieces_turn = False
+            self._send_piece()
+        elif has_envelopes:
+            self._is_pieces_turn = True
+            self.flush()
+            self._releases_are_due = self._releases_are_due and outbox.has_releases
+        elif outbox.last is not None:
+            self._said_goodbye = True
+            self._send(pb.Frame(envelopes=[outbox.last]).SerializeToString())
+            outbox.close()
+            self.flush_soon()
+        elif self._said_goodbye and not self._awaits_hang_up:
+            resolve(self._done)
+        if outbox.queue or self.transfers or self._releases_are_due or outbox.last is not None:
+            self.flush_soon()
+
+    def _send(self, frame: bytes) -> None:
+        self._meters[self.transport.lane].bytes_sent += len(frame)
+        self.transport.send(frame)
+
+    # Buffers.
+
+    def allocate(self, size: int) -> Buffer:
+        """Memory for data that is about to be sent. Any thread may call it."""
+        for channel in self.channels:
+            if (buffer := channel.allocate(size)) is not None:
+                return buffer
+        raise AssertionError("chunks take any buffer")
+
+    def announce(self, buffer: Buffer, number: int, is_answer: bool) -> dict[str, int]:
+        for channel in self.channels:
+            if (row := channel.hand_over(buffer)) is not None:
+                return {"size": buffer.size, **row}
+        buffer_id = next(self._buffer_ids)
+        if buffer.size:
+            self.transfers.append(_Transfer(buffer_id, buffer, number, is_answer, buffer.size))
+            self._outbox.unread_bytes += buffer.size * is_answer
+        return {"size": buffer.size, "id": buffer_id}
+
+    def drop_transfers(self, number: int) -> None:
+        self.transfers = deque(each for each in self.transfers if each.number != number)
+
+    def _send_piece(self) -> None:
+        transfer = self.transfers.popleft()
+        if transfer.pieces is None:  # Only now, so that those which wait take no room in a channel.
+            offers = (channel.transfer(transfer.id, transfer.buffer) for channel in self.channels)
+            transfer.pieces = next(filter(None, offers))
+        size = next(transfer.pieces)
+        transfer.left -= size
+        if transfer.left:
+            self.transfers.insert(_INTERLEAVED_TRANSFERS - 1, transfer)
+        if transfer.is_answer:
+            self._outbox.unread_bytes -= size
+            self._outbox.note_progress()

@@ -1,8 +1,8 @@
 """Keeps the event loop awake for a moment when an answer is likely to come within it.
 
 A core that goes idle is slow to wake and comes back with cold caches, which can double the time of a small
-call. So after a write the loop polls instead of sleeping, but only on a connection whose last answers all
-came quickly: an idle worker, or a client of slow handlers, burns nothing.
+call. So after a write the loop polls instead of sleeping, but only while calls follow each other back to
+back. An idle worker, a client of slow handlers and a steady trickle of calls burn nothing.
 """
 
 from __future__ import annotations
@@ -11,11 +11,13 @@ import contextvars
 import ctypes
 import sys
 import weakref
-from time import monotonic
+from time import monotonic, process_time
 
-from aiorpc.loops import LoopQueue
+from aiorpc.concurrency.loops import Loop
 
 _STREAK = 8
+_QUICK_ROUND = 0.75  # Of the time to poll for.
+_WAIT_TO_WORK = 1.5  # A slower round counts too if its wait is at most so many times its work.
 
 # Through ctypes, which lets go of the GIL meanwhile; `os.sched_yield` does not in every Python.
 _yield_core = ctypes.CDLL(None).sched_yield if sys.platform != "win32" else lambda: None
@@ -24,8 +26,8 @@ _yield_core = ctypes.CDLL(None).sched_yield if sys.platform != "win32" else lamb
 class _Spinner:
     """One for each loop, however many connections it has."""
 
-    def __init__(self, home: LoopQueue) -> None:
-        self._call_soon = home.loop.call_soon
+    def __init__(self, loop: Loop) -> None:
+        self._call_soon = loop.raw.call_soon
         self._context = contextvars.Context()
         self._until = 0.0
 
@@ -42,29 +44,31 @@ class _Spinner:
             self._until = 0.0
 
 
-_spinners: weakref.WeakValueDictionary[LoopQueue, _Spinner] = weakref.WeakValueDictionary()
+_spinners: weakref.WeakValueDictionary[Loop, _Spinner] = weakref.WeakValueDictionary()
 
 
 class Polling:
-    """For one connection. Only its loop calls the methods."""
+    """For one connection. Only its loop uses it."""
 
-    __slots__ = ("_answered", "_seconds", "_spinner", "_streak", "_written")
-
-    def __init__(self, home: LoopQueue, seconds: float) -> None:
-        self._spinner = _spinners.setdefault(home, _Spinner(home))
+    def __init__(self, loop: Loop, seconds: float) -> None:
+        self.awaits_read = seconds > 0  # The first since the last write.
+        self.has_read = False  # The next write then begins a new round.
+        self._spinner = _spinners.setdefault(loop, _Spinner(loop))
         self._seconds = seconds
-        self._written = 0.0
-        self._answered = False
-        self._streak = 0  # Quick answers in a row.
-
-    def on_write(self) -> None:
-        self._written = now = monotonic()
-        if self._answered and self._streak >= _STREAK:
-            self._spinner.spin_until(now + self._seconds)
-        self._answered = False
+        self._began = self._waited = self._cpu_at_read = 0.0
+        self._streak = 0  # Rounds in a row that were worth polling for.
 
     def on_read(self) -> None:
-        if not self._answered:
-            self._answered = True
-            # Twice the time, since answers are slower while the loop sleeps.
-            self._streak = self._streak + 1 if monotonic() - self._written < 2 * self._seconds else 0
+        self.awaits_read, self.has_read = False, True
+        self._waited, self._cpu_at_read = monotonic() - self._began, process_time()
+
+    def begin_round(self) -> None:
+        now = monotonic()
+        is_quick = now - self._began < _QUICK_ROUND * self._seconds
+        is_cheap = is_quick or self._waited < min(
+            self._seconds, _WAIT_TO_WORK * (process_time() - self._cpu_at_read)
+        )
+        self._streak = self._streak + 1 if is_cheap else 0
+        self._began, self.awaits_read, self.has_read = now, True, False
+        if self._streak >= _STREAK:
+            self._spinner.spin_until(now + self._seconds)

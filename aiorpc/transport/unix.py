@@ -7,10 +7,9 @@ import os
 import socket
 import struct
 import sys
-from collections.abc import Callable
 
-from aiorpc.errors import Disconnected
-from aiorpc.transport.frames import check_frame_size
+from aiorpc.errors import ProtocolError
+from aiorpc.transport.interfaces import FrameReceiver, check_frame_size
 
 AVAILABLE = sys.platform == "linux"
 NAME_BYTES = 16
@@ -19,7 +18,6 @@ _LENGTH = struct.Struct("<I")
 _CREDENTIALS = struct.Struct("iII")
 _READ_BYTES = 64 << 10
 _BACKLOG = 8
-_ENDED = "the Unix socket has ended"
 
 
 def listen(name: bytes) -> socket.socket:
@@ -73,126 +71,96 @@ def _leads_to(stream: socket.socket, pid: int) -> bool:
     return peer[:2] == (pid, os.geteuid())
 
 
-class UnixLink:
-    """Frames on a socket, each after its length. It reads in a callback, which saves a turn of the loop.
+class UnixTransport:
+    """Frames on a socket, each after its length. It reads in a callback, which saves a turn of the loop."""
 
-    `on_error` gets what `on_frame` raised, or `Disconnected` if the socket has ended in either direction.
-    """
+    lane = "unix"
 
-    def __init__(
-        self, stream: socket.socket, on_frame: Callable[[bytes], None], on_error: Callable[[Exception], None]
-    ) -> None:
+    def __init__(self, stream: socket.socket, receiver: FrameReceiver) -> None:
+        self.is_writable = True
         self._socket = stream
-        self._on_frame = on_frame
-        self._on_error = on_error
+        self._receiver = receiver
         self._loop = asyncio.get_running_loop()
         self._pid = os.getpid()
         self._unsent = bytearray()
-        self._cleared = asyncio.Event()
-        self._is_broken = False
         self._partial = bytearray()
-        self._is_reading = False
-
-    # Writing.
-
-    @property
-    def is_clear(self) -> bool:
-        """Whether the kernel has taken all that was sent."""
-        return not self._unsent and not self._is_broken
+        self._is_reading = self._is_broken = False
 
     def send(self, frame: bytes) -> None:
-        """Never waits or raises: what does not fit is kept."""
-        if self._is_broken:
-            return
-        was_clear = not self._unsent
-        self._unsent += _LENGTH.pack(len(frame))
-        self._unsent += frame
-        if was_clear:
-            self._send_some()
-            if self._unsent:
-                self._loop.add_writer(self._socket.fileno(), self._on_writable)
-
-    async def drain(self) -> None:
-        if self._unsent:
-            self._cleared.clear()
-            await self._cleared.wait()
-        if self._is_broken:
-            raise Disconnected(_ENDED)
-
-    async def write(self, frame: bytes) -> None:
-        self.send(frame)
-        if self.is_clear and len(frame) > _READ_BYTES:
-            await asyncio.sleep(0)  # Or a transfer to a quick reader would hold the loop.
-        await self.drain()
-
-    def give_up(self) -> None:
-        """A frame has been lost, so no other may follow."""
-        self._is_broken = True
-        self._unsent.clear()
-        self._loop.call_soon(self._on_error, Disconnected(_ENDED))
-
-    def _send_some(self) -> None:
-        try:
-            del self._unsent[: self._socket.send(self._unsent, socket.MSG_NOSIGNAL)]
-        except BlockingIOError:
-            pass
-        except OSError:
-            self.give_up()
+        data = _LENGTH.pack(len(frame)) + frame
+        if self.is_writable:
+            try:
+                sent = self._socket.send(data, socket.MSG_NOSIGNAL)
+            except OSError as error:
+                sent = 0
+                self._on_error(error)
+            if sent == len(data) or self._is_broken:
+                return
+            self.is_writable, data = False, data[sent:]
+            self._loop.add_writer(self._socket.fileno(), self._on_writable)
+        if not self._is_broken:
+            self._unsent += data
 
     def _on_writable(self) -> None:
-        self._send_some()
+        try:
+            del self._unsent[: self._socket.send(self._unsent, socket.MSG_NOSIGNAL)]
+        except OSError as error:
+            self._on_error(error)
         if not self._unsent:
             self._loop.remove_writer(self._socket.fileno())
-            self._cleared.set()
+            if not self._is_broken:
+                self.is_writable = True
+                self._receiver.on_writable()
 
-    # Reading.
+    def _on_error(self, error: OSError) -> None:
+        if not isinstance(error, BlockingIOError):
+            self._is_broken, self.is_writable = True, False
+            self._unsent.clear()
+            self._loop.call_soon(self._receiver.on_end, None)
 
     def start_reading(self) -> None:
         self._is_reading = True
-        self._loop.add_reader(self._socket.fileno(), self._on_readable)
+        self._loop.add_reader(self._socket.fileno(), self._read)
 
     def read_the_rest(self) -> None:
-        """For when the connection is ending: what the other side wrote before that still counts."""
         if self._is_reading:
             self._socket.shutdown(socket.SHUT_RD)  # So that the rest is finite.
-            while self._is_reading and self._read():
-                pass
-            self._stop_reading()
+            while self._is_reading:
+                self._read(is_ending=True)
 
-    def _on_readable(self) -> None:
-        if not self._read():
-            self._stop_reading()
-            self._on_error(Disconnected(_ENDED))
-
-    def _read(self) -> bool:
-        """Returns False at the end of the socket."""
+    def _read(self, is_ending: bool = False) -> None:
         try:
             data = self._socket.recv(_READ_BYTES)
         except BlockingIOError:
-            return True
-        except OSError:
-            return False
-        try:
-            self._split(data)
-        except Exception as error:
-            self._stop_reading()
-            self._on_error(error)
-        return bool(data)
-
-    def _split(self, data: bytes) -> None:
-        partial, start = self._partial, _LENGTH.size
-        if not partial and len(data) >= start and _LENGTH.unpack_from(data)[0] == len(data) - start:
-            self._on_frame(data[start:])
             return
-        partial += data
+        except OSError:
+            data = b""
+        start = _LENGTH.size
+        if not data:
+            self._stop_reading()
+            if not is_ending:
+                self._receiver.on_end(None)
+        elif not self._partial and len(data) >= start and _LENGTH.unpack_from(data)[0] == len(data) - start:
+            self._receiver.on_frame(data[start:], "unix")
+        else:
+            self._partial += data
+            self._split()
+
+    def _split(self) -> None:
+        partial, start = self._partial, _LENGTH.size
         while len(partial) >= start:
             (size,) = _LENGTH.unpack_from(partial)
-            check_frame_size(size)
+            try:
+                check_frame_size(size)
+            except ProtocolError as error:
+                self._stop_reading()
+                self._receiver.on_end(error)
+                return
             if len(partial) < start + size:
                 return
             frame = bytes(memoryview(partial)[start : start + size])
             del partial[: start + size]
-            self._on_frame(frame)
+            self._receiver.on_frame(frame, "unix")
 
     def _stop_reading(self) -> None:
         if self._is_reading:
@@ -205,5 +173,7 @@ class UnixLink:
             self._stop_reading()
             self._loop.remove_writer(self._socket.fileno())
             self._socket.shutdown(socket.SHUT_RDWR)
-        self._is_broken = True
+        self._is_broken, self.is_writable = True, False
         self._socket.close()
+
+    async def wait_closed(self) -> None: ...

@@ -7,7 +7,7 @@ import grpc
 import numpy as np
 
 import aiorpc
-from aiorpc.transport.frames import CHUNK_BYTES
+from aiorpc.transport.chunks import CHUNK_BYTES
 from benchmarks import workloads
 from benchmarks.harness import repetitions, requests
 

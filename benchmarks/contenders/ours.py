@@ -17,19 +17,18 @@ service.expose(workloads.echo)
 LIMITS = aiorpc.Limits(peer_timeout=3600)
 
 
-async def time_echo(worker, row, seconds, times):
-    value = workloads.payload(row)
-    for _ in repetitions(seconds, times):
-        result = await worker.call("echo", value)
-    workloads.check_echo(value, result)
-
-
-async def time_in_flight(worker, seconds, times):
-    value = workloads.payload("4 floats")
-    for _ in repetitions(seconds, times, workloads.IN_FLIGHT):
-        futures = [worker.call("echo", value) for _ in range(workloads.IN_FLIGHT)]
-        results = [await future for future in futures]
-    workloads.check_echo(value, results[-1])
+async def time_calls(worker, row, seconds, times):
+    function, args, kwargs = workloads.call_of(row)
+    if not row.startswith(("pair", "importable")):
+        function = "echo"
+    if row.endswith("in flight"):
+        for _ in repetitions(seconds, times, workloads.IN_FLIGHT):
+            futures = [worker.call(function, *args, **kwargs) for _ in range(workloads.IN_FLIGHT)]
+            result = [await future for future in futures][-1]
+    else:
+        for _ in repetitions(seconds, times):
+            result = await worker.call(function, *args, **kwargs)
+    workloads.check_result(args, result)
 
 
 async def time_remote(worker, seconds, times):
@@ -71,9 +70,7 @@ async def main(lanes):
     # Forked, as torch's ranks are: processes that share their pages share the processor's caches too.
     async with aiorpc.spawn(2, service, start_method="fork", **options) as workers:
         for row, seconds, times in requests():
-            if row == "1,000 in flight":
-                await time_in_flight(workers[0], seconds, times)
-            elif row == "remote + to_here":
+            if row == "remote + to_here":
                 await time_remote(workers[0], seconds, times)
             elif row.startswith("training step"):
                 await time_training(workers, row.endswith("by ref"), seconds, times)
@@ -81,7 +78,7 @@ async def main(lanes):
                 await asyncio.to_thread(time_plain, workers[0].address, token, lanes, seconds, times)
             else:
                 async with aiorpc.profile() if row == "4 floats, profiled" else contextlib.nullcontext():
-                    await time_echo(workers[0], row, seconds, times)
+                    await time_calls(workers[0], row, seconds, times)
 
 
 if __name__ == "__main__":

@@ -53,19 +53,19 @@ def time_training(by_ref, seconds, times):
     assert losses[-1] < losses[0]
 
 
-def time_echo(row, seconds, times):
-    value = workloads.payload(row)
-    if row == "1,000 in flight":
+def time_calls(row, seconds, times):
+    function, args, kwargs = workloads.call_of(row)
+    if row.endswith("in flight"):
         for _ in repetitions(seconds, times, workloads.IN_FLIGHT):
-            futures = [rpc.rpc_async("rank1", workloads.echo, (value,)) for _ in range(workloads.IN_FLIGHT)]
+            futures = [rpc.rpc_async("rank1", function, args, kwargs) for _ in range(workloads.IN_FLIGHT)]
             result = torch.futures.wait_all(futures)[-1]
     elif row == "remote + to_here":
         for _ in repetitions(seconds, times):
-            result = rpc.remote("rank1", workloads.echo, (value,)).to_here()
+            result = rpc.remote("rank1", function, args).to_here()
     else:
         for _ in repetitions(seconds, times):
-            result = rpc.rpc_sync("rank1", workloads.echo, (value,))
-    workloads.check_echo(value, result)
+            result = rpc.rpc_sync("rank1", function, args, kwargs)
+    workloads.check_result(args, result)
 
 
 def main(transport):
@@ -80,7 +80,7 @@ def main(transport):
         if row.startswith("training step"):
             time_training(row.endswith("by ref"), seconds, times)
         else:
-            time_echo(row, seconds, times)
+            time_calls(row, seconds, times)
     rpc.shutdown()
 
 

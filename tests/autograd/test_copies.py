@@ -67,7 +67,7 @@ async def test_steps_on_the_loop_share_a_request_and_stay_behind_the_optimizer(w
     for seed in range(20):
         loss_of(fetched, seed).backward()
         loss_of(local, seed).backward()
-    assert len(workers[0]._dialer.latest.calls) == 3
+    assert len(workers[0]._dialer.latest.sent) == 3
     await assert_same_gradients(remote, local)
 
 

@@ -6,7 +6,7 @@ RACE = """
     import torch
     from aiorpc.autograd.graph import Graph
     from aiorpc.autograd.passes import ANCHOR, Pass
-    from aiorpc.autograd.tape import Tape
+    from aiorpc.autograd.nodes import RecordedCall
 
     weight = torch.ones(2, 2, requires_grad=True)
 
@@ -29,8 +29,8 @@ RACE = """
 
     sys.setswitchinterval(1e-5)
     faulthandler.dump_traceback_later(60, exit=True)
-    race(ANCHOR, lambda: Tape((), ()).attach([torch.ones(1)]))
-    race(weight, lambda: Tape([weight], ()))
+    race(ANCHOR, lambda: RecordedCall((), ()).attach([torch.ones(1)], tokens=0))
+    race(weight, lambda: RecordedCall([weight], ()))
     race(weight, backward_from_leaf)
     print(weight.grad.sum().item())
 """

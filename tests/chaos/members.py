@@ -15,8 +15,11 @@ import traceback
 import torch
 
 import aiorpc
+from aiorpc.autograd import gradients
 from aiorpc.autograd.graph import live_graphs
-from aiorpc.runtime.message import owned
+from aiorpc.client import add_peer
+from aiorpc.cluster import heaps
+from aiorpc.protocol.owned import owned
 from tests.chaos import handlers
 from tests.chaos.journal import Journal
 from tests.chaos.scenarios import SCENARIOS, Player
@@ -40,6 +43,8 @@ class Settings:
 def main(role, settings, pipe):
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     torch.set_num_threads(1)
+    heaps.limit_to_one_for_each_core()  # As in the daemon.
+    gradients.watch_data_parallel()
     gc.freeze()
     journal = Journal(settings.folder, settings.name)
     journal.note_logged_errors()
@@ -70,12 +75,12 @@ def _leftovers(endpoints, **counts):
     for endpoint in endpoints:
         counts["calls being handled"] += len(endpoint.active)
         for connection in endpoint.connections:
-            counts["calls awaiting a reply"] += len(connection.calls)
-            counts["holds"] += len(connection.route.refs) + len(connection.route.graphs)
+            counts["calls awaiting a reply"] += len(connection.sent)
+            counts["holds"] += len(connection.refs.values) + len(connection.refs.graphs)
             counts["unread bytes"] += connection.outbox.unread_bytes
-            counts["half-received buffers"] += len(connection.inbox._deliveries)
-            if connection.lanes.arena is not None:
-                counts["lent blocks"] += len(connection.lanes.arena._lent)
+            counts["half-received buffers"] += len(connection.link.deliveries)
+            if connection.link.shared_memory.arena is not None:
+                counts["lent blocks"] += len(connection.link.shared_memory.arena._lent)
     return {name: count for name, count in counts.items() if count}
 
 
@@ -104,7 +109,7 @@ class Worker(_Role):
 
     async def meet(self, addresses):
         for name, address in addresses.items():
-            self._server._add_peer(name, address)
+            add_peer(self._server._endpoint, name, address)
 
     async def leftovers(self):
         # No collection here: a worker that is idle has to let go without the collector's help.

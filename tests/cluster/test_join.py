@@ -14,8 +14,8 @@ import torch.distributed as dist
 import trustme
 
 import aiorpc
-from aiorpc.cluster.members import Member, this_host
 from aiorpc.cluster.store import Place
+from aiorpc.cluster.trust import Member, this_host
 from tests.support import TOKEN, child_environment, eventually, free_port
 
 notes = []

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import aiorpc
-from aiorpc import refs
 from aiorpc.autograd import passes
+from aiorpc.protocol.owned import new_id
 from tests.runtime.handlers import client_through
 from tests.runtime.proxy import Proxy
 from tests.support import TOKEN, eventually, stat_reaches
@@ -102,7 +102,7 @@ async def test_backward_reports_a_loss_that_took_a_consumers_gradient_before_the
         hidden = a.remote(torch.tanh, torch.ones(3, requires_grad=True))
         loss = await consumer.call(torch.sum, hidden.by_value())
         # The token's gradient passes after the consumer's backward and before the producer's.
-        token = hidden._token.tensor()
+        token = hidden.__handle__.token.tensor()
         token.register_hook(lambda _: asyncio.run_coroutine_threadsafe(lose_consumer(), loop).result())
         with pytest.raises(aiorpc.RemoteError, match=r"RefLost.*a connection was lost"):
             await aiorpc.backward(loss)
@@ -113,5 +113,5 @@ async def test_a_hold_that_is_dropped_while_dialling_is_not_released_ahead_of_th
         await proxy.cut()
         await eventually(lambda: client._dialer.latest.closed)
         call = client.call(abs, -1)
-        client._dialer.latest.route.new_hold(refs.new_id())
+        client._dialer.latest.refs.new_ref(new_id())
         assert await call == 1

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from aiorpc.codec.specs import DTYPES
+from aiorpc._torch import DTYPES
 from aiorpc.v1 import payload_pb2 as pb
 
 _QUANTIZED = ["qint8", "quint8", "qint32", "quint4x2", "quint2x4"]

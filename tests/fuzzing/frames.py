@@ -14,13 +14,16 @@ import types
 
 from google.protobuf.message import DecodeError
 
-from aiorpc import Client, Disconnected, Limits, RRef, loops
+from aiorpc import Client, Disconnected, Limits, RRef
 from aiorpc.autograd.graph import live_graphs
+from aiorpc.concurrency import loops
+from aiorpc.config import Shared
+from aiorpc.protocol.owned import owned
 from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.endpoint import Endpoint
-from aiorpc.runtime.message import owned
+from aiorpc.service import catalog_of
 from aiorpc.transport import memfd
-from aiorpc.transport.link import MemoryLink
+from aiorpc.transport.streams import MemoryStream
 from aiorpc.v1 import exchange_pb2 as pb
 from tests.fuzzing.conversations import SCRIPTS, service
 from tests.fuzzing.mutations import mutate_list, mutate_serialized
@@ -37,14 +40,13 @@ _LIMITS = Limits(
 _NO_DESCRIPTOR = 2**31 - 1
 
 
-class _Side(MemoryLink):
+class _Side(MemoryStream):
     """A connection and its end of a link, with a record of what it wrote."""
 
     def __init__(self, incoming, outgoing, *, is_client, lanes=None, limits=_LIMITS):
         super().__init__(incoming, outgoing)
-        self.endpoint = Endpoint(
-            loops.nearest(), RRef, allow_code=False, limits=limits, lanes=lanes, service=service
-        )
+        options = Shared(token="", limits=limits, lanes=lanes)
+        self.endpoint = Endpoint(loops.nearest(), RRef, options, service=catalog_of(service))
         self.connection = Connection(self.endpoint, is_client=is_client, label="the fuzzer")
         self.written = []
         self.running = asyncio.create_task(self.connection.run(self))
@@ -127,7 +129,9 @@ async def _feed(frames, is_client, script, limits):
     role = "worker" if is_client else "client"
     descriptor = _NO_DESCRIPTOR
     if memfd.AVAILABLE:
-        descriptor, _ = memfd.create(f"aiorpc-{role}-{side.connection.lanes.secret.hex()}", 1 << 20)
+        descriptor, _ = memfd.create(
+            f"aiorpc-{role}-{side.connection.link.shared_memory._secret.hex()}", 1 << 20
+        )
     try:
         for frame in frames:
             await _settle(side)

@@ -6,7 +6,7 @@ import math
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import DecodeError
 
-from aiorpc.codec.specs import DTYPES
+from aiorpc._torch import DTYPES
 from aiorpc.v1 import payload_pb2
 
 # Bytes fields that hold a message of their own.

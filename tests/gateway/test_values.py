@@ -7,7 +7,7 @@ import torch
 from google.protobuf import json_format
 
 import aiorpc
-from aiorpc.codec.specs import DTYPES
+from aiorpc._torch import DTYPES
 from aiorpc.gateway import values
 from aiorpc.v1 import call_pb2 as pb
 

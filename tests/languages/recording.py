@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 import aiorpc
-from aiorpc.transport.grpc_client import ClientLink
+from aiorpc.transport.grpc_client import ClientStream
 from tests.languages.conftest import run
 
 IMAGE = Path(__file__).parent / "recorded/schema.binpb"
@@ -90,7 +90,7 @@ async def session(client):
 
 async def record():
     frames = []
-    read, write = ClientLink.read, ClientLink.write
+    read, write = ClientStream.read, ClientStream.write
 
     async def noting_read(link):
         if frame := await read(link):
@@ -102,7 +102,7 @@ async def record():
         await write(link, frame)
 
     with (
-        mock.patch.multiple(ClientLink, read=noting_read, write=noting_write),
+        mock.patch.multiple(ClientStream, read=noting_read, write=noting_write),
         # The recording must not depend on the machine that made it.
         mock.patch("aiorpc.runtime.endpoint.process_name", lambda: "client"),
         mock.patch("traceback.format_exception", lambda *_: ["(traceback)"]),

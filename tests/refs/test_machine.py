@@ -12,8 +12,11 @@ import weakref
 
 import pytest
 
-from aiorpc import Limits, refs
-from aiorpc.refs import Ask, Entry, Hold, Passed, Route, Table
+from aiorpc import Limits
+from aiorpc.protocol import handoff
+from aiorpc.protocol.handoff import Ask, RefRow
+from aiorpc.protocol.owned import OwnedValue, OwnerTable, new_id
+from aiorpc.protocol.refs import RefTable, RemoteRef
 from aiorpc.v1 import exchange_pb2 as pb
 
 SEEDS = range(300)
@@ -28,7 +31,7 @@ class End:
         self.sent = collections.deque()
         self.released = []
         self.lost = False
-        self.route = Route(self, self.released.append, Limits(), is_client=is_client)
+        self.table = RefTable(self, self.released.append, Limits(), is_client=is_client)
         self.asked = {}
 
     def send(self, *message, keep=None):
@@ -47,7 +50,7 @@ class End:
         if self.lost:
             then(False)
         else:
-            number = self.route.next_number()
+            number = self.table.next_number()
             self.asked[number] = hold, then
             self.send("request", number, operation, hold.number, hold.id)
 
@@ -56,7 +59,7 @@ class End:
         getattr(self, f"on_{kind}")(*fields)
 
     def on_release(self, numbers):
-        self.route.on_release(numbers)
+        self.table.on_release(numbers)
 
     def on_reply(self, number, succeeded):
         self.asked.pop(number)[1](succeeded)
@@ -64,29 +67,29 @@ class End:
     def on_request(self, number, operation, hold, ref_id):
         reply = functools.partial(self.send, "reply", number)
         if operation == pb.OPERATION_CONFIRM:
-            place = self.route.refs.get(hold)
-            if isinstance(place, Hold):
-                place.route.connection.ask(operation, place, reply)
+            place = self.table.values.get(hold)
+            if isinstance(place, RemoteRef):
+                place.table.connection.ask(operation, place, reply)
             else:
                 reply(place is not None)
             return
         entry = (
-            self.party.table.find(ref_id) if operation == pb.OPERATION_ACQUIRE else self.party.make(ref_id)
+            self.party.owned.find(ref_id) if operation == pb.OPERATION_ACQUIRE else self.party.make(ref_id)
         )
         if entry is not None:
-            self.route.check_peer_number(hold)
-            self.route.keep_ref(hold, entry)
+            self.table.check_peer_number(hold)
+            self.table.keep_ref(hold, entry)
         reply(entry is not None)
 
     def on_ref(self, ref):
-        passed = refs.take(ref, self.route, self.party.table)
+        passed = handoff.take(ref, self.table, self.party.owned)
         assert passed is not None, "a returning ref was freed early"
         self.party.receive(passed.place, self)
 
     def lose(self):
         self.lost = True
         self.unsent.clear()
-        self.route.on_lost()
+        self.table.on_lost()
         while self.asked:
             self.asked.popitem()[1][1](False)
 
@@ -95,21 +98,21 @@ class Party:
     def __init__(self, world, name):
         self.world = world
         self.identity = pb.Identity(id=name.encode(), name=name)
-        self.table = Table()
+        self.owned = OwnerTable()
         self.ends = {}
         self.peers = set()  # The parties that it may go to directly.
         self.handles = []
         self.alive = True
 
     def make(self, ref_id):
-        entry = self.table.create(ref_id)
+        entry = self.owned.create(ref_id)
         self.world.values[ref_id] = weakref.ref(entry)
         return entry
 
     def receive(self, place, end):
-        is_relayed = isinstance(place, Hold) and place.owner is not None and place.route is end.route
+        is_relayed = isinstance(place, RemoteRef) and place.owner is not None and place.table is end.table
         if is_relayed and place.owner.name in self.peers:
-            self._trade(refs.go_direct(place, self.ends[place.owner.name].route), None)
+            self._trade(handoff.go_direct(place, self.ends[place.owner.name].table), None)
         else:
             self.handles.append(place)
 
@@ -122,7 +125,7 @@ class Party:
                 self.handles.append(end.value)
         else:
             self.world.seen["overtook the creation"] += ask.operation == pb.OPERATION_CONFIRM
-            ask.hold.route.connection.ask(ask.operation, ask.hold, functools.partial(self._trade, steps))
+            ask.hold.table.connection.ask(ask.operation, ask.hold, functools.partial(self._trade, steps))
 
 
 class World:
@@ -136,7 +139,7 @@ class World:
             ends = [End(party, is_client=party is pair[0]) for party in pair]
             for end, other in (ends, ends[::-1]):
                 end.other = other
-                end.route.peer.CopyFrom(other.party.identity)
+                end.table.peer.CopyFrom(other.party.identity)
                 end.party.ends[other.party.identity.name] = end
                 end.pace = self.random.choice([1, 1, 10])
                 if self.random.random() < 0.7:
@@ -149,13 +152,13 @@ class World:
         actions = {"own": 3, "create": 10, "hand off": 60, "drop": 30, "cut": 0.7, "crash": 0.7}
         (action,) = self.random.choices(list(actions), actions.values())
         if action == "own":
-            party.handles.append(party.make(refs.new_id()))
+            party.handles.append(party.make(new_id()))
         elif action == "create":
-            party.handles.append(end.route.new_hold(refs.new_id()))
+            party.handles.append(end.table.new_ref(new_id()))
             end.ask(pb.OPERATION_UNSPECIFIED, party.handles[-1], bool)
         elif action == "hand off" and party.handles and not end.lost:
-            passed = Passed(self.random.choice(party.handles[-3:]))
-            ref = pb.Ref(**refs.give(passed, end.route))
+            passed = RefRow(self.random.choice(party.handles[-3:]))
+            ref = pb.Ref(**handoff.give(passed, end.table))
             self.seen["returned"] += ref.returning
             end.send("ref", ref, keep=self.keep(passed))
         elif action == "drop" and party.handles:
@@ -185,11 +188,11 @@ class World:
 
     def leads_to_a_value(self, place):
         """Follows a handle's holds to the owner. False if a connection on the way is lost."""
-        while not isinstance(place, Entry):
-            end = place.route.connection
+        while not isinstance(place, OwnedValue):
+            end = place.table.connection
             if end.lost or end.other.lost:
                 return False
-            following = end.other.route.refs.get(place.number)
+            following = end.other.table.values.get(place.number)
             if following is None:
                 assert any(hold is place for hold, _ in end.asked.values()), "a value was freed early"
                 return True
@@ -207,7 +210,7 @@ class World:
         alive = {ref_id for ref_id, value in self.values.items() if value() is not None}
         assert alive <= self.check_handles(), "a value was left"
         assert alive == self.check_handles()
-        assert sum(len(party.table) for party in self.parties) == len(alive)
+        assert sum(len(party.owned) for party in self.parties) == len(alive)
 
     def run(self):
         for _ in range(150):
@@ -218,7 +221,7 @@ class World:
         for party in self.parties:
             party.handles.clear()
         self.settle_and_check()
-        assert not any(end.route.refs for end in self.ends), "a hold was left"
+        assert not any(end.table.values for end in self.ends), "a hold was left"
         return self.seen
 
 
@@ -240,14 +243,14 @@ def test_no_value_is_freed_early_and_none_is_left():
     assert min(seen[case] for case in cases) >= 20, seen
 
 
-def give_without_a_hold(passed, route, give=refs.give):
-    ref = give(passed, route)
-    route.refs.pop(ref["hold"], None)
+def give_without_a_hold(passed, table, give=handoff.give):
+    ref = give(passed, table)
+    table.values.pop(ref["hold"], None)
     return ref
 
 
 def go_direct_whatever_the_owner_says(relayed, to_owner):
-    direct = to_owner.new_hold(relayed.id)
+    direct = to_owner.new_ref(relayed.id)
     yield Ask(pb.OPERATION_ACQUIRE, direct)
     return direct
 
@@ -255,11 +258,11 @@ def go_direct_whatever_the_owner_says(relayed, to_owner):
 @pytest.mark.parametrize(
     ("owner", "name", "broken", "symptom"),
     [
-        (refs, "give", give_without_a_hold, "freed early"),
-        (refs, "go_direct", go_direct_whatever_the_owner_says, "freed early"),
+        (handoff, "give", give_without_a_hold, "freed early"),
+        (handoff, "go_direct", go_direct_whatever_the_owner_says, "freed early"),
         (World, "keep", lambda *_: None, "freed early"),
-        (Route, "on_lost", lambda _: None, "was left"),
-        (Route, "on_release", lambda *_: None, "was left"),
+        (RefTable, "on_lost", lambda _: None, "was left"),
+        (RefTable, "on_release", lambda *_: None, "was left"),
     ],
 )
 def test_breaking_a_rule_is_caught(monkeypatch, owner, name, broken, symptom):

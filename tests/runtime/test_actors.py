@@ -8,7 +8,7 @@ import torch
 
 import aiorpc
 from aiorpc import RRef
-from aiorpc.runtime.execution import Execution
+from aiorpc.runtime.handlers import HandlerRequest
 from tests.runtime.handlers import Log, client_of, echo, in_process, raise_flag, wait_for_flag
 from tests.support import PATIENCE, both_lanes
 
@@ -165,7 +165,7 @@ async def test_an_exposed_object_takes_turns_by_name_by_ref_and_on_its_owner():
 
 
 async def test_the_object_passes_on_even_if_the_reply_leaves_before_the_thread_does(monkeypatch):
-    run_in_scope = Execution._run_in_scope
+    run_in_scope = HandlerRequest._run_in_scope
 
     def linger(execution):
         run_in_scope(execution)
@@ -173,7 +173,7 @@ async def test_the_object_passes_on_even_if_the_reply_leaves_before_the_thread_d
         while execution in execution.connection.endpoint.active and time.monotonic() < deadline:
             time.sleep(0.001)
 
-    monkeypatch.setattr(Execution, "_run_in_scope", linger)
+    monkeypatch.setattr(HandlerRequest, "_run_in_scope", linger)
     async with in_process() as (_, client):
         log = client.with_options(timeout=PATIENCE).remote(Log).with_options(timeout=PATIENCE)
         assert [await log.call("add", 0) for _ in range(3)] == [1, 2, 3]

@@ -7,8 +7,8 @@ import time
 import pytest
 
 import aiorpc
-from aiorpc.refs import Entry
-from aiorpc.runtime.execution import Execution
+from aiorpc.protocol.owned import OwnedValue
+from aiorpc.runtime.handlers import HandlerRequest
 from tests.runtime.handlers import client_of, echo, in_process, keep, raise_flag, take, wait_for_flag
 from tests.support import PATIENCE, free_port, stat_reaches
 
@@ -155,13 +155,13 @@ async def test_a_call_that_is_given_up_in_the_queue_never_runs():
 
 @pytest.mark.filterwarnings("error:coroutine .* was never awaited")
 async def test_a_returned_coroutine_that_is_cancelled_before_it_starts_draws_no_warning(monkeypatch):
-    start_task = Execution._start_task
+    start_task = HandlerRequest._start_task
 
     def start_and_cancel(execution, begun):
         start_task(execution, begun)
         execution.abort(aiorpc.Disconnected("the caller has gone"))
 
-    monkeypatch.setattr(Execution, "_start_task", start_and_cancel)
+    monkeypatch.setattr(HandlerRequest, "_start_task", start_and_cancel)
     async with in_process() as (_, client):
         with pytest.raises(aiorpc.Disconnected):
             await client.call(lambda: asyncio.sleep(1000))
@@ -169,20 +169,20 @@ async def test_a_returned_coroutine_that_is_cancelled_before_it_starts_draws_no_
 
 
 async def test_a_handler_that_ends_just_as_its_call_is_given_up_is_answered_once(monkeypatch):
-    answered, fail = [], Entry.fail
+    answered, fail = [], OwnedValue.fail
 
     def let_the_handler_end_first(entry, failure):
         raise_flag("finish")
         give_up = time.monotonic() + PATIENCE
-        while not server._endpoint.home._queue and time.monotonic() < give_up:
+        while not server._endpoint.loop._queue and time.monotonic() < give_up:
             time.sleep(0.001)
         fail(entry, failure)
 
     async with in_process() as (server, client):
         fetch = client.remote(lambda: (raise_flag("started"), wait_for_flag("finish"))).to_here()
         await client.call(wait_for_flag, "started")
-        (creation,) = [each for each in server._endpoint.active if each.entry is not None]
-        monkeypatch.setattr(Entry, "fail", let_the_handler_end_first)
+        (creation,) = [each for each in server._endpoint.active if each.result_ref is not None]
+        monkeypatch.setattr(OwnedValue, "fail", let_the_handler_end_first)
         monkeypatch.setattr(server._endpoint, "on_answered", lambda each, *_: answered.append(each))
         creation.abort(aiorpc.DeadlineExceeded("too late"))
         assert answered.count(creation) == 1

@@ -402,15 +402,8 @@ async def test_a_timeout_does_not_wait_for_an_item_that_is_half_sent(lane, monke
     service.expose(lambda: [1, aiorpc.borrow(torch.zeros(1 << 20))] * WINDOW, name="large")
     async with aiorpc.serve(service) as server, aiorpc.connect(server.address, lanes=LANES[lane]) as client:
         (connection,) = server._endpoint.connections
-        thawed = asyncio.Event()
-        advance = connection.outbox._advance_transfer
-
-        async def freeze(link):
-            await thawed.wait()
-            await advance(link)
-
-        monkeypatch.setattr(connection.outbox, "_advance_transfer", freeze)
+        monkeypatch.setattr(connection.link, "_send_piece", lambda: None)
         stream = client.with_options(timeout=0.3).stream("large")
         with pytest.raises(aiorpc.DeadlineExceeded):
             await collect(stream)
-        thawed.set()
+        monkeypatch.undo()

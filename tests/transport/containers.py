@@ -38,6 +38,7 @@ def start_worker(move):
             return pipe.readline().strip()
     service = aiorpc.Service()
     service.expose(echo)
+    aiorpc.serve(service)  # Opens nothing yet.
     "".encode("idna")  # Another user may not be able to read the modules that are imported on demand.
     try:
         move()

@@ -2,32 +2,56 @@
 
 import itertools
 import os
+import types
 from random import Random
 
 import numpy as np
 import pytest
 
 from aiorpc import ProtocolError
+from aiorpc.config import check_lanes
+from aiorpc.limits import Limits
 from aiorpc.transport import memfd
 from aiorpc.transport.arena import Arena
-from aiorpc.transport.lanes import LANES, Lanes, check_lanes
+from aiorpc.transport.deliveries import Deliveries
+from aiorpc.transport.interfaces import Meter
 from aiorpc.transport.pools import PAGE
+from aiorpc.transport.shared_memory import SharedMemoryChannel
+from aiorpc.v1 import exchange_pb2 as pb
 
 pytestmark = pytest.mark.skipif(not memfd.AVAILABLE, reason="shared memory needs Linux")
 
 SIZE = 256 * PAGE
 
 
+class Side(SharedMemoryChannel):
+    def __init__(self, is_client):
+        self.said = []
+        outbox = types.SimpleNamespace(put=self.said.append, release_block=lambda offset: None)
+        session = types.SimpleNamespace(
+            outbox=outbox, limits=Limits(shared_memory_bytes=SIZE), is_client=is_client
+        )
+        super().__init__(session, Deliveries(), Meter(), is_wanted=True)
+        self.secret = self.hello()["shared_memory_secret"]
+
+    def offer(self, secret):
+        self.on_hello(pb.Hello(shared_memory_secret=secret))
+        return self.said.pop()["shared_memory"]["offer"]
+
+    def take_block(self, offset, size):
+        return self.take(pb.Buffer(block=offset, size=size))
+
+
 @pytest.fixture
 def sides():
-    client, worker = Lanes(LANES, is_client=True), Lanes(LANES, is_client=False)
+    client, worker = Side(is_client=True), Side(is_client=False)
     yield client, worker
     client.close()
     worker.close()
 
 
 def accepts(side, offer):
-    return side.accept(offer["pid"], offer["fd"], lambda offset: None)
+    return side.accept(offer["pid"], offer["fd"])
 
 
 @pytest.mark.parametrize("lanes", [(), ("shm", "rdma"), "tcp"])
@@ -38,7 +62,7 @@ def test_unknown_lanes_are_refused(lanes):
 
 def test_an_offer_is_accepted_once(sides):
     client, worker = sides
-    offer = client.offer(worker.secret, SIZE)
+    offer = client.offer(worker.secret)
     assert accepts(worker, offer)
     assert not accepts(worker, offer)
 
@@ -46,12 +70,12 @@ def test_an_offer_is_accepted_once(sides):
 def test_a_file_that_was_made_for_another_connection_is_refused(sides):
     """So it goes with another host, where the same pid and descriptor mean something else."""
     client, worker = sides
-    assert not accepts(worker, client.offer(os.urandom(16), SIZE))
+    assert not accepts(worker, client.offer(os.urandom(16)))
 
 
 def test_a_side_does_not_take_its_own_file_for_the_others(sides):
     _, worker = sides
-    assert not accepts(worker, worker.offer(worker.secret, SIZE))
+    assert not accepts(worker, worker.offer(worker.secret))
 
 
 def test_a_descriptor_of_anything_else_is_refused(sides, tmp_path):
@@ -71,7 +95,7 @@ def test_a_block_must_lie_in_the_file_and_be_free(sides):
     client, worker = sides
     with pytest.raises(ProtocolError, match="not agreed"):
         worker.take_block(0, 1)
-    assert accepts(worker, client.offer(worker.secret, SIZE))
+    assert accepts(worker, client.offer(worker.secret))
     held = worker.take_block(0, SIZE)
     for offset, size in [(0, 1), (1, 1), (PAGE, SIZE), (SIZE, 1), (2**63, 2**63)]:
         with pytest.raises(ProtocolError, match="not free"):

@@ -35,7 +35,7 @@ pytestmark = pytest.mark.skipif(not memfd.AVAILABLE, reason="shared memory needs
 @pytest.fixture
 def quick_ticks(monkeypatch):
     """Memory counts as idle after a few ticks."""
-    monkeypatch.setattr("aiorpc.runtime.connection._TICK_SECONDS", 0.01)
+    monkeypatch.setattr("aiorpc.transport.link._TICK_SECONDS", 0.01)
 
 
 async def test_received_tensors_use_the_shared_memory_in_place(workers):

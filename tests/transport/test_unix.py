@@ -13,8 +13,9 @@ import psutil
 import pytest
 
 import aiorpc
+from aiorpc.protocol.message import Message
 from aiorpc.transport import unix
-from aiorpc.transport.frames import MAX_FRAME_BYTES
+from aiorpc.transport.interfaces import MAX_FRAME_BYTES
 from tests.runtime.handlers import client_of
 from tests.runtime.proxy import Proxy
 from tests.support import PATIENCE, TOKEN, eventually, stat_reaches
@@ -77,7 +78,12 @@ class End:
         stream.setblocking(False)
         self.socket = stream
         self.frames, self.errors = [], []
-        self.link = unix.UnixLink(stream, self.frames.append, self.errors.append)
+        self.link = unix.UnixTransport(stream, self)
+        self.writable = asyncio.Event()
+        self.on_writable, self.on_end = self.writable.set, self.errors.append
+
+    def on_frame(self, frame, lane):
+        self.frames.append(frame)
 
 
 @pytest.fixture
@@ -103,24 +109,21 @@ async def test_frames_are_put_together_however_the_bytes_are_cut(ends, piece):
 async def test_a_writer_waits_for_a_slow_reader_and_loses_nothing(ends):
     near, far = ends
     frames = [Random(size).randbytes(size) for size in (MIB, 5, MAX_FRAME_BYTES)]
-    near.link.send(frames[0])
-    near.link.send(frames[1])
-    writing = asyncio.create_task(near.link.write(frames[2]))
-    await asyncio.sleep(0)
-    assert not near.link.is_clear and not writing.done()
+    for frame in frames:
+        near.link.send(frame)
+    assert not near.link.is_writable
     far.link.start_reading()
-    await writing
+    await near.writable.wait()
     await eventually(lambda: len(far.frames) == 3)
-    assert far.frames == frames and near.link.is_clear
+    assert far.frames == frames and near.link.is_writable
 
 
 async def test_a_waiting_writer_learns_that_the_other_end_has_closed(ends):
     near, far = ends
-    writing = asyncio.create_task(near.link.write(bytes(MIB)))
-    await asyncio.sleep(0)
+    near.link.send(bytes(MIB))
     far.link.close()
-    with pytest.raises(aiorpc.Disconnected):
-        await writing
+    assert await eventually(lambda: near.errors) == [None]
+    assert not near.link.is_writable
 
 
 async def test_a_frame_that_is_too_long_is_refused_by_its_length_alone(ends):
@@ -144,7 +147,7 @@ async def test_what_was_written_before_the_end_of_the_stream_is_read(ends):
 async def test_a_bad_frame_on_the_socket_ends_the_connection_with_its_reason():
     async with local_worker() as client:
         waiting = client.call(asyncio.sleep, PATIENCE)
-        client._dialer.latest.outbox._socket.send(b"\xff" * 20)
+        client._dialer.latest.link.transport.send(b"\xff" * 20)
         with pytest.raises(aiorpc.RpcError, match="not a valid"):
             await waiting
         assert await lanes_of_a_call(client) == {"unix"}
@@ -154,7 +157,7 @@ async def test_a_bad_frame_on_the_socket_ends_the_connection_with_its_reason():
 async def test_the_connection_ends_with_its_socket(direction):
     async with local_worker() as client:
         waiting = client.call(asyncio.sleep, 1000)
-        client._dialer.latest.outbox._socket._socket.shutdown(direction)
+        client._dialer.latest.link.transport._socket.shutdown(direction)
         with pytest.raises(aiorpc.Disconnected):
             await waiting
         assert await lanes_of_a_call(client) == {"unix"}
@@ -186,7 +189,9 @@ async def test_calls_that_a_finalizer_makes_do_not_overtake_the_batch_that_is_be
 
     async with local_worker(service) as client:
         calls.extend(client.call("note", number) for number in range(3))
-        client._dialer.latest.outbox._parcels[-1].keep = Noisy()
+        queue = client._dialer.latest.outbox.queue
+        envelope, buffers, weight, _, request = queue[-1]
+        queue[-1] = envelope, buffers, weight, Message(refs=[Noisy()]), request
         await eventually(lambda: len(calls) == 100)
         await asyncio.gather(*calls)
     assert order == list(range(100))

@@ -10,7 +10,7 @@ from aiorpc.compat import _core, agent, calls, futures, handlers
 from aiorpc.compat.agent import Agent, Destination, WorkerInfo
 from aiorpc.compat.rpc.constants import DEFAULT_SHUTDOWN_TIMEOUT, UNSET_RPC_TIMEOUT
 from aiorpc.compat.rpc.options import BackendType, TensorPipeRpcBackendOptions, check_timeout
-from aiorpc.compat.rref import RRef
+from aiorpc.compat.rref import RRef, create
 
 Args = Iterable[Any] | None
 Kwargs = Mapping[str, Any] | None
@@ -50,7 +50,7 @@ def init_rpc(
             raise RuntimeError("RPC is already initialized")
         threads = options.num_worker_threads
         group = _core.join(name, handlers.service, where, RRef, dict(options.device_maps), threads=threads)
-        _core.also_wait_for(group, futures.has_callbacks_to_run)
+        _core.also_wait_for(group, futures.callbacks_to_run)
         futures.take_over_wait_all()
         agent.active = Agent(group, timeout)
 
@@ -109,7 +109,7 @@ def remote(
     timeout: float = UNSET_RPC_TIMEOUT,
 ) -> RRef[Any]:
     """Like `rpc_sync`, but the result stays on `to`, and an `RRef` to it is returned at once."""
-    return calls.create(to, timeout, "run", _callable(func), *(args or ()), **(kwargs or {}))
+    return create(to, timeout, "run", _callable(func), *(args or ()), **(kwargs or {}))
 
 
 # Private in torch, but common in programs.

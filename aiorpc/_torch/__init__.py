@@ -1,0 +1,298 @@
+"""Every private torch name that aiorpc uses, so that a new torch breaks one package and its test."""
+
+from __future__ import annotations
+
+import functools
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch.autograd import forward_ad
+from torch.autograd.graph import Node
+from torch.utils import _pytree
+from torch.utils.weak import WeakIdKeyDictionary
+
+CPU = torch.device("cpu")
+
+warned_hooks = WeakIdKeyDictionary()  # For a tensor or a module, the ids of its hooks that were reported.
+
+_LAST_HOOK = -1
+
+DTYPE_NAMES = {
+    each: str(each).removeprefix("torch.") for each in vars(torch).values() if type(each) is torch.dtype
+}
+DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+QUANTIZED_DTYPES = {torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4}
+
+is_any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
+forward_mode_level: Callable[[], int] = functools.partial(getattr, forward_ad, "_current_level")  # Or -1.
+ignoring_subclasses: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
+backward_pass_id: Callable[[], int] = torch._C._current_graph_task_id
+backward_pass_keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+next_priority: Callable[[], int] = torch.autograd._get_sequence_nr
+backward_pass_will_run: Callable[[Node], bool] = torch._C._will_engine_execute_node
+# Whether it fills every `.grad`, unlike `grad` and a `backward` with `inputs`.
+backward_pass_is_whole: Callable[[], bool] = torch.autograd._is_checkpoint_valid
+
+
+def _autocast_devices() -> list[str]:
+    """A custom backend is "privateuseone" here, which torch accepts whatever name it has been given."""
+    custom = torch._C._get_privateuse1_backend_name()
+    return ["privateuseone" if kind == custom else kind for kind in torch._C._autocast_supported_devices()]
+
+
+_DEFAULT_AUTOCAST = {
+    kind: torch.bfloat16 if kind in ("cpu", "hpu", "maia", "xla") else torch.float16
+    for kind in _autocast_devices()
+}
+
+
+def autocast_dtypes() -> dict[str, str]:
+    """Of the device types that have autocast on."""
+    enabled = filter(torch.is_autocast_enabled, _DEFAULT_AUTOCAST)
+    return {kind: str(torch.get_autocast_dtype(kind)).removeprefix("torch.") for kind in enabled}
+
+
+def set_modes(
+    grad: bool, autocast: Mapping[str, str] | None, caches_casts: bool, *, was_casting: bool
+) -> None:
+    """Device types and dtypes that this torch does not know are ignored."""
+    torch._C._set_grad_enabled(grad)
+    torch.set_autocast_cache_enabled(caches_casts)
+    if autocast or was_casting:
+        for kind, default in _DEFAULT_AUTOCAST.items():
+            dtype = DTYPES.get(autocast.get(kind, "")) if autocast else None
+            torch.set_autocast_enabled(kind, dtype is not None)
+            # Even where it is off: a later `torch.autocast(kind)` takes its dtype from here.
+            torch.set_autocast_dtype(kind, dtype or default)
+        torch.clear_autocast_cache()  # Cached casts would outlive the next optimizer step.
+
+
+def after_backward_pass(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def current_device_if_started() -> torch.device | None:
+    """The accelerator's. Asking one that has not been used would start it, and take memory there."""
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator is None or not getattr(torch.get_device_module(accelerator), "_initialized", False):
+        return None
+    return torch.device(accelerator.type, torch.accelerator.current_device_index())
+
+
+def tensors_using(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # Less `storage` itself.
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Unique among live storages, on any device. Raises `RuntimeError` for a tensor without one."""
+    return tensor.untyped_storage()._cdata
+
+
+def is_lazy_zero(tensor: torch.Tensor) -> bool:
+    return tensor._is_zerotensor()
+
+
+def sharing_version(other: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor`, but counting its in-place changes together with those of `other`, as views of one base do."""
+    alias = other.detach()
+    alias.data = tensor
+    return alias
+
+
+def jagged_layout(tensor: Any) -> tuple[int, int | None, int | None]:
+    """The ragged dimension, and the shortest and longest length if they are known."""
+    return tensor._ragged_idx, tensor._maybe_min_seqlen, tensor._maybe_max_seqlen
+
+
+def make_jagged(*parts: Any) -> torch.Tensor:
+    """`torch.nested.nested_tensor_from_jagged`, which would log a warning about `torch.fx`."""
+    from torch.nested._internal.nested_tensor import nested_view_from_values_offsets_lengths
+
+    return nested_view_from_values_offsets_lengths(*parts)
+
+
+def any_has_tangent(*groups: Iterable[object]) -> bool:
+    """Whether any of the values is a tensor with a forward-mode gradient."""
+    return any(
+        isinstance(each, torch.Tensor)
+        and each.layout is torch.strided
+        and forward_ad.unpack_dual(each).tangent is not None
+        for group in groups
+        for each in group
+    )
+
+
+def pin_accumulators(tensors: Iterable[object]) -> list[torch.Tensor]:
+    """Keep the result for as long as `tensors` are given to `Function.apply`, or to the engine as roots.
+
+    Those take a leaf's mutex while they hold the GIL. An operator on another thread takes the GIL while it
+    holds that mutex, unless C++ already refers to the leaf's accumulator node, and the process deadlocks.
+    """
+    pins = []
+    for leaf in tensors:
+        if isinstance(leaf, torch.Tensor) and leaf.requires_grad and leaf.is_leaf:
+            with torch.inference_mode(False), torch.enable_grad(), ignoring_subclasses():
+                pins.append(
+                    leaf.view_as(leaf)
+                    if leaf.layout is torch.strided and not leaf.is_nested
+                    else leaf.clone()
+                )
+    return pins
+
+
+# Of a custom function's node. Among the nodes that are ready, the engine runs the highest first.
+set_priority: Callable[[Any, int], None] = vars(torch._C._FunctionBase)["_set_sequence_nr"]
+
+
+def tensor_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
+    before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    if not before and not after:
+        return []
+    return [*(before or {}).values(), *(after or {}).values()]
+
+
+class _Hooks(OrderedDict[int, Any]):
+    def __setitem__(self, key: int, hook: Any) -> None:
+        super().__setitem__(key, hook)
+        if key != _LAST_HOOK:  # torch reads the plain dict, whose order `move_to_end` does not change.
+            super().__setitem__(_LAST_HOOK, self.pop(_LAST_HOOK))
+
+
+def add_last_hook(leaf: torch.Tensor, hook: Callable[[Any], None]) -> None:
+    """Gives a leaf without hooks one that runs after any that it gets later."""
+    leaf._backward_hooks = _Hooks({_LAST_HOOK: hook})
+
+
+def is_marked_unserializable(hook: object) -> bool:
+    return hasattr(hook, "__torch_unserializable__")
+
+
+def module_hook_tables(module: torch.nn.Module) -> Iterator[dict[int, Any]]:
+    for name, table in vars(module).items():
+        if name.startswith("_") and "_hooks" in name and isinstance(table, dict):
+            yield table
+
+
+def own_parameters(module: torch.nn.Module) -> Iterator[torch.Tensor]:
+    """Works on a half-built module too, unlike `parameters()`."""
+    return (parameter for parameter in vars(module).get("_parameters", {}).values() if parameter is not None)
+
+
+def unwrap_hook(hook: Any) -> Any:
+    return hook.hook if isinstance(hook, torch.nn.modules.module._WrappedHook) else hook
+
+
+def coo_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Indices and values, without coalescing them."""
+    return [tensor._indices(), tensor._values()]
+
+
+def make_quantized(
+    data: torch.Tensor, scales: torch.Tensor, zero_points: torch.Tensor, axis: int | None, **like: Any
+) -> torch.Tensor:
+    """A quantized tensor of `size` and `dtype`, whose storage is the bytes `data`."""
+    if axis is None:
+        tensor = torch._empty_affine_quantized(scale=float(scales), zero_point=int(zero_points), **like)
+    else:
+        tensor = torch._empty_per_channel_affine_quantized(
+            scales=scales, zero_points=zero_points, axis=axis, **like
+        )
+    storage_bytes(tensor).copy_(data)
+    return tensor
+
+
+def storage_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def leaves_of(value: Any) -> list[Any]:
+    return _pytree.tree_leaves(value)
+
+
+def take_apart(value: Any) -> tuple[list[Any], Any, Callable[[list[Any]], Any]] | None:
+    """Of a type that is registered as a pytree: its children, the rest, and how to give it other children."""
+    node = _pytree.SUPPORTED_NODES.get(type(value))
+    if node is None:
+        return None
+    children, context = node.flatten_fn(value)
+    return list(children), context, lambda others: node.unflatten_fn(others, context)
+
+
+def device_named_by_to(*args: Any, **kwargs: Any) -> torch.device | None:
+    return torch._C._nn._parse_to(*args, **kwargs)[0]
+
+
+def split_state_dict(state: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """The entries and the modules' format versions, as plain dicts that travel without pickle."""
+    versions = getattr(state, "_metadata", None)
+    return dict(state), None if versions is None else dict(versions)
+
+
+def join_state_dict(entries: dict[str, Any], versions: dict[str, Any] | None) -> dict[str, Any]:
+    state: Any = OrderedDict(entries)
+    if versions is not None:
+        state._metadata = OrderedDict(versions)
+    return state
+
+
+def optimizer_hooks(optimizer: torch.optim.Optimizer, kind: str) -> list[Callable[..., Any]]:
+    """`kind` is "state_dict_pre", "load_state_dict_post" and so on."""
+    return list(getattr(optimizer, f"_optimizer_{kind}_hooks").values())
+
+
+def version(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor:
+    base = tensor._base
+    return tensor if base is None else base
+
+
+def is_reentrant_checkpoint(node: Any) -> bool:
+    return getattr(node, "_forward_cls", None) is torch.utils.checkpoint.CheckpointFunction
+
+
+class Saved:
+    """A tensor that a node has saved for its backward."""
+
+    def __init__(self, raw: Any) -> None:
+        self.register_hooks = raw.register_hooks
+        self._raw = raw
+
+    @property
+    def tensor(self) -> torch.Tensor | None:
+        """None if it has been freed, or hooks have it."""
+        return self._raw.data if self._raw.unpack_hook is None else None
+
+    @property
+    def is_recomputed(self) -> bool:
+        return getattr(self._raw.unpack_hook, "__module__", None) == torch.utils.checkpoint.__name__
+
+    def is_intact(self) -> bool:
+        """Whether it has not been changed in place since."""
+        try:
+            self._raw.unpack()
+        except RuntimeError:
+            return False
+        return True
+
+
+def saved_tensors(node: Any) -> Iterator[Saved]:
+    kind: Any = type(node)
+    for name in _saved_attributes(kind):
+        try:
+            found = getattr(node, name)
+        except RuntimeError:  # The node has run and freed them.
+            continue
+        yield from (
+            Saved(raw) for raw in (found if isinstance(found, tuple) else (found,)) if raw is not None
+        )
+
+
+@functools.lru_cache(maxsize=4096)
+def _saved_attributes(kind: Any) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]

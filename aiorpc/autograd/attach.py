@@ -1,0 +1,20 @@
+"""Importing this attaches autograd to the runtime's hooks."""
+
+from aiorpc.autograd import callee, caller, gradients, nodes, passes, randomness, requests
+from aiorpc.autograd.graph import live_graphs
+from aiorpc.runtime import hooks
+from aiorpc.v1 import exchange_pb2 as pb
+
+randomness.watch_checkpoints()
+passes.stop_listeners.append(requests.announce_stop)
+
+hooks.on_call.append((nodes.is_thread_new, nodes.outrank_finishes))
+hooks.on_call.append((gradients.ambient_context.get, caller.enter_context))
+hooks.on_call.append((randomness.innermost.get, caller.follow_draws))
+hooks.on_history.append(caller.on_history)
+hooks.on_recorded.append(caller.on_recorded)
+hooks.on_share.append(caller.on_share)
+hooks.on_request.append(callee.on_request)
+hooks.on_notice.append(lambda cancel: passes.stop(cancel.pass_id))
+hooks.operations[pb.OPERATION_BACKWARD] = requests.BackwardHandler
+hooks.counters["graphs"] = live_graphs.__len__

@@ -1,0 +1,147 @@
+"""Records what a handler does, for the backward request that may follow."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from aiorpc.autograd import deposits, plain, randomness, saved_tensors, sharing
+from aiorpc.autograd.gradients import ambient_context
+from aiorpc.autograd.graph import Graph, Inputs
+from aiorpc.autograd.nodes import Token, refusal
+from aiorpc.autograd.passes import mirrored
+from aiorpc.codec import Decoder, Encoded
+from aiorpc.protocol.owned import OwnedValue
+from aiorpc.protocol.refs import RefTable
+from aiorpc.runtime.handlers import NO_SUBJECT, HandlerRequest, Outcome
+from aiorpc.runtime.handles import Handle
+from aiorpc.runtime.hooks import HandlerHook
+from aiorpc.runtime.incoming import NO_SCOPE, IncomingRequest
+from aiorpc.runtime.operations import Fetching
+from aiorpc.v1 import exchange_pb2 as pb
+
+
+def on_request(request: IncomingRequest) -> None:
+    if not request.runs_code:
+        return
+    if (scope := request.scope) is not NO_SCOPE:
+        if scope.context:
+            request.hooks = (*request.hooks, _InContext(scope.context))
+        if scope.HasField("draws"):
+            request.hooks = (*request.hooks, _InCheckpoint(request.connection.refs, scope))
+    if request.fields.grad == pb.GRAD_MODE_RECORD:
+        request.hooks = (*request.hooks, _Recording())
+
+
+class _InContext(HandlerHook):
+    def __init__(self, context: int) -> None:
+        self._context = context
+
+    def enter(self) -> None:
+        ambient_context.set(self._context)
+
+
+class _InCheckpoint(HandlerHook):
+    def __init__(self, table: RefTable, scope: pb.Scope) -> None:
+        log = randomness.Log()
+        self._region: randomness.Region
+        if number := scope.record_draws:
+            table.check_peer_number(number)
+            table.keep_graph(number, log)
+            self._region = randomness.Recording(log)
+        else:
+            kept = table.graphs.get(scope.replay_draws)
+            self._region = randomness.Replay(kept if isinstance(kept, randomness.Log) else log)
+
+    def on_start(self, request: Any, args: Any) -> None:
+        self._region.open(args)
+
+    def close(self) -> None:
+        self._region.close()
+
+    on_return = close
+
+
+class _Recording(HandlerHook):
+    _inputs: Inputs | None = None
+    _is_refused = False  # Its arguments need gradients, and it was not exposed for them.
+
+    def around_steps(self, request: HandlerRequest) -> Any:
+        return (
+            saved_tensors.boxing if request.allows_grad and saved_tensors.may_interrupt(NO_SUBJECT) else None
+        )
+
+    def on_arguments(self, request: HandlerRequest, decoder: Decoder, refs: list[Any]) -> None:
+        if request.allows_grad:
+            self._inputs = Inputs(decoder) if decoder.table.marked else None
+        elif decoder.table.marked or refs:
+            rows = decoder.differentiable_rows(module_parameters=True)
+            self._is_refused = bool(rows) or deposits.requires_grad(refs)
+
+    def on_start(self, request: HandlerRequest, args: Any) -> Any:
+        is_at_risk = request.allows_grad and saved_tensors.may_interrupt(request.subject)
+        return saved_tensors.boxing() if is_at_risk and not isinstance(request, Fetching) else None
+
+    def on_outcome(self, request: HandlerRequest, outcome: Outcome, encoded: Encoded | None) -> None:
+        kept = request.result_ref
+        if self._is_refused and kept is not None:
+            outcome.value, outcome.allows_grad = (
+                deposits.refuse(outcome.value, refusal(request.fields.name)),
+                True,
+            )
+        elif self._is_refused:
+            outcome.reply = {"grad_refused": True}
+        elif not request.allows_grad or not request.grad:
+            pass
+        elif kept is not None:
+            outcome.value, token = deposits.cut(kept.id, outcome.value, self._inputs, is_result=True)
+            outcome.kept = None if token is None else self._graph(request, [token], kept.id)
+        elif encoded is not None and (encoded.differentiable or encoded.refs):
+            self._record_result(request, outcome, encoded)
+
+    def close(self) -> None:
+        self._inputs = None
+
+    def _record_result(self, request: HandlerRequest, outcome: Outcome, encoded: Encoded) -> None:
+        encoded.check_gradients()
+        outputs = encoded.differentiable
+        parameters: list[Any] = []
+        if encoded.module_parameters:
+            of_modules = set(map(id, encoded.module_parameters))
+            outputs = [each for each in outputs if id(each) not in of_modules]
+            # The gradients of a module that a handler returns stay away, unless it is itself a fetched one.
+            # A parameter server that hands its model out, and is then sent gradients, would get them twice.
+            is_fetch = isinstance(request, Fetching)
+            parameters = [
+                each if is_fetch or each in mirrored else None for each in encoded.module_parameters
+            ]
+            if any(each is not None for each in parameters):
+                outcome.reply = {"parameters_linked": True}
+        if encoded.refs:
+            outcome.message.refs = rows = list(outcome.message.refs)
+            for index, ref in enumerate(encoded.refs):
+                tied = ref.__handle__.token or self._cut_object_of(ref.__handle__)
+                if tied and not ref.__handle__.by_value and (token := tied.tensor()) is not None:
+                    rows[index] = rows[index]._replace(token=True)
+                    outputs.append(token)
+        if outputs or outcome.reply:
+            outcome.kept = self._graph(request, outputs, b"", parameters)
+
+    def _cut_object_of(self, handle: Handle) -> Token | None:
+        """An object that the handler put behind an `RRef` becomes a result only now."""
+        own = handle.use()
+        if not sharing.any_is_marked() or not isinstance(own, OwnedValue) or not own.is_given:
+            return None
+        own.value, token = deposits.cut(own.id, own.value, self._inputs, is_result=True)
+        return None if token is None else Token(own.id, tensor=token)
+
+    def _graph(
+        self, request: HandlerRequest, outputs: list[Any], ref_id: bytes, parameters: Sequence[Any] = ()
+    ) -> Graph:
+        plain.watch_passes()
+        target = request.target
+        # A caller of the first revision does not say how deep its call is.
+        is_callback = (
+            request.depth > 0 or request.connection.is_client or (target is not None and target.is_given)
+        )
+        return Graph(self._inputs, outputs, ref_id, parameters, is_callback=is_callback)

@@ -1,0 +1,160 @@
+"""Ties a call's arguments and results into the caller's autograd graph."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from aiorpc.autograd import deposits, mirrors, plain, randomness
+from aiorpc.autograd.gradients import ambient_context
+from aiorpc.autograd.nodes import CallLink, RecordedCall, Token, refusal
+from aiorpc.autograd.passes import recording
+from aiorpc.autograd.requests import CalleeGraph, LostGraph, RemoteParameters
+from aiorpc.codec import Decoder
+from aiorpc.concurrency.future import Future, add_listener, failure_of, resolve
+from aiorpc.errors import Disconnected, RefLost
+from aiorpc.protocol.refs import RemoteRef
+from aiorpc.runtime.creation import Creation
+from aiorpc.runtime.handles import Handle, Ref
+from aiorpc.runtime.hooks import CallHook
+from aiorpc.runtime.messages import IncomingMessage
+from aiorpc.runtime.outgoing import Call
+from aiorpc.v1 import exchange_pb2 as pb
+
+_STREAM = "no gradient flows through a stream; use call(), or detach the arguments"
+
+
+def enter_context(call: Call) -> None:
+    call.scope["context"] = ambient_context.get()
+
+
+def on_history(call: Call) -> None:
+    encoded = call.encoded
+    inputs: Sequence[torch.Tensor] = ()
+    tokens = [call.handle.token] if call.handle is not None and call.handle.token else []
+    if encoded is not None:
+        encoded.check_gradients()
+        inputs = encoded.differentiable
+        for ref in encoded.refs:
+            if ref.__handle__.token:
+                tokens.append(ref.__handle__.token)
+    if isinstance(call, Creation):
+        _tie_to_ref(call, RecordedCall(inputs, tokens))
+    elif inputs or tokens:
+        call.hooks = (*call.hooks, _Results(inputs, tokens))
+
+
+def on_recorded(call: Call) -> None:
+    """The callee may have parameters, and so a graph, though the call had nothing to differentiate."""
+    if call.grad == pb.GRAD_MODE_RECORD and _Results not in map(type, call.hooks):
+        call.hooks = (*call.hooks, _Results((), ()))
+
+
+def on_share(handle: Handle, value: Any) -> Any:
+    ref_id = handle.peek().id
+    shared, token = deposits.cut(ref_id, value)
+    if token is not None:
+        handle.original, handle.token = value, Token(ref_id, tensor=token)
+    return shared
+
+
+class _Results(CallHook):
+    def __init__(self, inputs: Sequence[torch.Tensor], tokens: Sequence[Token]) -> None:
+        self._tokens = tokens
+        self._recorded = RecordedCall(inputs, tokens)
+
+    def read(self, call: Call, message: IncomingMessage, refs: list[Any], reply: pb.Reply | None) -> Any:
+        link, options = self._recorded.link, call.connection.receiving
+        if refs and self._tokens:
+            self._pass_tokens_on(refs)
+        if reply is None and link.inputs:
+            return deposits.refuse(message.decoder(options).value(refs), _STREAM)
+        if reply is None or (call.graph is None and not reply.grad_refused):
+            return NotImplemented
+        with recording():
+            decoder = message.decoder(options)
+            if reply.grad_refused:
+                link.refusal = refusal(call.name)
+            else:
+                link.graph = _graph_of(call, link)
+            self._attach(
+                decoder,
+                [ref for ref, row in zip(refs, message.refs, strict=True) if row.token] if refs else [],
+            )
+            if reply.parameters_linked and call.graph is not None:
+                mirrors.link(decoder.module_parameters(), RemoteParameters(call.graph, call.name))
+            return decoder.value(refs)
+
+    def _pass_tokens_on(self, refs: list[Any]) -> None:
+        """A ref that a handler merely returned is still tied to the call that made it."""
+        by_id = {token.ref_id: token for token in self._tokens}
+        for ref in refs:
+            if isinstance(ref, Ref):
+                ref.__handle__.token = by_id.get(ref.__handle__.use().id)
+
+    def _attach(self, decoder: Decoder, tied: list[Any]) -> None:
+        """Makes the reply's tensors, and the tokens of its `tied` refs, outputs of the call."""
+        tensors = decoder.table.tensors
+        if self._recorded.link.refusal is None:
+            rows = decoder.differentiable_rows(module_parameters=False)
+        else:
+            rows = [
+                row
+                for row, tensor in enumerate(tensors)
+                if isinstance(tensor, torch.Tensor) and deposits.is_inexact(tensor)
+            ]
+            rows = [row for row in rows if not decoder.is_module_parameter(row)]
+        if not rows and not tied:
+            return
+        outputs = self._recorded.attach(list(map(tensors.__getitem__, rows)), tokens=len(tied))
+        for row, output in zip(rows, outputs, strict=False):
+            tensors[row] = output
+        for ref, output in zip(tied, outputs[len(rows) :], strict=True):
+            if isinstance(ref, Ref):
+                ref.__handle__.token = Token(ref.__handle__.use().id, tensor=output)
+
+
+def _tie_to_ref(creation: Creation, recorded: RecordedCall) -> None:
+    link = recorded.link
+    pending: Future[Any] = Future(creation.connection.loop)
+    link.graph = pending
+    token = creation.result.token = Token(creation.new_ref.id, recorded=recorded)
+
+    def on_created(done: Future[None]) -> None:
+        error = failure_of(done)
+        # Only the reply may be lost, while other workers have the value and send gradients to it.
+        is_lost = isinstance(error, Disconnected | RefLost) and error.maybe_ran
+        graph = LostGraph(str(error)) if is_lost else _graph_of(creation, link)
+        resolve(pending, graph)
+        if graph is None:
+            token.clear()
+
+    add_listener(creation.future, on_created)
+
+
+def _graph_of(call: Call, link: CallLink) -> CalleeGraph | None:
+    plain.watch_passes()
+    link.runs_code = call.function is not None
+    return None if call.graph is None else CalleeGraph(call.graph, link.inputs, call.name)
+
+
+def follow_draws(call: Call) -> None:
+    """Inside a checkpoint, has the handler draw the same random numbers both times."""
+    table, region = call.connection.refs, randomness.active()
+    if region is None or call.encoded is None:
+        return
+    if table.peer.id and not table.peer.revision:
+        warnings.warn(
+            f"{call.connection.label} runs an older aiorpc, so a random function that is called there "
+            "inside a checkpoint gets other numbers in the recomputation",
+            stacklevel=1,
+        )
+    fresh = RemoteRef(table, table.next_number())
+    log = call.keeps = region.take_call((table, call.name), fresh)
+    if log is fresh:
+        call.scope["record_draws"] = fresh.number
+    else:
+        call.scope["replay_draws"] = 0 if log is None else log.number

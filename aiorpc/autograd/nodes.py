@@ -1,0 +1,226 @@
+"""The caller's half of a recorded call.
+
+A call is two nodes: inputs -> `_Finish` -> an empty tensor -> `_Start` -> outputs. Going backward, `_Start`
+sends the output gradients off and `_Finish` waits for the input gradients. Starts outrank every other node
+and finishes rank lowest, so the engine sets everything it can in motion before it waits for anything.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.graph import GradientEdge
+
+from aiorpc import _torch
+from aiorpc.autograd.gradients import are_all_none, moved, node_of_edge, nodes_under
+from aiorpc.autograd.passes import ANCHOR, RemoteGraph, Run, empty, recording
+from aiorpc.concurrency.future import Future
+
+_START_PRIORITY = 1 << 62
+_LEAST_ORDINARY_PRIORITY = 256
+
+# Held while nodes that were put off are being built.
+_building = threading.RLock()
+
+_this_thread = threading.local()
+is_thread_new: Callable[[], bool] = functools.partial(getattr, _this_thread, "is_new", True)
+_device_of = operator.attrgetter("device")
+
+
+class Token:
+    """Ties the calls that use an RRef to the call that made it, as a tensor of size 0.
+
+    Most creations turn out to have no graph, so the tensor is not built until something needs it.
+    """
+
+    __slots__ = ("_recorded", "_tensor", "ref_id")
+
+    def __init__(
+        self, ref_id: bytes, *, recorded: RecordedCall | None = None, tensor: torch.Tensor | None = None
+    ) -> None:
+        self.ref_id = ref_id
+        self._recorded = recorded
+        self._tensor = tensor
+
+    def __bool__(self) -> bool:
+        return self._recorded is not None or self._tensor is not None
+
+    def clear(self) -> None:
+        with _building:
+            self._recorded = self._tensor = None
+
+    def tensor(self) -> torch.Tensor | None:
+        with _building:
+            # Without recursion, because a chain of creations can be very long.
+            pending = [self]
+            while pending:
+                token, recorded = pending[-1], pending[-1]._recorded
+                if recorded is None:
+                    pending.pop()
+                elif waiting := [each for each in recorded.tokens if each._recorded is not None]:
+                    pending += waiting
+                else:
+                    (token._tensor,) = recorded.attach([], tokens=1)
+                    token._recorded = None
+            return self._tensor
+
+
+class CallLink:
+    """What the two nodes share. It refers to neither, so that they form no cycle."""
+
+    __slots__ = ("depth", "devices", "graph", "inputs", "refusal", "runs_code", "tied")
+
+    def __init__(self, devices: list[torch.device]) -> None:
+        self.devices = devices  # Of the inputs.
+        self.inputs = len(devices)
+        self.runs_code = True  # Unlike a fetch, and so may call back.
+        self.tied: list[bytes] = []
+        self.graph: RemoteGraph | Future[RemoteGraph | None] | None = None  # A future for a creation.
+        self.refusal: str | None = None
+        self.depth: int | None = None
+
+
+class RecordedCall:
+    __slots__ = ("_middle", "link", "tokens")
+
+    def __init__(self, inputs: Sequence[torch.Tensor], tokens: Sequence[Token]) -> None:
+        self.link = CallLink(list(map(_device_of, inputs)))
+        self.tokens = tokens
+        # Now, because an in-place operation may give an input another history before the reply comes.
+        self._middle = self._make_middle(inputs) if inputs else None
+
+    def attach(self, outputs: list[torch.Tensor], *, tokens: int) -> Sequence[torch.Tensor]:
+        """Returns `outputs`, which nobody else may have seen, as results of the call, and then tokens."""
+        if is_thread_new():
+            outrank_finishes()
+        for _ in range(tokens):
+            outputs.append(empty())
+        if self._middle is None:
+            self._middle = self._make_middle(())
+        with recording():
+            attached = _Start.apply(self.link, outputs, self._middle)
+        _torch.set_priority(attached[0].grad_fn, _START_PRIORITY)
+        return attached
+
+    def _make_middle(self, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+        tied = {}
+        for token in self.tokens:
+            if (tensor := token.tensor()) is not None:
+                tied[token.ref_id] = tensor
+        self.link.tied, self.tokens = list(tied), ()
+        _pins = _torch.pin_accumulators(inputs) if inputs else ()
+        with recording():
+            return _Finish.apply(self.link, ANCHOR, *inputs, *tied.values())
+
+
+def outrank_finishes(_: object = None) -> None:
+    """A thread numbers its nodes from 0, which is where the finishes rank. This skips the low numbers."""
+    _this_thread.is_new = False
+    if _torch.next_priority() < _LEAST_ORDINARY_PRIORITY:
+        with recording():
+            for _ in range(_LEAST_ORDINARY_PRIORITY):
+                ANCHOR.view(0)
+
+
+def refusal(name: str) -> str:
+    return f"no gradient flows through {name!r}, because it was not exposed with grad=True"
+
+
+def guard_shared_memory(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    """Tensors that share memory become views, so that autograd refuses to change one in place."""
+    if len(tensors) < 2:
+        return tuple(tensors)
+    storages = [id(each.untyped_storage()) if each.layout is torch.strided else id(each) for each in tensors]
+    if len(set(storages)) == len(storages):
+        return tuple(tensors)
+    shared = {storage for storage in storages if storages.count(storage) > 1}
+    return tuple(
+        each.view_as(each) if at in shared else each for each, at in zip(tensors, storages, strict=True)
+    )
+
+
+class _Start(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, link: CallLink, outputs: list[torch.Tensor], _middle: torch.Tensor) -> Any:
+        ctx.link = link
+        ctx.set_materialize_grads(False)
+        return guard_shared_memory(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
+        link, run = ctx.link, Run.current()
+        if are_all_none(grads):
+            return None, None, None
+        try:
+            if link.refusal is not None:
+                raise RuntimeError(link.refusal)
+            if torch.is_grad_enabled():
+                raise RuntimeError(
+                    "create_graph=True cannot cross a call. Take higher-order gradients inside one handler."
+                )
+            graph = link.graph.wait() if isinstance(link.graph, Future) else link.graph
+            run.check_not_stopped()
+            if graph is not None:
+                finish = ctx.next_functions[0][0]
+                _torch.set_priority(finish, _depth(finish))
+                run.start(link, graph.backward(run.pass_, grads))
+        except BaseException:
+            run.wait_for_started()
+            raise
+        if link.tied and not run.pass_.accumulate:
+            # `grad()` rightly skips producers that do not lead to its inputs.
+            producers = ctx.next_functions[0][0].next_functions[-len(link.tied) :]
+            for ref_id, edge in zip(link.tied, producers, strict=True):
+                if ref_id not in run.excused and not _torch.backward_pass_will_run(edge[0]):
+                    above = (
+                        node.finishes
+                        for node in nodes_under([GradientEdge(*edge)])
+                        if hasattr(node, "finishes")
+                    )
+                    run.excused.update([ref_id], *(each.tied for each in above))
+        return None, None, empty()
+
+
+class _Finish(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, link: CallLink, *_inputs: torch.Tensor) -> torch.Tensor:
+        ctx.link = ctx.finishes = link
+        ctx.set_materialize_grads(False)
+        return empty()
+
+    @staticmethod
+    def backward(ctx: Any, _grad: torch.Tensor | None) -> Any:
+        link, run = ctx.link, Run.current()
+        if link not in run.started:
+            return (None,) * (2 + link.inputs + len(link.tied))
+        grads = run.collect(run.result_of(link))
+        grads = moved(grads, link.devices) if grads else [None] * link.inputs
+        return None, None, *grads, *[empty()] * len(link.tied)
+
+
+def _depth(finish: Any) -> int:
+    """How many calls lie upstream of this one. Waiting for the deepest first keeps the others busy."""
+    depths: dict[Any, int] = {None: 0}  # For each node: calls at or above it.
+    pending = [finish]
+    while pending:
+        node = pending[-1]
+        link = getattr(node, "finishes", None)
+        if link is not None and link.depth is not None:
+            depths[node] = link.depth + 1
+        if node in depths:
+            pending.pop()
+            continue
+        above = list(map(node_of_edge, node.next_functions))
+        if unknown := list(itertools.filterfalse(depths.__contains__, above)):
+            pending += unknown
+            continue
+        depths[node] = max(map(depths.__getitem__, above), default=0)
+        if link is not None:
+            link.depth = depths[node]
+    return finish.finishes.depth

@@ -1,0 +1,218 @@
+"""The request that runs a recorded call's backward, at both of its ends."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+from aiorpc import codec
+from aiorpc.autograd import deposits, fence, gradients, passes
+from aiorpc.autograd.graph import SPENT, Graph
+from aiorpc.autograd.passes import Grads, Pass, Returned
+from aiorpc.codec.failures import Failed
+from aiorpc.concurrency.future import (
+    Future,
+    add_listener,
+    copy_outcome,
+    end_of,
+    finished,
+    ignore_failure,
+    reject,
+    resolve,
+)
+from aiorpc.concurrency.gathering import all_done
+from aiorpc.concurrency.jobs import off_the_loop
+from aiorpc.concurrency.modes import GRAD, Modes
+from aiorpc.errors import NotFound, ProtocolError, RefLost, SerializationError
+from aiorpc.protocol.message import Message
+from aiorpc.protocol.refs import RemoteRef
+from aiorpc.runtime.connection import dialled
+from aiorpc.runtime.handlers import Bound, HandlerRequest, Outcome
+from aiorpc.runtime.messages import IncomingMessage, to_message
+from aiorpc.runtime.outgoing import Call
+from aiorpc.runtime.resolving import ResolvedRefs
+from aiorpc.v1 import exchange_pb2 as pb
+
+_NO_GRADIENTS = Returned((), {}, None)
+_SEED_TYPES = {torch.Tensor, type(None)}
+
+
+class CalleeGraph(NamedTuple):
+    """The graph that a call left at its callee."""
+
+    ref: RemoteRef
+    inputs: int
+    name: str
+
+    def backward(self, pass_: Pass, grads: Grads) -> Future[Returned]:
+        self.ref.table.connection.loop.refuse_to_block()
+        return Backward(self, pass_, grads).start()
+
+
+class LostGraph(NamedTuple):
+    reason: str
+
+    def backward(self, pass_: Pass, grads: Grads) -> NoReturn:
+        raise RefLost(f"backward cannot reach the call that made a ref: {self.reason}", maybe_ran=True)
+
+
+class RemoteParameters:
+    """The parameters, at their owner, of the modules in a call's result."""
+
+    def __init__(self, ref: RemoteRef, name: str) -> None:
+        self.graph = CalleeGraph(ref, 0, name)
+        self.are_gone = False
+        self.unawaited: Callable[[], Any] = lambda: None  # The last request that a loop did not wait for.
+        self._connection = ref.table.connection
+
+    @property
+    def are_out_of_reach(self) -> bool:
+        return self._connection.closed or self._connection.loop.forked
+
+    def add(self, pass_: Pass, grads: Grads, after: list[Future[Any]]) -> Future[Returned]:
+        if self._connection.loop.would_block_itself():
+            return UnawaitedBackward(self, pass_, grads).start_after(after)
+        fence.wait_for(after)
+        return BackwardToParameters(self, pass_, grads).start()
+
+
+def announce_stop(pass_id: bytes) -> None:
+    """To every worker, since one that the pass reaches only through another could hear of it too late."""
+    for connection in dialled.copy():
+        connection.loop.post(connection.outbox.put, {"cancel": {"pass_id": pass_id}})
+
+
+class Backward(Call):
+    kind = "backward"
+
+    def __init__(self, graph: CalleeGraph, pass_: Pass, grads: Grads) -> None:
+        settings = {
+            "pass_id": pass_.id,
+            "accumulate": pass_.accumulate,
+            "retain_graph": pass_.retain_graph,
+            "context": pass_.context,
+        }
+        fields = {"operation": pb.OPERATION_BACKWARD, "backward": settings}
+        super().__init__(graph.ref.table.connection, fields, graph.ref)
+        self.function, self._inputs = graph.name, graph.inputs
+        self._only_tokens = not deposits.has_data(grads)
+        self.take(grads)
+
+    def take(self, grads: Grads) -> None:
+        self.message = to_message(codec.encode(list(grads), self.sending, "gradients"))
+
+    def read(self, message: IncomingMessage, refs: ResolvedRefs | None, reply: pb.Reply | None) -> Returned:
+        match message.decoder(self.connection.receiving).value(()):
+            case (list(grads), dict(balance)) if len(grads) in (0, self._inputs):
+                return Returned(grads, balance, self.graph)
+        raise ProtocolError("the result of a backward pass has the wrong shape")
+
+    def fail(self, error: BaseException) -> None:
+        if not (isinstance(error, Failed) and error.failure.kind == pb.FAILURE_KIND_NOT_FOUND):
+            super().fail(error)
+        elif self._only_tokens:
+            # The ref may have had no gradient this time. If it had one, the pass's balance will show it.
+            resolve(self.future, _NO_GRADIENTS)
+        else:
+            reject(self.future, RuntimeError(SPENT))
+
+
+class BackwardToParameters(Backward):
+    def __init__(self, originals: RemoteParameters, pass_: Pass, grads: Grads) -> None:
+        super().__init__(originals.graph, pass_, grads)
+        self.fields["backward"]["parameters"] = True
+        self._originals = originals
+
+    def fail(self, error: BaseException) -> None:
+        if isinstance(error, Failed) and error.failure.kind == pb.FAILURE_KIND_NOT_FOUND:
+            self._originals.are_gone = True
+            resolve(self.future, _NO_GRADIENTS)
+        else:
+            super().fail(error)
+
+
+class UnawaitedBackward(BackwardToParameters):
+    """Lets plain `backward()` train a fetched module on the loop, where it cannot wait.
+
+    Later requests wait in its place. Until the loop gets to run, further passes add to its gradients.
+    """
+
+    is_barrier = True
+
+    def take(self, grads: Grads) -> None:
+        self._grads: Grads | None = grads
+        self._last_number = self.number
+        self._queued: Future[None] = Future()
+        self.message = Message(filled=self._queued)
+
+    def start_after(self, ahead: list[Future[Any]]) -> Future[Returned]:
+        earlier, loop = self._originals.unawaited(), self.connection.loop
+        # The numbers show whether another request has been made in between.
+        if earlier is not None and earlier._grads is not None and earlier._last_number + 2 == self.number:
+            earlier._grads = list(map(gradients.add, earlier._grads, self._grads or ()))
+            earlier._last_number = self.number
+        else:
+            self._originals.unawaited = weakref.ref(self)
+            self.start()
+            add_listener(
+                all_done([end_of(each) for each in ahead]), lambda _: loop.post_later(self._encode_later)
+            )
+        return finished(_NO_GRADIENTS)
+
+    def _encode_later(self) -> None:
+        grads, self._grads = self._grads, None
+        encoding = off_the_loop(functools.partial(Backward.take, self, grads or ()))
+        add_listener(encoding, lambda done: copy_outcome(done, self._queued))
+
+    def fail(self, error: BaseException) -> None:
+        if self.connection.closed:
+            ignore_failure(self.future)
+        super().fail(error)
+
+
+class BackwardHandler(HandlerRequest):
+    urgent = True
+    _graph: Any = None
+
+    def find_subject(self) -> None:
+        graph = self._graph = self.connection.refs.graphs.get(self.fields.target)
+        if not isinstance(graph, Graph):
+            raise NotFound("the graph has been used or released")
+        if not (graph.has_parameters if self.fields.backward.parameters else graph.has_outputs):
+            raise NotFound("the graph has been used, or its parameters are gone")
+
+    def interrupt(self) -> None:
+        super().interrupt()
+        passes.stop(self.fields.backward.pass_id)
+
+    def modes(self) -> Modes:
+        return GRAD
+
+    def decode(self) -> Bound:
+        message, settings, self.message = self.message, self.fields.backward, None
+        assert message is not None
+        seeds = message.decoder(self.receiving).value(())
+        if type(seeds) is not list or not _SEED_TYPES.issuperset(map(type, seeds)):
+            raise SerializationError("the gradients of a backward pass are not a list of tensors and None")
+        pass_ = Pass(settings.pass_id, settings.accumulate, settings.retain_graph, settings.context)
+        return (
+            self._graph.backward_to_parameters if settings.parameters else self._graph.backward,
+            (pass_, seeds),
+            {},
+        )
+
+    def pack(self, result: Any, later: bool = False) -> Outcome:
+        grads, run = result
+        outcome = super().pack((grads, run.unsettled()))
+        outcome.kept = run if run.has_state_to_keep else None
+        return outcome
+
+    def retire(self) -> None:
+        graph, self._graph = self._graph, None
+        if isinstance(graph, Graph) and graph.is_spent:
+            self.connection.refs.graphs.pop(self.fields.target, None)
+        super().retire()

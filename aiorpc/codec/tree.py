@@ -1,0 +1,149 @@
+"""A payload's value tree, checked and turned into steps that build the value from any data that fits."""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from aiorpc.codec import arrays
+from aiorpc.codec.specs import NUMPY_DTYPES
+from aiorpc.errors import LimitExceeded
+from aiorpc.lazy import has_torch, torch, torch_private
+from aiorpc.v1 import payload_pb2 as pb
+
+_CONSTANTS: dict[int, Any] = {pb.NODE_NONE: None, pb.NODE_FALSE: False, pb.NODE_TRUE: True}
+_SEQUENCES = {pb.NODE_TUPLE, pb.NODE_LIST, pb.NODE_SET, pb.NODE_FROZEN_SET, pb.NODE_SIZE}
+_MAX_COLLISIONS = 1024
+_COMPARISONS_FOR_A_KEY = 64
+
+
+class Tree:
+    """Each part of the value has a slot: first the rows of the tensor table, and then `constants`."""
+
+    def __init__(self, payload: pb.Payload, max_depth: int) -> None:
+        self.constants: list[Any] = []  # With None where a step fills the slot.
+        self.steps: list[tuple[int, int, Any, Any]] = []  # A slot, a node and two details. Parts come first.
+        self._rows, self._max_depth = len(payload.tensors), max_depth
+        lists = (
+            iter(payload.nodes or bytes([pb.NODE_NONE])),
+            iter(payload.ints[:]),
+            iter(payload.floats[:]),
+            iter(payload.blobs[:]),
+        )
+        (self.root,) = self._read(1, max_depth + 1, *lists)
+        if any(map(operator.length_hint, lists)):
+            raise ValueError("the payload goes on after its value")
+
+    def _read(self, count: int, depth: int, *lists: Iterator[Any]) -> list[int]:
+        """Returns the slots of so many values."""
+        if depth < 0:
+            raise LimitExceeded(f"the value is nested too deeply (max_depth={self._max_depth})")
+        if count < 0:
+            raise ValueError("a container has a negative length")
+        nodes, ints, floats, blobs = lists
+        slots, constants, rows = [], self.constants, self._rows
+        for _ in range(count):
+            node = next(nodes)
+            constant: Any = None
+            if node == pb.NODE_TENSOR:
+                slots.append(row := next(ints))
+                if not 0 <= row < rows:
+                    raise ValueError(f"the tensor table has no row {row}")
+                continue
+            if node == pb.NODE_STR:
+                constant = next(blobs).decode("utf-8", "surrogatepass")
+            elif node == pb.NODE_INT:
+                constant = next(ints)
+            elif node == pb.NODE_FLOAT:
+                constant = next(floats)
+            elif node in _CONSTANTS:
+                constant = _CONSTANTS[node]
+            elif node == pb.NODE_BYTES:
+                constant = next(blobs)
+            elif node == pb.NODE_COMPLEX:
+                constant = complex(next(floats), next(floats))
+            elif node == pb.NODE_BIG_INT:
+                constant = int.from_bytes(next(blobs), "little", signed=True)
+            elif node in _SEQUENCES:
+                parts = self._read(next(ints), depth - 1, *lists)
+                self.steps.append((rows + len(constants), node, parts, None))
+            elif node == pb.NODE_DICT:
+                parts = self._read(2 * next(ints), depth - 1, *lists)
+                self.steps.append((rows + len(constants), node, parts[::2], parts[1::2]))
+            else:
+                first, second = self._details(node, depth - 1, lists)
+                self.steps.append((rows + len(constants), node, first, second))
+            slots.append(rows + len(constants))
+            constants.append(constant)
+        return slots
+
+    def _details(self, node: int, depth: int, lists: Sequence[Iterator[Any]]) -> tuple[Any, Any]:
+        _, ints, _, blobs = lists
+        match node:
+            case pb.NODE_OBJECT | pb.NODE_REF | pb.NODE_LONG_BYTES:
+                return next(ints), None
+            case pb.NODE_DTYPE | pb.NODE_DEVICE:
+                return next(blobs).decode(), None
+            case pb.NODE_ARRAY | pb.NODE_ARRAY_SCALAR:
+                return next(ints), self._read(2, depth, *lists)
+        raise ValueError(f"unknown node {node}")
+
+    def build(self, table: Any, objects: Sequence[Any], refs: Sequence[Any]) -> Any:
+        """`table` is a `TableReader`."""
+        slots = table.tensors + self.constants
+        get = slots.__getitem__
+        for slot, node, first, second in self.steps:
+            if node == pb.NODE_TUPLE:
+                slots[slot] = tuple(map(get, first))
+            elif node == pb.NODE_LIST:
+                slots[slot] = list(map(get, first))
+            elif node == pb.NODE_DICT:
+                keys = map(get, first) if len(first) <= _MAX_COLLISIONS else _as_keys(list(map(get, first)))
+                slots[slot] = dict(zip(keys, map(get, second)))  # noqa: B905
+            elif node == pb.NODE_OBJECT:
+                slots[slot] = item_of(objects, "pickled object", first)
+            elif node == pb.NODE_REF:
+                slots[slot] = item_of(refs, "ref", first)
+            else:
+                slots[slot] = _build_rare(node, first, second, get, table)
+        return slots[self.root]
+
+
+def _build_rare(node: int, first: Any, second: Any, get: Callable[[int], Any], table: Any) -> Any:
+    match node:
+        case pb.NODE_LONG_BYTES:
+            return table.copy_bytes(first)
+        case pb.NODE_DTYPE:
+            return torch_private.DTYPES[first] if has_torch() else NUMPY_DTYPES.get(first, first)
+        case pb.NODE_DEVICE:
+            return torch.device(first) if has_torch() else first
+        case pb.NODE_ARRAY:
+            return arrays.rebuild(table.raw(first), *map(get, second))
+        case pb.NODE_ARRAY_SCALAR:
+            return arrays.rebuild(table.to_copy(table.raw(first)), *map(get, second))[()]
+    items = list(map(get, first))
+    if node != pb.NODE_SIZE:
+        return (set if node == pb.NODE_SET else frozenset)(_as_keys(items))
+    if any(type(item) is not int for item in items):
+        raise ValueError("a torch.Size holds something other than ints")
+    return torch.Size(items) if has_torch() else tuple(items)
+
+
+def _as_keys(keys: list[Any]) -> list[Any]:
+    """Keys with equal hashes are easy to make, and filling a table with them takes quadratic time.
+
+    Small groups of them are ordinary, since -1 and -2 have the same hash.
+    """
+    if len(keys) > _MAX_COLLISIONS:
+        comparisons = sum(count * (count - 1) for count in Counter(map(hash, keys)).values())
+        if comparisons > _MAX_COLLISIONS**2 + _COMPARISONS_FOR_A_KEY * len(keys):
+            raise ValueError("too many keys of a dict or set share their hashes")
+    return keys
+
+
+def item_of(items: Sequence[Any], what: str, index: int) -> Any:
+    if not 0 <= index < len(items):
+        raise ValueError(f"the message has no {what} {index}")
+    return items[index]

@@ -1,0 +1,1 @@
+"""Futures, event loops and threads. Nothing here knows of RPC."""

@@ -1,0 +1,106 @@
+"""Grad mode and autocast. torch keeps them for each thread; aiorpc carries them with a call."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Awaitable, Callable, Generator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from aiorpc.lazy import imported, torch, torch_private
+
+T = TypeVar("T")
+
+
+class Modes(NamedTuple):
+    grad: bool
+    autocast: Mapping[str, str] | None = None  # From device type to the name of a dtype.
+    caches_casts: bool = True
+
+    def install(self) -> Modes:
+        """Makes these the thread's modes, and returns the ones that it had."""
+        previous = current()
+        self.impose()
+        return previous
+
+    def impose(self) -> None:
+        if (now := current()) is not self and imported("torch"):
+            torch_private.set_modes(*self, was_casting=bool(now.autocast))
+
+
+GRAD, NO_GRAD = Modes(True), Modes(False)
+
+
+def current() -> Modes:
+    if not imported("torch"):
+        return NO_GRAD
+    # torch's own check leaves two device types out.
+    is_casting = (
+        torch_private.is_any_autocast_enabled()
+        or torch.is_autocast_enabled("mps")
+        or torch.is_autocast_enabled("maia")
+    )
+    if is_casting or not torch.is_autocast_cache_enabled():
+        return Modes(
+            torch.is_grad_enabled(),
+            torch_private.autocast_dtypes() or None,
+            torch.is_autocast_cache_enabled(),
+        )
+    return GRAD if torch.is_grad_enabled() else NO_GRAD
+
+
+def call_inside(
+    guard: AbstractContextManager[Any], function: Callable[..., T], /, *args: Any, **kwargs: Any
+) -> T:
+    with guard:
+        return function(*args, **kwargs)
+
+
+def guarded(guards: Sequence[Callable[[], Any]], function: Callable[..., T]) -> Callable[..., T]:
+    """For one call."""
+    for guard in guards:
+        function = functools.partial(call_inside, guard(), function)
+    return function
+
+
+class WithModes(Generic[T]):
+    """Awaits something under modes of its own, which the other tasks on the loop never see."""
+
+    def __init__(
+        self, awaitable: Awaitable[T], modes: Modes, guards: Sequence[Callable[[], Any]] = ()
+    ) -> None:
+        """Each step runs inside the context managers that `guards` make."""
+        self._guards = guards
+        self._awaitable = awaitable
+        self.modes = modes
+
+    def __await__(self) -> Generator[Any, Any, T]:
+        steps = self._awaitable.__await__()
+        if not imported("torch"):
+            return (yield from steps)
+        resume: Any = steps.send
+        message: Any = None
+        # Inference mode has no setter, only guards. Between steps, a guard of ours covers the awaitable's.
+        cover: torch.inference_mode | None = None
+        while True:
+            outer_inference = torch.is_inference_mode_enabled()
+            outer = self.modes.install()
+            if cover is not None:
+                cover.__exit__(None, None, None)
+                cover = None
+            try:
+                waiting_on = guarded(self._guards, resume)(message) if self._guards else resume(message)
+            except StopIteration as stop:
+                return stop.value
+            finally:
+                message = None
+                if torch.is_inference_mode_enabled() is outer_inference:
+                    self.modes = outer.install()
+                else:
+                    self.modes, cover = current(), torch.inference_mode(outer_inference)
+                    cover.__enter__()
+                    outer.install()
+            try:
+                resume, message = steps.send, (yield waiting_on)
+            except BaseException as error:
+                resume, message = steps.throw, error

@@ -1,0 +1,113 @@
+"""One replica's place in a private torch process group that can be broken up and formed again.
+
+A collective waits for every member, however slow, so none of them ends by itself when a member fails. The
+driver sees the failure and aborts that generation of the group. Its next call forms the next one.
+"""
+
+from __future__ import annotations
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from aiorpc._torch import distributed as torch_distributed
+from aiorpc.addresses import Address
+from aiorpc.nn import abortable
+
+_MEETING_TIMEOUT = timedelta(seconds=30)  # For connecting, once all members are known to be there.
+_COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+_POLL_SECONDS = 0.005
+
+
+class Membership:
+    def __init__(self, rank: int, addresses: Sequence[str], device: torch.device) -> None:
+        self.rank = rank
+        self.size = len(addresses)
+        self.generation = 0
+        self.group: dist.ProcessGroup | None = None
+        self.meeting_point: tuple[str, int] | None = None  # Of the store, which rank 0 serves.
+        self._device = device
+        self._host = reachable_host(rank, addresses)
+        self._aborted = 0  # The latest generation that was.
+        self._lock = threading.Lock()
+        self._store: dist.Store | None = None
+        if rank == 0:
+            self._serve_store()
+
+    def _serve_store(self) -> None:
+        # Left to itself, the store would listen on every interface.
+        family = socket.AF_INET6 if ":" in self._host else socket.AF_INET
+        listener = socket.create_server((self._host, 0), family=family)
+        self.meeting_point = self._host, listener.getsockname()[1]
+        self._store = dist.TCPStore(
+            *self.meeting_point, is_master=True, timeout=_MEETING_TIMEOUT, master_listen_fd=listener.detach()
+        )
+
+    def check(self, generation: int) -> None:
+        if generation <= self._aborted:
+            raise RuntimeError("the call was given up, because an earlier one of its group failed")
+
+    def form(self, generation: int) -> None:
+        """Waits for the other members to do the same."""
+        if self._store is None:
+            assert self.meeting_point is not None
+            self._store = dist.TCPStore(*self.meeting_point, timeout=_MEETING_TIMEOUT)
+        store = dist.PrefixStore(str(generation), self._store)
+        store.set(f"arrived{self.rank}", "")
+        # Polled, because nothing can interrupt the store's own wait.
+        while not store.check([f"arrived{rank}" for rank in range(self.size)]):
+            self.check(generation)
+            time.sleep(_POLL_SECONDS)
+        self.check(generation)
+        host = None if "GLOO_SOCKET_IFNAME" in os.environ else self._host
+        group = torch_distributed.private_group(
+            store, self.rank, self.size, host, self._device, _MEETING_TIMEOUT
+        )
+        group.set_timeout(_COLLECTIVE_TIMEOUT)
+        group = abortable.wrap(group, self._device)
+        torch_distributed.remember(group)
+        self.leave()
+        with self._lock:
+            self.group, self.generation = group, generation
+        self.check(generation)
+
+    def leave(self) -> None:
+        with self._lock:
+            group, self.group = self.group, None
+        if group is not None:
+            torch_distributed.forget(group)
+            abortable.retire(group)
+
+    def abort(self, generation: int) -> None:
+        """From any thread, makes this member's collectives fail: those in progress, and later ones."""
+        with self._lock:
+            group = self.group if self._aborted < self.generation <= generation else None
+            self._aborted = max(self._aborted, generation)
+        if group is not None:
+            abortable.abort(group)
+
+    def operations_started(self) -> int:
+        group = self.group
+        return 0 if group is None else torch_distributed.operations_started(group)
+
+    def is_in_collective(self) -> bool:
+        group = self.group
+        return group is not None and torch_distributed.is_in_collective(group)
+
+
+def reachable_host(rank: int, addresses: Sequence[str]) -> str:
+    """This machine's address on the network that leads to the other workers: loopback if all are local."""
+    parsed = [Address.parse(each) for each in (*addresses[rank + 1 :], *addresses[: rank + 1])]
+    for address in parsed:
+        if not address.is_loopback:
+            family, kind, _, _, target = socket.getaddrinfo(address.host, 1, type=socket.SOCK_DGRAM)[0]
+            with socket.socket(family, kind) as probe:
+                probe.connect(target)  # Picks a route, and sends nothing.
+                return probe.getsockname()[0]
+    return "127.0.0.1"

@@ -1,0 +1,160 @@
+"""The producer's end of a stream."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from aiorpc import codec
+from aiorpc.concurrency import modes
+from aiorpc.concurrency.future import add_listener, end_of, ignore_failure
+from aiorpc.concurrency.jobs import FutureJob
+from aiorpc.concurrency.modes import guarded
+from aiorpc.lazy import has_torch, torch
+from aiorpc.protocol.message import Message
+from aiorpc.runtime.connection import Connection
+from aiorpc.runtime.handlers import NO_SUBJECT, HandlerRequest, Outcome
+from aiorpc.runtime.messages import to_message
+from aiorpc.runtime.ordering import ObjectLock
+from aiorpc.v1 import exchange_pb2 as pb
+
+_END: Any = object()
+
+
+class StreamRequest(HandlerRequest):
+    """A generator that waits for credit holds no thread, and no lock on its object."""
+
+    is_stream = True
+
+    def __init__(self, connection: Connection, envelope: pb.Envelope, fields: pb.Request) -> None:
+        super().__init__(connection, envelope, fields)
+        fields.grad = pb.GRAD_MODE_UNLINKED if fields.grad else pb.GRAD_MODE_UNSPECIFIED
+        self._credit = fields.credit
+        self._credited = asyncio.Event()
+        self._step_inference = False
+
+    def on_credit(self, items: int) -> None:
+        self._credit += items
+        self._credited.set()
+
+    def continues_on_loop(self, result: Any) -> bool:
+        return True
+
+    async def complete(self, result: Any) -> Outcome:
+        source = await self.awaited(result)
+        self._step_context, self._step_modes = contextvars.copy_context(), modes.current()
+        if hasattr(source, "__aiter__"):
+            await self._pump_async(self._guarded(aiter, source))
+        else:
+            await self._pump(self._guarded(_iterate, source))
+        return Outcome()
+
+    async def _pump_async(self, iterator: Any) -> None:
+        try:
+            while await self._has_credit():
+                item = await self._next_of(iterator)
+                if item is _END:
+                    return
+                message = self._encode(item, later=True)
+                del item
+                if message.filled is not None:
+                    await message.filled
+                self._send(message)
+                del message
+                await asyncio.sleep(0)  # A generator that never waits must not hold the loop.
+        finally:
+            if hasattr(iterator, "aclose"):
+                await self.awaited(iterator.aclose())
+
+    async def _next_of(self, iterator: Any) -> Any:
+        try:
+            return await anext(iterator, _END)
+        except BaseException as error:
+            raise self.handler_failure(error) from None
+
+    async def _pump(self, iterator: Any) -> None:
+        try:
+            while await self._has_credit():
+                message = await self._step(functools.partial(self._next_message, iterator))
+                if message is None:
+                    return
+                self._send(message)
+                del message
+        finally:
+            if hasattr(iterator, "close"):
+                await self._step(functools.partial(self._guarded, type(iterator).close, iterator))
+
+    def _next_message(self, iterator: Any) -> Message | None:
+        item = self._guarded(next, iterator, _END)
+        return None if item is _END else self._encode(item)
+
+    async def _has_credit(self) -> bool:
+        while self._credit <= 0:
+            self._credited.clear()
+            await self._credited.wait()
+        while self._link_is_behind():
+            await self.connection.outbox.progress()
+        return not self.replied
+
+    def _link_is_behind(self) -> bool:
+        """Credit counts items, not bytes or streams. Stopping halfway leaves room for other replies."""
+        outbox, limits = self.connection.outbox, self.connection.endpoint.limits
+        return not self.replied and (
+            2 * outbox.unread_bytes > limits.max_buffered_bytes
+            or 2 * outbox.unread_answers > limits.max_calls_in_flight
+        )
+
+    async def _step(self, work: Callable[[], Any]) -> Any:
+        """Runs `work` on a thread. It waits even if cancelled: a running generator cannot be closed."""
+        job = FutureJob(functools.partial(self._step_context.run, self._in_own_modes, work))
+        future, executor = job.future, self.connection.endpoint.executor
+        if self.subject is NO_SUBJECT:
+            executor.submit(job, self.connection)
+        else:
+            self.lock = lock = ObjectLock(self.subject, executor, job, self.connection)
+            add_listener(future, lambda _: lock.release())
+            lock.acquire(self.tokens)
+        ignore_failure(future)
+        try:
+            await end_of(future)
+        except asyncio.CancelledError:
+            with contextlib.suppress(asyncio.CancelledError):
+                await end_of(future)
+            raise
+        return future.value()
+
+    def _in_own_modes(self, work: Callable[[], Any]) -> Any:
+        """A `with` block around a `yield` must follow the generator, and leave each thread as it was."""
+        if not has_torch():
+            return work()
+        with torch.inference_mode(self._step_inference):
+            outer = self._step_modes.install()
+            try:
+                return guarded(self.step_guards(), work)()
+            finally:
+                self._step_inference = torch.is_inference_mode_enabled()
+                self._step_modes = outer.install()
+
+    def _guarded(self, function: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return function(*args)
+        except BaseException as error:
+            raise self.handler_failure(error) from None
+
+    def _encode(self, item: Any, later: bool = False) -> Message:
+        return to_message(codec.encode(item, self.sending, "item", later))
+
+    def _send(self, message: Message) -> None:
+        if not self.replied:
+            self._credit -= 1
+            self.connection.received.send_item(self, message)
+
+
+def _iterate(source: Any) -> Any:
+    if not hasattr(source, "__next__") and not isinstance(source, list | tuple | range):
+        raise TypeError(f"stream() needs a generator, but the handler returned a {type(source).__name__}")
+    return iter(source)

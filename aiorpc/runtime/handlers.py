@@ -1,0 +1,358 @@
+"""Requests that run code: on a thread, as a task, or first one and then the other."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import dataclasses
+import functools
+import time
+import types
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from aiorpc import codec
+from aiorpc.codec import failures
+from aiorpc.codec.failures import Failed
+from aiorpc.concurrency import modes
+from aiorpc.concurrency.future import Future, add_listener, end_of, resolve
+from aiorpc.concurrency.jobs import off_the_loop
+from aiorpc.concurrency.modes import GRAD, NO_GRAD, Modes, WithModes, call_inside
+from aiorpc.errors import NotFound, Overloaded, RpcError, SerializationError, Unauthorized, without_frames
+from aiorpc.protocol.message import NOTHING, Message
+from aiorpc.protocol.owned import OwnedValue
+from aiorpc.runtime import ordering
+from aiorpc.runtime.catalog import Exposed, is_async
+from aiorpc.runtime.incoming import NO_SCOPE, IncomingRequest
+from aiorpc.runtime.messages import IncomingMessage, to_message
+from aiorpc.runtime.ordering import ObjectLock
+from aiorpc.runtime.outgoing import Fetch
+from aiorpc.runtime.resolving import ResolvedRefs
+from aiorpc.runtime.scope import current_request
+from aiorpc.v1 import exchange_pb2 as pb
+
+NO_SUBJECT: Any = object()
+
+_GENERATORS = (types.GeneratorType, types.AsyncGeneratorType)
+
+Bound = tuple[Callable[..., Any], Any, dict[str, Any]]  # A function, its arguments and its keywords.
+
+
+@dataclasses.dataclass(slots=True)
+class Outcome:
+    message: Message = NOTHING
+    kept: object = None  # What the caller gets a remote ref to.
+    reply: dict[str, Any] | None = None  # Further fields of the reply.
+    value: Any = None  # The result, if it stays here.
+    allows_grad: bool = True  # Whether gradients may flow back into that.
+
+
+class HandlerRequest(IncomingRequest):
+    """Runs a function or a method."""
+
+    runs_code = True
+    urgent = False
+    target: OwnedValue | None = None
+    subject = NO_SUBJECT  # The object whose method runs.
+    method: str | None = None
+    exposed: Exposed | None = None
+    is_async = False
+    grad = 0
+    allows_grad = True
+    refs: ResolvedRefs | None = None
+    task: asyncio.Task[Any] | None = None
+
+    # On the loop.
+
+    def prepare(self, message: IncomingMessage) -> Hashable:
+        connection = self.connection
+        self.grad, self.sending, self.receiving = self.fields.grad, connection.sending, connection.receiving
+        if self.scope is not NO_SCOPE and self.scope.restricted:
+            self.sending = dataclasses.replace(self.sending, allow_code=False)
+            self.receiving = dataclasses.replace(self.receiving, allow_code=False)
+        self.find_subject()
+        if message.refs:
+            self.refs = ResolvedRefs(connection, message, Fetch, self.grad, self, self.hooks)
+        if (target := self.target) is not None:
+            line = self.scope.origin, target
+            if not target.is_settled:
+                message.wait_for(target.settled)
+                return line
+            if line in connection.lines.waiting or target.failure is not None:
+                return line
+            self.subject = target.value
+        if self.subject is NO_SUBJECT:
+            return None
+        # A method's nested calls keep their own order, but must not queue behind those that wait for it.
+        reenters = self.tokens and ordering.may_reenter(self.subject, self.tokens)
+        return self.scope.origin, id(self.subject), self.tokens[-1] if reenters else None
+
+    def find_subject(self) -> None:
+        name, number = self.fields.name, self.fields.target
+        if not name and not self.trusted:
+            raise Unauthorized("the worker runs only the names that it exposes; it does not allow code")
+        if number:
+            self.target, self.method = self.connection.find_value(number), name or None
+            return
+        service = self.connection.offered_service()
+        if name:
+            self.exposed, self.method = service.find(name)
+            if self.method is None:
+                self.is_async = self.exposed.is_async
+            else:
+                self.subject = self.exposed.target
+
+    def proceed(self) -> None:
+        if (target := self.target) is not None:
+            if target.failure is not None:
+                raise Failed(target.failure)
+            self.subject = target.value
+            self.exposed = self.check_access(target)
+        if self.exposed is not None:
+            self.allows_grad = self.exposed.grad
+        if self.method is not None:
+            self.is_async = is_async(getattr(type(self.subject), self.method, None))
+        self.dispatch()
+
+    def check_access(self, target: OwnedValue) -> Exposed | None:
+        service = self.connection.endpoint.service
+        return (
+            service.policy_of(self.subject)
+            if self.trusted
+            else service.check_method(self.subject, self.fields.name)
+        )
+
+    def dispatch(self) -> None:
+        self.busy = True
+        executor = self.connection.endpoint.executor
+        if self.is_async:
+            contextvars.Context().run(self._start_task, None)
+        elif self.subject is NO_SUBJECT:
+            executor.submit(self, self.connection, urgent=self.urgent)
+        else:
+            self.lock = ObjectLock(self.subject, executor, self, self.connection)
+            self.lock.acquire(self.tokens)
+
+    def interrupt(self) -> None:
+        if self.task is not None:
+            self.task.cancel()
+        elif self.busy:
+            if self.lock is not None and self.lock.withdraw():
+                self.busy = False
+            elif self.connection.endpoint.executor.withdraw(self):
+                self.busy = False
+                self._unlock()
+            else:
+                self.ran = True  # A thread has just taken it.
+
+    def _start_task(self, begun: tuple[Any, Modes] | None) -> None:
+        if begun is None:
+            self._enter_scope()
+        self.task = self.connection.loop.start_task(self._run_as_task(begun))
+        self.task.add_done_callback(self._on_task_done, context=contextvars.Context())
+        if begun is not None and isinstance(coroutine := begun[0], types.CoroutineType):
+            # A task that is cancelled before its first step would leave it "never awaited".
+            self.task.add_done_callback(lambda _: coroutine.close())
+
+    async def _run_as_task(self, begun: tuple[Any, Modes] | None) -> Outcome | BaseException:
+        if self.replied:
+            asyncio.current_task().cancel()  # type: ignore[union-attr]
+        try:
+            work = self._call_and_complete() if begun is None else self.complete(begun[0])
+            return await WithModes(work, self.modes() if begun is None else begun[1], self.step_guards())
+        except BaseException as error:
+            return error
+
+    async def _call_and_complete(self) -> Outcome:
+        assert self.message is not None
+        key = self.fields.name if self.subject is NO_SUBJECT else id(self.subject)
+        is_slow = self.message.is_slow_to_read(self.receiving)
+        if is_slow or key in self.connection.decoding:
+            return await self.complete(self.call_handler(*await self._decode_in_order(key, is_slow)))
+        return await self.complete(self.call_handler(*self.decode()))
+
+    async def _decode_in_order(self, key: Hashable, is_slow: bool) -> Bound:
+        """Off the loop if it is slow, but so that handlers still start in the order of their calls."""
+        decoding = self.connection.decoding
+        earlier, own = decoding.get(key), Future[None]()
+        decoding[key] = own
+        add_listener(own, lambda _: decoding.pop(key) if decoding.get(key) is own else None)
+        try:
+            bound = await off_the_loop(self.decode) if is_slow else self.decode()
+            if earlier is not None:
+                await end_of(earlier)
+            return bound
+        finally:
+            if earlier is None:
+                resolve(own)
+            else:
+                add_listener(earlier, lambda _: self.connection.loop.post(resolve, own))
+
+    async def complete(self, result: Any) -> Outcome:
+        outcome = self.pack(await self.awaited(result), later=True)
+        if outcome.message.filled is not None:
+            await outcome.message.filled
+        return outcome
+
+    async def awaited(self, result: Any) -> Any:
+        try:
+            while hasattr(type(result), "__await__"):
+                result = await result
+        except BaseException as error:
+            raise self.handler_failure(error) from None
+        return result
+
+    def _on_task_done(self, task: asyncio.Task[Any]) -> None:
+        self.task = None
+        self.finish(asyncio.CancelledError() if task.cancelled() else task.result())
+
+    def finish(self, outcome: Outcome | BaseException) -> None:
+        self.busy = False
+        if self.replied:
+            if isinstance(outcome, BaseException):
+                outcome.__traceback__ = None
+            self.retire()
+        elif isinstance(outcome, BaseException):
+            if self.deadline is not None and time.monotonic() >= self.deadline:
+                self.time_out()  # A nested call has the same deadline, and its timer may have come first.
+            else:
+                self.fail(outcome)
+        else:
+            result_ref = self.result_ref
+            self.succeed(outcome.message, outcome.kept, outcome.reply)
+            if result_ref is not None:
+                result_ref.grad = outcome.allows_grad
+                result_ref.resolve(outcome.value)
+
+    def retire(self) -> None:
+        self.target = self.subject = self.refs = None
+        super().retire()
+
+    # On a handler thread.
+
+    def run(self) -> None:
+        lock = self.lock  # The loop may retire this request as soon as its outcome is posted.
+        try:
+            contextvars.Context().run(self._run_in_scope)
+        finally:
+            if lock is not None:
+                lock.release()
+
+    def refuse(self, error: Overloaded) -> None:
+        loop = self.connection.loop
+        loop.post_later(self._unlock)  # Not here, or a long queue of refusals would recurse.
+        loop.post_later(self.finish, error)
+
+    def _unlock(self) -> None:
+        lock, self.lock = self.lock, None
+        if lock is not None:
+            lock.release()
+
+    def _run_in_scope(self) -> None:
+        loop = self.connection.loop
+        try:
+            self._enter_scope()
+            self.modes().impose()
+            result = self.call_handler(*self.decode())
+            if self.continues_on_loop(result):
+                loop.post(contextvars.copy_context().run, self._start_task, (result, modes.current()))
+                return
+            outcome: Outcome | BaseException = self.pack(result)
+            del result  # So that the caller, once it has the reply, finds nothing left here.
+        except BaseException as error:
+            outcome = without_frames(error) if isinstance(error, Failed | RpcError) else error
+        # Waking the loop for each of many quick calls would make it fight this thread for the GIL.
+        post = loop.post_unhurried if self.connection.endpoint.executor.is_flowing else loop.post
+        post(self.finish, outcome)
+
+    def continues_on_loop(self, result: Any) -> bool:
+        return hasattr(type(result), "__await__")
+
+    # On either.
+
+    def _enter_scope(self) -> None:
+        current_request.set(self)
+        for hook in self.hooks:
+            hook.enter()
+
+    def modes(self) -> Modes:
+        grad, scope = self.allows_grad and self.grad != 0, self.scope
+        if scope is NO_SCOPE or not (scope.autocast or scope.autocast_uncached):
+            return GRAD if grad else NO_GRAD
+        return Modes(grad, dict(scope.autocast), not scope.autocast_uncached)
+
+    def step_guards(self) -> list[Callable[[], Any]]:
+        return [guard for hook in self.hooks if (guard := hook.around_steps(self)) is not None]
+
+    def decode(self) -> Bound:
+        message, refs = self.message, [] if self.refs is None else self.refs.items()
+        assert message is not None
+        self.message = self.refs = None
+        decoder = message.decoder(self.receiving)
+        for hook in self.hooks:
+            hook.on_arguments(self, decoder, refs)
+        args, kwargs = decoder.value(refs, leaves=self.grad == pb.GRAD_MODE_UNLINKED), {}
+        if args is None:
+            args = ()
+        elif type(args) is not tuple and type(args) is not list:
+            raise SerializationError("the arguments of a call are not a tuple or a list")
+        if self.fields.keywords:
+            if not args or type(args[-1]) is not dict:
+                raise SerializationError("the keyword arguments of a call are not a dict")
+            args, kwargs = args[:-1], args[-1]
+        if self.method is not None:
+            return self._bound_method(self.method), args, kwargs
+        if self.subject is NO_SUBJECT and self.exposed is not None:
+            return self.exposed.target, args, kwargs
+        if not args or not callable(args[0]):
+            raise SerializationError("a call without a name has to start with a callable")
+        return (
+            args[0] if self.subject is NO_SUBJECT else functools.partial(args[0], self.subject),
+            args[1:],
+            kwargs,
+        )
+
+    def _bound_method(self, name: str) -> Callable[..., Any]:
+        try:
+            return getattr(self.subject, name)
+        except AttributeError:
+            raise NotFound(f"a {type(self.subject).__name__} has no method {name!r:.100}") from None
+        except Exception as error:
+            raise self.handler_failure(error) from None
+
+    def call_handler(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.replied:
+            raise asyncio.CancelledError
+        for hook in self.hooks:
+            if (guard := hook.on_start(self, args)) is not None:
+                function = functools.partial(call_inside, guard, function)
+        self.ran = True
+        try:
+            return function(*args, **kwargs)
+        except BaseException as error:
+            raise self.handler_failure(error) from None
+
+    def handler_failure(self, error: BaseException) -> Failed:
+        connection = self.connection
+        # A creation's failure is kept for every holder, whatever this caller accepts.
+        with_pickle = connection.sending.allow_code or self.result_ref is not None
+        name, shares_main = connection.endpoint.identity.name, connection.endpoint.shares_main
+        failure = failures.of_handler(error, name, with_pickle=with_pickle, shares_main=shares_main)
+        without_frames(error)  # The handler's frame may hold the future that holds this error.
+        return Failed(failure)
+
+    def pack(self, result: Any, later: bool = False) -> Outcome:
+        """With `later`, the message's copies from devices may still be under way."""
+        for hook in self.hooks:
+            hook.on_return()
+        outcome, encoded = Outcome(), None
+        if self.result_ref is not None:
+            outcome.value, outcome.allows_grad = result, self.allows_grad
+        elif type(result) in _GENERATORS:
+            raise SerializationError("the handler is a generator; call it with stream()")
+        elif result is not None:
+            encoded = codec.encode(result, self.sending, "result", later)
+            outcome.message = to_message(encoded)
+        for hook in self.hooks:
+            hook.on_outcome(self, outcome, encoded)
+        return outcome

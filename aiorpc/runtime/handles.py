@@ -1,0 +1,68 @@
+"""What the runtime knows of an `RRef`."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, NoReturn, TypeVar
+
+from aiorpc.codec import Reference
+from aiorpc.concurrency.future import ignore_failure
+from aiorpc.errors import RefLost, SerializationError
+from aiorpc.protocol.owned import OwnedValue
+from aiorpc.protocol.refs import RemoteRef
+from aiorpc.runtime.scope import DEFAULT_OPTIONS, CallOptions
+
+R = TypeVar("R", bound="Ref")
+
+NO_ORIGINAL: Any = object()
+RELEASED = "the ref was released"
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Handle:
+    place: OwnedValue | RemoteRef | None  # None once it has been released.
+    token: Any = None  # Autograd's tie to the call that made the value.
+    by_value: bool = False
+    options: CallOptions = DEFAULT_OPTIONS
+    original: Any = NO_ORIGINAL  # What `RRef(value)` was given, if others must use a stand-in for it.
+
+    def peek(self) -> OwnedValue | RemoteRef:
+        if self.place is None:
+            raise RefLost(RELEASED)
+        return self.place
+
+    def use(self) -> OwnedValue | RemoteRef:
+        place = self.place or self.peek()
+        if place.created is not None and not place.used:
+            place.used = True
+            ignore_failure(place.created)  # This use will report it.
+        return place
+
+
+class Ref(Reference):
+    """A user's object with a `Handle`. The name keeps that out of the way of the user's own attributes."""
+
+    __slots__ = ("__handle__",)
+
+    __handle__: Handle
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise SerializationError(
+            "an RRef cannot be pickled outside a call: the copy would not keep its value alive. "
+            "Pass it as an argument or a result, or save `ref.to_here()`."
+        )
+
+
+def make_ref(kind: type[R], handle: Handle) -> R:
+    ref = kind.__new__(kind)
+    ref.__handle__ = handle
+    return ref
+
+
+def copy_ref(ref: R, **changes: Any) -> R:
+    """Another handle on the same value, to be released by itself."""
+    ref.__handle__.use()
+    twin = make_ref(type(ref), dataclasses.replace(ref.__handle__, **changes))
+    if attributes := getattr(ref, "__dict__", None):
+        vars(twin).update(attributes)
+    return twin

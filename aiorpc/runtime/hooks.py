@@ -1,0 +1,91 @@
+"""Where autograd and the profiler attach. The runtime knows neither.
+
+A layer adds functions to the lists below. Such a function looks at one request and, if the layer has a part
+in it, gives it a `CallHook` or a `HandlerHook`. A request without any pays for none. Hooks are handed their
+request, and must not keep it: the cycle would keep its refs alive.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from aiorpc.lazy import has_torch
+
+on_call: list[tuple[Callable[[], object], Callable[[Any], None]]] = []
+"""A `Call` is about to be sent. The first of a pair takes a quick look at the calling thread, such as at a
+context variable, and the second gets the call only if that finds something."""
+on_history: list[Callable[[Any], None]] = []
+"""A `Call` is about to be sent that may be part of an autograd graph. On the calling thread."""
+on_recorded: list[Callable[[Any], None]] = []
+"""The reply to a `Call` says that the callee has recorded it, or has refused to."""
+on_request: list[Callable[[Any], None]] = []
+"""An `IncomingRequest` has come that has a grad mode or a scope. On the loop."""
+on_share: list[Callable[[Any, Any], Any]] = []
+"""`RRef(value)` is being made. It gets the `Handle` and the value, and returns what others are to see."""
+on_notice: list[Callable[[Any], None]] = []
+"""A `Cancel` has come that is not of one request."""
+operations: dict[int, Any] = {}
+"""The `IncomingRequest` class of each operation that a layer adds."""
+counters: dict[str, Callable[[], int]] = {"graphs": lambda: 0}
+"""For `stats()`."""
+
+pending: list[str] = []
+"""The modules of layers that need torch. Each attaches itself as it is imported."""
+
+
+def load() -> None:
+    """Attaches those layers, if torch is installed. That imports it.
+
+    It cannot wait for the first tensor. The import would then race with the user's own and count against a
+    call's deadline, and a checkpoint might have begun.
+    """
+    for name in pending[:] if has_torch() else ():
+        importlib.import_module(name)
+    pending.clear()
+
+
+class CallHook:
+    def enter(self) -> None:
+        """Sets the context variables for requests that are made on the call's behalf."""
+
+    def on_reply(self, reply: Any, size: int) -> None: ...
+
+    def on_item(self, size: int) -> None: ...
+
+    def on_complete(self) -> None:
+        """The reply's large buffers, which follow it, are there too."""
+
+    def read(self, call: Any, message: Any, refs: list[Any], reply: Any) -> Any:
+        """May decode the result in the runtime's place. `reply` is None for an item of a stream."""
+        return NotImplemented
+
+
+class HandlerHook:
+    """In the order in which they are called."""
+
+    def enter(self) -> None:
+        """Sets the context variables of the handler, and of requests that are made on its behalf."""
+
+    def around_steps(self, request: Any) -> Callable[[], AbstractContextManager[Any]] | None:
+        """What each step of a coroutine or a generator is to run inside."""
+        return None
+
+    def on_arguments(self, request: Any, decoder: Any, refs: list[Any]) -> None:
+        """Their tensors are there, and the value is yet to be built from them."""
+
+    def on_start(self, request: Any, args: Any) -> AbstractContextManager[Any] | None:
+        """Returns what the handler is to run inside."""
+        return None
+
+    def on_return(self) -> None: ...
+
+    def on_outcome(self, request: Any, outcome: Any, encoded: Any) -> None:
+        """May change the `Outcome`. `encoded` is None if no result is sent."""
+
+    def on_reply(self, reply: dict[str, Any]) -> None:
+        """May add fields to the reply, which may be a failure."""
+
+    def close(self) -> None: ...

@@ -24,10 +24,11 @@ Fields = TypeVar("Fields")
 First = TypeVar("First")
 Result = TypeVar("Result")
 
-LANES = ("grpc", "shm", "unix")
+LANES = ("grpc", "shm", "unix", "tcp")
 DEFAULT_THREADS = 16
 DEFAULT_GRACE = 30.0
 MAX_NAME_LENGTH = 256
+MAX_POOL_CONNECTIONS = 1024
 
 # For the processes that aiorpc owns. It reports failures as errors, which gRPC's own lines would repeat.
 QUIET_GRPC = {"GRPC_VERBOSITY": "NONE"}
@@ -58,7 +59,7 @@ class Shared:
     """Let the other side run any code here, as this user."""
     limits: Limits | None = None
     lanes: Iterable[str] | None = None
-    """How data may travel (default: grpc,shm,unix)."""
+    """How data may travel (default: grpc,shm,unix,tcp)."""
 
     def __post_init__(self) -> None:
         for name, kind in (("tls", Tls), ("limits", Limits)):
@@ -81,6 +82,19 @@ class ConnectOptions(Shared):
         self.device_map = check_device_map(self.device_map)
 
 
+@dataclasses.dataclass(kw_only=True)
+class PoolOptions(ConnectOptions):
+    connections: int = 1
+    """For each address. Behind a proxy, each may lead to another replica."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if type(self.connections) is not int or not 0 < self.connections <= MAX_POOL_CONNECTIONS:
+            raise ValueError(
+                f"connections is an int from 1 to {MAX_POOL_CONNECTIONS}, not {self.connections!r}"
+            )
+
+
 @dataclasses.dataclass
 class ServeOptions(Shared):
     listen: str = "127.0.0.1:0"
@@ -98,6 +112,10 @@ class ServeOptions(Shared):
     """How many plain handlers run at once (default: 16)."""
     profile_operators: bool = False
     """Let a client's profile show torch's operators, even if this worker allows no code."""
+    tcp_port: int = 0
+    """The port of the tcp lane, for a firewall to let through (default: any free one)."""
+    max_connection_age: float | None = None
+    """After this long a client moves to a new stream, so that a proxy can reload (default: never)."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -108,6 +126,11 @@ class ServeOptions(Shared):
             raise ValueError(
                 f"a worker's name is 1 to {MAX_NAME_LENGTH} printable characters, not {name!r:.80}"
             )
+        if type(self.tcp_port) is not int or not 0 <= self.tcp_port < 1 << 16:
+            raise ValueError(f"tcp_port is a number from 0 to 65535, not {self.tcp_port!r}")
+        self.max_connection_age = check_seconds("max_connection_age", self.max_connection_age)
+        if self.max_connection_age == 0:
+            raise ValueError("max_connection_age must be above 0")
         if isinstance(peers, str):
             raise TypeError(f"peers is a dict or a list of addresses, such as [{peers!r}]")
         self.peers = dict(peers) if isinstance(peers, Mapping) else {each: each for each in peers or ()}

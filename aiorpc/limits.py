@@ -35,7 +35,7 @@ class Limits:
     shared_memory_bytes: int = 2 * GIB
     """Shared memory for what this side sends on one connection. Only the part in use takes up memory."""
     peer_timeout: float = 8.0
-    """Seconds of silence after which the other side counts as dead."""
+    """Seconds of silence after which the other side counts as dead, and a cut connection as lost."""
     poll_seconds: float = 0.001
     """How long the loop polls for an answer, while answers keep coming that fast. 0 turns it off."""
 

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import hashlib
 import logging
 import warnings
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from aiorpc.addresses import Address
 from aiorpc.client import add_peer
 from aiorpc.concurrency import loops
 from aiorpc.concurrency.executor import Executor
-from aiorpc.concurrency.future import Future, add_listener
+from aiorpc.concurrency.future import Future, add_listener, end_of
+from aiorpc.concurrency.gathering import all_done
 from aiorpc.concurrency.opening import Lifetime, Opening
 from aiorpc.config import DEFAULT_GRACE, DEFAULT_THREADS, ServeOptions, check_seconds, takes
 from aiorpc.errors import Disconnected
@@ -24,12 +26,21 @@ from aiorpc.runtime.catalog import Catalog
 from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.endpoint import Endpoint
 from aiorpc.service import Service, catalog_of
-from aiorpc.transport import grpc_server, grpc_setup
+from aiorpc.transport import grpc_server, grpc_setup, tcp
 from aiorpc.transport.grpc_setup import grpc
+from aiorpc.transport.resuming import SESSION_KEY, WorkerEnd
+from aiorpc.transport.tcp_lane import TcpListener
 
 logger = logging.getLogger("aiorpc")
 
 _STOP_SECONDS = 3.0
+_LAST_CALLS_SECONDS = 1.0
+
+
+class _Session(NamedTuple):
+    end: WorkerEnd
+    certificate: object  # The names in the client's, if it has shown one.
+    life: asyncio.Task[None]
 
 
 class Server:
@@ -44,7 +55,8 @@ class Server:
         self._token = options.token or None
         self._grace: float | None = DEFAULT_GRACE
         self._hurry = asyncio.Event()
-        self._clients = 0
+        self._sessions: dict[bytes, _Session] = {}  # By the digest of each one's secret.
+        self._tcp: TcpListener | None = None
         self._gateway = Gateway(endpoint, self._token)
         self._health = Health()
 
@@ -76,7 +88,7 @@ class Server:
         self._grpc, bound = grpc_server.bind(
             Address.parse(options.listen), tls=options.tls, limits=endpoint.limits
         )
-        self.address = str(bound)
+        self.address, self._port = str(bound), bound.port
         endpoint.identity.address = str(options.advertised(bound))
         endpoint.identity.name = options.name or endpoint.identity.address
         methods = {
@@ -89,6 +101,12 @@ class Server:
         add_reflection(self._grpc, self._token)
         await self._health.start(self._grpc)
         await self._grpc.start()
+        if "tcp" in endpoint.lanes and tcp.AVAILABLE and not bound.path:
+            try:
+                self._tcp = TcpListener(bound, options.tcp_port, options.tls)
+            except OSError:
+                await self._grpc.stop(None)
+                raise
         self._lifetime = Lifetime(self._shut_down)
         logger.info("worker %s is listening on %s", self.name, self.address)
 
@@ -97,22 +115,46 @@ class Server:
         await grpc_server.authenticate(context, self._token)
         if endpoint.closed:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the worker is shutting down")
-        if self._clients >= endpoint.limits.max_connections:
+        stream, certificate = grpc_server.ServerStream(context), list(context.peer_identities() or ())
+        if (secret := dict(context.invocation_metadata()).get(SESSION_KEY)) is not None:
+            session = self._sessions.get(hashlib.sha256(secret).digest())
+            if (
+                session is None
+                or session.certificate != certificate
+                or not session.end.is_resumable
+                or session.end.session.closed
+            ):
+                await context.abort(
+                    grpc.StatusCode.NOT_FOUND, "the session has ended, or is another worker's"
+                )
+            else:
+                await session.end.carry(stream, is_first=False)
+        elif len(self._sessions) >= endpoint.limits.max_connections:
             reason = f"the worker has too many clients (max_connections={endpoint.limits.max_connections})"
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, reason)
-        connection = Connection(endpoint, is_client=False, label=f"client {context.peer()}")
+        else:
+            await self._begin_session(f"client {context.peer()}", certificate).carry(stream, is_first=True)
+
+    def _begin_session(self, label: str, certificate: object) -> WorkerEnd:
+        loop, connection = self._endpoint.loop, Connection(self._endpoint, is_client=False, label=label)
+        end = connection.link.stream = WorkerEnd(
+            connection, loop, connection.link, self._port, self._tcp, self._options.max_connection_age
+        )
         silent = Disconnected("the client sent no hello")
-        timer = endpoint.loop.call_later(max(endpoint.limits.peer_timeout, 60), connection.close, silent)
+        timer = loop.call_later(max(connection.limits.peer_timeout, 60), connection.close, silent)
         add_listener(connection.opened, lambda _: timer.cancel())
-        self._clients += 1
-        try:
-            await connection.run(grpc_server.ServerStream(context))
-        finally:
-            self._clients -= 1
+        key, life = hashlib.sha256(end.secret).digest(), loop.start_task(connection.run())
+        self._sessions[key] = _Session(end, certificate, life)
+        life.add_done_callback(lambda _: self._sessions.pop(key))
+        return end
 
     async def _shut_down(self) -> None:
         endpoint = self._endpoint
         endpoint.draining = True
+        for connection in endpoint.connections:
+            connection.takes_last_calls = connection.expects_last_calls = (
+                connection.peer.resumable.follows_goodbye if connection.peer else not connection.is_client
+            )
         try:
             await self._health.enter_graceful_shutdown()
             if not self._lifetime.abrupt:
@@ -122,9 +164,13 @@ class Server:
                     task.cancel()
         finally:
             await endpoint.close(f"worker {self.name} has shut down")
+            if self._tcp is not None:
+                await self._tcp.close()
             await self._gateway.close()
             self._health.stop()
             await self._grpc.stop(_STOP_SECONDS)
+            if self._sessions:
+                await asyncio.wait([session.life for session in self._sessions.values()])
             endpoint.executor.close()
             logger.info("worker %s has stopped", self.name)
 
@@ -133,6 +179,16 @@ class Server:
         for connection in endpoint.connections:
             if not connection.is_client:
                 connection.announce_draining()
+        await self._finish_calls()
+        while followers := [each for each in endpoint.connections if each.expects_last_calls]:
+            for connection in followers:
+                connection.expects_last_calls = False
+            ended = end_of(all_done([each.ended for each in followers]))
+            await asyncio.wait([ended], timeout=_LAST_CALLS_SECONDS)  # type: ignore[type-var]
+            await self._finish_calls()
+
+    async def _finish_calls(self) -> None:
+        endpoint = self._endpoint
         while True:
             if endpoint.active:
                 await endpoint.wait_until_idle(None)
@@ -141,7 +197,14 @@ class Server:
             elif self._gateway.in_flight:
                 await self._gateway.idle.wait()
             else:
-                return
+                break
+        # A cut would lose the results that have been sent but have not arrived.
+        links = [each.link for each in endpoint.connections if not each.is_client]
+        await asyncio.gather(
+            *[link.stream.wait_confirmed() for link in links if link.transport is link.stream]
+        )
+        if endpoint.active:
+            await self._finish_calls()
 
 
 @takes(ServeOptions)
@@ -152,6 +215,8 @@ def serve(service: Service | None, options: ServeOptions) -> Opening[Server]:
     certificates, unless `insecure`. `peers` maps names to the addresses of the only workers that it dials,
     and `advertise` is where they reach this one. `threads` is how many plain handlers run at once.
     `profile_operators` lets a client's profile show torch's operators even if this worker allows no code.
+    `tcp_port` is the port of the "tcp" lane; 0 picks one. After `max_connection_age` seconds, a client
+    moves to a new stream, and loses nothing.
     """
     if service is not None and not isinstance(service, Service):
         raise TypeError(f"serve() takes an aiorpc.Service, not {type(service).__name__}")

@@ -13,7 +13,7 @@ from benchmarks.harness import duration, print_table
 
 GIB = 1 << 30
 TOKEN = "benchmark"
-LANES = {"default": None, "grpc": ("grpc",)}
+LANES = {"default": None, "tcp": ("grpc", "tcp"), "grpc": ("grpc",)}
 TINY = torch.ones(4)
 
 service = aiorpc.Service()
@@ -48,10 +48,11 @@ async def latency_beside_a_transfer(worker, large, transfers):
 
 
 async def peak_over_idle(worker, large):
-    idle, _ = await worker.call("resident_bytes")
+    """The sender's, and the receiver's."""
+    idle = resident_bytes()[0], (await worker.call("resident_bytes"))[0]
     assert await worker.call("touch", large) == 1
-    _, peak = await worker.call("resident_bytes")
-    return (peak - idle) / large.nbytes
+    peaks = resident_bytes()[1], (await worker.call("resident_bytes"))[1]
+    return [f"{(peak - before) / large.nbytes:.2f}x" for peak, before in zip(peaks, idle, strict=True)]
 
 
 async def cost_per_call(clients, calls):
@@ -89,11 +90,11 @@ async def main(quick):
     for lane, lanes in LANES.items():
         async with aiorpc.spawn(1, "benchmarks.load:service", token=TOKEN, lanes=lanes) as (worker,):
             await worker.call("touch", torch.ones(8192, dtype=torch.uint8))
-            peak = await peak_over_idle(worker, large)
+            peaks = await peak_over_idle(worker, large)
             latencies = await latency_beside_a_transfer(worker, large, 1 if quick else 5)
-            rows.append([lane, *map(duration, latencies), f"{peak:.2f}x"])
+            rows.append([lane, *map(duration, latencies), *peaks])
     print(f"A tiny call while a borrowed {large.nbytes / GIB:g} GiB crosses the same connection:\n")
-    print_table(["lane", "median", "p99", "worst", "receiver's peak over idle / tensor"], rows)
+    print_table(["lane", "median", "p99", "worst", "sender's peak", "receiver's peak"], rows)
     del large
     async with aiorpc.spawn(1, "benchmarks.load:service", token=TOKEN) as (worker,):
         await scaling(worker, 1 if quick else 5)

@@ -10,13 +10,15 @@ SIZES = ["4 floats", "500 x 4 KiB", "1 MiB", "64 MiB"]
 ROWS = ["4 floats", "4 floats, plain", "1,000 in flight"]
 ROWS += ["importable", "importable, in flight", "pair", "pair, in flight", *SIZES[1:]]
 ROWS += ["remote + to_here", "training step", "training step, by ref"]
-PAIRS = [("aiorpc", "torch"), ("aiorpc, gRPC", "torch, TCP")]
+PAIRS = [("aiorpc", "torch"), ("aiorpc, TCP", "torch, TCP")]
+SLOWER = {"with TLS": ("tls", "grpc", "tcp"), "gRPC alone": ("grpc",)}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="one short round, to see that it runs")
     parser.add_argument("--rows", nargs="+", choices=[*ROWS, "profiled"], default=[*ROWS, "profiled"])
+    parser.add_argument("--every-lane", action="store_true", help="also TCP with TLS, and gRPC alone")
     parser.add_argument("--chart", type=Path, help="also draw the ratios in this file")
     args = parser.parse_args()
     rounds, seconds = (1, 0.2) if args.quick else (6, 0.4)
@@ -26,7 +28,9 @@ def main():
         def start(*command):
             return stack.enter_context(contextlib.closing(Contender(*command)))
 
-        ours = {"aiorpc": start("ours"), "aiorpc, gRPC": start("ours", "grpc")}
+        ours = {"aiorpc": start("ours"), "aiorpc, TCP": start("ours", "grpc", "tcp")}
+        if args.every_lane:
+            ours |= {name: start("ours", *lanes) for name, lanes in SLOWER.items()}
         peers = {"torch": start("torch_rpc", "default", "2"), "torch, TCP": start("torch_rpc", "tcp", "2")}
         floors = start("floors")
         results = {}
@@ -64,7 +68,9 @@ def report(results):
                 duration(times[theirs]),
                 f"{times[theirs] / times[ours]:.2f}x",
             ]
-    print_table(["", "aiorpc", "torch", "ratio", "aiorpc, gRPC", "torch, TCP", "ratio"], rows)
+        slower = [name for name in SLOWER if name in times]
+        rows[-1] += [f"{times['torch, TCP'] / times[name]:.2f}x" for name in slower]
+    print_table(["", "aiorpc", "torch", "ratio", "aiorpc, TCP", "torch, TCP", "ratio", *slower], rows)
     floors = [
         [row, duration(t["stream"]), duration(t["copies"])] for row, t in results.items() if row in SIZES
     ]
@@ -79,7 +85,7 @@ def draw(results, path):
     from matplotlib import pyplot
 
     figure, panels = pyplot.subplots(1, 2, figsize=(9, 4.4), sharex=True, sharey=True, layout="constrained")
-    titles = ["Both at their defaults", "aiorpc on gRPC alone, torch RPC on TCP"]
+    titles = ["Both at their defaults", "Both over TCP"]
     for panel, (ours, theirs), title in zip(panels, PAIRS, titles, strict=True):
         ratios = [times[theirs] / times[ours] for times in results.values()]
         colours = ["#2a6fbb" if ratio >= 1 else "#c8622d" for ratio in ratios]

@@ -15,6 +15,8 @@ import aiorpc
 from aiorpc.autograd import gradients
 from aiorpc.autograd.graph import live_graphs
 from aiorpc.protocol.owned import owned
+from aiorpc.transport.resumable import Resumable
+from aiorpc.transport.resuming import ClientEnd
 from tests.devices import standin
 from tests.support import LANES, TOKEN, eventually
 
@@ -94,6 +96,13 @@ def plain_workers(workers, lane):
     with contextlib.ExitStack() as stack:
         options = {"token": TOKEN, "allow_code": True, "lanes": LANES[lane]}
         yield [stack.enter_context(aiorpc.connect(worker.address, **options)) for worker in workers]
+
+
+@pytest.fixture
+def no_resuming(monkeypatch):
+    """Clients of this process behave as those of the first release, so that a cut is a loss at once."""
+    monkeypatch.setattr(ClientEnd, "hello", Resumable.hello)
+    monkeypatch.setattr(ClientEnd, "on_hello", Resumable.on_hello)
 
 
 async def _wait_until_clean(worker):

@@ -16,7 +16,7 @@ ROOT = Path(__file__).parent.parent
 TOKEN = "token-of-the-tests"
 PATIENCE = 30.0
 # By the lane that large buffers take.
-LANES = {"shm": None, "grpc": ("grpc",), "unix": ("grpc", "unix")}
+LANES = {"shm": None, "grpc": ("grpc",), "unix": ("grpc", "unix"), "tcp": ("grpc", "tcp")}
 
 # For a test, or as a module's `pytestmark`.
 both_lanes = pytest.mark.parametrize("lane", ["shm", "grpc"])

@@ -8,7 +8,7 @@ import torch
 
 import aiorpc
 from aiorpc.cli import main
-from aiorpc.config import ConnectOptions, ServeOptions
+from aiorpc.config import ConnectOptions, PoolOptions, ServeOptions
 
 
 def names_of(options):
@@ -17,7 +17,7 @@ def names_of(options):
 
 @pytest.mark.parametrize(
     ("function", "options"),
-    [(aiorpc.serve, ServeOptions), (aiorpc.connect, ConnectOptions), (aiorpc.pool, ConnectOptions)],
+    [(aiorpc.serve, ServeOptions), (aiorpc.connect, ConnectOptions), (aiorpc.pool, PoolOptions)],
 )
 def test_signatures_show_every_option_and_refuse_others(function, options):
     assert set(list(inspect.signature(function).parameters)[1:]) == names_of(options)

@@ -109,6 +109,12 @@ def count(text: str) -> int:
     raise ValueError(f"expected a whole number above 0, not {text!r}")
 
 
+def port(text: str) -> int:
+    if not text.isdecimal():
+        raise ValueError(f"expected a port number, not {text!r}")
+    return int(text)
+
+
 def seconds(text: str) -> float:
     with contextlib.suppress(ValueError):
         number = float(text.removesuffix("s"))

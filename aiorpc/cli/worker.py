@@ -39,6 +39,7 @@ from aiorpc.cli.parser import (
     checking_settings,
     count,
     format_size,
+    port,
     seconds,
     size,
     switch,
@@ -61,6 +62,7 @@ _PARSERS: dict[object, tuple[Callable[[str], Any], str]] = {
     "int | None": (count, "N"),
     "float | None": (seconds, "SECONDS"),
     "name": (str, "NAME"),
+    "tcp_port": (port, "PORT"),
     "peers": (words, "[NAME=]ADDRESS,..."),
     "lanes": (words, "LANE,..."),
 }

@@ -2,33 +2,30 @@
 
 from __future__ import annotations
 
+import contextvars
 import dataclasses
-import itertools
 from collections.abc import Iterable
 from typing import Any
 
 from aiorpc.client import Function
 from aiorpc.cluster.balancer import Balancer
+from aiorpc.cluster.discovery import Addresses, Discovery
 from aiorpc.cluster.replica import Replica
 from aiorpc.codec.failures import Failed
 from aiorpc.concurrency import loops
-from aiorpc.concurrency.future import Future, add_listener, copy_outcome, has_failed
+from aiorpc.concurrency.future import Future, add_listener, copy_outcome, has_failed, run_on
 from aiorpc.concurrency.opening import Lifetime, Opening
-from aiorpc.config import ConnectOptions, takes
+from aiorpc.config import PoolOptions, takes
 from aiorpc.errors import Disconnected, Overloaded, RpcError
 from aiorpc.protocol.message import NOTHING
 from aiorpc.rref import RRef
 from aiorpc.runtime import hooks
 from aiorpc.runtime.connection import Connection
-from aiorpc.runtime.dialer import Dialer
 from aiorpc.runtime.endpoint import Endpoint
 from aiorpc.runtime.outgoing import Call, check_function
 from aiorpc.runtime.scope import DEFAULT_OPTIONS, UNCHANGED, CallOptions
 from aiorpc.runtime.stream import Stream, StreamCall
 from aiorpc.transport import grpc_setup
-from aiorpc.transport.grpc_client import Target
-
-_FOR_EVER = 1e9
 
 
 class Pool:
@@ -38,14 +35,17 @@ class Pool:
     """
 
     def __init__(
-        self, balancer: Balancer, lifetime: Lifetime, options: CallOptions = DEFAULT_OPTIONS
+        self, discovery: Discovery, lifetime: Lifetime, options: CallOptions = DEFAULT_OPTIONS
     ) -> None:
-        self._balancer = balancer
+        self._discovery = discovery
+        self._balancer = discovery.balancer
         self._lifetime = lifetime
         self._options = options
 
     def __repr__(self) -> str:
-        return f"<aiorpc.Pool of {', '.join(each.address for each in self._balancer.replicas)}>"
+        return (
+            f"<aiorpc.Pool of {', '.join(dict.fromkeys(each.address for each in self._balancer.replicas))}>"
+        )
 
     def __reduce__(self) -> Any:
         raise TypeError("a Pool cannot be sent or saved")
@@ -53,7 +53,7 @@ class Pool:
     @property
     def live(self) -> list[str]:
         """The addresses of the replicas that are taking calls now."""
-        return [each.address for each in self._balancer.replicas if each.is_live]
+        return list(dict.fromkeys(each.address for each in self._balancer.replicas if each.is_live))
 
     def call(self, fn: Function, /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Like `Client.call`."""
@@ -69,40 +69,43 @@ class Pool:
 
     def with_options(self, *, timeout: float | None = UNCHANGED, grad: bool | None = UNCHANGED) -> Pool:
         """Like `Client.with_options`. The timeout covers all of a call's attempts."""
-        return Pool(self._balancer, self._lifetime, self._options.changed(timeout, grad))
+        return Pool(self._discovery, self._lifetime, self._options.changed(timeout, grad))
+
+    def update(self, addresses: Iterable[str]) -> Future[None]:
+        """Makes these the pool's addresses. Replicas that are left out finish their calls first.
+
+        If none of them is live, it fails and the pool stays as it was.
+        """
+        wanted = Addresses("update", addresses, self._balancer.options)
+        return contextvars.Context().run(run_on, self._lifetime.loop, lambda: self._discovery.use(wanted))
 
     def close(self) -> Future[None]:
         """Ends every connection. Calls in flight fail with `Disconnected`."""
         return self._lifetime.close()
 
 
-@takes(ConnectOptions)
-def pool(addresses: Iterable[str], options: ConnectOptions) -> Opening[Pool]:
+@takes(PoolOptions)
+def pool(addresses: Iterable[str], options: PoolOptions) -> Opening[Pool]:
     """Opens a `Pool` of the workers at `addresses`, of which one must be up. The options are `connect`'s.
 
     The others are dialled until they answer. While none is live, a call waits `connect_timeout` seconds
     for one; without that, a second and at least one more dial of each.
+
+    "dns:///name:port" stands for every address of the name, as they change. `connections` is how many are
+    opened to each address, so that a proxy leads to several replicas.
     """
-    if isinstance(addresses, str):
-        raise TypeError(f"pool() takes a list of addresses, such as {addresses.split(',')!r}")
-    patience = None if options.connect_timeout is None else min(options.connect_timeout, _FOR_EVER)
-    targets = list(map(Target, addresses, itertools.repeat(options)))
-    if not targets:
-        raise ValueError("pool() needs at least one address")
+    wanted = Addresses("pool", addresses, options)
     hooks.load()
 
     async def open_pool() -> Pool:
         grpc_setup.claim()
-        endpoint = Endpoint(loops.nearest(), RRef, options)
-        for target in targets:
-            endpoint.dialers[str(target.address)] = Dialer(endpoint, target, device_map=options.device_map)
-        balancer = Balancer(endpoint, endpoint.dialers.values(), patience)
+        discovery = Discovery(Balancer(Endpoint(loops.nearest(), RRef, options), options))
         try:
-            await balancer.open()
+            await discovery.use(wanted)
         except BaseException:
-            await balancer.close()
+            await discovery.close()
             raise
-        return Pool(balancer, Lifetime(balancer.close))
+        return Pool(discovery, Lifetime(discovery.close))
 
     return Opening(open_pool)
 
@@ -134,7 +137,7 @@ class _MovingCall(Call):
     # On any thread.
 
     def _on_end(self, future: Future[Any]) -> None:
-        self._replica.calls.discard(future)
+        self._replica.forget(future)
         self._snapshot = NOTHING
         if self._search is not None:
             self.connection.loop.post(self._search.cancel)
@@ -154,7 +157,7 @@ class _MovingCall(Call):
             super().fail(error)
 
     def _look_further(self, error: RpcError) -> None:
-        self._replica.calls.discard(self.future)
+        self._replica.forget(self.future)
         if self.future.done():
             return
         if isinstance(error, Overloaded) and self._balancer.choose(self._tried) is None:
@@ -173,7 +176,7 @@ class _MovingCall(Call):
         assert connection is not None
         replica.calls.add(self.future)
         if self.future.done():  # Checked last, since another thread may cancel at any moment.
-            replica.calls.discard(self.future)
+            replica.forget(self.future)
             return
         self.connection, self.number, self.answered = connection, connection.refs.next_number(), False
         connection.sent.add(self)

@@ -1,4 +1,4 @@
-"""One address of a pool, and the effort to stay connected to it."""
+"""One connection of a pool, and the effort to keep it open."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from aiorpc.concurrency.future import Future, add_listener, has_failed
+from aiorpc.concurrency.future import Future, add_listener, end_of, has_failed, resolve
 from aiorpc.errors import Disconnected, RpcError
 from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.dialer import Dialer
@@ -29,6 +29,8 @@ class Replica:
         self.error: RpcError | None = None  # Why there is none now.
         self.calls: set[Future[Any]] = set()
         self._dialer = dialer
+        self._is_retiring = False
+        self._emptied: Future[None] = Future()
         self._on_change = on_change
         self._dialled = self._failed_dial = -math.inf  # When the latest dial, and the last bad one, began.
         self._wanted = -math.inf
@@ -55,11 +57,29 @@ class Replica:
             self._pause = _FIRST_PAUSE
             self.dial()
 
-    def dial(self) -> None:
+    def dial(self) -> Future[None]:
+        """Returns the end of the attempt."""
         self.stop()
         self._dialled = time.monotonic()
         connection, loop = self._dialer.connection(), self._dialer.endpoint.loop
         add_listener(connection.opened, lambda _: loop.post_later(self._on_greeting, connection))
+        return end_of(connection.opened)
+
+    async def retire(self) -> None:
+        """Closes it once its calls are over. It must no longer be offered new ones."""
+        self._is_retiring = True
+        self.stop()
+        while self.calls:
+            self._emptied = Future()
+            if self.calls:  # Looked at again, since the last may have ended on another thread.
+                await self._emptied
+        await self._dialer.close()
+
+    def forget(self, call: Future[Any]) -> None:
+        """It has ended, or moved on. Any thread may say so."""
+        self.calls.discard(call)
+        if self._is_retiring and not self.calls:
+            resolve(self._emptied)
 
     def stop(self) -> None:
         if self._timer is not None:
@@ -74,11 +94,20 @@ class Replica:
             return
         self.connection, self.error, self._pause = connection, None, _FIRST_PAUSE
         add_listener(connection.ended, lambda _: connection.loop.post_later(self._on_loss, connection))
+        add_listener(connection.peer_drains, lambda _: connection.loop.post_later(self._on_drain, connection))
         self._on_change()
+
+    def _on_drain(self, connection: Connection) -> None:
+        if connection.is_superseded and not self._is_retiring and not self._dialer.endpoint.closed:
+            self.dial()
 
     def _on_loss(self, connection: Connection) -> None:
         endpoint, reason = self._dialer.endpoint, connection.reason
-        if endpoint.closed:
+        if (
+            endpoint.closed
+            or self._is_retiring
+            or (connection.is_superseded and connection is not self._dialer.latest)
+        ):
             return
         if type(reason) is not type(self.error):
             # Replicas come and go, but one that refuses the pool needs somebody's attention.

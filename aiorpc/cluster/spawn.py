@@ -196,7 +196,8 @@ class _Process:
         try:
             if self._sending is not None:
                 await self._sending
-            await _readable(self.pipe.fileno())
+            await loops.ready(self.pipe.fileno())
+            os.set_blocking(self.pipe.fileno(), True)
             message = self.pipe.recv()
         except (EOFError, OSError):
             await self.ended()
@@ -225,16 +226,6 @@ class _Process:
         timer = asyncio.get_running_loop().call_later(_EXIT_SECONDS, self._child.kill)
         await self.watch()
         timer.cancel()
-
-
-async def _readable(fd: int) -> None:
-    loop, ready = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(fd, ready.set)
-    try:
-        await ready.wait()
-    finally:
-        loop.remove_reader(fd)
-        os.set_blocking(fd, True)  # uvloop has changed that.
 
 
 def _name_main_classes() -> None:

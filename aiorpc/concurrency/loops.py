@@ -44,6 +44,16 @@ def run(coro: Coroutine[Any, Any, T]) -> T:
     return asyncio.run(coro) if uvloop is None else uvloop.run(coro)
 
 
+async def ready(fd: int, *, to_write: bool = False) -> None:
+    """Waits until the descriptor can be read or written. uvloop leaves it non-blocking."""
+    loop, is_ready = asyncio.get_running_loop(), asyncio.Event()
+    (loop.add_writer if to_write else loop.add_reader)(fd, is_ready.set)
+    try:
+        await is_ready.wait()
+    finally:
+        (loop.remove_writer if to_write else loop.remove_reader)(fd)
+
+
 class Loop:
     """An event loop that any thread can post work to. Work keeps its order, and a batch wakes it once."""
 

@@ -46,6 +46,9 @@ class Writer(Protocol):
     def announce(self, buffer: Buffer, number: int, is_answer: bool) -> dict[str, int]:
         """Takes over a buffer of the envelope `number`, and returns the row that says where it will be."""
 
+    def drop_borrowed(self, number: int) -> None:
+        """Reads no more of what a request has borrowed: the call has ended, so its caller may change it."""
+
 
 class Outbox:
     """A frame takes whatever has queued up since the last, so batching adds no delay."""

@@ -105,6 +105,7 @@ class SentRequests:
             self._take_from_backlog(request)
             self.send_backlog()
         elif request.number in self._in_flight:
+            self._outbox.writer.drop_borrowed(request.number)
             self._outbox.put({"id": request.number, "cancel": {}})
 
     def on_answer(self, envelope: pb.Envelope, is_reply: bool) -> None:

@@ -66,6 +66,7 @@ class Session:
         self.opened: Future[None] = Future()
         self.ended: Future[None] = Future()
         self.peer_has_left: Future[None] = Future()  # Its goodbye has come, after the end.
+        self.peer_drains: Future[None] = Future()
         self.closed = self.says_goodbye = self.peer_is_draining = False
         self.reason: RpcError = Disconnected(f"the connection to {label} was lost")
         self.peer: pb.Hello | None = None
@@ -191,7 +192,9 @@ class Session:
 
     def _on_goodbye(self, goodbye: pb.Goodbye) -> None:
         self.peer_is_draining = True
-        if goodbye.closing:
+        if not goodbye.closing:
+            resolve(self.peer_drains)
+        else:
             reason: BaseException = Disconnected(f"{self.label} closed the connection")
             if goodbye.HasField("failure"):
                 reason = failures.to_error(goodbye.failure, allow_code=False)

@@ -22,7 +22,7 @@ from aiorpc.runtime.handles import Ref
 from aiorpc.runtime.ordering import Lines
 from aiorpc.transport.interfaces import Meter
 from aiorpc.transport.link import Link
-from aiorpc.transport.streams import FrameStream
+from aiorpc.transport.streams import MemoryStream
 from aiorpc.v1 import exchange_pb2 as pb
 
 # Those of this process's connections that it dialled.
@@ -82,20 +82,25 @@ class Connection(Session):
         self.loop = endpoint.loop
         self.allow_code = endpoint.allow_code if allow_code is None else allow_code
         self.twin: Connection | None = None  # The other end, if it is in this endpoint too.
+        # Those that have crossed the goodbye of a draining worker, or that `max_calls_in_flight` held back.
+        self.takes_last_calls = self.expects_last_calls = False
+        self.is_superseded = False  # Its worker is draining, and a proxy may lead new calls to another.
         self.lines = Lines(self.loop)
         self.decoding: dict[Hashable, Future[None]] = {}  # For each subject, the last async call that is.
         self._device_map = dict(device_map or {})
         self._set_options(self.allow_code if peer_allows_code is None else peer_allows_code)
 
-    async def run(self, stream: FrameStream) -> None:
-        """Returns when the connection has ended. The caller then closes the stream."""
+    async def run(self, stream: MemoryStream | None = None) -> None:
+        """Returns when the connection has ended. Without a stream in memory, `link.stream` has a gRPC one."""
+        if stream is not None:
+            self.link.stream.use(stream)
         self.endpoint.connections.add(self)
         if not self.is_client:
             self.greet()
             if self.endpoint.draining:
                 self.announce_draining()
         try:
-            await self.link.run(stream)
+            await self.link.run(awaits_hang_up=stream is None)
         finally:
             self.endpoint.connections.discard(self)
             dialled.discard(self)
@@ -108,6 +113,7 @@ class Connection(Session):
             dialled.add(self)
         else:
             self._device_map = dict(hello.device_map)
+            self.takes_last_calls &= hello.resumable.follows_goodbye
         self._set_options(hello.allow_code)
 
     def on_notice(self, cancel: pb.Cancel) -> None:
@@ -132,7 +138,9 @@ class Connection(Session):
         if self.is_client and self.twin is None:
             raise Unauthorized("a client serves only the refs that it has sent")
         if self.endpoint.draining and not while_draining:
-            raise Disconnected(f"worker {self.endpoint.identity.name} is shutting down")
+            if not self.takes_last_calls:
+                raise Disconnected(f"worker {self.endpoint.identity.name} is shutting down")
+            self.expects_last_calls = True
         return self.endpoint.service
 
     def find_value(self, number: int) -> OwnedValue:

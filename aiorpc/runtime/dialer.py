@@ -8,11 +8,14 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
+from google.protobuf.message import DecodeError
+
 from aiorpc.concurrency.future import add_listener
 from aiorpc.config import check_device_map, check_seconds
-from aiorpc.errors import Disconnected
+from aiorpc.errors import Disconnected, RpcError
 from aiorpc.runtime.connection import Connection, Host
-from aiorpc.transport.grpc_client import ClientStream, Target
+from aiorpc.transport.grpc_client import ClientStream, Refused, Target
+from aiorpc.transport.resuming import DIALS_THROUGH_A_PROXY, ClientEnd, may_have_proxy
 from aiorpc.v1 import exchange_pb2 as pb
 
 _ONE_ATTEMPT_SECONDS = 10.0
@@ -36,17 +39,17 @@ class Dialer:
         self._connect_timeout = check_seconds("connect_timeout", connect_timeout)
         self._device_map = check_device_map(device_map)
         self._lock = threading.Lock()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: dict[asyncio.Task[None], Connection] = {}
         self._closed = False
 
     def connection(self) -> Connection:
         """A connection that is open or opening, unless the dialer is closed. Any thread may ask."""
         connection = self.latest
-        if connection is not None and not connection.closed:
+        if connection is not None and not connection.closed and not connection.is_superseded:
             return connection
         with self._lock:
             latest = self.latest
-            if latest is not None and not latest.closed:
+            if latest is not None and not latest.closed and not latest.is_superseded:
                 return latest
             connection = Connection(
                 self.endpoint,
@@ -69,8 +72,8 @@ class Dialer:
 
     async def close(self) -> None:
         self._closed = True
-        if self.latest is not None:
-            self.latest.close(self._closed_error())
+        for connection in filter(None, [self.latest, *self._tasks.values()]):
+            connection.close(self._closed_error())
         if self._tasks:
             await asyncio.wait(self._tasks)
 
@@ -82,19 +85,57 @@ class Dialer:
             connection.close(self._closed_error())
             return
         task = self.endpoint.loop.start_task(self._dial(connection))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._tasks[task] = connection
+        task.add_done_callback(self._tasks.pop)
         task.add_done_callback(lambda _: connection.close(connection.reason))
 
     async def _dial(self, connection: Connection) -> None:
         seconds = _ONE_ATTEMPT_SECONDS if self._connect_timeout is None else self._connect_timeout
-        stream = ClientStream(self._target, wait_for_ready=self._connect_timeout is not None)
         # While gRPC waits for a worker, it keeps quiet about why each attempt fails.
         hint = "" if self._connect_timeout is None else "; a wrong TLS setting looks the same"
         timeout = Disconnected(f"no worker answered at {self.address} within {seconds:g} s{hint}")
         timer = self.endpoint.loop.call_later(seconds, connection.close, timeout)
         add_listener(connection.opened, lambda _: timer.cancel())
+        finding = asyncio.create_task(self._find_worker())
+        add_listener(connection.ended, lambda _: finding.cancel())
         try:
-            await connection.run(stream)
+            await asyncio.wait([finding])
         finally:
+            finding.cancel()
+        if finding.cancelled():
+            return
+        if isinstance(error := finding.exception(), RpcError):
+            connection.end(Disconnected(str(error)) if isinstance(error, Refused) else error)
+            return
+        stream, is_draining = finding.result()
+        end = connection.link.stream = ClientEnd(
+            connection, connection.loop, connection.link, self._target, wants_tcp="tcp" in self.endpoint.lanes
+        )
+        if not is_draining:
+            add_listener(
+                connection.peer_drains, lambda _: setattr(connection, "is_superseded", end.may_have_proxy)
+            )
+        end.carry(stream)
+        await connection.run()
+
+    async def _find_worker(self) -> tuple[ClientStream, bool]:
+        """Also returns whether it is draining. Behind a proxy, it first looks for one that is not."""
+        for dials_left in reversed(range(DIALS_THROUGH_A_PROXY)):
+            stream = ClientStream(self._target, wait_for_ready=self._connect_timeout is not None)
+            try:
+                has_other_replicas, is_draining = self._read_greeting(await stream.peek())
+            except BaseException:
+                await stream.close()
+                raise
+            if not (is_draining and has_other_replicas and dials_left):
+                break
             await stream.close()
+        return stream, is_draining
+
+    def _read_greeting(self, frame: bytes | None) -> tuple[bool, bool]:
+        try:
+            envelopes = pb.Frame.FromString(frame or b"").envelopes
+        except DecodeError:
+            return False, False  # The session says what is wrong.
+        has_proxy = bool(envelopes) and may_have_proxy(self._target.address, envelopes[0].hello)
+        return has_proxy, any(each.HasField("goodbye") for each in envelopes)

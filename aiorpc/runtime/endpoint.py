@@ -161,7 +161,10 @@ class Endpoint:
             "name": self.identity.name,
             "pid": os.getpid(),
             "draining": self.draining,
-            "connections": sum(not each.is_client and each.twin is None for each in list(self.connections)),
+            "connections": sum(
+                not each.is_client and each.twin is None and not each.link.stream.is_cut
+                for each in list(self.connections)
+            ),
             "calls_in_flight": len(self.active),
             "calls_queued": self.executor.queued,
             "threads": self.executor.threads,

@@ -6,11 +6,13 @@ Those are put together and taken apart by hand, because protobuf would copy the 
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import Protocol
 
 from aiorpc.codec import Buffer
 from aiorpc.codec.structure import varint
 from aiorpc.transport.deliveries import Deliveries
+from aiorpc.transport.interfaces import Chunk
 from aiorpc.transport.pools import PrivatePool
 from aiorpc.v1 import exchange_pb2 as pb
 
@@ -20,9 +22,16 @@ CHUNK_FRAME_TAG, _CHUNK_TAG = 0x11, 0x1A
 _HEADER = struct.Struct("<BQB")
 
 
+class ChunkCarrier(Protocol):
+    @property
+    def chunk_bytes(self) -> int: ...
+
+    def send_chunk(self, head: bytes, data: memoryview) -> None: ...
+
+
 class ChunkChannel:
-    def __init__(self, send: Callable[[bytes], None], deliveries: Deliveries) -> None:
-        self._send = send
+    def __init__(self, carrier: ChunkCarrier, deliveries: Deliveries) -> None:
+        self._carrier = carrier
         self._deliveries = deliveries
         self._pool = PrivatePool()
 
@@ -36,15 +45,26 @@ class ChunkChannel:
         return None
 
     def transfer(self, buffer_id: int, buffer: Buffer) -> Iterator[int]:
-        for start in range(0, buffer.size, CHUNK_BYTES):
-            data = buffer.view()[start : start + CHUNK_BYTES]
-            self._send(
-                b"".join((_HEADER.pack(CHUNK_FRAME_TAG, buffer_id, _CHUNK_TAG), varint(len(data)), data))
+        rest = buffer.view()
+        while rest:
+            data = rest[: self._carrier.chunk_bytes]
+            rest = rest[len(data) :]
+            self._carrier.send_chunk(
+                _HEADER.pack(CHUNK_FRAME_TAG, buffer_id, _CHUNK_TAG) + varint(len(data)), data
             )
             yield len(data)
 
+    def begin(self, buffer_id: int, size: int, first: memoryview) -> Chunk | None:
+        """Takes the first bytes of a chunk. None if nobody waits for it."""
+        chunk = self._deliveries.make_room(buffer_id, size, self._pool.allocate)
+        if chunk is not None:
+            chunk.unfilled[: len(first)] = first
+            chunk.unfilled = chunk.unfilled[len(first) :]
+        return chunk
+
     def on_chunk(self, buffer_id: int, data: memoryview) -> None:
-        self._deliveries.append(buffer_id, data, self._pool.allocate)
+        if (chunk := self.begin(buffer_id, len(data), data)) is not None:
+            self._deliveries.count(chunk)
 
     def tidy(self, is_tick: bool) -> bool:
         if is_tick:
@@ -55,8 +75,8 @@ class ChunkChannel:
         self._pool.close()
 
 
-def split_chunk_frame(frame: bytes) -> tuple[int, memoryview] | None:
-    """The id and data of a frame laid out as `transfer` does it. Any other needs the real parser."""
+def split_chunk_frame(frame: bytes, frame_size: int) -> tuple[int, int, memoryview] | None:
+    """The id, size and data so far of a frame as `transfer` lays it out. Any other needs the parser."""
     if len(frame) <= _HEADER.size or frame[0] != CHUNK_FRAME_TAG:
         return None
     _, buffer_id, tag = _HEADER.unpack_from(frame)
@@ -65,6 +85,6 @@ def split_chunk_frame(frame: bytes) -> tuple[int, memoryview] | None:
         length |= (byte & 0x7F) << 7 * index
         if byte < 0x80:
             start = _HEADER.size + index + 1
-            whole = tag == _CHUNK_TAG and start + length == len(frame)
-            return (buffer_id, memoryview(frame)[start:]) if whole else None
+            whole = tag == _CHUNK_TAG and start + length == frame_size
+            return (buffer_id, length, memoryview(frame)[start:]) if whole else None
     return None

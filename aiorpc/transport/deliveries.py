@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from aiorpc.codec import Buffer
-from aiorpc.codec.memory import MEMORY
 from aiorpc.concurrency.future import Future, ignore_failure, reject, resolve
 from aiorpc.errors import Disconnected, Overloaded, ProtocolError, RpcError
-from aiorpc.transport.interfaces import BufferChannel
+from aiorpc.transport.interfaces import BufferChannel, Chunk
 from aiorpc.v1 import exchange_pb2 as pb
 
 
@@ -55,27 +54,35 @@ class Deliveries:
         delivery = self._by_id.get(buffer_id)
         return None if delivery is None else delivery.missing[buffer_id][1]
 
-    def append(self, buffer_id: int, data: memoryview, allocate: Callable[[int], Buffer]) -> None:
-        """Memory for a buffer is taken only when its first piece comes."""
+    def make_room(self, buffer_id: int, size: int, allocate: Callable[[int], Buffer]) -> Chunk | None:
+        """For a buffer's next piece, if it is awaited. Its memory is taken only when the first comes."""
         delivery = self._by_id.get(buffer_id)
-        if delivery is None or not data:
-            return
-        index, size = delivery.missing[buffer_id]
+        if delivery is None or not size:
+            return None
+        index, total = delivery.missing[buffer_id]
         start = self._filled.get(buffer_id, 0)
-        end = start + len(data)
-        if end > size:
-            raise ProtocolError(f"buffer {buffer_id} got more than the {size} bytes that were announced")
+        if start + size > total:
+            raise ProtocolError(f"buffer {buffer_id} got more than the {total} bytes that were announced")
         if start == 0:
             try:
-                delivery.buffers[index] = allocate(size)
+                delivery.buffers[index] = allocate(total)
             except MemoryError:
-                self.abandon(delivery, Overloaded(f"the receiver has no memory for {size} bytes"))
-                return
+                self.abandon(delivery, Overloaded(f"the receiver has no memory for {total} bytes"))
+                return None
         buffer = delivery.buffers[index]
-        MEMORY[buffer.address + start : buffer.address + end] = data
-        self._filled[buffer_id] = end
-        if end == size:
-            self.complete(buffer_id, buffer)
+        return Chunk(buffer_id, start, size, buffer.view()[start : start + size], buffer)
+
+    def count(self, chunk: Chunk) -> None:
+        """The chunk has been filled."""
+        delivery = self._by_id.get(chunk.buffer_id)
+        # With two transports, a side could write one place twice, and so leave another as it was.
+        if delivery is None or chunk.start != self._filled.get(chunk.buffer_id, 0):
+            return
+        buffer = delivery.buffers[delivery.missing[chunk.buffer_id][0]]
+        if buffer is chunk.owner:
+            self._filled[chunk.buffer_id] = chunk.start + chunk.size
+            if chunk.start + chunk.size == buffer.size:
+                self.complete(chunk.buffer_id, buffer)
 
     def complete(self, buffer_id: int, buffer: Buffer) -> None:
         delivery = self._by_id.pop(buffer_id)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import re
 import warnings
+from collections.abc import Sequence
+from typing import Any
 
 from aiorpc.addresses import Address
 from aiorpc.config import Shared
-from aiorpc.errors import Disconnected, Overloaded, ProtocolError, RpcError, Unauthorized
+from aiorpc.errors import Disconnected, NotFound, Overloaded, ProtocolError, RpcError, Unauthorized
 from aiorpc.limits import Limits
 from aiorpc.transport import grpc_setup
 from aiorpc.transport.grpc_setup import grpc
@@ -17,8 +20,13 @@ _EOF = grpc.aio.EOF
 
 # gRPC tells these failures apart only in its text.
 _UNREACHED = re.compile("refused|no such file|unreachable|no route|resol|time", re.IGNORECASE)
+_REFUSED = re.compile("connection refused|no such file", re.IGNORECASE)
 _UNTRUSTED = re.compile("CERTIFICATE_VERIFY_FAILED")
 _MISNAMED = re.compile("Hostname Verification|is not in peer certificate")
+
+
+class Refused(Disconnected):
+    """Nothing listens there. Only the transport sees this type."""
 
 
 class Target:
@@ -54,18 +62,46 @@ class Target:
             return grpc.aio.insecure_channel(target, options)
         return grpc.aio.secure_channel(target, self._credentials, options)
 
+    async def answers(self, dials: int, seconds: float) -> bool:
+        """Whether whatever is behind the address runs, on so many dials.
+
+        The question's deadline passes at once, which gRPC's own threads report however busy Python is.
+        """
+
+        async def ask() -> None:
+            async with self.open_channel() as channel:
+                question = channel.unary_unary(f"/{grpc_setup.SERVICE}/Alive")
+                with contextlib.suppress(grpc.aio.AioRpcError):
+                    await question(b"", metadata=[("grpc-timeout", "1m")])
+
+        asking = [asyncio.create_task(ask()) for _ in range(dials)]
+        try:
+            return not (await asyncio.wait(asking, timeout=seconds))[1]
+        finally:
+            for task in asking:
+                task.cancel()
+            await asyncio.wait(asking)
+
 
 class ClientStream:
-    def __init__(self, target: Target, *, wait_for_ready: bool) -> None:
+    def __init__(self, target: Target, *, wait_for_ready: bool = False, metadata: Sequence[Any] = ()) -> None:
         self._address = target.address
         self._tls = target.tls
         self._channel = target.open_channel()
         grpc_setup.forget_closed_loops()
         exchange = self._channel.stream_stream(f"/{grpc_setup.SERVICE}/Exchange")
-        self._call = exchange(metadata=target.metadata, wait_for_ready=wait_for_ready)
+        self._call = exchange(metadata=(*target.metadata, *metadata), wait_for_ready=wait_for_ready)
         self._greeted = False
+        self._peeked: list[bytes | None] = []
+
+    async def peek(self) -> bytes | None:
+        """The first frame, which `read` then gives too."""
+        self._peeked = [await self.read()]
+        return self._peeked[0]
 
     async def read(self) -> bytes | None:
+        if self._peeked:
+            return self._peeked.pop()
         try:
             frame = await self._call.read()
         except grpc.aio.AioRpcError as error:
@@ -93,6 +129,8 @@ class ClientStream:
             return Unauthorized(f"{self._address} refused the connection: {details}")
         if code == grpc.StatusCode.RESOURCE_EXHAUSTED:
             return Overloaded(f"{self._address} refused the connection: {details}")
+        if code == grpc.StatusCode.NOT_FOUND:
+            return NotFound(f"{self._address} refused the connection: {details}")
         if code == grpc.StatusCode.UNIMPLEMENTED:
             return ProtocolError(f"{self._address} speaks gRPC but is not an aiorpc worker")
         return self._failed_dial(details or "")
@@ -109,4 +147,5 @@ class ClientStream:
             hint = " (if it uses TLS, pass tls=)"
         else:
             hint = " (it may want another client certificate, or have been started without tls=)"
-        return Disconnected(f"cannot reach a worker at {self._address}{hint}: {details}")
+        kind = Refused if _REFUSED.search(details) else Disconnected
+        return kind(f"cannot reach a worker at {self._address}{hint}: {details}")

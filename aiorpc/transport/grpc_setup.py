@@ -74,9 +74,9 @@ def _is_loop_table(candidate: object, loop: asyncio.AbstractEventLoop) -> bool:
 
 
 def common_options(limits: Limits) -> dict[str, Any]:
-    """A silent peer is pinged after three eighths of `peer_timeout`, and has the rest to answer."""
+    """A silent peer is pinged after an eighth of `peer_timeout`, and has the rest to answer."""
     timeout_ms = min(limits.peer_timeout, 86_400) * 1000
-    ping_after, answer_within = max(int(timeout_ms * 3 / 8), 100), max(int(timeout_ms * 5 / 8), 100)
+    ping_after, answer_within = max(int(timeout_ms / 8), 100), max(int(timeout_ms * 7 / 8), 100)
     return {
         "grpc.keepalive_time_ms": ping_after,
         "grpc.keepalive_timeout_ms": answer_within,
@@ -84,8 +84,6 @@ def common_options(limits: Limits) -> dict[str, Any]:
         "grpc.http2.max_pings_without_data": 0,
         "grpc.keepalive_permit_without_calls": 1,
         "grpc.max_receive_message_length": MAX_FRAME_BYTES,
-        # A small call waits behind the chunks that gRPC has accepted. Left to itself, it accepts ever more.
-        "grpc.http2.bdp_probe": 0,
         "grpc.http2.lookahead_bytes": _WINDOW_BYTES,
     }
 
@@ -126,3 +124,19 @@ def _check(tls: Tls) -> None:
         raise ValueError(
             f"{tls.cert} and {tls.key} are not a PEM certificate and its unencrypted key"
         ) from None
+
+
+def ssl_context(tls: Tls, *, is_client: bool) -> ssl.SSLContext:
+    """With the same certificates and checks as the credentials."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT if is_client else ssl.PROTOCOL_TLS_SERVER)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    if tls.cert is not None:
+        context.load_cert_chain(tls.cert, tls.key, password=b"")
+    if tls.ca is not None:
+        context.load_verify_locations(tls.ca)
+    elif is_client:
+        context.load_default_certs()
+    if not is_client:
+        context.num_tickets = 0
+        context.verify_mode = ssl.CERT_REQUIRED if tls.verify_clients else ssl.CERT_NONE
+    return context

@@ -19,10 +19,26 @@ class Meter:
     bytes_sent: int = 0
 
 
+@dataclasses.dataclass(slots=True)
+class Chunk:
+    """The next piece of a buffer, which a transport writes in place."""
+
+    buffer_id: int
+    start: int
+    size: int
+    unfilled: memoryview
+    owner: object  # It keeps that memory alive, even if the buffer is given up meanwhile.
+
+
 class FrameReceiver(Protocol):
     """A transport calls these on the loop, and never from inside `send`."""
 
     def on_frame(self, frame: bytes, lane: str) -> None: ...
+
+    def begin_chunk(self, start: bytes, frame_size: int) -> Chunk | None:
+        """Takes the start of a frame if that is a chunk. Fill in the rest, and then call `on_chunk`."""
+
+    def on_chunk(self, chunk: Chunk, lane: str) -> None: ...
 
     def on_writable(self) -> None: ...
 
@@ -30,17 +46,33 @@ class FrameReceiver(Protocol):
         """No more frames will come. There is an error if the transport knows why."""
 
 
+class ChunkOwner(Protocol):
+    """Keeps a chunk's data alive."""
+
+    @property
+    def is_borrowed(self) -> bool:
+        """Whether the data may change once its call has ended."""
+
+
 class FrameTransport(Protocol):
     """Delivers frames whole and in order, in both directions."""
 
-    lane: str
-    is_writable: bool
-    """False from a frame that it could not pass on at once until `on_writable`."""
+    @property
+    def lane(self) -> str: ...
 
-    def start_reading(self) -> None: ...
+    @property
+    def is_writable(self) -> bool:
+        """False from a frame that it could not pass on at once until `on_writable`."""
+
+    @property
+    def chunk_bytes(self) -> int:
+        """The most that a chunk may have. It is 0, until `on_writable`, while chunks have to wait."""
 
     def send(self, frame: bytes) -> None:
         """Never waits or raises."""
+
+    def send_chunk(self, head: bytes, data: memoryview, owner: ChunkOwner) -> None:
+        """Sends the two as one frame. `data` is valid while `owner` lives."""
 
     def read_the_rest(self) -> None:
         """The connection is ending. What the other side wrote before that still counts."""
@@ -48,6 +80,16 @@ class FrameTransport(Protocol):
     def close(self) -> None: ...
 
     async def wait_closed(self) -> None: ...
+
+
+class Switchboard(FrameReceiver, Protocol):
+    """What a handshake needs of its link."""
+
+    def add_transport(self, transport: FrameTransport) -> None:
+        """It is closed with the link."""
+
+    def move_to(self, transport: FrameTransport, notice: dict[str, Any]) -> None:
+        """The frames that follow the one with the envelope `notice` go to `transport`."""
 
 
 class BufferChannel(Protocol):

@@ -23,10 +23,10 @@ from aiorpc.protocol.outbox import Envelope
 from aiorpc.protocol.session import Session
 from aiorpc.transport.chunks import CHUNK_FRAME_TAG, ChunkChannel, split_chunk_frame
 from aiorpc.transport.deliveries import Deliveries
-from aiorpc.transport.interfaces import BufferChannel, FrameTransport, Handshake, Meter
+from aiorpc.transport.interfaces import BufferChannel, Chunk, FrameTransport, Handshake, Meter
 from aiorpc.transport.polling import Polling
+from aiorpc.transport.resumable import Resumable
 from aiorpc.transport.shared_memory import SharedMemoryChannel
-from aiorpc.transport.streams import FrameStream, MemoryStream, StreamTransport
 from aiorpc.transport.unix_lane import UnixHandshake
 from aiorpc.v1 import exchange_pb2 as pb
 
@@ -47,9 +47,13 @@ class _Transfer:
     left: int
     pieces: Iterator[int] | None = None
 
+    @property
+    def is_borrowed(self) -> bool:
+        return self.buffer.borrowed and not isinstance(self.buffer.owner, bytes)
+
 
 class _NoTransport:
-    is_writable = False
+    is_writable, chunk_bytes = False, 0
 
 
 class Link:
@@ -61,7 +65,8 @@ class Link:
         self._meters = meters
         self.deliveries = Deliveries()
         self.transfers: deque[_Transfer] = deque()
-        self.chunks = ChunkChannel(self._send, self.deliveries)
+        self._under_way: _Transfer | None = None
+        self.chunks = ChunkChannel(self, self.deliveries)
         self.shared_memory = SharedMemoryChannel(
             session, self.deliveries, meters["shm"], is_wanted="shm" in lanes
         )
@@ -70,7 +75,8 @@ class Link:
             self.shared_memory,
             UnixHandshake(session, self, is_wanted="unix" in lanes),
         ]
-        self._transports: list[FrameTransport] = []
+        self.stream = Resumable(session, loop, self)  # It may be replaced before it is used.
+        self._transports: list[Any] = []
         self.transport: Any = _NoTransport  # The one that is written to.
         self._polling = Polling(loop, session.limits.poll_seconds)
         self._buffer_ids = itertools.count(1)
@@ -82,20 +88,20 @@ class Link:
         add_listener(session.ended, self._on_session_end)
         add_listener(session.peer_has_left, lambda _: resolve(self._done))
 
-    async def run(self, stream: FrameStream) -> None:
-        """Returns when the session has ended. The caller then closes the stream."""
-        session = self._session
-        self.transport = self._stream = StreamTransport(stream, self)
-        self.add_transport(self.transport)
-        self.transport.start_reading()
-        # Ending a gRPC stream under the other side's writes makes it lose what it has not read, the goodbye
-        # included. So the other side gets the time to hang up first.
-        self._awaits_hang_up = not isinstance(stream, MemoryStream)
+    async def run(self, *, awaits_hang_up: bool) -> None:
+        """Returns when the session has ended. `stream` must have been given one by now.
+
+        Ending a gRPC stream under the other side's writes makes it lose what it has not read, the goodbye
+        included. So with `awaits_hang_up`, the other side gets the time to hang up first.
+        """
+        session, self._awaits_hang_up = self._session, awaits_hang_up
+        self.transport = self.stream
+        self._transports.append(self.stream)
         self._tidy_timer = self._loop.call_later(_TICK_SECONDS, self._tidy, True)
         try:
             self.flush()
             await end_of(session.ended)
-            if session.says_goodbye:
+            if session.says_goodbye and not (self.transport is self.stream and self.stream.is_cut):
                 await asyncio.wait([self._done], timeout=_GOODBYE_SECONDS)  # type: ignore[type-var]
         finally:
             session.end(session.reason)
@@ -123,9 +129,12 @@ class Link:
     # Handshakes.
 
     def hello(self) -> dict[str, Any]:
-        return {name: value for each in self._handshakes for name, value in each.hello().items()}
+        return self.stream.hello() | {
+            name: value for each in self._handshakes for name, value in each.hello().items()
+        }
 
     def on_hello(self, hello: pb.Hello) -> None:
+        self.stream.on_hello(hello)
         for handshake in self._handshakes:
             handshake.on_hello(hello)
         self._open_if_settled()
@@ -154,8 +163,12 @@ class Link:
     def on_frame(self, data: bytes, lane: str) -> None:
         self._meters[lane].bytes_received += len(data)
         try:
-            if data and data[0] == CHUNK_FRAME_TAG and (chunk := split_chunk_frame(data)) is not None:
-                self.chunks.on_chunk(*chunk)
+            if (
+                data
+                and data[0] == CHUNK_FRAME_TAG
+                and (chunk := split_chunk_frame(data, len(data))) is not None
+            ):
+                self.chunks.on_chunk(chunk[0], chunk[2])
                 return
             frame = pb.Frame.FromString(data)
             if self._polling.awaits_read:
@@ -168,12 +181,20 @@ class Link:
         except Exception as error:
             self._on_fault(error)
 
+    def begin_chunk(self, start: bytes, frame_size: int) -> Chunk | None:
+        parts = split_chunk_frame(start, frame_size)
+        return None if parts is None else self.chunks.begin(*parts)
+
+    def on_chunk(self, chunk: Chunk, lane: str) -> None:
+        self._meters[lane].bytes_received += chunk.size
+        self.deliveries.count(chunk)
+
     def on_end(self, error: BaseException | None) -> None:
         for transport in self._transports:
             transport.read_the_rest()
         if error is None or isinstance(error, Disconnected):
             self._session.end(error or self._session.reason)
-            if self._stream.has_ended or not self._awaits_hang_up:
+            if self.stream.grpc is None or self.stream.grpc.has_ended or not self._awaits_hang_up:
                 resolve(self._done)
         else:
             self._on_fault(error)
@@ -211,7 +232,7 @@ class Link:
                 raise
             finally:
                 self._is_sending = False
-        if self._outbox.queue or self.transfers:
+        if self._outbox.queue or (self.transfers and self.transport.chunk_bytes):
             self.flush_soon()
 
     def flush_soon(self) -> None:
@@ -239,13 +260,15 @@ class Link:
         if not self.transport.is_writable:
             return
         has_envelopes = outbox.queue or self._releases_are_due
-        if self.transfers and (self._is_pieces_turn or not has_envelopes):
+        if self.transfers and self.transport.chunk_bytes and (self._is_pieces_turn or not has_envelopes):
             self._is_pieces_turn = False
             self._send_piece()
         elif has_envelopes:
             self._is_pieces_turn = True
             self.flush()
             self._releases_are_due = self._releases_are_due and outbox.has_releases
+        elif self.transfers:
+            return  # The transport says when it takes chunks again.
         elif outbox.last is not None:
             self._said_goodbye = True
             self._send(pb.Frame(envelopes=[outbox.last]).SerializeToString())
@@ -269,6 +292,14 @@ class Link:
                 return buffer
         raise AssertionError("chunks take any buffer")
 
+    @property
+    def chunk_bytes(self) -> int:
+        return self.transport.chunk_bytes
+
+    def send_chunk(self, head: bytes, data: memoryview) -> None:
+        self._meters[self.transport.lane].bytes_sent += len(head) + len(data)
+        self.transport.send_chunk(head, data, self._under_way)
+
     def announce(self, buffer: Buffer, number: int, is_answer: bool) -> dict[str, int]:
         for channel in self.channels:
             if (row := channel.hand_over(buffer)) is not None:
@@ -282,12 +313,23 @@ class Link:
     def drop_transfers(self, number: int) -> None:
         self.transfers = deque(each for each in self.transfers if each.number != number)
 
+    def drop_borrowed(self, number: int) -> None:
+        def is_dropped(transfer: _Transfer) -> bool:
+            return transfer.number == number and transfer.is_borrowed
+
+        self.stream.log.blank(is_dropped)
+        self.transfers = deque(itertools.filterfalse(is_dropped, self.transfers))
+
     def _send_piece(self) -> None:
         transfer = self.transfers.popleft()
         if transfer.pieces is None:  # Only now, so that those which wait take no room in a channel.
             offers = (channel.transfer(transfer.id, transfer.buffer) for channel in self.channels)
             transfer.pieces = next(filter(None, offers))
-        size = next(transfer.pieces)
+        self._under_way, self._is_sending = transfer, True  # No finalizer's call may split a chunk.
+        try:
+            size = next(transfer.pieces)
+        finally:
+            self._under_way, self._is_sending = None, False
         transfer.left -= size
         if transfer.left:
             self.transfers.insert(_INTERLEAVED_TRANSFERS - 1, transfer)

@@ -7,7 +7,8 @@ from collections import deque
 from typing import Protocol
 
 from aiorpc.errors import Disconnected
-from aiorpc.transport.interfaces import FrameReceiver
+from aiorpc.transport.chunks import CHUNK_BYTES
+from aiorpc.transport.interfaces import ChunkOwner, FrameReceiver
 
 _LAST_WRITE_SECONDS = 1.0
 
@@ -43,6 +44,7 @@ class StreamTransport:
     """gRPC takes one read and one write at a time, so each has a task."""
 
     lane = "grpc"
+    chunk_bytes = CHUNK_BYTES
 
     def __init__(self, stream: FrameStream, receiver: FrameReceiver) -> None:
         self.is_writable = True
@@ -60,6 +62,9 @@ class StreamTransport:
         self.is_writable = False
         self._unsent.append(frame)
         self._has_frames.set()
+
+    def send_chunk(self, head: bytes, data: memoryview, owner: ChunkOwner) -> None:
+        self.send(b"".join((head, data)))
 
     def read_the_rest(self) -> None:
         """The stream's own end comes after its last frame."""
@@ -84,14 +89,14 @@ class StreamTransport:
     async def _read(self) -> None:
         error = None
         try:
-            while (frame := await self._stream.read()) is not None:
+            while (frame := await self._stream.read()) is not None and not self._is_closed:
                 self._receiver.on_frame(frame, "grpc")
                 del frame
         except Exception as raised:
             error = raised
         finally:  # A cancellation is also how gRPC tells a server that its client has gone.
             self.has_ended = True
-            self._receiver.on_end(error)
+            self._end(error)
             del error  # Its traceback holds this frame.
 
     async def _write(self) -> None:
@@ -106,7 +111,11 @@ class StreamTransport:
         except Disconnected:
             pass  # The reader says so too, after the last replies and with the reason.
         except Exception as error:
-            self._receiver.on_end(error)
+            self._end(error)
         except asyncio.CancelledError:
-            self._receiver.on_end(None)
+            self._end(None)
             raise
+
+    def _end(self, error: BaseException | None) -> None:
+        if not self._is_closed:
+            self._receiver.on_end(error)

@@ -10,24 +10,17 @@ import logging
 import os
 import socket
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 from aiorpc.errors import ProtocolError
 from aiorpc.protocol.outbox import Envelope
 from aiorpc.protocol.session import Session
 from aiorpc.transport import unix
-from aiorpc.transport.interfaces import FrameReceiver, FrameTransport
+from aiorpc.transport.interfaces import Switchboard
+from aiorpc.transport.sockets import SocketTransport
 from aiorpc.v1 import exchange_pb2 as pb
 
 logger = logging.getLogger("aiorpc")
-
-
-class Switchboard(FrameReceiver, Protocol):
-    def add_transport(self, transport: FrameTransport) -> None:
-        """It is closed with the link."""
-
-    def move_to(self, transport: FrameTransport, notice: Envelope) -> None:
-        """The frames that follow the one with `notice` go to `transport`."""
 
 
 class UnixHandshake:
@@ -37,7 +30,7 @@ class UnixHandshake:
         self._is_client = session.is_client
         self._is_wanted = is_wanted and unix.AVAILABLE
         self._listener: socket.socket | None = None
-        self._transport: unix.UnixTransport | None = None
+        self._transport: SocketTransport | None = None
         self._awaited: str | None = None
 
     @property
@@ -106,8 +99,8 @@ class UnixHandshake:
         self._link.move_to(transport, _envelope(moved=True))
         self._awaited = "moved"
 
-    def _adopt(self, stream: socket.socket) -> unix.UnixTransport:
-        self._transport = unix.UnixTransport(stream, self._link)
+    def _adopt(self, stream: socket.socket) -> SocketTransport:
+        self._transport = SocketTransport(stream, "unix", self._link)
         self._link.add_transport(self._transport)
         return self._transport
 

@@ -76,17 +76,19 @@ TRACE_LEVEL_CALLS: TraceLevel
 TRACE_LEVEL_OPERATORS: TraceLevel
 
 class Frame(_message.Message):
-    __slots__ = ("envelopes", "buffer", "chunk")
+    __slots__ = ("envelopes", "buffer", "chunk", "received")
     ENVELOPES_FIELD_NUMBER: _ClassVar[int]
     BUFFER_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
+    RECEIVED_FIELD_NUMBER: _ClassVar[int]
     envelopes: _containers.RepeatedCompositeFieldContainer[Envelope]
     buffer: int
     chunk: bytes
-    def __init__(self, envelopes: _Optional[_Iterable[_Union[Envelope, _Mapping]]] = ..., buffer: _Optional[int] = ..., chunk: _Optional[bytes] = ...) -> None: ...
+    received: int
+    def __init__(self, envelopes: _Optional[_Iterable[_Union[Envelope, _Mapping]]] = ..., buffer: _Optional[int] = ..., chunk: _Optional[bytes] = ..., received: _Optional[int] = ...) -> None: ...
 
 class Envelope(_message.Message):
-    __slots__ = ("id", "request", "reply", "item", "credit", "cancel", "release", "hello", "goodbye", "shared_memory", "unix_socket", "payload", "buffers", "refs", "payload_in_buffer")
+    __slots__ = ("id", "request", "reply", "item", "credit", "cancel", "release", "hello", "goodbye", "shared_memory", "unix_socket", "tcp_socket", "resume", "payload", "buffers", "refs", "payload_in_buffer")
     ID_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     REPLY_FIELD_NUMBER: _ClassVar[int]
@@ -98,6 +100,8 @@ class Envelope(_message.Message):
     GOODBYE_FIELD_NUMBER: _ClassVar[int]
     SHARED_MEMORY_FIELD_NUMBER: _ClassVar[int]
     UNIX_SOCKET_FIELD_NUMBER: _ClassVar[int]
+    TCP_SOCKET_FIELD_NUMBER: _ClassVar[int]
+    RESUME_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     BUFFERS_FIELD_NUMBER: _ClassVar[int]
     REFS_FIELD_NUMBER: _ClassVar[int]
@@ -113,11 +117,13 @@ class Envelope(_message.Message):
     goodbye: Goodbye
     shared_memory: SharedMemory
     unix_socket: UnixSocket
+    tcp_socket: TcpSocket
+    resume: Resume
     payload: bytes
     buffers: _containers.RepeatedCompositeFieldContainer[Buffer]
     refs: _containers.RepeatedCompositeFieldContainer[Ref]
     payload_in_buffer: bool
-    def __init__(self, id: _Optional[int] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., item: _Optional[_Union[Item, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., shared_memory: _Optional[_Union[SharedMemory, _Mapping]] = ..., unix_socket: _Optional[_Union[UnixSocket, _Mapping]] = ..., payload: _Optional[bytes] = ..., buffers: _Optional[_Iterable[_Union[Buffer, _Mapping]]] = ..., refs: _Optional[_Iterable[_Union[Ref, _Mapping]]] = ..., payload_in_buffer: bool = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., item: _Optional[_Union[Item, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., shared_memory: _Optional[_Union[SharedMemory, _Mapping]] = ..., unix_socket: _Optional[_Union[UnixSocket, _Mapping]] = ..., tcp_socket: _Optional[_Union[TcpSocket, _Mapping]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., payload: _Optional[bytes] = ..., buffers: _Optional[_Iterable[_Union[Buffer, _Mapping]]] = ..., refs: _Optional[_Iterable[_Union[Ref, _Mapping]]] = ..., payload_in_buffer: bool = ...) -> None: ...
 
 class Buffer(_message.Message):
     __slots__ = ("size", "id", "block")
@@ -130,7 +136,7 @@ class Buffer(_message.Message):
     def __init__(self, size: _Optional[int] = ..., id: _Optional[int] = ..., block: _Optional[int] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("version", "identity", "allow_code", "max_message_bytes", "max_calls_in_flight", "max_buffered_bytes", "shared_memory_secret", "device_map", "unix_socket")
+    __slots__ = ("version", "identity", "allow_code", "max_message_bytes", "max_calls_in_flight", "max_buffered_bytes", "shared_memory_secret", "device_map", "unix_socket", "resumable", "tcp_offer")
     class DeviceMapEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -147,6 +153,8 @@ class Hello(_message.Message):
     SHARED_MEMORY_SECRET_FIELD_NUMBER: _ClassVar[int]
     DEVICE_MAP_FIELD_NUMBER: _ClassVar[int]
     UNIX_SOCKET_FIELD_NUMBER: _ClassVar[int]
+    RESUMABLE_FIELD_NUMBER: _ClassVar[int]
+    TCP_OFFER_FIELD_NUMBER: _ClassVar[int]
     version: int
     identity: Identity
     allow_code: bool
@@ -156,7 +164,29 @@ class Hello(_message.Message):
     shared_memory_secret: bytes
     device_map: _containers.ScalarMap[str, str]
     unix_socket: bool
-    def __init__(self, version: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., allow_code: bool = ..., max_message_bytes: _Optional[int] = ..., max_calls_in_flight: _Optional[int] = ..., max_buffered_bytes: _Optional[int] = ..., shared_memory_secret: _Optional[bytes] = ..., device_map: _Optional[_Mapping[str, str]] = ..., unix_socket: bool = ...) -> None: ...
+    resumable: Resumable
+    tcp_offer: TcpSocket.Offer
+    def __init__(self, version: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., allow_code: bool = ..., max_message_bytes: _Optional[int] = ..., max_calls_in_flight: _Optional[int] = ..., max_buffered_bytes: _Optional[int] = ..., shared_memory_secret: _Optional[bytes] = ..., device_map: _Optional[_Mapping[str, str]] = ..., unix_socket: bool = ..., resumable: _Optional[_Union[Resumable, _Mapping]] = ..., tcp_offer: _Optional[_Union[TcpSocket.Offer, _Mapping]] = ...) -> None: ...
+
+class Resumable(_message.Message):
+    __slots__ = ("peer_timeout", "secret", "port", "follows_goodbye")
+    PEER_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    FOLLOWS_GOODBYE_FIELD_NUMBER: _ClassVar[int]
+    peer_timeout: float
+    secret: bytes
+    port: int
+    follows_goodbye: bool
+    def __init__(self, peer_timeout: _Optional[float] = ..., secret: _Optional[bytes] = ..., port: _Optional[int] = ..., follows_goodbye: bool = ...) -> None: ...
+
+class Resume(_message.Message):
+    __slots__ = ("requested", "tcp_offer")
+    REQUESTED_FIELD_NUMBER: _ClassVar[int]
+    TCP_OFFER_FIELD_NUMBER: _ClassVar[int]
+    requested: bool
+    tcp_offer: TcpSocket.Offer
+    def __init__(self, requested: bool = ..., tcp_offer: _Optional[_Union[TcpSocket.Offer, _Mapping]] = ...) -> None: ...
 
 class Identity(_message.Message):
     __slots__ = ("id", "name", "address", "revision")
@@ -367,6 +397,19 @@ class UnixSocket(_message.Message):
     moved: bool
     declined: bool
     def __init__(self, listening: _Optional[_Union[UnixSocket.Listening, _Mapping]] = ..., connected: _Optional[int] = ..., moved: bool = ..., declined: bool = ...) -> None: ...
+
+class TcpSocket(_message.Message):
+    __slots__ = ("moved",)
+    class Offer(_message.Message):
+        __slots__ = ("port", "secret")
+        PORT_FIELD_NUMBER: _ClassVar[int]
+        SECRET_FIELD_NUMBER: _ClassVar[int]
+        port: int
+        secret: bytes
+        def __init__(self, port: _Optional[int] = ..., secret: _Optional[bytes] = ...) -> None: ...
+    MOVED_FIELD_NUMBER: _ClassVar[int]
+    moved: bool
+    def __init__(self, moved: bool = ...) -> None: ...
 
 class Trace(_message.Message):
     __slots__ = ("times", "details")

@@ -1,10 +1,13 @@
-"""aiorpc. The arguments, if any, are the lanes."""
+"""aiorpc. The arguments, if any, are the lanes, after "tls" for that."""
 
 import asyncio
 import contextlib
 import sys
+import tempfile
+from pathlib import Path
 
 import torch
+import trustme
 
 import aiorpc
 from benchmarks import workloads
@@ -56,30 +59,57 @@ async def time_training(workers, by_ref, seconds, times):
     assert losses[-1] < losses[0]
 
 
-def time_plain(address, token, lanes, seconds, times):
+def time_plain(address, options, seconds, times):
     value = workloads.payload("4 floats")
-    with aiorpc.connect(address, token=token, lanes=lanes, limits=LIMITS) as worker:
+    with aiorpc.connect(address, **options) as worker:
         for _ in repetitions(seconds, times):
             result = worker.call("echo", value).wait()
     workloads.check_echo(value, result)
 
 
-async def main(lanes):
-    token = "benchmark"
-    options = {"token": token, "lanes": lanes, "limits": LIMITS}
+def make_tls(folder):
+    authority, files = trustme.CA(), {name: Path(folder, name) for name in ("ca", "cert", "key")}
+    own = authority.issue_cert("127.0.0.1")
+    for name, pem in {
+        "ca": authority.cert_pem,
+        "cert": own.cert_chain_pems[0],
+        "key": own.private_key_pem,
+    }.items():
+        pem.write_to_path(files[name])
+    return aiorpc.Tls(**files)
+
+
+async def move_to_tcp(worker):
+    for _ in range(1000):
+        if (await worker.stats())["lanes"]["tcp"]["bytes_received"]:
+            return
+    raise SystemExit("the connection has stayed on gRPC")
+
+
+async def main(words, folder):
+    tls = make_tls(folder) if "tls" in words else None
+    options = {
+        "token": "benchmark",
+        "lanes": [each for each in words if each != "tls"] or None,
+        "limits": LIMITS,
+        "tls": tls,
+    }
     # Forked, as torch's ranks are: processes that share their pages share the processor's caches too.
     async with aiorpc.spawn(2, service, start_method="fork", **options) as workers:
+        for worker in workers if "tcp" in words else ():
+            await move_to_tcp(worker)
         for row, seconds, times in requests():
             if row == "remote + to_here":
                 await time_remote(workers[0], seconds, times)
             elif row.startswith("training step"):
                 await time_training(workers, row.endswith("by ref"), seconds, times)
             elif row == "4 floats, plain":
-                await asyncio.to_thread(time_plain, workers[0].address, token, lanes, seconds, times)
+                await asyncio.to_thread(time_plain, workers[0].address, options, seconds, times)
             else:
                 async with aiorpc.profile() if row == "4 floats, profiled" else contextlib.nullcontext():
                     await time_calls(workers[0], row, seconds, times)
 
 
 if __name__ == "__main__":
-    aiorpc.run(main(sys.argv[1:] or None))
+    with tempfile.TemporaryDirectory() as folder:
+        aiorpc.run(main(sys.argv[1:], folder))

@@ -5,6 +5,7 @@ import itertools
 import logging
 import os
 import signal
+import socket
 
 import pytest
 import torch
@@ -396,3 +397,71 @@ def test_plain_code_uses_a_pool(plain_workers):
 def test_bad_addresses_are_refused_at_once(addresses, error, text):
     with pytest.raises(error, match=text):
         aiorpc.pool(addresses)
+
+
+async def answering(pool):
+    return {name for name, _ in await asyncio.gather(*[pool.call("who") for _ in range(8)])}
+
+
+async def test_an_update_lets_the_replicas_that_it_leaves_out_finish(replicas):
+    a, b = replicas
+    await b.start()
+    async with running([a]) as pool:
+        held = pool.call("held")
+        await pool.update([a.address, b.address])
+        assert await answering(pool) == {"a", "b"}
+        updated = pool.update([b.address])
+        await eventually(lambda: pool.live == [b.address])
+        assert await answering(pool) == {"b"} and not updated.done()
+        a.gate.set()
+        await updated
+        assert await held == "a"
+        await eventually(lambda: not a.server._endpoint.connections)
+
+
+async def test_an_update_that_leads_nowhere_changes_nothing(replicas):
+    a, b = replicas
+    async with running([a], connect_timeout=0.2) as pool:
+        with pytest.raises(aiorpc.Disconnected, match=b.address):
+            await pool.update([b.address])
+        for bad, error in [([], ValueError), (b.address, TypeError), (["dns:///no-port"], ValueError)]:
+            with pytest.raises(error):
+                pool.update(bad)
+        assert pool.live == [a.address] and await answering(pool) == {"a"}
+    with pytest.raises(aiorpc.Disconnected, match="closed"):
+        await pool.update([a.address])
+
+
+async def test_each_address_gets_as_many_connections_as_were_asked_for(replicas):
+    async with running(replicas, connections=3):
+        await eventually(lambda: [len(each.server._endpoint.connections) for each in replicas] == [3, 3])
+    with pytest.raises(ValueError, match="connections"):
+        aiorpc.pool([replicas[0].address], connections=0)
+
+
+async def test_a_name_stands_for_its_addresses_as_they_change(replicas, monkeypatch):
+    port, hosts, lookups, look_up = free_port(), [], [], socket.getaddrinfo
+
+    def name_server(host, *args, **kwargs):
+        if host != "replicas.test":
+            return look_up(host, *args, **kwargs)
+        lookups.append(answer := [row for each in hosts for row in look_up(each, *args, **kwargs)])
+        if not answer:
+            raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+        return answer
+
+    monkeypatch.setattr(socket, "getaddrinfo", name_server)
+    monkeypatch.setattr("aiorpc.cluster.discovery.LOOKUP_SECONDS", 0.02)
+    for number, replica in enumerate(replicas, 1):
+        replica.address = f"127.0.0.{number}:{port}"
+        await replica.start()
+    with pytest.raises(aiorpc.Disconnected, match=r"cannot look up replicas\.test"):
+        await aiorpc.pool(f"dns:///replicas.test:{port}")
+    hosts[:] = ["127.0.0.1"]
+    async with aiorpc.pool(f"dns:///replicas.test:{port}") as pool:
+        for hosts[:], names in [(["127.0.0.1", "127.0.0.2"], {"a", "b"}), (["127.0.0.2"], {"b"})]:
+            await eventually(lambda: sorted(pool.live) == [f"{host}:{port}" for host in hosts])
+            assert await answering(pool) == names
+        hosts.clear()
+        await eventually(lambda: lookups[-2:] == [[], []])
+        assert await answering(pool) == {"b"}

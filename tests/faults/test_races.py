@@ -67,7 +67,7 @@ async def test_a_failed_backward_keeps_no_graph(workers, no_collector):
     await stat_reaches(a, "graphs", 0)
 
 
-async def test_backward_reports_a_loss_that_took_only_the_reply_to_a_creation(workers):
+async def test_backward_reports_a_loss_that_took_only_the_reply_to_a_creation(workers, no_resuming):
     a, b, _ = workers
     patient = aiorpc.Limits(peer_timeout=99)
     async with Proxy(a.address) as proxy, client_through(proxy, limits=patient) as producer:
@@ -108,7 +108,7 @@ async def test_backward_reports_a_loss_that_took_a_consumers_gradient_before_the
             await aiorpc.backward(loss)
 
 
-async def test_a_hold_that_is_dropped_while_dialling_is_not_released_ahead_of_the_hello(workers):
+async def test_a_hold_that_is_dropped_while_dialling_is_not_released_ahead_of_the_hello(workers, no_resuming):
     async with Proxy(workers[0].address) as proxy, client_through(proxy) as client:
         await proxy.cut()
         await eventually(lambda: client._dialer.latest.closed)

@@ -55,6 +55,7 @@ def test_two_hosts_train_until_a_partition_ends_everything_with_typed_errors():
     assert trained["address"].startswith(f"{pair[1].address}:")
     for lane in ("shm", "unix"):
         assert trained["stats"]["lanes"][lane] == {"bytes_received": 0, "bytes_sent": 0}
+    assert trained["stats"]["lanes"]["tcp"]["bytes_received"] > 0
 
     for name in ("call", "stream", "new call", "close"):
         assert near[name]["error"] == "Disconnected", near[name]
@@ -67,3 +68,32 @@ def test_two_hosts_train_until_a_partition_ends_everything_with_typed_errors():
     print({name: round(event["at"] - cut_at, 1) for name, event in [*near.items(), *far.items()]})
     for event in (near["call"], near["stream"], near["training"], far["barrier"], far["emptied"]):
         assert 0 < event["at"] - cut_at < aiorpc.Limits().peer_timeout + _SLACK, event
+
+
+@contextlib.contextmanager
+def firewalled(host, role, address):
+    command = host.command(sys.executable, "-W", "ignore", "-m", "tests.faults.firewalled", role, address)
+    with subprocess.Popen(
+        command, env=child_environment(), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def lane_of(client):
+    print(file=client.stdin, flush=True)
+    return json.loads(client.stdout.readline())
+
+
+def test_a_firewall_that_drops_the_lanes_packets_only_moves_calls_to_the_stream():
+    if reason := hosts.why_unavailable():
+        pytest.skip(reason)
+    with hosts.two_hosts() as (near, far):
+        address = f"{far.address}:7070"
+        with firewalled(far, "worker", address), firewalled(near, "client", address) as early:
+            assert lane_of(early) == "tcp"
+            far.ip("rule add sport 7071 blackhole")
+            with firewalled(near, "client", address) as late:
+                assert (lane_of(early), lane_of(late)) == ("grpc", "grpc")

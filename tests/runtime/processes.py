@@ -23,6 +23,8 @@ import gc, json, os, sys
 if os.fork():  # Outlives the test that needed it first, so it must not count as that test's child.
     os._exit(0)
 import asyncio, aiorpc, pytest, torch
+[getattr(aiorpc, name) for name in aiorpc.__all__]
+aiorpc.autograd.gradients.watch_data_parallel()
 gc.freeze()
 for _line in sys.stdin:
     _order = json.loads(_line)

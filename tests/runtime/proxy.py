@@ -20,18 +20,22 @@ class Direction:
 
 
 class Proxy:
-    def __init__(self, target):
-        self._target = target
+    def __init__(self, target, host="127.0.0.1", port=0):
+        self._target, self._host, self._port = target, host, port
         self._pumps = []
         self.to_worker = Direction()
         self.to_client = Direction()
 
     async def __aenter__(self):
-        self._server = await asyncio.start_server(self._join, "127.0.0.1", 0)
-        self.address = f"127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
+        self._server = await asyncio.start_server(self._join, self._host, self._port)
+        self.address = f"{self._host}:{self._server.sockets[0].getsockname()[1]}"
         return self
 
     async def __aexit__(self, *_):
+        await self.refuse()
+
+    async def refuse(self):
+        """Like `cut`, but for good."""
         self._server.close()
         await self.cut()
 

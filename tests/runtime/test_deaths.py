@@ -125,7 +125,9 @@ async def test_a_client_that_dies_takes_its_own_values_with_it(workers):
 
 
 @both_lanes
-async def test_a_cut_connection_loses_its_calls_and_refs_and_the_client_goes_on(workers, lane):
+async def test_a_cut_that_is_not_resumed_loses_calls_and_refs_and_the_client_goes_on(
+    workers, lane, no_resuming
+):
     async with Proxy(workers[0].address) as proxy, client_of(proxy.address, lane) as client:
         ref, call = client.remote(int), client.call(asyncio.sleep, 1000, RRef("the client's"))
         await stat_reaches(workers[0], "calls_in_flight", 1)

@@ -54,7 +54,7 @@ def accepts(side, offer):
     return side.accept(offer["pid"], offer["fd"])
 
 
-@pytest.mark.parametrize("lanes", [(), ("shm", "rdma"), "tcp"])
+@pytest.mark.parametrize("lanes", [(), ("shm", "rdma"), "udp"])
 def test_unknown_lanes_are_refused(lanes):
     with pytest.raises(ValueError, match="lanes must be some of"):
         check_lanes(lanes)

@@ -16,6 +16,7 @@ import aiorpc
 from aiorpc.protocol.message import Message
 from aiorpc.transport import unix
 from aiorpc.transport.interfaces import MAX_FRAME_BYTES
+from aiorpc.transport.sockets import SocketTransport
 from tests.runtime.handlers import client_of
 from tests.runtime.proxy import Proxy
 from tests.support import PATIENCE, TOKEN, eventually, stat_reaches
@@ -57,7 +58,7 @@ async def test_a_step_that_fails_leaves_the_frames_on_the_stream(monkeypatch, st
 
     before = len(own_sockets())
     monkeypatch.setattr(unix, step, fail)
-    async with local_worker() as client:
+    async with local_worker(lanes=("grpc", "unix")) as client:
         assert await lanes_of_a_call(client) == {"grpc"}
         assert len(own_sockets()) == before
 
@@ -78,12 +79,15 @@ class End:
         stream.setblocking(False)
         self.socket = stream
         self.frames, self.errors = [], []
-        self.link = unix.UnixTransport(stream, self)
+        self.link = SocketTransport(stream, "unix", self)
         self.writable = asyncio.Event()
         self.on_writable, self.on_end = self.writable.set, self.errors.append
 
     def on_frame(self, frame, lane):
         self.frames.append(frame)
+
+    def begin_chunk(self, start, size):
+        return None
 
 
 @pytest.fixture
@@ -198,13 +202,13 @@ async def test_calls_that_a_finalizer_makes_do_not_overtake_the_batch_that_is_be
 
 
 @pytest.mark.parametrize("fault", ["cut", "silence"])
-async def test_the_connection_ends_with_its_stream(workers, fault):
-    limits = aiorpc.Limits(peer_timeout=2 if fault == "silence" else 99)
+async def test_the_connection_ends_if_its_stream_does_not_come_back(workers, fault):
+    limits = aiorpc.Limits(peer_timeout=1)
     async with Proxy(workers[0].address) as proxy, client_of(proxy.address, limits=limits) as client:
         ref, waiting = client.remote(int), client.call(asyncio.sleep, 1000)
         await stat_reaches(workers[0], "rrefs", 1)
         if fault == "cut":
-            await proxy.cut()
+            await proxy.refuse()
         else:
             proxy.to_client.open.clear()
         with pytest.raises(aiorpc.Disconnected):

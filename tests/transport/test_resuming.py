@@ -48,6 +48,8 @@ async def test_a_cut_at_any_frame_loses_nothing_and_runs_nothing_twice(lane, mon
 
     def cutting(write):
         def write_or_cut(end, *args):
+            if end.session.is_client and end.session.label != server.address:  # A client of shared workers.
+                return write(end, *args)
             left[0] -= 1
             # Before the worker's hello, there is no session yet.
             if left[0] == 0 and end.writer is not None and (end.session.is_client or end.log.sent > 1):
@@ -58,9 +60,9 @@ async def test_a_cut_at_any_frame_loses_nothing_and_runs_nothing_twice(lane, mon
 
         return write_or_cut
 
-    for name in ("_write", "_write_chunk"):
-        monkeypatch.setattr(Resumable, name, cutting(getattr(Resumable, name)))
     async with aiorpc.serve(worker.service) as server:
+        for name in ("_write", "_write_chunk"):
+            monkeypatch.setattr(Resumable, name, cutting(getattr(Resumable, name)))
         for frame in itertools.count(1):
             left[0], worker.runs = frame, []
             async with aiorpc.connect(server.address, lanes=LANES[lane]) as client:

@@ -55,8 +55,9 @@ class Balancer:
         live = [each for each in among or self.replicas if each.is_live and each.connection not in tried]
         if not live:
             return None
-        first = next(self._turns) % len(live)
-        return min(live[first:] + live[:first], key=lambda each: len(each.calls))
+        chosen = min(live, key=lambda each: (len(each.calls), each.last_turn))
+        chosen.last_turn = next(self._turns)
+        return chosen
 
     def choose_any(self) -> Replica:
         """If none is live, one that was: its connection turns the call away, and so starts the search."""

@@ -28,6 +28,7 @@ class Replica:
         self.connection: Connection | None = None  # The last one that opened.
         self.error: RpcError | None = None  # Why there is none now.
         self.calls: set[Future[Any]] = set()
+        self.last_turn = -1
         self._dialer = dialer
         self._is_retiring = False
         self._emptied: Future[None] = Future()

@@ -465,3 +465,15 @@ async def test_a_name_stands_for_its_addresses_as_they_change(replicas, monkeypa
         hosts.clear()
         await eventually(lambda: lookups[-2:] == [[], []])
         assert await answering(pool) == {"b"}
+
+
+async def test_of_equally_busy_replicas_the_one_that_has_waited_longer_is_chosen(replicas):
+    async with running(replicas) as pool:
+        held = [pool.call("held") for _ in range(3)]
+        await eventually(lambda: sum(len(each.ran) for each in replicas) == 3)
+        busier, other = sorted(replicas, key=lambda each: -len(each.ran))
+        assert [(await pool.call("who"))[0] for _ in range(3)] == [other.name] * 3
+        held += [pool.call("held"), pool.call("held")]
+        for replica in replicas:
+            replica.gate.set()
+        assert (await asyncio.gather(*held))[3:] == [other.name, busier.name]

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from aiorpc.cluster.pool import Pool, pool
     from aiorpc.cluster.spawn import Workers, spawn
     from aiorpc.codec import borrow
+    from aiorpc.nn.default_group import process_group
     from aiorpc.profiler import Profile, profile
     from aiorpc.rref import RRef
     from aiorpc.runtime.scope import current
@@ -49,6 +50,7 @@ else:
         "cluster.pool": ("Pool", "pool"),
         "cluster.spawn": ("Workers", "spawn"),
         "codec": ("borrow",),
+        "nn.default_group": ("process_group",),
         "profiler": ("Profile", "profile"),
         "rref": ("RRef",),
         "runtime.scope": ("current",),
@@ -111,6 +113,7 @@ __all__ = [
     "nn",
     "optim",
     "pool",
+    "process_group",
     "profile",
     "run",
     "serve",

@@ -14,6 +14,7 @@ from aiorpc.protocol.owned import OwnedValue, owned
 from aiorpc.protocol.refs import RemoteRef
 from aiorpc.protocol.session import REVISION
 from aiorpc.rref import RRef, target_of, when_created
+from aiorpc.runtime import hooks
 from aiorpc.runtime.endpoint import Endpoint
 from aiorpc.runtime.handles import NO_ORIGINAL, Handle, Ref, make_ref
 from aiorpc.runtime.messages import to_message
@@ -44,6 +45,19 @@ def loop_of_ref(ref: Ref) -> Loop:
 def revision_of_owner(ref: Ref) -> int:
     place = ref.__handle__.peek()
     return (place.owner or place.table.peer).revision if isinstance(place, RemoteRef) else REVISION
+
+
+def id_of_owner(ref: Ref) -> bytes:
+    """Of a ref that has been created."""
+    place = target_of(ref)
+    return (place.owner or place.table.peer).id
+
+
+def watch_calls(is_wanted: Callable[[], object], see: Callable[[bytes, Any, Future[Any]], None]) -> None:
+    """While it `is_wanted`, `see` gets the worker's id, the function and the future of each new call."""
+    hooks.on_call.append(
+        (is_wanted, lambda call: see(call.connection.refs.peer.id, call.function, call.future))
+    )
 
 
 class RepeatedCall:

@@ -1,4 +1,4 @@
-"""The private torch names behind data-parallel training.
+"""The private torch names behind process groups and data-parallel training.
 
 They are apart from `_torch` because some builds of torch have no `torch.distributed`.
 """
@@ -6,6 +6,7 @@ They are apart from `_torch` because some builds of torch have no `torch.distrib
 from __future__ import annotations
 
 import json
+import sys
 import uuid
 from datetime import timedelta
 from typing import Any
@@ -62,6 +63,26 @@ def remember(group: dist.ProcessGroup) -> None:
 
 def forget(group: dist.ProcessGroup) -> None:
     dist.distributed_c10d._world.pg_group_ranks.pop(group, None)
+
+
+def registered_groups() -> dict[dist.ProcessGroup, str]:
+    """The default group and those made from it, each with its backends."""
+    return dict(dist.distributed_c10d._world.pg_backend_config)
+
+
+def forget_groups() -> None:
+    """After `init_process_group` has failed, so that the next one starts from the same names on all ranks."""
+    dist.distributed_c10d._world.group_count = 0
+
+
+def default_timeout(backend: str) -> timedelta:
+    return dist.distributed_c10d._get_default_timeout(dist.Backend(backend) if backend == "nccl" else backend)  # type: ignore[arg-type]
+
+
+def is_any_thread_in_distributed() -> bool:
+    """Which is where one waits for a message, for the store, or for a new group's members."""
+    names = (str(frame.f_globals.get("__name__")) for frame in sys._current_frames().values())
+    return any(name.startswith("torch.distributed.") for name in names)
 
 
 def operations_started(group: Any) -> int:

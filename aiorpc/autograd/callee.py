@@ -72,9 +72,11 @@ class _Recording(HandlerHook):
         )
 
     def on_arguments(self, request: HandlerRequest, decoder: Decoder, refs: list[Any]) -> None:
-        if request.allows_grad:
-            self._inputs = Inputs(decoder) if decoder.table.marked else None
-        elif decoder.table.marked or refs:
+        if request.allows_grad and decoder.table.marked:
+            rows = decoder.differentiable_rows(module_parameters=True)
+            linked = decoder.differentiable_rows(module_parameters=False)
+            self._inputs = Inputs(decoder.table.tensors, rows, linked)
+        elif not request.allows_grad and (decoder.table.marked or refs):
             rows = decoder.differentiable_rows(module_parameters=True)
             self._is_refused = bool(rows) or deposits.requires_grad(refs)
 

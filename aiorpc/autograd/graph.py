@@ -16,7 +16,6 @@ from aiorpc.autograd import saved_tensors, sharing, successors
 from aiorpc.autograd.gradients import Root, add, moved, nodes_under
 from aiorpc.autograd.nodes import guard_shared_memory
 from aiorpc.autograd.passes import ANCHOR, Grads, Pass, Run, mirrored, recording
-from aiorpc.codec import Decoder
 
 live_graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
 
@@ -27,16 +26,14 @@ _lock = threading.Lock()
 
 
 class Inputs:
-    """A call's differentiable arguments. Making this links them, in the decoder's table."""
+    """A call's differentiable arguments. Making this links them, in the list of `tensors`."""
 
     __slots__ = ("__weakref__", "call", "leaves", "linked_rows", "rows")
 
-    def __init__(self, decoder: Decoder) -> None:
-        tensors = decoder.table.tensors
+    def __init__(self, tensors: list[Any], rows: list[int], linked_rows: list[int]) -> None:
+        """The `rows` that are not linked are the parameters of modules, which have to stay leaves."""
         self.call = object()
-        self.rows = decoder.differentiable_rows(module_parameters=True)
-        self.linked_rows = decoder.differentiable_rows(module_parameters=False)
-        # The parameters of modules, which have to stay leaves, each with its row.
+        self.rows, self.linked_rows = rows, linked_rows
         self.leaves = {tensors[row]: row for row in set(self.rows).difference(self.linked_rows)}
         for leaf, row in self.leaves.items():
             successors.follow(leaf, functools.partial(_add_leaf, weakref.ref(self), row))

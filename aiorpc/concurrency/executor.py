@@ -3,6 +3,9 @@
 Waking a thread for each job makes them all fight for the GIL. So queued jobs wake one thread, the scout.
 If the jobs that are running are slow, or leave the processor idle, it takes one and wakes the next scout.
 Otherwise it only watches, and has the running threads step down until one is left.
+
+A model gets a thread of its own. Each thread has its own malloc heap, OpenMP team and cuBLAS workspace, and
+a model that moved between threads would fill them all.
 """
 
 from __future__ import annotations
@@ -10,7 +13,7 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Protocol
 
 from aiorpc.concurrency import leases
@@ -77,6 +80,13 @@ class _Worker:
         self.wakeup.acquire()
 
 
+class _ModelWorker(_Worker):
+    def __init__(self) -> None:
+        super().__init__()
+        self.is_idle = True
+        self.thread: threading.Thread | None = None
+
+
 class Executor:
     """Runs up to `slots` jobs at once, not counting those inside `blocking()`."""
 
@@ -88,6 +98,7 @@ class Executor:
         self._queue: FairQueue[Job] = FairQueue()
         self._threads: set[threading.Thread] = set()
         self._idle: dict[_Worker, threading.Thread] = {}
+        self._of_models: dict[Hashable, _ModelWorker] = {}
         self._running = 0
         self._started = 0
         self._scouting = self._has_surplus = self._closed = False
@@ -118,6 +129,20 @@ class Executor:
                 return
         self._refuse_stranded()
 
+    def submit_for_model(self, model: Hashable, job: Job, sender: Hashable, *, urgent: bool = False) -> None:
+        """The model's previous job has to be over, or about to return."""
+        with self._lock:
+            worker = self._of_models.get(model) or self._assign_thread(model)
+            # Only with a slot to spare, or it would overtake the jobs that wait for one.
+            if worker is not None and worker.job is None and self._running + worker.is_idle < self._slots:
+                worker.job = job
+                if worker.is_idle:
+                    worker.is_idle = False
+                    self._running += 1
+                    worker.wakeup.release()
+                return
+        self.submit(job, sender, urgent=urgent)
+
     def withdraw(self, job: Job) -> bool:
         """Removes `job` if no thread has taken it."""
         with self._lock:
@@ -128,6 +153,10 @@ class Executor:
         with self._lock:
             self._closed = True
             idle, self._idle = self._idle, {}
+            for each in self._of_models.values():
+                if each.is_idle and each.thread is not None:
+                    idle[each] = each.thread
+            self._of_models = {}
             for worker in idle:
                 worker.wakeup.release()
         for thread in idle.values():
@@ -139,19 +168,54 @@ class Executor:
             return True
         if self._idle:
             self._idle.popitem()[0].wakeup.release()
-        elif len(self._threads) >= self._max_threads or not self._start_thread():
+        elif len(self._threads) >= self._max_threads or not self._start_thread(self._work):
             return self._running > 0
         self._scouting = True
         return True
 
-    def _start_thread(self) -> bool:
-        thread = threading.Thread(target=self._work, name=self._name, daemon=True)
+    def _start_thread(self, work: Callable[..., None], *args: object) -> threading.Thread | None:
+        thread = threading.Thread(target=work, args=args, name=self._name, daemon=True)
         try:
             thread.start()
         except RuntimeError:
-            return False
+            return None
         self._threads.add(thread)
-        return True
+        return thread
+
+    def _assign_thread(self, model: Hashable) -> _ModelWorker | None:
+        """A new one while there is plenty of room, and then one that another model has left idle."""
+        has_room = len(self._of_models) < self._slots // 2 and len(self._threads) < self._max_threads // 2
+        if has_room and not self._closed:
+            worker = _ModelWorker()
+            worker.thread = self._start_thread(self._work_for_models, worker)
+            if worker.thread is None:
+                return None
+        elif (other := next((key for key, each in self._of_models.items() if each.is_idle), None)) is not None:
+            worker = self._of_models.pop(other)
+        else:
+            return None
+        self._of_models[model] = worker
+        return worker
+
+    def _work_for_models(self, worker: _ModelWorker) -> None:
+        _this_thread.executor = self
+        while True:
+            is_woken = worker.wakeup.acquire(timeout=0 if self._closed else _IDLE_SECONDS)
+            with self._lock:
+                job, worker.job = worker.job, None
+                if job is None:
+                    self._of_models = {key: each for key, each in self._of_models.items() if each is not worker}
+                    self._threads.discard(threading.current_thread())
+                    return
+            if not is_woken:
+                worker.wakeup.acquire()
+            while job is not None:
+                _run(job)
+                job = None
+                with self._lock:
+                    job, worker.job = worker.job, None
+                    worker.is_idle = job is None
+            self._leave_slot()
 
     def _refuse_stranded(self) -> None:
         with self._lock:
@@ -174,10 +238,7 @@ class Executor:
         while True:
             job, worker.job = worker.job or self._scout(worker), None
             while job is not None:
-                try:
-                    job.run()
-                except BaseException:
-                    logger.exception("a job escaped its own error handling")
+                _run(job)
                 job = None  # Lets go of the job's values before the lock is taken.
                 with self._lock:
                     steps_down = self._has_surplus and self._running > 1
@@ -228,3 +289,10 @@ class Executor:
                 self._scouting = False
             self._threads.discard(threading.current_thread())
             return False
+
+
+def _run(job: Job) -> None:
+    try:
+        job.run()
+    except BaseException:
+        logger.exception("a job escaped its own error handling")

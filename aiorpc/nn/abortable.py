@@ -44,7 +44,7 @@ def wrap(group: dist.ProcessGroup, device: torch.device) -> dist.ProcessGroup:
 def abort(group: dist.ProcessGroup) -> None:
     group.abort()
     if not isinstance(group, AbortableGroup):
-        _close_gloo_connections(group)
+        close_gloo_connections(group)
 
 
 def retire(group: dist.ProcessGroup) -> None:
@@ -53,7 +53,7 @@ def retire(group: dist.ProcessGroup) -> None:
         group.abort()
 
 
-def _close_gloo_connections(group: dist.ProcessGroup) -> None:
+def close_gloo_connections(group: dist.ProcessGroup) -> None:
     """Gloo closes them all when a receive times out."""
     # One from a peer whose connection is closed already fails without doing so, hence all peers.
     for peer in set(range(group.size())) - {group.rank()}:
@@ -73,7 +73,7 @@ class AbortableGroup(dist.ProcessGroup):
         _groups.add(self)
 
     def abort(self) -> None:
-        _close_gloo_connections(self._plain)
+        close_gloo_connections(self._plain)
         self._is_aborted = True
         for outcome in self._unfinished.copy():
             outcome.give_up(self._plain)
@@ -123,7 +123,7 @@ class _Outcome:
 
     def give_up(self, plain: dist.ProcessGroup) -> None:
         # Freeing the group would block until the work ends, so a thread that nobody joins holds it till then.
-        _start_thread(lambda _held: self._work_ended.wait(), plain)
+        start_thread(lambda _held: self._work_ended.wait(), plain)
         self._settle(None, "the process group was aborted")
 
     def value(self, seconds: float | None = None) -> Any:
@@ -175,14 +175,15 @@ class _Operation(dist.Work):
         # No sooner, because Gloo's timeout for a receive runs from the start of the wait.
         if self._outcome is None:
             self._outcome = self._group._new_outcome()
-            _start_thread(self._outcome.record, dist.Work.wait, self._plain)
+            start_thread(self._outcome.record, dist.Work.wait, self._plain)
         return self._outcome
 
     def _forward(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         return getattr(self._plain, name)(*args, **kwargs)
 
 
-def _start_thread(fn: Callable[..., object], *args: Any) -> None:
+def start_thread(fn: Callable[..., object], *args: Any) -> None:
+    """For work that Gloo may hold up for good. The process's exit waits only briefly for it."""
     threading.Thread(target=fn, args=args, name=_THREAD_NAME, daemon=True).start()
 
 

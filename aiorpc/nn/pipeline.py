@@ -1,16 +1,17 @@
-"""Pipeline parallelism, on the GPipe schedule."""
+"""Pipeline parallelism."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 
+from aiorpc import _torch
 from aiorpc.concurrency.future import Future
 from aiorpc.concurrency.gathering import all_done, gather
-from aiorpc.nn import batches
-from aiorpc.nn.remote_module import RemoteModule, forward_on_device
+from aiorpc.nn import batches, schedule
+from aiorpc.nn.remote_module import IncompatibleKeys, RemoteModule, forward_on_device
 from aiorpc.rref import RRef
 
 
@@ -48,6 +49,67 @@ class Pipeline:
             outputs.append(output.to_here())
         return _join_when_done(outputs)
 
+    def forward_backward(
+        self,
+        /,
+        *args: Any,
+        target: Any = None,
+        loss_fn: Callable[[Any, Any], Any] | None = None,
+        **kwargs: Any,
+    ) -> Future[torch.Tensor]:
+        """Adds the gradients of the batch's mean loss, on the 1F1B schedule, and returns that loss.
+
+        The last stage computes `loss_fn(output, target)` for each microbatch. Without `loss_fn`, its output
+        is the loss.
+        """
+        if loss_fn is None and target is not None:
+            raise TypeError("a target is for loss_fn; without one, pass it through the stages")
+        if loss_fn is not None and not callable(loss_fn):
+            raise TypeError(f"loss_fn has to be callable, not {type(loss_fn).__name__}")
+        modules = [stage.ref for stage in self.stages]
+        return schedule.Step(modules, (args, kwargs, target), loss_fn, self.microbatches).start()
+
+    def state_dict(self) -> Future[dict[str, Any]]:
+        """A copy of the state, as `nn.Sequential(*stages)` would give it."""
+
+        def join(states: Future[list[dict[str, Any]]]) -> dict[str, Any]:
+            entries, versions = {}, {"": {"version": 1}}
+            for index, state in enumerate(states.value()):
+                own, own_versions = _torch.split_state_dict(state)
+                entries |= {f"{index}.{key}": value for key, value in own.items()}
+                versions |= {f"{index}.{key}".rstrip("."): each for key, each in (own_versions or {}).items()}
+            return _torch.join_state_dict(entries, versions)
+
+        return gather([stage.state_dict() for stage in self.stages]).then(join)
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> Future[IncompatibleKeys]:
+        """Takes the state of `nn.Sequential(*stages)`. Each worker gets only its own part."""
+        if not isinstance(state, Mapping):
+            raise TypeError(f"a state dict is a mapping, not {type(state).__name__}")
+        entries, versions = _torch.split_state_dict(state)
+        names = [str(index) for index in range(len(self.stages))]
+        loads = [
+            stage.load_state_dict(
+                _torch.join_state_dict(_under(name, entries), versions and _under(name, versions)), False
+            )
+            for name, stage in zip(names, self.stages, strict=True)
+        ]
+        stray = [key for key in entries if key.partition(".")[0] not in names]
+
+        def check(loaded: Future[list[IncompatibleKeys]]) -> IncompatibleKeys:
+            keys = IncompatibleKeys([], stray)
+            for name, own in zip(names, loaded.value(), strict=True):
+                for whole, part in zip(keys, own, strict=True):
+                    whole += [f"{name}.{key}" for key in part]
+            if strict and any(keys):
+                raise RuntimeError(
+                    f"the state dict does not fit the pipeline. Missing keys: {keys.missing_keys}. "
+                    f"Unexpected keys: {keys.unexpected_keys}."
+                )
+            return keys
+
+        return gather(loads).then(check)
+
     def train(self, mode: bool = True) -> Future[None]:
         return all_done([stage.train(mode) for stage in self.stages])
 
@@ -57,6 +119,10 @@ class Pipeline:
 
 def stage_forward(module: torch.nn.Module, _previous: object, inputs: Any, kwargs: dict[str, Any]) -> Any:
     return forward_on_device(module, *(inputs if isinstance(inputs, tuple) else (inputs,)), **kwargs)
+
+
+def _under(name: str, entries: dict[str, Any]) -> dict[str, Any]:
+    return {key.partition(".")[2]: value for key, value in entries.items() if key.partition(".")[0] == name}
 
 
 def _join_when_done(outputs: list[Future[Any]]) -> Future[Any]:

@@ -20,7 +20,7 @@ from aiorpc._torch import distributed as torch_distributed
 from aiorpc.addresses import Address
 from aiorpc.nn import abortable
 
-_MEETING_TIMEOUT = timedelta(seconds=30)  # For connecting, once all members are known to be there.
+MEETING_TIMEOUT = timedelta(seconds=30)  # For connecting, once all members are known to be there.
 _COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 _POLL_SECONDS = 0.005
 
@@ -38,16 +38,7 @@ class Membership:
         self._lock = threading.Lock()
         self._store: dist.Store | None = None
         if rank == 0:
-            self._serve_store()
-
-    def _serve_store(self) -> None:
-        # Left to itself, the store would listen on every interface.
-        family = socket.AF_INET6 if ":" in self._host else socket.AF_INET
-        listener = socket.create_server((self._host, 0), family=family)
-        self.meeting_point = self._host, listener.getsockname()[1]
-        self._store = dist.TCPStore(
-            *self.meeting_point, is_master=True, timeout=_MEETING_TIMEOUT, master_listen_fd=listener.detach()
-        )
+            self._store, self.meeting_point = serve_store(self._host)
 
     def check(self, generation: int) -> None:
         if generation <= self._aborted:
@@ -57,7 +48,7 @@ class Membership:
         """Waits for the other members to do the same."""
         if self._store is None:
             assert self.meeting_point is not None
-            self._store = dist.TCPStore(*self.meeting_point, timeout=_MEETING_TIMEOUT)
+            self._store = dist.TCPStore(*self.meeting_point, timeout=MEETING_TIMEOUT)
         store = dist.PrefixStore(str(generation), self._store)
         store.set(f"arrived{self.rank}", "")
         # Polled, because nothing can interrupt the store's own wait.
@@ -67,7 +58,7 @@ class Membership:
         self.check(generation)
         host = None if "GLOO_SOCKET_IFNAME" in os.environ else self._host
         group = torch_distributed.private_group(
-            store, self.rank, self.size, host, self._device, _MEETING_TIMEOUT
+            store, self.rank, self.size, host, self._device, MEETING_TIMEOUT
         )
         group.set_timeout(_COLLECTIVE_TIMEOUT)
         group = abortable.wrap(group, self._device)
@@ -99,6 +90,16 @@ class Membership:
     def is_in_collective(self) -> bool:
         group = self.group
         return group is not None and torch_distributed.is_in_collective(group)
+
+
+def serve_store(host: str) -> tuple[dist.Store, tuple[str, int]]:
+    """Also returns its address. Left to itself, the store would listen on every interface."""
+    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    address = host, listener.getsockname()[1]
+    store = dist.TCPStore(
+        *address, is_master=True, timeout=MEETING_TIMEOUT, master_listen_fd=listener.detach()
+    )
+    return store, address
 
 
 def reachable_host(rank: int, addresses: Sequence[str]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -33,7 +34,7 @@ class GradScaler:
             raise ValueError("the growth factor must be above 1, and the backoff factor between 0 and 1")
         self._enabled = enabled
         self._state: dict[str, Any] = {
-            "scale": float(init_scale),
+            "scale": _single(init_scale),
             "growth_factor": growth_factor,
             "backoff_factor": backoff_factor,
             "growth_interval": growth_interval,
@@ -42,6 +43,10 @@ class GradScaler:
         # Since the last update, for each optimizer: whether each shard overflowed, and whether any did.
         self._overflows: dict[DistributedOptimizer, tuple[list[Any], Future[bool]]] = {}
         self._stepped: set[DistributedOptimizer] = set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy can scale a loss on a worker."""
+        return vars(self) | {"_overflows": {}, "_stepped": set()}
 
     def scale(self, outputs: Any) -> Any:
         """Multiplies a tensor, or those in a container, by the scale."""
@@ -57,7 +62,7 @@ class GradScaler:
             return finished(None)
         if optimizer in self._overflows:
             raise RuntimeError("the optimizer's gradients have been unscaled since the last update()")
-        self._overflows[optimizer] = unscale(optimizer, 1 / self._state["scale"], None)
+        self._overflows[optimizer] = unscale(optimizer, self._inverse(), None)
         return all_done([self._overflows[optimizer][1]])
 
     def step(self, optimizer: DistributedOptimizer, context: contexts.Context | None = None) -> Future[None]:
@@ -68,7 +73,7 @@ class GradScaler:
         if optimizer in self._stepped:
             raise RuntimeError("step() has already been called since the last update()")
         if optimizer not in self._overflows:
-            self._overflows[optimizer] = unscale(optimizer, 1 / self._state["scale"], context)
+            self._overflows[optimizer] = unscale(optimizer, self._inverse(), context)
         self._stepped.add(optimizer)
         of_shards, overall = self._overflows[optimizer]
         return all_done([overall, step_unless(optimizer, of_shards, context)])
@@ -82,17 +87,19 @@ class GradScaler:
             raise RuntimeError("await the scaler's step() before update()")
         self._overflows, self._stepped = {}, set()
         if new_scale is not None:
-            state["scale"] = float(new_scale)
+            state["scale"] = _single(new_scale)
         elif not overflows:
             raise RuntimeError("update() needs a step() or an unscale_() before it")
         elif any(each.value() for each in overflows):
-            state.update(scale=state["scale"] * state["backoff_factor"], _growth_tracker=0)
-        elif state["_growth_tracker"] + 1 < state["growth_interval"]:
+            state.update(scale=_single(state["scale"] * state["backoff_factor"]), _growth_tracker=0)
+        elif state["_growth_tracker"] + 1 != state["growth_interval"]:
             state["_growth_tracker"] += 1
         else:
-            grown = state["scale"] * state["growth_factor"]
-            fits = grown <= torch.finfo(torch.float32).max
-            state.update(scale=grown if fits else state["scale"], _growth_tracker=0)
+            grown = _single(state["scale"] * state["growth_factor"])
+            state.update(scale=grown if math.isfinite(grown) else state["scale"], _growth_tracker=0)
+
+    def _inverse(self) -> float:
+        return _single(1 / self._state["scale"]) if self._state["scale"] else math.inf
 
     def is_enabled(self) -> bool:
         return self._enabled
@@ -127,6 +134,11 @@ class GradScaler:
             if not state_dict:
                 raise RuntimeError("the state dict is empty, as that of a disabled scaler is")
             self._state = {name: state_dict[name] for name in self._state}
+
+
+def _single(value: float | torch.Tensor) -> float:
+    """torch keeps the scale in float32, so every change of it rounds."""
+    return torch.tensor(float(value), dtype=torch.float32, device="cpu").item()
 
 
 def _check(optimizer: object) -> None:

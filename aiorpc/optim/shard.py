@@ -89,12 +89,14 @@ class Shard:
         return self._written_since(before)
 
     def unscale(self, context_id: int, factor: float) -> bool:
-        """Multiplies the gradients by `factor`. Returns whether any is infinite or NaN."""
+        """Multiplies the gradients by `factor`. Returns whether any was infinite or NaN."""
         with self._gradients_of(context_id):
             grads = [parameter.grad for parameter in self._all if parameter.grad is not None]
             if any(grad.dtype is torch.float16 for grad in grads):
                 raise ValueError("float16 gradients cannot be unscaled; keep the parameters in float32")
-            finite = [_values_of(grad.mul_(factor)).isfinite().all() for grad in grads]
+            finite = [_values_of(grad).isfinite().all() for grad in grads]
+            for grad in grads:
+                grad.mul_(factor)
             return not all(finite)
 
     def zero_grad(self, context_id: int, set_to_none: bool) -> None:

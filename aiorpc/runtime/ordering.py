@@ -15,6 +15,7 @@ from typing import Any, Protocol
 from aiorpc.concurrency.executor import Executor, Job
 from aiorpc.concurrency.fair_queue import FairQueue
 from aiorpc.concurrency.loops import Loop
+from aiorpc.lazy import imported, torch
 
 
 class Waiting(Protocol):
@@ -95,8 +96,14 @@ class ObjectLock:
                 _holders[id(self._subject)] = self
             else:
                 self._outer._inner = self
+        self._submit(urgent=bool(tokens))
+
+    def _submit(self, *, urgent: bool = False) -> None:
         job, self._job = self._job, None
-        self._executor.submit(job, self._sender, urgent=bool(tokens))
+        if self._outer is None and imported("torch") and issubclass(type(self._subject), torch.nn.Module):
+            self._executor.submit_for_model(id(self._subject), job, self._sender, urgent=urgent)
+        else:
+            self._executor.submit(job, self._sender, urgent=urgent)
 
     def withdraw(self) -> bool:
         """Gives the claim up if it has not been granted yet."""
@@ -125,8 +132,7 @@ class ObjectLock:
                 claim = claim._outer
         self._subject = None
         if following is not None:
-            job, following._job = following._job, None
-            following._executor.submit(job, following._sender)
+            following._submit()
 
 
 def is_busy(subject: object) -> bool:

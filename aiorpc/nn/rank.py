@@ -1,0 +1,116 @@
+"""A worker's part in `aiorpc.process_group`."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import socket
+import struct
+import sys
+import threading
+import weakref
+from collections.abc import Sequence
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from aiorpc._torch import distributed as torch_distributed
+from aiorpc.concurrency.executor import blocking
+from aiorpc.nn import abortable
+from aiorpc.nn.process_group import MEETING_TIMEOUT, reachable_host, serve_store
+
+_INTERFACE = "GLOO_SOCKET_IFNAME"
+_GET_INTERFACE_ADDRESS = 0x8915  # Linux's SIOCGIFADDR.
+_HANDOVER_SECONDS = 2.0  # For the group of a caller that has only just gone.
+
+_taken = threading.Lock()  # A process has one default group.
+
+
+class Rank:
+    """The group ends with this object, and so with the caller that holds it."""
+
+    def __init__(self, rank: int, addresses: Sequence[str]) -> None:
+        self._rank, self._size = rank, len(addresses)
+        self._host = reachable_host(rank, addresses)
+        with blocking():
+            if not _taken.acquire(timeout=_HANDOVER_SECONDS):
+                raise RuntimeError("the worker is in another aiorpc.process_group")
+        self._undo = contextlib.ExitStack()
+        self._undo.callback(_taken.release)
+        weakref.finalize(self, abortable.start_thread, self._undo.close).atexit = False
+        if dist.is_initialized():
+            self._undo.close()
+            raise RuntimeError("the worker has a default process group already")
+        self._store, self._meeting_point = serve_store(self._host) if rank == 0 else (None, None)
+
+    def meeting_point(self) -> tuple[str, int] | None:
+        return self._meeting_point
+
+    def join(self, meeting_point: tuple[str, int], backend: str | None, timeout: timedelta | None) -> None:
+        # Gloo would listen on whatever the host's name resolves to, which the others may not reach.
+        if _INTERFACE not in os.environ and (interface := _interface_with(self._host)):
+            os.environ[_INTERFACE] = interface
+            self._undo.callback(os.environ.pop, _INTERFACE, None)
+        self._undo.callback(setattr, sys, "excepthook", sys.excepthook)  # torch wraps it each time.
+        self._undo.callback(_end_groups)
+        store, self._store = self._store, None
+        with blocking():
+            store = store or dist.TCPStore(*meeting_point, timeout=MEETING_TIMEOUT)
+            # Nothing can interrupt this, so it must not wait as long as a collective may.
+            dist.init_process_group(
+                backend, store=store, rank=self._rank, world_size=self._size, timeout=MEETING_TIMEOUT
+            )
+        timeout = timeout or torch_distributed.default_timeout(dist.get_backend())
+        store.set_timeout(timeout)
+        dist.group.WORLD.set_timeout(timeout)  # type: ignore[union-attr]
+
+    def leave(self) -> None:
+        self._store = None
+        self._undo.close()
+
+    # These are async so that they need no thread, of which a stuck worker may have none.
+
+    async def abort(self) -> None:
+        await asyncio.to_thread(_abort_groups)
+
+    async def waiting_at(self) -> int | None:
+        """How many operations the rank has started, if it seems to be waiting for the others."""
+        groups = torch_distributed.registered_groups()
+        is_waiting = torch_distributed.is_any_thread_in_distributed() or any(
+            map(torch_distributed.is_in_collective, groups)
+        )
+        return sum(map(torch_distributed.operations_started, groups)) if is_waiting else None
+
+
+def _abort_groups() -> None:
+    for group, backends in torch_distributed.registered_groups().items():
+        if "gloo" in backends:
+            abortable.close_gloo_connections(group)
+        group.abort()
+
+
+def _end_groups() -> None:
+    if not dist.is_initialized():
+        torch_distributed.forget_groups()
+        return
+    groups = list(torch_distributed.registered_groups())
+    if any(map(torch_distributed.is_in_collective, groups)):
+        _abort_groups()
+    dist.destroy_process_group()
+    # Freeing a group waits for its operations, and Gloo may have forgotten one until its timeout.
+    abortable.start_thread(groups.clear)
+
+
+def _interface_with(host: str) -> str | None:
+    if sys.platform != "linux":
+        return None
+    import fcntl
+
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):  # It has no IPv4 address.
+                answer = fcntl.ioctl(probe, _GET_INTERFACE_ADDRESS, struct.pack("256s", name.encode()))
+                if socket.inet_ntoa(answer[20:24]) == host:
+                    return name
+    return None

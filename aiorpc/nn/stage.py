@@ -1,0 +1,174 @@
+"""One stage's part in one `Pipeline.forward_backward`, on its worker."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from aiorpc.autograd import gradients, saved_tensors
+from aiorpc.autograd.graph import Graph, Inputs
+from aiorpc.autograd.passes import Grads, Pass
+from aiorpc.concurrency import modes
+from aiorpc.concurrency.future import Future, ignore_failure
+from aiorpc.nn import batches, packets
+from aiorpc.nn.remote_module import forward_on_device
+from aiorpc.rref import RRef
+
+Parcel = tuple[bytes, list[Any], list[int]]
+"""A packet without its history, and the rows of the leaves that need gradients."""
+
+
+def parcel_of(value: Any) -> tuple[Parcel, list[torch.Tensor]]:
+    """Also returns the tensors that its gradients are for."""
+    data, leaves = packets.pack(value)
+    rows = [row for row, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
+    sources = [leaves[row] for row in rows]
+    for row in rows:
+        leaves[row] = leaves[row].detach()
+    return (data, leaves, rows), sources
+
+
+class Stage:
+    def __init__(
+        self,
+        _module: object,
+        pass_: Sequence[Any],
+        feeds: list[Any],
+        weights: list[float] | None,
+        loss_fn: Parcel | None,
+    ) -> None:
+        """A feed is what the caller has for a microbatch: its arguments and its target. These are the first.
+
+        Only the last stage gets `weights`, which are the microbatches' shares of the rows.
+        """
+        self._pass = Pass(*pass_)
+        self._feeds: dict[int, Any] = dict(enumerate(feeds))
+        self._weights, self._loss_fn = weights, loss_fn
+        # For each microbatch that awaits its backward: its graph, and how many inputs each parcel has.
+        self._graphs: dict[int, tuple[Graph, list[int]]] = {}
+        self._runs: list[object] = []  # They keep a context's gradients alive.
+        self._loss: Any = 0.0
+        self._loss_dtype = torch.float32
+        self._for_caller: dict[str, Any] = {"arguments": {}, "target": {}, "loss_fn": []}
+
+    def work(
+        self, module: torch.nn.Module, backward: Any, forward: Any, later_feed: tuple[int, RRef[Any]] | None
+    ) -> Any:
+        """One turn. `backward` and `forward` are each None, or a microbatch and what a neighbour made for it."""
+        if later_feed is not None:
+            fetching = self._feeds[later_feed[0]] = later_feed[1].with_options(grad=False).to_here()
+            ignore_failure(fetching)
+        result = None if backward is None else self._backward(*backward)
+        if forward is not None:
+            index, incoming = forward
+            is_at_risk = saved_tensors.may_interrupt(module)
+            with torch.enable_grad(), saved_tensors.boxing() if is_at_risk else contextlib.nullcontext():
+                result = self._forward(module, index, incoming)
+            if self._weights is not None:
+                result = self._backward(index, [result])
+        return result
+
+    def _forward(self, module: torch.nn.Module, index: int, incoming: Parcel | None) -> Any:
+        """Returns the parcel for the next stage or, on the last, the seed of the backward."""
+        feed = self._feeds.pop(index, (None, None))
+        arguments, target = feed.wait() if isinstance(feed, Future) else feed
+        inputs, counts, (given, target, loss_fn) = _linked([incoming or arguments, target, self._loss_fn])
+        value = packets.unpack(given)
+        args, kwargs = value if incoming is None else (value if isinstance(value, tuple) else (value,), {})
+        output = forward_on_device(module, *args, **kwargs)
+        if self._weights is None:
+            result, outputs = parcel_of(output)
+        else:
+            loss = _checked(
+                output if loss_fn is None else _loss_of(output, target, loss_fn), loss_fn is not None
+            )
+            weight, self._loss_dtype = self._weights[index], loss.dtype
+            wide = torch.promote_types(loss.dtype, torch.float32)
+            self._loss = self._loss + loss.detach().reshape(()).to(wide) * weight
+            result, outputs = torch.full_like(loss, weight), [loss]  # type: ignore[assignment]
+        self._graphs[index] = Graph(inputs, outputs), [incoming is None, *counts]
+        return result
+
+    def _backward(self, index: int, seeds: Grads) -> Grads | None:
+        """Returns the gradients for the stage before."""
+        graph, (is_first, given, targets, functions) = self._graphs.pop(index)
+        grads: Grads = ()
+        if graph.has_outputs:
+            outer = modes.GRAD.install()  # Autocast is for the forward alone.
+            try:
+                grads, run = graph.backward(self._pass, seeds)
+                if run.has_state_to_keep:
+                    self._runs += [run.gradients, *run.holds]
+                run.finish_root()
+            finally:
+                outer.install()
+        grads = list(grads) or [None] * (given + targets + functions)
+        if targets:
+            self._for_caller["target"][index] = grads[given : given + targets]
+        if functions:
+            earlier = self._for_caller["loss_fn"] or [None] * functions
+            self._for_caller["loss_fn"] = list(map(gradients.add, earlier, grads[-functions:]))
+        if is_first and given:
+            self._for_caller["arguments"][index] = grads[:given]
+        return None if is_first else grads[:given]
+
+    def end(self) -> dict[str, Any]:
+        """Whether the step has failed or not."""
+        self._graphs.clear()
+        self._feeds.clear()
+        result, self._for_caller = self._for_caller, {}
+        if isinstance(self._loss, torch.Tensor):
+            result["loss"] = self._loss.to(self._loss_dtype)
+        return result
+
+
+def work(module: torch.nn.Module, stage: Stage, _previous: object, *turn: Any) -> Any:
+    """It depends on the stage's previous turn, so that a failure ends all later ones."""
+    return stage.work(module, *turn)
+
+
+def end(_module: object, stage: Stage) -> dict[str, Any]:
+    return stage.end()
+
+
+def _linked(parcels: list[Parcel | None]) -> tuple[Inputs, list[int], list[Any]]:
+    """Makes the parcels' tensors the inputs of one graph. Returns how many each has, and their packets."""
+    leaves: list[Any] = []
+    rows, starts = [], []
+    for _, own, needy in (each or (b"", [], []) for each in parcels):
+        starts.append(len(leaves))
+        rows += [len(leaves) + row for row in needy]
+        leaves += own
+    for row in rows:
+        leaves[row] = leaves[row].detach()  # The loss function's serve every microbatch.
+    inputs = Inputs(leaves, rows, rows)
+    opened = [
+        each and (each[0], leaves[at : at + len(each[1])]) for each, at in zip(parcels, starts, strict=True)
+    ]
+    return inputs, [len(each[2]) if each else 0 for each in parcels], opened
+
+
+def _loss_of(output: Any, target: Any, loss_fn: Any) -> Any:
+    device = next((tensor.device for tensor in batches.tensors_of(output)), None)
+    target, loss_fn = (
+        packets.unpack((data, packets.on_device(leaves, device))) for data, leaves in (target, loss_fn)
+    )
+    return loss_fn(output, target)
+
+
+def _checked(loss: Any, has_loss_fn: bool) -> torch.Tensor:
+    source = "loss_fn" if has_loss_fn else "without a loss_fn, the last stage"
+    if not isinstance(loss, torch.Tensor):
+        raise TypeError(f"{source} has to return a tensor, not {type(loss).__name__}")
+    if loss.numel() != 1:
+        raise ValueError(
+            f"{source} has to return one number, the mean loss, not a tensor of {list(loss.shape)}"
+        )
+    if not loss.requires_grad:
+        raise RuntimeError(
+            "the loss does not require gradients: it is detached, or every parameter is frozen"
+        )
+    return loss

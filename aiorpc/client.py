@@ -112,6 +112,28 @@ def with_call_options(client: Client, options: CallOptions) -> Client:
     return Client(client._dialer, None, options)
 
 
+def loop_of_client(client: Client) -> loops.Loop:
+    return client._dialer.endpoint.loop
+
+
+def takes_code(client: Client) -> bool:
+    return client._dialer.endpoint.allow_code
+
+
+def twin_in_background(client: Client) -> Client:
+    """A client of the same worker on the background loop, which is closed with this one."""
+    own: Any = client._dialer.endpoint
+    if own.loop is loops.background():
+        return client
+
+    def make_endpoint() -> Endpoint:
+        endpoint = Endpoint(loops.background(), RRef, own.options)
+        endpoint.shares_main, endpoint.keeps_strides = own.shares_main, own.keeps_strides
+        return endpoint
+
+    return Client(client._dialer.twin(make_endpoint), None, client._options)
+
+
 def add_peer(endpoint: Endpoint, name: str, address: str, **dialling: Any) -> Client:
     """On the loop. It is dialled when it is first needed."""
     dialer = endpoint.dialers[name] = Dialer(
@@ -137,16 +159,11 @@ def connect(address: str, options: ConnectOptions) -> Opening[Client]:
         dialer = Dialer(
             endpoint, target, connect_timeout=options.connect_timeout, device_map=options.device_map
         )
-
-        async def shut_down() -> None:
-            await dialer.close()
-            await endpoint.close(f"the client of {dialer.address} is closed")
-
         try:
             await dialer.connection().opened
         except BaseException:
-            await shut_down()
+            await dialer.close_with_endpoint()
             raise
-        return Client(dialer, Lifetime(shut_down))
+        return Client(dialer, Lifetime(dialer.close_with_endpoint))
 
     return Opening(open_client)

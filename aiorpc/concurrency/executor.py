@@ -190,7 +190,9 @@ class Executor:
             worker.thread = self._start_thread(self._work_for_models, worker)
             if worker.thread is None:
                 return None
-        elif (other := next((key for key, each in self._of_models.items() if each.is_idle), None)) is not None:
+        elif (
+            other := next((key for key, each in self._of_models.items() if each.is_idle), None)
+        ) is not None:
             worker = self._of_models.pop(other)
         else:
             return None
@@ -204,7 +206,9 @@ class Executor:
             with self._lock:
                 job, worker.job = worker.job, None
                 if job is None:
-                    self._of_models = {key: each for key, each in self._of_models.items() if each is not worker}
+                    self._of_models = {
+                        key: each for key, each in self._of_models.items() if each is not worker
+                    }
                     self._threads.discard(threading.current_thread())
                     return
             if not is_woken:

@@ -23,12 +23,9 @@ _ONE_TENSOR = b""
 
 
 class Packer(cloudpickle.Pickler):
-    """`name_of` may give an object a name, which is then all that travels. A name is not an int."""
-
-    def __init__(self, name_of: Callable[[Any], Any] | None = None) -> None:
+    def __init__(self) -> None:
         self._file = io.BytesIO()
         super().__init__(self._file, protocol=5)
-        self._name_of = name_of
         self._leaves: list[Any] = []
         self._rows: dict[int, int] = {}
 
@@ -39,11 +36,18 @@ class Packer(cloudpickle.Pickler):
             raise SerializationError(f"cannot send the value: {error}") from error
         return self._file.getvalue(), self._leaves
 
+    def name_of(self, obj: Any) -> Any:
+        """A subclass may give an object a name, which is then all that travels. A name is not an int."""
+        return None
+
+    def has_leaf(self, obj: Any) -> bool:
+        return id(obj) in self._rows
+
     def persistent_id(self, obj: Any) -> Any:
         kind = type(obj)
         if kind in ATOMS:
             return None
-        if self._name_of is not None and (name := self._name_of(obj)) is not None:
+        if (name := self.name_of(obj)) is not None:
             return name
         if not issubclass(kind, _LEAVES) or _is_jagged(obj):
             return None

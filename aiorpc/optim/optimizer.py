@@ -83,7 +83,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
         async def build(_: object) -> DistributedOptimizer:
             optimizer = cls(optimizer_class, defaults, await place(optimizer_class, defaults, groups, ties))
-            await all_done(optimizer._spread_values(0))
+            await all_done(optimizer._spread_values(0, frozen_too=True))
             return optimizer
 
         return on_loop_of(groups).then(build)
@@ -204,7 +204,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             )
             self.param_groups += added.param_groups
             self._exchange.add(self.param_groups, [part.site for part in added.parts])
-            self._parts = [*self._parts, *added.parts]
+            self._parts, self._ties = [*self._parts, *added.parts], [*self._ties, *added.ties]
 
         self._adding = (on_loop_of(groups) if self._adding.done() else self._adding).then(add)
         return self._adding
@@ -260,16 +260,15 @@ class DistributedOptimizer(torch.optim.Optimizer):
             calls.append(tie.leader.call(shard.add_gradient, context_id, tie.leader_key, gradient))
         return calls
 
-    def _spread_values(self, context_id: int) -> list[Future[Any]]:
-        return [
-            tie.follower.call(
-                shard.write_parameter,
-                context_id,
-                tie.follower_key,
-                tie.leader.keep(shard.read_parameter, tie.leader_key),
+    def _spread_values(self, context_id: int, *, frozen_too: bool = False) -> list[Future[Any]]:
+        calls = []
+        for tie in self._ties:
+            can_skip = not frozen_too and min(tie.leader.revision, tie.follower.revision) >= 1
+            value = tie.leader.keep(
+                shard.read_unless_frozen if can_skip else shard.read_parameter, tie.leader_key
             )
-            for tie in self._ties
-        ]
+            calls.append(tie.follower.call(shard.write_parameter, context_id, tie.follower_key, value))
+        return calls
 
 
 def unscale(

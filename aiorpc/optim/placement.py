@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ from aiorpc.concurrency.gathering import gather
 from aiorpc.lowlevel import loop_of_ref
 from aiorpc.nn.pipeline import Pipeline
 from aiorpc.nn.remote_module import RemoteModule, module_of
+from aiorpc.nn.splitting.exchange import Location
+from aiorpc.nn.splitting.stand_ins import StandIn
 from aiorpc.optim import shard
 from aiorpc.optim.settings import Settings, settings_of
 from aiorpc.optim.shard import Key
@@ -32,6 +35,7 @@ class Group(NamedTuple):
     settings: Settings
     items: list[list[Source]]  # For each, its replicas.
     names: list[str | None]
+    tied: list[list[Source]]  # The copies of a split model's tied parameters.
 
 
 class Copy(NamedTuple):
@@ -126,12 +130,14 @@ def parse_groups(params: Any) -> list[Group]:
     for entry in entries:
         if not isinstance(entry, dict) or "params" not in entry:
             raise TypeError(f"a parameter group is a dict with 'params', not {entry!r:.80}")
-        group = Group(settings_of(entry), [], [])
+        group = Group(settings_of(entry), [], [], [])
         for item in _listed(entry["params"]):
             name, item = item if isinstance(item, tuple) and len(item) == 2 else (None, item)
-            for each in item.stages if isinstance(item, Pipeline) else [item]:
+            for each in _pieces_of(item):
                 group.items.append([_source(replica) for replica in getattr(each, "replicas", [each])])
                 group.names.append(name)
+                if isinstance(each, StandIn) and each.copies:
+                    group.tied.append([group.items[-1][0], *map(_source_at, each.copies[1:])])
         groups.append(group)
     return groups
 
@@ -152,7 +158,22 @@ def _listed(params: Any) -> list[Any]:
     return [params] if is_one or isinstance(params, Future) else list(params)
 
 
+def _pieces_of(item: Any) -> Iterable[Any]:
+    if isinstance(item, Pipeline):
+        return item.stages
+    is_split = isinstance(item, torch.nn.Module) and StandIn in map(type, item.parameters())
+    return item.parameters() if is_split else [item]
+
+
+def _source_at(location: Location) -> Source:
+    return Source(
+        location.shelf.with_options(grad=False).remote(operator.getitem, location.row), location.shelf
+    )
+
+
 def _source(item: Any) -> Source:
+    if isinstance(item, StandIn):
+        return _source_at(item.location)
     if isinstance(item, RemoteModule):
         return Source(item.ref, item.ref)
     if isinstance(item, RRef):
@@ -181,6 +202,7 @@ async def place(
     taken: Iterable[Key] = (),
 ) -> Placement:
     """The optimizer has `earlier` groups already, whose parameters are `taken`."""
+    tied = [*tied, *(copies for group in groups for copies in group.tied)]
     slots, followers, leader_of = await _find_slots(groups, tied, set(taken))
     if not any(slots):
         raise ValueError("the optimizer got an empty parameter list")

@@ -167,11 +167,16 @@ class Shard:
         with exclusion.updating():
             return self._by_id[key[1]].detach().clone()
 
-    def write_parameter(self, context_id: int, key: Key, value: torch.Tensor) -> None:
+    def read_unless_frozen(self, key: Key) -> torch.Tensor | None:
         parameter = self._by_id[key[1]]
-        with exclusion.updating():
-            self._preserve([parameter], context_id)
-            parameter.detach().copy_(value)
+        return self.read_parameter(key) if parameter.requires_grad or parameter.grad is not None else None
+
+    def write_parameter(self, context_id: int, key: Key, value: torch.Tensor | None) -> None:
+        parameter = self._by_id[key[1]]
+        if value is not None:
+            with exclusion.updating():
+                self._preserve([parameter], context_id)
+                parameter.detach().copy_(value)
 
     def _apply(self, changes: Sequence[Settings]) -> dict[Place, Any]:
         """Takes the caller's changes. Returns the fingerprints of the settings."""
@@ -239,4 +244,5 @@ load_state_dict = _under_lock(Shard.load_state_dict)
 take_gradient = _under_lock(Shard.take_gradient)
 add_gradient = _under_lock(Shard.add_gradient)
 read_parameter = _under_lock(Shard.read_parameter)
+read_unless_frozen = _under_lock(Shard.read_unless_frozen)
 write_parameter = _under_lock(Shard.write_parameter)

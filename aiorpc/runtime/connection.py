@@ -58,6 +58,8 @@ class Host(Protocol):
 
     def stats(self) -> dict[str, Any]: ...
 
+    async def close(self, reason: str) -> None: ...
+
 
 class Connection(Session):
     """It can be made, and called on, from any thread before `run`: calls wait for the greeting."""

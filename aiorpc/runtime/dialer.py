@@ -5,12 +5,12 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from aiorpc.concurrency.future import add_listener
+from aiorpc.concurrency.future import add_listener, run_on
 from aiorpc.config import check_device_map, check_seconds
 from aiorpc.errors import Disconnected, RpcError
 from aiorpc.runtime.connection import Connection, Host
@@ -40,6 +40,7 @@ class Dialer:
         self._device_map = check_device_map(device_map)
         self._lock = threading.Lock()
         self._tasks: dict[asyncio.Task[None], Connection] = {}
+        self._twin: Dialer | None = None
         self._closed = False
 
     def connection(self) -> Connection:
@@ -64,6 +65,20 @@ class Dialer:
         self.endpoint.loop.post(contextvars.Context().run, self._start, connection)
         return connection
 
+    def twin(self, make_endpoint: Callable[[], Host]) -> Dialer:
+        """A second dialer of the worker, on an endpoint of its own. Both are closed with this one."""
+        with self._lock:
+            if self._closed:
+                raise self._closed_error()
+            self._twin = self._twin or Dialer(
+                make_endpoint(),
+                self._target,
+                name=self.name,
+                connect_timeout=self._connect_timeout,
+                device_map=self._device_map,
+            )
+            return self._twin
+
     def leads_to(self, identity: pb.Identity) -> bool:
         latest = self.latest
         if identity.id and latest is not None and not latest.closed and latest.refs.peer.id:
@@ -71,11 +86,18 @@ class Dialer:
         return bool(identity.address) and (identity.address == self.address or identity.name == self.name)
 
     async def close(self) -> None:
-        self._closed = True
+        with self._lock:
+            self._closed, twin, self._twin = True, self._twin, None
+        if twin is not None:
+            await run_on(twin.endpoint.loop, twin.close_with_endpoint)
         for connection in filter(None, [self.latest, *self._tasks.values()]):
             connection.close(self._closed_error())
         if self._tasks:
             await asyncio.wait(self._tasks)
+
+    async def close_with_endpoint(self) -> None:
+        await self.close()
+        await self.endpoint.close(str(self._closed_error()))
 
     def _closed_error(self) -> Disconnected:
         return Disconnected(f"the client of {self.address} is closed")

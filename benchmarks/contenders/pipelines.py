@@ -19,7 +19,9 @@ WIDTH, LENGTH, ROWS = 128, 64, 4
 
 def stage(seed):
     torch.manual_seed(seed)
-    layers = [nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, dropout=0.0, batch_first=True) for _ in range(2)]
+    layers = [
+        nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, dropout=0.0, batch_first=True) for _ in range(2)
+    ]
     return nn.Sequential(*layers)
 
 

@@ -1,0 +1,236 @@
+"""A request and its reply, between which the arguments behave as if they had not been copied.
+
+The reply carries what the worker changed in them, and names by path whatever the caller has already. A tensor
+that the worker puts into an object, such as a key-value cache, stays on a shelf: a list behind an `RRef`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import marshal
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from aiorpc import _torch
+from aiorpc._torch import modules as insides
+from aiorpc.nn import packets
+from aiorpc.nn.packets import Packer, Packet
+from aiorpc.nn.splitting.pending import Pending, Probe
+from aiorpc.nn.splitting.snapshots import Change, Snapshot, follow
+from aiorpc.rref import RRef
+
+Reply = tuple[Packet, RRef[Any] | None]  # And the shelf of the tensors that stay.
+
+MODULES, ARGUMENTS = range(2)  # What a path starts from.
+_SHELVED, _NEW, _FETCHED, _OUTSIDE, _NOTHING = range(2, 7)
+
+on_shelves = WeakIdKeyDictionary()  # This process's tensors for which others have stand-ins.
+
+
+class Location(NamedTuple):
+    shelf: RRef[Any]
+    site: bytes  # The same for shelves whose tensors can meet in one operator.
+    row: int
+    is_locked: bool = False  # The shelf is a part's own, so its calls keep order with the optimizer's.
+
+
+class Shelved(torch.Tensor):
+    """Stands for a tensor in another process."""
+
+    location: Location
+    spec: bytes
+
+    @classmethod
+    def at(cls, location: Location, spec: bytes, device: torch.device) -> Any:
+        """`device` is the one that it claims to be on, which is where its values arrive."""
+        shape, dtype, requires_grad, is_parameter = marshal.loads(spec)
+        tensor = insides.without_data(cls, shape, _torch.DTYPES[dtype], device, requires_grad, is_parameter)
+        tensor.location, tensor.spec = location, spec
+        if requires_grad:
+            with _torch.ignoring_subclasses():
+                tensor.register_hook(_refuse_gradient)
+        return tensor
+
+
+def _refuse_gradient(_grad: torch.Tensor) -> NoReturn:
+    raise RuntimeError(
+        "a custom autograd Function was given a tensor that stays on a worker. Place the module that calls "
+        "it on that worker too, or pass it tensor.clone()."
+    )
+
+
+def spec_of(tensor: torch.Tensor) -> bytes:
+    is_parameter = isinstance(tensor, torch.nn.Parameter)
+    spec = tuple(tensor.shape), _torch.DTYPE_NAMES[tensor.dtype], tensor.requires_grad, is_parameter
+    return marshal.dumps(spec, 2)  # Later versions depend on reference counts.
+
+
+def is_on_a_shelf(value: Any) -> bool:
+    return issubclass(type(value), Shelved) or value in on_shelves
+
+
+class Outside:
+    """On a worker, what is left of a module that was not placed there."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError(
+            f"a placed module uses a {self.name} that is not on its worker; place it there too"
+        )
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        self()
+
+
+class Keeping(NamedTuple):
+    """From this point of a value on, the new tensors that pass the test stay where they are."""
+
+    test: Callable[[torch.Tensor], bool] | None
+
+
+class Writer(Packer):
+    def __init__(
+        self,
+        site: bytes,
+        known: dict[int, Snapshot] | None = None,
+        *,
+        fetches: Callable[[Location], bool] | None = None,
+        leaves_modules_out: bool = False,
+    ) -> None:
+        """The other side has what is `known`. It gets the values of other sites' tensors that this `fetches`."""
+        super().__init__()
+        self._site, self._known, self._fetches = site, (known or {}).items(), fetches
+        self._leaves_modules_out = leaves_modules_out
+        self._keeps: Callable[[torch.Tensor], bool] | None = None
+        self._names: dict[int, tuple[Any, Any]] = {}  # With the object, so that its id stays its own.
+        self._kept: list[torch.Tensor] = []
+
+    def reply(self, value: Any) -> Reply:
+        packet = self.pack(value)
+        shelf = RRef(self._kept) if self._kept else None
+        on_shelves.update(dict.fromkeys(self._kept))
+        return packet, shelf
+
+    def name_of(self, obj: Any) -> Any:
+        kind = type(obj)
+        if id(obj) in self._names:
+            return self._names[id(obj)][0]
+        for root, snapshot in self._known:
+            if (path := snapshot.path_of(obj)) is not None:
+                return root, *path
+        if issubclass(kind, torch.Tensor) and (name := self._name_of_tensor(obj)) is not None:
+            self._names[id(obj)] = name, obj
+            return name
+        if kind is Keeping:
+            self._keeps = obj.test
+            return (_NOTHING,)
+        if self._leaves_modules_out and issubclass(kind, torch.nn.Module):
+            return _OUTSIDE, kind.__name__
+        return None
+
+    def _name_of_tensor(self, tensor: Any) -> Any:
+        if type(tensor) is Pending:
+            tensor.origin[0].run()
+        if issubclass(type(tensor), Shelved):
+            shelf, site, row, _ = location = tensor.location
+            if site != self._site and self._fetches is not None and self._fetches(location):
+                return _FETCHED, tensor.clone()
+            return _SHELVED, shelf, site, row, tensor.spec
+        can_stay = self._keeps is not None and tensor.layout is torch.strided and not tensor.is_nested
+        if can_stay and not self.has_leaf(tensor) and self._keeps(tensor):  # type: ignore[misc]
+            self._kept.append(tensor)
+            return _NEW, len(self._kept) - 1, spec_of(tensor)
+        return None
+
+
+class Reader:
+    def __init__(
+        self, site: bytes, device: torch.device, stand_in: type[Shelved], roots: dict[int, Sequence[Any]]
+    ) -> None:
+        self._site, self._device, self._stand_in, self._roots = site, device, stand_in, roots
+        self._made: dict[tuple[int, int], torch.Tensor] = {}
+        self._new_shelf: Any = None
+        self._is_at_site = False
+
+    def request(self, packet: Packet) -> Any:
+        self._is_at_site = True
+        return self.reply((packet, None))
+
+    def reply(self, reply: Reply) -> Any:
+        (data, leaves), self._new_shelf = reply
+        return packets.unpack((data, packets.on_device(leaves, self._device)), self._named)
+
+    def _named(self, name: tuple[Any, ...]) -> Any:
+        kind = name[0]
+        if kind == _SHELVED:
+            return self._tensor_at(*name[1:])
+        if kind == _NEW:
+            return self._tensor_at(self._new_shelf, self._site, *name[1:])
+        if kind in (MODULES, ARGUMENTS):
+            return follow(self._roots[kind], name[1:])
+        return name[1] if kind == _FETCHED else Outside(name[1]) if kind == _OUTSIDE else None
+
+    def _tensor_at(self, shelf: RRef[Any], site: bytes, row: int, spec: bytes) -> torch.Tensor:
+        key = id(shelf), row
+        if key not in self._made:
+            if self._is_at_site and site == self._site:
+                self._made[key] = shelf.local_value()[row]
+                on_shelves[self._made[key]] = None  # With a history, it is not the one that was put there.
+            else:
+                self._made[key] = self._stand_in.at(Location(shelf, site, row), spec, self._device)
+        return self._made[key]
+
+
+def ask(subject: RRef[Any], function: Callable[..., Reply], writer: Writer, value: Any, *args: Any) -> Reply:
+    with Probe.lifted():
+        call = subject.call(function, writer.pack(value), *args)
+        try:
+            return call.wait()
+        finally:
+            call.cancel()  # After an interrupt.
+            del call
+
+
+def snapshot_of_arguments(arguments: Sequence[Any], modules: Sequence[torch.nn.Module] = ()) -> Snapshot:
+    return Snapshot(arguments, lambda each: is_on_a_shelf(each) or any(each is own for own in modules))
+
+
+def changes_to_send(arguments: Snapshot) -> list[Any]:
+    """For `apply_changes`. What is put into a plain list or dict travels, as a single number does."""
+    plain, in_objects = [], []
+    for change in arguments.changes():
+        is_in_object = change.attributes or str in map(type, arguments.path_of(change.target) or ())
+        (in_objects if is_in_object and not is_overwrite(change) else plain).append(change)
+    return [Keeping(None), *plain, Keeping(lambda tensor: tensor.dim() > 0), *in_objects]
+
+
+def is_overwrite(change: Change) -> bool:
+    return isinstance(change.target, torch.Tensor)
+
+
+def apply_changes(changes: Sequence[Change | None]) -> list[Change]:
+    """Returns them, less what is left of the marks between them."""
+    real = [change for change in changes if change is not None]
+    for change in real:
+        change.apply()
+    return real
+
+
+def device_of(arguments: Any, otherwise: torch.device) -> torch.device:
+    """Where results go. A tensor of one number may be on the CPU, wherever the others are."""
+    tensors = (each for each in _torch.leaves_of(arguments) if isinstance(each, torch.Tensor))
+    return next((each.device for each in tensors if not isinstance(each, Shelved) and each.dim()), otherwise)
+
+
+def casting_like(device_type: str, device: torch.device) -> Any:
+    """The caller's autocast is for the device that it computes on, and has to apply on the worker's."""
+    if device_type == device.type or not torch.is_autocast_enabled(device_type):
+        return contextlib.nullcontext()
+    return torch.autocast(device.type, torch.get_autocast_dtype(device_type))

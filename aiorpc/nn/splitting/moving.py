@@ -1,0 +1,271 @@
+"""Moves modules to their workers. The model is changed only once all of them have arrived."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import os
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from aiorpc import _torch
+from aiorpc._torch import modules as insides
+from aiorpc.client import Client, loop_of_client, takes_code, twin_in_background
+from aiorpc.codec.specs import span_of
+from aiorpc.concurrency.future import Future, finished
+from aiorpc.concurrency.jobs import in_thread
+from aiorpc.errors import SerializationError, Unauthorized
+from aiorpc.lowlevel import when_created
+from aiorpc.nn.packets import Packet
+from aiorpc.nn.splitting import fusing, patterns, placed
+from aiorpc.nn.splitting.checkpoints import Checkpoint, Stored
+from aiorpc.nn.splitting.exchange import ARGUMENTS, MODULES, Location, Writer, spec_of
+from aiorpc.nn.splitting.host import Host, process_key
+from aiorpc.nn.splitting.part import Part
+from aiorpc.nn.splitting.patterns import Destination
+from aiorpc.nn.splitting.snapshots import STAYS_AT_HOME, Snapshot
+from aiorpc.nn.splitting.stand_ins import StandIn
+from aiorpc.rref import RRef
+
+M = TypeVar("M", bound=nn.Module)
+
+_MIRRORED_BYTES = 1 << 20
+
+
+def split(
+    model: M, placement: Mapping[str, Any], *, checkpoint: str | os.PathLike[str] | None = None
+) -> Future[M]:
+    """Moves the submodules that `placement` names to workers, and returns `model`, to be used as before.
+
+    `placement` maps paths or `fnmatch` patterns to a client or to `(client, device)`. With a `checkpoint`, a
+    safetensors file or a folder of them, each process reads its own tensors, so `model` may be on "meta".
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"split() takes a torch.nn.Module, not {type(model).__name__}")
+    destinations = patterns.match(model, placement)
+    move = _Move(model, destinations)
+    loop = loop_of_client(next(iter(destinations.values())).client)
+    sent = finished(None, loop).then(lambda _: in_thread(lambda: move.send(checkpoint)))
+    return sent.then(lambda done: (done.value(), move.finish(), model)[2])
+
+
+@dataclasses.dataclass
+class _Load:
+    """What goes to one destination."""
+
+    modules: dict[nn.Module, str] = dataclasses.field(default_factory=dict)  # With their paths.
+    tensors: list[torch.Tensor] = dataclasses.field(default_factory=list)
+    site: bytes = dataclasses.field(default_factory=lambda: os.urandom(8))
+    host: RRef[Host] = dataclasses.field(init=False)
+
+
+class _Move:
+    def __init__(self, model: nn.Module, destinations: dict[str, Destination]) -> None:
+        self._model, self._destinations = model, destinations
+        self._loads: dict[Destination, _Load] = defaultdict(_Load)
+        self._names: dict[torch.Tensor, list[str]] = defaultdict(list)
+        self._holders: dict[torch.Tensor, list[_Load]] = defaultdict(list)
+        self._read_here: dict[torch.Tensor, torch.Tensor] = {}
+        for prefix, module in model.named_modules(remove_duplicate=False):
+            for name, tensor in insides.own_tensors(module).items():
+                if tensor is not None:
+                    self._names[tensor].append(f"{prefix}.{name}".removeprefix("."))
+        for path, destination in destinations.items():
+            if not takes_code(destination.client):
+                raise Unauthorized(
+                    f"split() needs allow_code=True on the client of {destination.client.name}"
+                )
+            for inner, module in model.get_submodule(path).named_modules(prefix=path):
+                _check_module(inner, module)
+                self._loads[destination].modules.setdefault(module, inner)
+        self._tree = set(model.modules())
+        for load in self._loads.values():
+            self._add_what_is_held(load)
+        self._check_shared_memory()
+
+    def _add_what_is_held(self, load: _Load) -> None:
+        """A module that is only in an attribute goes along. It may serve other models, so it is not placed."""
+        snapshot = Snapshot(list(load.modules), lambda each: isinstance(each, torch.Tensor) or each in self._tree)
+        for each in snapshot.objects_under(load.modules):
+            if isinstance(each, nn.Module) and each not in self._tree:
+                load.modules[each] = type(each).__name__
+            elif isinstance(each, torch.Tensor) and (each in self._names or _has_to_move(each)):
+                _check_tensor(self._name_of(each), each)
+                load.tensors.append(each)
+                self._holders[each].append(load)
+
+    def _name_of(self, tensor: torch.Tensor) -> str:
+        names = self._names.get(tensor)
+        return repr(names[0]) if names else f"an attribute of shape {list(tensor.shape)}"
+
+    def _check_shared_memory(self) -> None:
+        by_storage = defaultdict(list)
+        for tensor in {*self._names, *self._holders}:
+            is_plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout is torch.strided
+            if is_plain and tensor.numel() and not tensor.is_meta:
+                by_storage[_torch.storage_id(tensor)].append(tensor)
+        for tensors in by_storage.values():
+            for one, other in itertools.combinations(tensors, 2):
+                if (one in self._holders or other in self._holders) and _overlap(one, other):
+                    raise ValueError(
+                        f"{self._name_of(one)} and {self._name_of(other)} share memory, which they would not "
+                        "on a worker. To tie them, assign one parameter to both modules."
+                    )
+
+    def send(self, path: str | os.PathLike[str] | None) -> None:
+        """One tensor at a time, so that no process needs room for more."""
+        stored = self._find_stored(path)
+        for (client, device), load in self._loads.items():
+            host = _for_blocking(client).with_options(grad=False).remote(Host, load.site, device)
+            when_created(host).wait()
+            load.host, skeleton = host.with_options(grad=None), _skeleton_of(load)
+            for tensor in load.tensors:
+                values = stored[tensor] if tensor in stored else tensor.detach()
+                kind = tensor.requires_grad, isinstance(tensor, nn.Parameter), vars(tensor)
+                is_first, is_tied = self._holders[tensor][0] is load, len(self._holders[tensor]) > 1
+                host.call(Host.take_tensor, values, tensor.grad if is_first else None, *kind, is_tied).wait()
+            host.call(Host.take_modules, list(map(type, load.modules)), skeleton).wait()
+        for tensor, source in stored.items():
+            if tensor not in self._holders:
+                self._read_here[tensor] = source.read(_device_of(tensor))
+
+    def _find_stored(self, path: str | os.PathLike[str] | None) -> dict[torch.Tensor, Stored]:
+        stored = {}
+        if path is not None:
+            checkpoint = Checkpoint(path, getattr(self._model, "base_model_prefix", ""))
+            found = {tensor: checkpoint.find(names, tensor) for tensor, names in self._names.items()}
+            if not (stored := {tensor: source for tensor, source in found.items() if source is not None}):
+                raise ValueError(f"{path} has none of the model's tensors")
+        every = dict.fromkeys([*self._names, *self._holders])
+        if empty := [self._name_of(each) for each in every if each.is_meta and each not in stored]:
+            cause = "no checkpoint= was given" if path is None else f"not in {path}"
+            more = f" and {len(empty) - 5} more" if len(empty) > 5 else ""
+            raise ValueError(
+                f"on the meta device and {cause}: {', '.join(empty[:5])}{more}. Build a module whose buffers "
+                "are not saved outside the meta device."
+            )
+        return stored
+
+    def finish(self) -> None:
+        for tensor, values in self._read_here.items():
+            is_parameter = isinstance(tensor, nn.Parameter)
+            insides.become(tensor, nn.Parameter(values, tensor.requires_grad) if is_parameter else values)
+        copies = defaultdict(list)
+        for load in self._loads.values():
+            for row, tensor in enumerate(load.tensors):
+                copies[tensor].append(Location(load.host, load.site, row, is_locked=True))
+        for tensor, locations in copies.items():
+            stand_in = StandIn.at(locations[0], spec_of(tensor), _device_of(tensor))
+            stand_in.copies = locations if len(locations) > 1 else ()
+            insides.become(tensor, stand_in)
+        for module in self._model.modules():
+            if any(each in copies for each in insides.own_tensors(module).values()) or any(
+                module in load.modules for load in self._loads.values()
+            ):
+                module.register_state_dict_post_hook(placed.fetch_state)
+        for destination, load in self._loads.items():
+            self._place(load, [path for path, each in self._destinations.items() if each == destination])
+
+    def _place(self, load: _Load, paths: list[str]) -> None:
+        callers = self._callers_of(paths)
+        places = {}
+        for index, module in enumerate(load.modules):
+            if module in self._tree and placed.has_forward(module) and not isinstance(module, placed.Placed):
+                places[module] = placed.Place(index, id(callers[module]) if module in callers else 0)
+                placed.place(module, places[module])
+        device = next((tensor.device for tensor in load.tensors), _torch.CPU)
+        part = Part(load.host, load.site, list(load.modules), load.tensors, device)  # type: ignore[arg-type]
+        for each in places.values():
+            each.part = part
+        for caller in callers.values():
+            fusing.watch(caller)
+
+    def _callers_of(self, paths: list[str]) -> dict[nn.Module, nn.Module]:
+        """For each module that has a neighbour, the nearest one above it that has a forward."""
+        called: dict[nn.Module, list[nn.Module]] = defaultdict(list)
+        for path in filter(None, paths):
+            above = path
+            while above and not placed.has_forward(
+                self._model.get_submodule(above := above.rpartition(".")[0])
+            ):
+                pass
+            called[self._model.get_submodule(above)] += _callable_in(self._model.get_submodule(path))
+        return {each: caller for caller, modules in called.items() if len(modules) > 1 for each in modules}
+
+
+def _callable_in(module: nn.Module) -> list[nn.Module]:
+    """The module or, if it is only a container, what it holds."""
+    if placed.has_forward(module):
+        return [module]
+    return [each for child in module.children() for each in _callable_in(child)]
+
+
+def _has_to_move(attribute: torch.Tensor) -> bool:
+    """A small constant is kept on both sides, since code outside the model may use it too."""
+    is_large = attribute.numel() * attribute.element_size() > _MIRRORED_BYTES
+    return attribute.is_leaf and (attribute.requires_grad or attribute.is_meta or is_large)
+
+
+def _check_module(path: str, module: nn.Module) -> None:
+    if isinstance(module, placed.Placed):
+        raise ValueError(f"{path!r} is on a worker already")
+    if isinstance(module, torch.jit.ScriptModule):
+        raise TypeError(f"{path!r} is a script module, which cannot be placed; split the original")
+
+
+def _check_tensor(name: str, tensor: torch.Tensor) -> None:
+    if isinstance(tensor, StandIn):
+        raise ValueError(f"{name} is on a worker already; place all modules that share it in one split()")
+    if nn.parameter.is_lazy(tensor):
+        raise ValueError(f"{name} has no shape yet; run the model once before it is split")
+    if _torch.tensor_hooks(tensor):
+        raise ValueError(f"{name} has a gradient hook, which would not run on a worker")
+
+
+def _overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Two that both have gaps may only be interleaved, as the columns of one matrix are."""
+    (start, end), (other_start, other_end) = (
+        [
+            (each.storage_offset() + more) * each.element_size()
+            for more in (0, span_of(each.shape, each.stride()))
+        ]
+        for each in (one, other)
+    )
+    return start < other_end and other_start < end and (one.is_contiguous() or other.is_contiguous())
+
+
+def _device_of(tensor: torch.Tensor) -> torch.device:
+    return _torch.CPU if tensor.is_meta else tensor.device
+
+
+def _for_blocking(client: Client) -> Client:
+    """A model's forward blocks, also on the thread of an event loop, so it needs a connection on another."""
+    is_in_this_process = client.call(process_key).wait() == process_key()
+    return client if is_in_this_process else twin_in_background(client)
+
+
+def _skeleton_of(load: _Load) -> Packet:
+    """The modules' attributes, in which modules and tensors are only named."""
+
+    def pack(value: Any) -> Packet:
+        known = {MODULES: Snapshot.of_roots(list(load.modules)), ARGUMENTS: Snapshot.of_roots(load.tensors)}
+        return Writer(load.site, known, leaves_modules_out=True).pack(value)
+
+    states = [
+        {name: value for name, value in placed.state_of(module).items() if name not in STAYS_AT_HOME}
+        for module in load.modules
+    ]
+    try:
+        return pack(states)
+    except SerializationError:
+        for path, state in zip(load.modules.values(), states, strict=True):
+            for name, value in state.items():
+                try:
+                    pack(value)
+                except SerializationError as error:
+                    raise SerializationError(f"{path}.{name}: {error}".removeprefix(".")) from None
+        raise

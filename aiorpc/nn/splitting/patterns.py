@@ -1,0 +1,67 @@
+"""Which modules a placement names."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from aiorpc.client import Client
+from aiorpc.concurrency.opening import Opening
+
+
+class Destination(NamedTuple):
+    client: Client
+    device: str | None
+
+
+def match(model: nn.Module, placement: Mapping[str, Any]) -> dict[str, Destination]:
+    """By path, in the model's order. None lies inside another."""
+    if not isinstance(placement, Mapping):
+        raise TypeError(f"a placement maps paths to clients, and is not a {type(placement).__name__}")
+    if not placement:
+        raise ValueError("the placement is empty")
+    modules = dict(model.named_modules(remove_duplicate=False))
+    destinations = {pattern: _destination(pattern, value) for pattern, value in placement.items()}
+    for pattern in placement:
+        if not any(_matches(path, pattern) for path in modules):
+            raise ValueError(f"{pattern!r} matches no module. {_nearest(pattern, modules)}")
+    chosen: dict[str, str] = {}
+    holder: dict[str, str] = {}  # For each path at or inside a chosen one, that one.
+    for path in modules:
+        if path and (parent := path.rpartition(".")[0]) in holder:
+            holder[path] = holder[parent]
+        for pattern in (each for each in placement if _matches(path, each)):
+            if (other := chosen.setdefault(holder.setdefault(path, path), pattern)) != pattern:
+                raise ValueError(f"{path!r} is placed twice, by {other!r} and by {pattern!r}")
+    first_paths: dict[int, str] = {}
+    for path, pattern in chosen.items():
+        first = first_paths.setdefault(id(modules[path]), path)
+        if destinations[chosen[first]] != destinations[pattern]:
+            raise ValueError(f"{first!r} and {path!r} are one module, which can have only one place")
+    return {path: destinations[pattern] for path, pattern in chosen.items()}
+
+
+def _matches(path: str, pattern: str) -> bool:
+    """Only its own path, the empty one, names the whole model."""
+    return path == pattern or (bool(path) and fnmatchcase(path, pattern))
+
+
+def _destination(pattern: Any, value: Any) -> Destination:
+    if not isinstance(pattern, str):
+        raise TypeError(f"a placement's keys are paths such as 'layers.0', not {pattern!r:.80}")
+    client, device = value if isinstance(value, tuple | list) and len(value) == 2 else (value, None)
+    if not isinstance(client, Client):
+        hint = "; await it first" if isinstance(client, Opening) else ""
+        raise TypeError(f"{pattern!r} needs a client or (client, device), not {type(client).__name__}{hint}")
+    return Destination(client, None if device is None else str(torch.device(device)))
+
+
+def _nearest(pattern: str, modules: dict[str, nn.Module]) -> str:
+    while pattern not in modules:
+        pattern = pattern.rpartition(".")[0]
+    names = [name for name, _ in modules[pattern].named_children()]
+    return f"{repr(pattern) if pattern else 'The model'} has {', '.join(names) or 'no children'}."

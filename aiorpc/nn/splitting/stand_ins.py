@@ -1,0 +1,210 @@
+"""Tensors that stay on a worker: a placed module's parameters and buffers, and what it puts into a cache.
+
+An operator that is given one runs on that worker. So reads see the current values, writes change them, and
+gradients reach them. A result that shares a stand-in's memory is a stand-in too.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from aiorpc import _torch
+from aiorpc._torch import modules as insides
+from aiorpc.autograd import exclusion, gradients
+from aiorpc.concurrency.gathering import gather
+from aiorpc.nn.packets import Packet
+from aiorpc.nn.splitting import exchange, pending
+from aiorpc.nn.splitting.exchange import ARGUMENTS, Keeping, Location, Reader, Reply, Shelved, Writer
+from aiorpc.nn.splitting.snapshots import overwrite
+
+# These are answered here. The others among the properties have a tensor's values, or depend on them.
+_ABOUT_SHAPE = {
+    *("size", "dim", "ndimension", "numel", "nelement", "element_size", "__len__", "__hash__", "__dir__"),
+    *("is_floating_point", "is_complex", "is_signed", "get_device", "is_inference"),
+}
+_PROPERTIES_THERE = {"data", "grad", "_grad", "_version", "T", "mT", "H", "mH", "real", "imag"}
+_MOVES = {"to", "cpu", "cuda", "xpu", "type_as", "pin_memory"}
+_FOR_EVERY_COPY = {"requires_grad_", "set requires_grad", "set grad"}
+_REFUSED = {
+    **dict.fromkeys(
+        ("data_ptr", "untyped_storage", "storage", "_typed_storage", "__dlpack__", "share_memory_"),
+        "its memory is there; use tensor.clone(), or the model's state_dict()",
+    ),
+    **dict.fromkeys(
+        ("register_hook", "register_post_accumulate_grad_hook", "retain_grad", "backward", "grad"),
+        "its gradient is computed there; call backward() on the loss, and read .grad",
+    ),
+}
+
+
+class StandIn(Shelved):
+    copies: Sequence[Location] = ()  # Of a tensor that is tied across sites, all of them. This is the first.
+    viewed: StandIn | None = None  # The tied one whose memory it shares.
+    last_saved = 0, ""  # The id of a state dict that has its values, and the key.
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = _name_of(func), kwargs or {}
+        if name in _ABOUT_SHAPE or (name.startswith("get ") and name[4:] not in _PROPERTIES_THERE):
+            with _torch.ignoring_subclasses():
+                return func(*args, **kwargs)
+        if name in _REFUSED:
+            raise TypeError(f"{name}() cannot take a tensor that stays on a worker: {_REFUSED[name]}")
+        pending.flush()
+        if name in _MOVES:
+            return _moved(func, args, kwargs)
+        first = args[0] if args and type(args[0]) is StandIn else None
+        if first is not None and name == "get grad":
+            first.collect_gradient()
+        result = _run_there(func, name, args, kwargs)
+        for other in first.copies[1:] if first is not None and name in _FOR_EVERY_COPY else ():
+            value = (None,) if name == "set grad" else args[1:]
+            _run_there(func, name, (StandIn.at(other, first.spec, first.device), *value), kwargs)  # type: ignore[union-attr]
+        if isinstance(result, np.ndarray):
+            result.flags.writeable = False  # It is a copy, where torch would give a view.
+        return result
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _run_there(func, "", args, kwargs or {})
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        fetched = self.fetched()
+        vars(fetched).update(copy.deepcopy(own_attributes(self), memo))
+        return fetched
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.fetched().__reduce_ex__(protocol)
+
+    def fetched(self) -> torch.Tensor:
+        """An ordinary tensor or parameter with its values."""
+        with torch.no_grad():
+            values = self.clone()
+        if isinstance(self, torch.nn.Parameter):
+            return torch.nn.Parameter(values, self.requires_grad)
+        return values.requires_grad_(self.requires_grad)
+
+    def collect_gradient(self) -> None:
+        """Moves what the tied copies have got to the first."""
+        for other in self.copies[1:]:
+            taken = other.shelf.with_options(grad=False).remote(_take_gradient, other.row).by_value()
+            self.location.shelf.call(_add_gradient, self.location.row, taken).wait()
+
+    def spread_from(self, site: bytes) -> None:
+        """Gives the tied copies the values of the one at `site`."""
+        source = next(each for each in self.copies if each.site == site)
+        values = source.shelf.with_options(grad=False).remote(_read, source.row).by_value()
+        gather(
+            [each.shelf.call(_write, each.row, values) for each in self.copies if each is not source]
+        ).wait()
+
+
+def own_attributes(tensor: torch.Tensor) -> dict[str, Any]:
+    ours = ("location", "spec", "copies", "viewed", "last_saved", "_is_param")
+    return {name: value for name, value in vars(tensor).items() if name not in ours}
+
+
+def _name_of(func: Any) -> str:
+    name = getattr(func, "__name__", "")
+    if name in ("__get__", "__set__", "__delete__"):
+        return f"{'get' if name == '__get__' else 'set'} {getattr(func.__self__, '__name__', '')}"
+    return name
+
+
+def _moved(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor:
+    """The devices that these name are this process's."""
+    tensor, *others = args
+    others = [_empty_like(each) if type(each) is StandIn else each for each in others]
+    if type(tensor) is not StandIn:
+        return func(tensor, *others, **kwargs)
+    empty = _empty_like(tensor)
+    return tensor if func(empty, *others, **kwargs) is empty else func(tensor.clone(), *others, **kwargs)
+
+
+def _empty_like(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty([0] * tensor.dim(), dtype=tensor.dtype, device=tensor.device)
+
+
+def _run_there(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    stand_ins = [each for each in _torch.leaves_of((args, kwargs)) if type(each) is StandIn]
+    shelf, site, *_ = stand_ins[0].location
+    local = list({id(each): each for each in stand_ins if each.location.site == site}.values())
+    kwargs = dict(kwargs)
+    device = torch.device(kwargs.pop("device", None) or exchange.device_of((args, kwargs), local[0].device))
+    arguments = [(tuple(args), kwargs)]
+    reply = exchange.ask(
+        shelf,
+        _run_operator,
+        Writer(site, fetches=lambda _: True),
+        (insides.picklable(func), local, arguments),
+        *(site, local[0].location.row, device.type, name in ("get grad", "get _grad")),
+    )
+    _, result, views, changes, written = Reader(site, device, StandIn, {ARGUMENTS: arguments}).reply(reply)
+    exchange.apply_changes(changes)
+    for view, index in views:
+        if type(view) is StandIn and view is not local[index]:
+            view.viewed = local[index] if local[index].copies else local[index].viewed
+    for index, spec, has_new_values in written:
+        tensor = local[index]
+        if spec != tensor.spec or (name == "set data" and device != tensor.device):
+            insides.become(tensor, StandIn.at(tensor.location, spec, device))
+        if has_new_values and (tied := tensor if tensor.copies else tensor.viewed) is not None:
+            tied.spread_from(site)
+    return result
+
+
+# On the worker.
+
+
+def _run_operator(
+    shelf: Any, packet: Packet, site: bytes, row: int, device_type: str, keeps_all: bool
+) -> Reply:
+    device = shelf[row].device
+    function, local, arguments = Reader(site, device, StandIn, {}).request(packet)
+    snapshot, before = exchange.snapshot_of_arguments(arguments), list(map(_state_of, local))
+    with exchange.casting_like(device_type, device):
+        result = function(*arguments[0][0], **arguments[0][1])
+    memory = {_memory_of(tensor): index for index, tensor in enumerate(local)}
+    results = [each for each in _torch.leaves_of(result) if isinstance(each, torch.Tensor)]
+    views = [(each, memory[_memory_of(each)]) for each in results if _memory_of(each) in memory]
+    written = [
+        (index, now[0], now[1:] != old[1:])
+        for index, (old, now) in enumerate(zip(before, map(_state_of, local), strict=True))
+        if now != old
+    ]
+    keeping = Keeping(lambda tensor: keeps_all or _memory_of(tensor) in memory)
+    value = keeping, result, views, exchange.changes_to_send(snapshot), written
+    return Writer(site, {ARGUMENTS: snapshot}).reply(value)
+
+
+def _memory_of(tensor: torch.Tensor) -> int:
+    return _torch.storage_id(tensor) if tensor.layout is torch.strided else id(tensor)
+
+
+def _state_of(tensor: torch.Tensor) -> tuple[bytes, int, int]:
+    return exchange.spec_of(tensor), _torch.version(tensor), _memory_of(tensor)
+
+
+def _read(shelf: Any, row: int) -> torch.Tensor:
+    return shelf[row].detach().clone()
+
+
+def _write(shelf: Any, row: int, values: torch.Tensor) -> None:
+    overwrite(shelf[row], values)
+
+
+def _take_gradient(shelf: Any, row: int) -> torch.Tensor | None:
+    with exclusion.updating():
+        gradient, shelf[row].grad = shelf[row].grad, None
+    return gradient
+
+
+def _add_gradient(shelf: Any, row: int, gradient: torch.Tensor | None) -> None:
+    if gradient is not None:
+        with exclusion.updating():
+            shelf[row].grad = gradients.add(shelf[row].grad, gradient.to(shelf[row]))

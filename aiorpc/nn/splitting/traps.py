@@ -1,0 +1,48 @@
+"""An object that a call which has been put off may change, such as a cache, makes that call when it is used."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from torch import nn
+
+from aiorpc.nn.splitting import pending
+
+_plain: dict[type, type] = {}
+
+
+def can_catch(kind: type) -> bool:
+    return _trap_for(plain(kind)) is not None
+
+
+def plain(kind: type) -> type:
+    return _plain.get(kind, kind)
+
+
+def arm(target: Any) -> None:
+    object.__setattr__(target, "__class__", _trap_for(plain(type(target))))
+
+
+def disarm(target: Any) -> None:
+    object.__setattr__(target, "__class__", plain(type(target)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _trap_for(kind: Any) -> type | None:
+    """A subclass, if that harms nothing and all use of an instance goes through its attributes."""
+    is_watched = any("__init_subclass__" in vars(base) for base in kind.__mro__[:-1])
+    if is_watched or kind is object or kind.__new__ is not object.__new__ or issubclass(kind, nn.Module):
+        return None
+
+    def flushing(name: str) -> Any:
+        def method(self: Any, *args: Any) -> Any:
+            pending.flush()
+            return getattr(kind, name)(self, *args)
+
+        return method
+
+    methods = {name: flushing(name) for name in ("__getattribute__", "__setattr__", "__delattr__")}
+    trap = type(kind)(kind.__name__, (kind,), {"__slots__": (), "__module__": kind.__module__, **methods})
+    _plain[trap] = kind
+    return trap

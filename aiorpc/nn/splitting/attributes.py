@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -11,16 +12,20 @@ from aiorpc.nn.splitting.snapshots import Snapshot
 
 
 class Attributes:
-    def __init__(self, modules: Sequence[torch.nn.Module]) -> None:
-        self.modules = modules
+    def __init__(self, modules: Sequence[torch.nn.Module], is_outside: Callable[[Any], bool]) -> None:
+        """A module that `is_outside` is not on the worker."""
+        self.modules, self._is_outside = modules, is_outside
         self.note_in_step()
 
     def note_in_step(self) -> None:
         """The other side now has them as they are here."""
-        self.snapshot = Snapshot(
-            self.modules, lambda each: isinstance(each, torch.nn.Module) or is_on_a_shelf(each)
-        )
+        self.snapshot = self.as_they_are()
         self._watches: dict[int, Callable[[], bool]] = {}
+
+    def as_they_are(self) -> Snapshot:
+        return Snapshot(
+            self.modules, lambda each: (is_on_a_shelf if torch.is_tensor(each) else self._is_outside)(each)
+        )
 
     def may_have_changed(self, index: int) -> bool:
         watches = self._watches

@@ -102,12 +102,12 @@ class Writer(Packer):
         known: dict[int, Snapshot] | None = None,
         *,
         fetches: Callable[[Location], bool] | None = None,
-        leaves_modules_out: bool = False,
+        leaves_out: Callable[[torch.nn.Module], bool] | None = None,
     ) -> None:
         """The other side has what is `known`. It gets the values of other sites' tensors that this `fetches`."""
         super().__init__()
         self._site, self._known, self._fetches = site, (known or {}).items(), fetches
-        self._leaves_modules_out = leaves_modules_out
+        self._leaves_out = leaves_out
         self._keeps: Callable[[torch.Tensor], bool] | None = None
         self._names: dict[int, tuple[Any, Any]] = {}  # With the object, so that its id stays its own.
         self._kept: list[torch.Tensor] = []
@@ -131,7 +131,7 @@ class Writer(Packer):
         if kind is Keeping:
             self._keeps = obj.test
             return (_NOTHING,)
-        if self._leaves_modules_out and issubclass(kind, torch.nn.Module):
+        if self._leaves_out is not None and issubclass(kind, torch.nn.Module) and self._leaves_out(obj):
             return _OUTSIDE, kind.__name__
         return None
 

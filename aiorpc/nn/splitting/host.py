@@ -69,7 +69,7 @@ class Host(nn.Module):
         states = self._read(packet, {MODULES: modules, ARGUMENTS: self._tensors})
         for module, state in reversed(list(zip(modules, states, strict=True))):  # Children first.
             module.__setstate__(state)
-        self._attributes = Attributes(modules)
+        self._attributes = Attributes(modules, lambda _: False)
 
     def take_changes(self, packet: Packet) -> None:
         exchange.apply_changes(self._read(packet, {MODULES: self._attributes.modules}))

@@ -59,6 +59,7 @@ class _Load:
 
     modules: dict[nn.Module, str] = dataclasses.field(default_factory=dict)  # With their paths.
     tensors: list[torch.Tensor] = dataclasses.field(default_factory=list)
+    carried: list[nn.Module] = dataclasses.field(default_factory=list)  # In attributes, and not placed.
     site: bytes = dataclasses.field(default_factory=lambda: os.urandom(8))
     host: RRef[Host] = dataclasses.field(init=False)
 
@@ -88,11 +89,10 @@ class _Move:
         self._check_shared_memory()
 
     def _add_what_is_held(self, load: _Load) -> None:
-        """A module that is only in an attribute goes along. It may serve other models, so it is not placed."""
         snapshot = Snapshot(list(load.modules), lambda each: isinstance(each, torch.Tensor) or each in self._tree)
         for each in snapshot.objects_under(load.modules):
             if isinstance(each, nn.Module) and each not in self._tree:
-                load.modules[each] = type(each).__name__
+                load.carried.append(each)
             elif isinstance(each, torch.Tensor) and (each in self._names or _has_to_move(each)):
                 _check_tensor(self._name_of(each), each)
                 load.tensors.append(each)
@@ -122,7 +122,7 @@ class _Move:
         for (client, device), load in self._loads.items():
             host = _for_blocking(client).with_options(grad=False).remote(Host, load.site, device)
             when_created(host).wait()
-            load.host, skeleton = host.with_options(grad=None), _skeleton_of(load)
+            load.host, skeleton = host.with_options(grad=None), _skeleton_of(load, self._tree)
             for tensor in load.tensors:
                 values = stored[tensor] if tensor in stored else tensor.detach()
                 kind = tensor.requires_grad, isinstance(tensor, nn.Parameter), vars(tensor)
@@ -174,11 +174,11 @@ class _Move:
         callers = self._callers_of(paths)
         places = {}
         for index, module in enumerate(load.modules):
-            if module in self._tree and placed.has_forward(module) and not isinstance(module, placed.Placed):
+            if placed.has_forward(module) and not isinstance(module, placed.Placed):
                 places[module] = placed.Place(index, id(callers[module]) if module in callers else 0)
                 placed.place(module, places[module])
         device = next((tensor.device for tensor in load.tensors), _torch.CPU)
-        part = Part(load.host, load.site, list(load.modules), load.tensors, device)  # type: ignore[arg-type]
+        part = Part(load.host, load.site, list(load.modules), load.tensors, device, load.carried)  # type: ignore[arg-type]
         for each in places.values():
             each.part = part
         for caller in callers.values():
@@ -248,12 +248,12 @@ def _for_blocking(client: Client) -> Client:
     return client if is_in_this_process else twin_in_background(client)
 
 
-def _skeleton_of(load: _Load) -> Packet:
+def _skeleton_of(load: _Load, tree: set[nn.Module]) -> Packet:
     """The modules' attributes, in which modules and tensors are only named."""
 
     def pack(value: Any) -> Packet:
         known = {MODULES: Snapshot.of_roots(list(load.modules)), ARGUMENTS: Snapshot.of_roots(load.tensors)}
-        return Writer(load.site, known, leaves_modules_out=True).pack(value)
+        return Writer(load.site, known, leaves_out=tree.__contains__).pack(value)
 
     states = [
         {name: value for name, value in placed.state_of(module).items() if name not in STAYS_AT_HOME}

@@ -34,15 +34,18 @@ class Part:
         modules: Sequence[nn.Module],
         tensors: Sequence[StandIn],
         device: torch.device,
+        carried: Sequence[nn.Module],
     ) -> None:
-        """Results go to `device` if their call had no tensor to go by."""
+        """Results go to `device` if their call had no tensor to go by. `carried` are modules in attributes."""
         self.lessons: dict[Hashable, Any] = {}  # See `fusing`. They hold until an attribute is changed here.
         self._host, self._site, self._tensors, self._device = host, site, tensors, device
-        self._attributes = Attributes(modules)
+        inside = {id(each): each for each in (*modules, *carried)}
+        self._is_outside = lambda module: id(module) not in inside
+        self._attributes = Attributes(modules, self._is_outside)
         self._only_modules = Snapshot.of_roots(modules)
         self._obstacles: dict[int, tuple[str | None, list[Any]]] = {}
         self._needing_gradients = WeakIdKeyDictionary()  # Among the tensors that were assigned here.
-        self._note_tensors_given(self._attributes, tensors)
+        self._note_tensors_given(self._attributes.snapshot, tensors)
         self._lock = threading.RLock()
 
     def obstacle(self, index: int) -> str | None:
@@ -82,16 +85,16 @@ class Part:
             return
         self.lessons.clear()
         known = snapshot.objects_under(self._attributes.modules)
-        self._note_tensors_given(Attributes(self._attributes.modules), known)
+        self._note_tensors_given(self._attributes.as_they_are(), known)
         writer = Writer(
-            self._site, {MODULES: snapshot}, fetches=lambda each: each.is_locked, leaves_modules_out=True
+            self._site, {MODULES: snapshot}, fetches=lambda each: each.is_locked, leaves_out=self._is_outside
         )
         with torch.no_grad():
             exchange.ask(self._host, Host.take_changes, writer, changes)  # type: ignore[arg-type]
 
-    def _note_tensors_given(self, attributes: Attributes, known: Iterable[Any]) -> None:
+    def _note_tensors_given(self, now: Snapshot, known: Iterable[Any]) -> None:
         old = set(map(id, known))
-        for each in attributes.snapshot.objects_under(attributes.modules):
+        for each in now.objects_under(self._attributes.modules):
             is_new = isinstance(each, torch.Tensor) and id(each) not in old
             if is_new and (each.requires_grad or isinstance(each, nn.Parameter)):
                 self._needing_gradients[each] = None
@@ -104,7 +107,7 @@ class Part:
         """Also returns the tables in which a hook would be an obstacle."""
         held = self._attributes.snapshot.objects_under([module])[1:]
         inner = [each for each in held if isinstance(each, nn.Module)]
-        if any(self._only_modules.path_of(each) is None for each in inner):
+        if any(map(self._is_outside, inner)):
             return "it holds a module that is not on its worker", []
         if any("forward" in vars(each) for each in inner):
             return "the forward of a module inside it has been replaced", []

@@ -1,19 +1,21 @@
 """What the examples do, in one process."""
 
+from pydoc_data.topics import topics
+
 import torch
 
 from docs.examples import finetune_gpt2 as example
 
 
 def gpt2_batches():
-    return example.batches_of(example.python_reference()[:2000], example.MODEL, rows=2, length=16)[:1]
+    return example.batches_of(topics["assert"], example.MODEL, rows=2, length=16)[:1]
 
 
 def gpt2_steps(batches, steps):
     """Yields each step's loss, and the model and optimizer after it."""
-    model = example.pretrained(example.MODEL)
+    model = example.GPT2LMHeadModel.from_pretrained(example.MODEL)
     optimizer = torch.optim.AdamW(model.parameters(), lr=example.LEARNING_RATE, fused=True)
-    schedule = example.warm_up(optimizer)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=0.5, total_iters=10)
     for _ in range(steps):
         loss = model(batches[0], labels=batches[0]).loss
         optimizer.zero_grad()

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import aiorpc
-from docs.examples import finetune_gpt2, parameter_server, split_training
+from docs.examples import finetune_gpt2, parameter_server, sharded_fsdp, split_training
 from tests.examples import oracles
 
 
@@ -20,6 +20,15 @@ async def test_trainers_share_a_sharded_sparse_embedding(workers):
     # What the best model that ignored the embeddings would score.
     unigram = torch.distributions.Categorical(targets.bincount().float()).entropy()
     assert before > math.log(parameter_server.WORDS) > unigram > after
+
+
+async def test_fsdp_saves_what_it_has_learnt(workers, tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    assert await sharded_fsdp.train(workers[:2], 40, str(tmp_path)) < 0.05
+    model, inputs = sharded_fsdp.network(), torch.linspace(-1, 1, 9)[:, None]
+    dcp.load(model.state_dict(), checkpoint_id=tmp_path, no_dist=True)
+    torch.testing.assert_close(model(inputs), inputs.sin(), rtol=0, atol=0.25)
 
 
 @pytest.mark.timeout(600)

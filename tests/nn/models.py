@@ -1,7 +1,11 @@
+import copy
+
 """Small models, built the same way here and on the workers."""
 
 import torch
 from torch import nn
+
+from aiorpc.nn import split
 
 
 def layer(seed, inputs=4, outputs=4):
@@ -24,3 +28,16 @@ async def assert_same_state(remote, local):
 
 async def assert_same_gradients(remote, local):
     torch.testing.assert_close(await remote.ref.call(gradients_of), gradients_of(local))
+
+
+def twins(model, placement):
+    """A split copy, and the model."""
+    return split(copy.deepcopy(model), placement).wait(), model
+
+
+def assert_same_split_gradients(ours, theirs, **tolerances):
+    found = [
+        {name: None if (grad := each.grad) is None else grad.clone() for name, each in model.named_parameters()}
+        for model in (ours, theirs)
+    ]
+    torch.testing.assert_close(*found, **tolerances)

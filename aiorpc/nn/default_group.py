@@ -48,12 +48,13 @@ def process_group(
 
     async def form() -> ProcessGroup:
         plain = [worker.with_options(grad=False) for worker in workers]
-        ranks = [worker.remote(Rank, rank, addresses) for rank, worker in enumerate(plain)]
+        ranks = [worker.remote(Rank, rank, addresses, backend) for rank, worker in enumerate(plain)]
         group = ProcessGroup([worker.name for worker in workers], ranks)
         try:
             await gather([when_created(rank) for rank in ranks])
-            meeting_point = await ranks[0].call(Rank.meeting_point)
-            await gather([rank.call(Rank.join, meeting_point, backend, limit) for rank in ranks])
+            address = await ranks[0].call(Rank.open_store)
+            await gather([rank.call(Rank.connect, address) for rank in ranks[1:]])
+            await gather([rank.call(Rank.join, limit) for rank in ranks])
         except BaseException:
             await asyncio.shield(group.close())
             raise

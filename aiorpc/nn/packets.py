@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import pickle
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import cloudpickle
 import torch
 
 from aiorpc.codec import jagged
-from aiorpc.containers import ATOMS
 from aiorpc.errors import SerializationError
 from aiorpc.lowlevel import Ref
 
@@ -27,7 +27,6 @@ class Packer(cloudpickle.Pickler):
         self._file = io.BytesIO()
         super().__init__(self._file, protocol=5)
         self._leaves: list[Any] = []
-        self._rows: dict[int, int] = {}
 
     def pack(self, value: Any) -> Packet:
         try:
@@ -40,30 +39,20 @@ class Packer(cloudpickle.Pickler):
         """A subclass may give an object a name, which is then all that travels. A name is not an int."""
         return None
 
-    def has_leaf(self, obj: Any) -> bool:
-        return id(obj) in self._rows
-
-    def persistent_id(self, obj: Any) -> Any:
-        kind = type(obj)
-        if kind in ATOMS:
-            return None
-        if (name := self.name_of(obj)) is not None:
-            return name
-        if not issubclass(kind, _LEAVES) or _is_jagged(obj):
-            return None
-        row = self._rows.setdefault(id(obj), len(self._leaves))
-        if row == len(self._leaves):
-            self._leaves.append(obj)
-        return row
-
     def reducer_override(self, obj: Any) -> Any:
-        if _is_jagged(obj):
+        """Unlike `persistent_id`, this is asked once for an object, and never about the built-in types."""
+        if (name := self.name_of(obj)) is not None:
+            return _by_name, (name,)
+        if not issubclass(type(obj), _LEAVES):
+            return super().reducer_override(obj)
+        if issubclass(type(obj), torch.Tensor) and obj.layout is torch.jagged:
             return jagged.rebuild, jagged.reduce(obj)[1]
-        return super().reducer_override(obj)
+        self._leaves.append(obj)
+        return _by_name, (len(self._leaves) - 1,)
 
 
-def _is_jagged(obj: Any) -> bool:
-    return issubclass(type(obj), torch.Tensor) and obj.layout is torch.jagged
+def _by_name(name: Any) -> NoReturn:
+    raise pickle.UnpicklingError("a packet can only be read with its leaves")
 
 
 def pack(value: Any) -> Packet:
@@ -84,8 +73,17 @@ class _Unpacker(pickle.Unpickler):
         super().__init__(io.BytesIO(data))
         self._leaves, self._named = leaves, named
 
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) != (__name__, _by_name.__name__):
+            return super().find_class(module, name)
+        return functools.partial(_look_up, self._leaves, self._named)  # A method would make a cycle.
+
     def persistent_load(self, name: Any) -> Any:
-        return self._leaves[name] if type(name) is int else self._named(name)
+        return self._named(name)
+
+
+def _look_up(leaves: list[Any], named: Any, name: Any) -> Any:
+    return leaves[name] if type(name) is int else named(name)
 
 
 def on_device(leaves: list[Any], device: torch.device | None) -> list[Any]:

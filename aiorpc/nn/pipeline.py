@@ -73,7 +73,8 @@ class Pipeline:
         """A copy of the state, as `nn.Sequential(*stages)` would give it."""
 
         def join(states: Future[list[dict[str, Any]]]) -> dict[str, Any]:
-            entries, versions = {}, {"": {"version": 1}}
+            entries: dict[str, Any] = {}
+            versions = {"": {"version": 1}}
             for index, state in enumerate(states.value()):
                 own, own_versions = _torch.split_state_dict(state)
                 entries |= {f"{index}.{key}": value for key, value in own.items()}

@@ -12,6 +12,7 @@ import threading
 import weakref
 from collections.abc import Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
 
@@ -30,8 +31,10 @@ _taken = threading.Lock()  # A process has one default group.
 class Rank:
     """The group ends with this object, and so with the caller that holds it."""
 
-    def __init__(self, rank: int, addresses: Sequence[str]) -> None:
-        self._rank, self._size = rank, len(addresses)
+    def __init__(self, rank: int, addresses: Sequence[str], backend: str | None) -> None:
+        if backend is not None and not dist.is_backend_available(backend):
+            raise ValueError(f"the torch of rank {rank} has no backend {backend!r}")
+        self._rank, self._size, self._backend = rank, len(addresses), backend
         self._host = reachable_host(rank, addresses)
         with blocking():
             if not _taken.acquire(timeout=_HANDOVER_SECONDS):
@@ -42,12 +45,18 @@ class Rank:
         if dist.is_initialized():
             self._undo.close()
             raise RuntimeError("the worker has a default process group already")
-        self._store, self._meeting_point = serve_store(self._host) if rank == 0 else (None, None)
+        self._store: Any = None
 
-    def meeting_point(self) -> tuple[str, int] | None:
-        return self._meeting_point
+    def open_store(self) -> tuple[str, int]:
+        self._store, address = serve_store(self._host)
+        return address
 
-    def join(self, meeting_point: tuple[str, int], backend: str | None, timeout: timedelta | None) -> None:
+    def connect(self, address: tuple[str, int]) -> None:
+        """All do this before any joins, or they would keep dialling the store of a rank that has failed."""
+        with blocking():
+            self._store = dist.TCPStore(*address, timeout=MEETING_TIMEOUT)
+
+    def join(self, timeout: timedelta | None) -> None:
         # Gloo would listen on whatever the host's name resolves to, which the others may not reach.
         if _INTERFACE not in os.environ and (interface := _interface_with(self._host)):
             os.environ[_INTERFACE] = interface
@@ -56,10 +65,9 @@ class Rank:
         self._undo.callback(_end_groups)
         store, self._store = self._store, None
         with blocking():
-            store = store or dist.TCPStore(*meeting_point, timeout=MEETING_TIMEOUT)
             # Nothing can interrupt this, so it must not wait as long as a collective may.
             dist.init_process_group(
-                backend, store=store, rank=self._rank, world_size=self._size, timeout=MEETING_TIMEOUT
+                self._backend, store=store, rank=self._rank, world_size=self._size, timeout=MEETING_TIMEOUT
             )
         timeout = timeout or torch_distributed.default_timeout(dist.get_backend())
         store.set_timeout(timeout)

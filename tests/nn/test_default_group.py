@@ -151,6 +151,6 @@ async def test_bad_arguments_leave_no_group(workers):
         aiorpc.process_group([workers[0], workers[0]])
     with pytest.raises(TypeError, match="not str"):
         aiorpc.process_group([workers[0].address])
-    with pytest.raises(Exception, match=r"(?i)nonsense"):
+    with pytest.raises(ValueError, match="no backend 'nonsense'"):
         await aiorpc.process_group(workers, backend="nonsense")
     await assert_a_new_group_works(workers)

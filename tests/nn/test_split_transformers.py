@@ -76,10 +76,10 @@ def test_the_cache_stays_on_the_workers_and_can_be_reused(plain_workers, halves)
             cache = model(long).past_key_values
             kept = copy.deepcopy(cache)
             before = plain_workers[0].stats().wait()
-            found.append([model(IDS[:, :1], past_key_values=each).logits for each in (cache, cache)])
+            found.append([model(IDS[:, :1], cache=each).logits for each in (cache, cache)])
             after = plain_workers[0].stats().wait()
             assert sum(after[key] - before[key] for key in ("bytes_sent", "bytes_received")) < 100_000
-            found[-1] += [model(IDS[:, :1], past_key_values=kept).logits, cache.layers[3].keys.clone()]
+            found[-1] += [model(IDS[:, :1], cache=kept).logits, cache.layers[3].keys.clone()]
     assert_close(*found)
 
 
@@ -97,10 +97,10 @@ def test_hidden_states_and_attentions(halves):
 def test_gradient_checkpointing(everything, when, use_reentrant):
     theirs, options = llama(), {"use_reentrant": use_reentrant}
     if when == "before":
-        theirs.gradient_checkpointing_enable(options)
+        theirs.activation_checkpointing_enable(options)
     ours = split(llama() if when == "after" else copy.deepcopy(theirs), everything).wait()
     for model in (ours, theirs) if when == "after" else ():
-        model.gradient_checkpointing_enable(options)
+        model.activation_checkpointing_enable(options)
     assert_trains_alike(ours, theirs, **CLOSE)
 
 

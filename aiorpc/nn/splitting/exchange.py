@@ -27,6 +27,8 @@ Reply = tuple[Packet, RRef[Any] | None]  # And the shelf of the tensors that sta
 MODULES, ARGUMENTS = range(2)  # What a path starts from.
 _SHELVED, _NEW, _FETCHED, _OUTSIDE, _NOTHING = range(2, 7)
 
+_BUILT_IN = frozenset({tuple, list, dict, set, bytearray})
+
 on_shelves = WeakIdKeyDictionary()  # This process's tensors for which others have stand-ins.
 
 
@@ -109,25 +111,15 @@ class Writer(Packer):
         self._site, self._known, self._fetches = site, (known or {}).items(), fetches
         self._leaves_out = leaves_out
         self._keeps: Callable[[torch.Tensor], bool] | None = None
-        self._names: dict[int, tuple[Any, Any]] = {}  # With the object, so that its id stays its own.
         self._kept: list[torch.Tensor] = []
-
-    def reply(self, value: Any) -> Reply:
-        packet = self.pack(value)
-        shelf = RRef(self._kept) if self._kept else None
-        on_shelves.update(dict.fromkeys(self._kept))
-        return packet, shelf
 
     def name_of(self, obj: Any) -> Any:
         kind = type(obj)
-        if id(obj) in self._names:
-            return self._names[id(obj)][0]
         for root, snapshot in self._known:
             if (path := snapshot.path_of(obj)) is not None:
                 return root, *path
-        if issubclass(kind, torch.Tensor) and (name := self._name_of_tensor(obj)) is not None:
-            self._names[id(obj)] = name, obj
-            return name
+        if issubclass(kind, torch.Tensor):
+            return self._name_of_tensor(obj)
         if kind is Keeping:
             self._keeps = obj.test
             return (_NOTHING,)
@@ -144,10 +136,23 @@ class Writer(Packer):
                 return _FETCHED, tensor.clone()
             return _SHELVED, shelf, site, row, tensor.spec
         can_stay = self._keeps is not None and tensor.layout is torch.strided and not tensor.is_nested
-        if can_stay and not self.has_leaf(tensor) and self._keeps(tensor):  # type: ignore[misc]
+        if can_stay and self._keeps(tensor):  # type: ignore[misc]
             self._kept.append(tensor)
             return _NEW, len(self._kept) - 1, spec_of(tensor)
         return None
+
+
+class ChangeWriter(Writer):
+    """It also names the lists, dicts and sets that the other side has, which takes longer."""
+
+    def persistent_id(self, obj: Any) -> Any:
+        return self.name_of(obj) if type(obj) in _BUILT_IN else None
+
+    def reply(self, value: Any) -> Reply:
+        packet = self.pack(value)
+        shelf = RRef(self._kept) if self._kept else None
+        on_shelves.update(dict.fromkeys(self._kept))
+        return packet, shelf
 
 
 class Reader:

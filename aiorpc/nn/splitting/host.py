@@ -14,7 +14,7 @@ from aiorpc.nn.packets import Packet
 from aiorpc.nn.splitting import exchange
 from aiorpc.nn.splitting.attributes import Attributes
 from aiorpc.nn.splitting.checkpoints import Stored
-from aiorpc.nn.splitting.exchange import ARGUMENTS, MODULES, Keeping, Reader, Reply, Writer
+from aiorpc.nn.splitting.exchange import ARGUMENTS, MODULES, ChangeWriter, Keeping, Reader, Reply
 from aiorpc.nn.splitting.pending import Output
 from aiorpc.nn.splitting.stand_ins import StandIn
 
@@ -97,13 +97,18 @@ class Host(nn.Module):
             ],
             written,
         )
-        reply = Writer(self._site, {ARGUMENTS: snapshot, MODULES: attributes.snapshot}).reply(value)
+        reply = ChangeWriter(self._site, {ARGUMENTS: snapshot, MODULES: attributes.snapshot}).reply(value)
         if is_changed:
             attributes.note_in_step()
         return reply
 
     def _read(self, packet: Packet, roots: dict[int, Sequence[Any]]) -> Any:
         return Reader(self._site, self._device, StandIn, roots).request(packet)
+
+
+def run(host: Host, packet: Packet, device_type: str) -> Reply:
+    """A function is quicker to send than a method."""
+    return host.run(packet, device_type)
 
 
 def outputs_in(step: Step) -> list[Output]:

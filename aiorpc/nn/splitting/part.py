@@ -13,8 +13,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from aiorpc._torch import modules as insides
 from aiorpc.nn.splitting import exchange, pending
 from aiorpc.nn.splitting.attributes import Attributes
-from aiorpc.nn.splitting.exchange import ARGUMENTS, MODULES, Reader, Writer
-from aiorpc.nn.splitting.host import Host, Step
+from aiorpc.nn.splitting.exchange import ARGUMENTS, MODULES, ChangeWriter, Reader, Writer
+from aiorpc.nn.splitting.host import Host, Step, run
 from aiorpc.nn.splitting.snapshots import Change, Snapshot
 from aiorpc.nn.splitting.stand_ins import StandIn
 from aiorpc.rref import RRef
@@ -63,7 +63,7 @@ class Part:
         device = exchange.device_of(steps[0], self._device)
         writer = Writer(self._site, {MODULES: self._only_modules}, fetches=lambda each: each.is_locked)
         with self._lock:
-            reply = exchange.ask(self._host, Host.run, writer, steps, device.type)
+            reply = exchange.ask(self._host, run, writer, steps, device.type)
             reader = Reader(
                 self._site, device, StandIn, {MODULES: self._attributes.modules, ARGUMENTS: steps}
             )
@@ -75,7 +75,7 @@ class Part:
         if written:
             for row, tensor in enumerate(self._tensors):
                 # Batch norm counts as a write only for one of its buffers.
-                if row in written or (tensor.copies and not isinstance(tensor, nn.Parameter)):
+                if tensor.copies and (row in written or not isinstance(tensor, nn.Parameter)):
                     tensor.spread_from(self._site)
         return Outcome(result, exchange.apply_changes(in_arguments), has_changed_modules or bool(written))
 
@@ -86,7 +86,7 @@ class Part:
         self.lessons.clear()
         known = snapshot.objects_under(self._attributes.modules)
         self._note_tensors_given(self._attributes.as_they_are(), known)
-        writer = Writer(
+        writer = ChangeWriter(
             self._site, {MODULES: snapshot}, fetches=lambda each: each.is_locked, leaves_out=self._is_outside
         )
         with torch.no_grad():

@@ -159,11 +159,13 @@ class Snapshot:
         return snapshot
 
     def path_of(self, target: Any) -> Path | None:
-        node, steps = self._nodes.get(id(target)), []
+        if (node := self._nodes.get(id(target))) is None:
+            return None
+        steps = []
         while node is not None:
             steps.append(node.step)
             node = node.parent
-        return tuple(reversed(steps)) or None
+        return tuple(reversed(steps))
 
     def changes(self) -> list[Change]:
         return [change for node in self._nodes.values() if (change := node.change()) is not None]

@@ -19,7 +19,7 @@ from aiorpc.autograd import exclusion, gradients
 from aiorpc.concurrency.gathering import gather
 from aiorpc.nn.packets import Packet
 from aiorpc.nn.splitting import exchange, pending
-from aiorpc.nn.splitting.exchange import ARGUMENTS, Keeping, Location, Reader, Reply, Shelved, Writer
+from aiorpc.nn.splitting.exchange import ARGUMENTS, ChangeWriter, Keeping, Location, Reader, Reply, Shelved, Writer
 from aiorpc.nn.splitting.snapshots import overwrite
 
 # These are answered here. The others among the properties have a tensor's values, or depend on them.
@@ -179,7 +179,7 @@ def _run_operator(
     ]
     keeping = Keeping(lambda tensor: keeps_all or _memory_of(tensor) in memory)
     value = keeping, result, views, exchange.changes_to_send(snapshot), written
-    return Writer(site, {ARGUMENTS: snapshot}).reply(value)
+    return ChangeWriter(site, {ARGUMENTS: snapshot}).reply(value)
 
 
 def _memory_of(tensor: torch.Tensor) -> int:

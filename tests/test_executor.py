@@ -79,3 +79,28 @@ def test_whatever_a_job_raises_goes_to_its_future():
 
     with pytest.raises(SystemExit):
         in_thread(leave).wait(PATIENCE)
+
+
+def thread_for(executor, model):
+    job = FutureJob(threading.current_thread)
+    executor.submit_for_model(model, job, None)
+    return job.future.wait(PATIENCE)
+
+
+def test_a_model_keeps_its_thread_which_other_jobs_do_not_use(executor):
+    own = {thread_for(executor, "model") for _ in range(50)}
+    assert len(own) == 1
+    assert submit(executor, threading.current_thread).future.wait(PATIENCE) not in own
+
+
+def test_any_number_of_models_stays_within_the_threads(executor):
+    assert len({thread_for(executor, model) for model in range(50)}) <= 4
+
+
+def test_a_model_waits_for_a_slot(executor):
+    gate, job = threading.Event(), FutureJob(int)
+    fill(executor, 2, gate.wait)
+    executor.submit_for_model("model", job, None)
+    assert executor.queued == 1
+    gate.set()
+    assert job.future.wait(PATIENCE) == 0

@@ -9,11 +9,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import aiorpc
-from aiorpc.nn import DataParallel, Pipeline, RemoteModule
+from aiorpc.nn import DataParallel, Pipeline, RemoteModule, split
 from aiorpc.optim import DistributedOptimizer, GradScaler
 from tests.autograd import masks, programs
 from tests.nn import replicated
-from tests.nn.models import assert_same_gradients, assert_same_state, batch, gradients_of, layer
+from tests.nn.models import assert_same_gradients, assert_same_split_gradients, assert_same_state, batch, gradients_of, layer
 
 same = torch.testing.assert_close
 
@@ -148,3 +148,39 @@ async def test_replicas_on_devices_train_as_one_model(workers, device, second):
 
 def test_random_programs_have_the_gradients_of_one_process(plain_workers, device, second):
     programs.check_all(plain_workers, range(20), ["cpu", device, second])
+
+
+async def test_a_split_model_on_mixed_devices_steps_as_one_process(workers, device, second):
+    local = nn.Sequential(layer(0), layer(1), layer(2), layer(0))
+    local[3][0].weight = local[0][0].weight
+    placement = {"0": (workers[0], device), "2": workers[0], "3": (workers[1], second)}
+    model = await split(copy.deepcopy(local), placement)
+    ours = await DistributedOptimizer.create(torch.optim.SGD, [model], lr=0.1, momentum=0.9)
+    theirs = torch.optim.SGD(local.parameters(), lr=0.1, momentum=0.9)
+    for step in range(3):
+        ours.zero_grad(), theirs.zero_grad()
+        for each in (model, local):
+            each(batch(step)).square().mean().backward()
+        assert_same_split_gradients(model, local)
+        await ours.step()
+        theirs.step()
+    same(model.state_dict(), local.state_dict())
+
+
+async def test_the_callers_autocast_applies_on_a_parts_device(workers, device):
+    model = await split(nn.Sequential(nn.Linear(4, 4)), {"0": (workers[0], device)})
+    with torch.autocast("cpu", torch.bfloat16):
+        assert model(torch.ones(2, 4)).dtype is torch.bfloat16
+
+
+async def test_forward_backward_on_mixed_devices(workers, device, second):
+    local = nn.Sequential(layer(0), layer(1), layer(2))
+    places = zip(workers, range(3), (device, "cpu", second), strict=True)
+    stages = [await RemoteModule.create(w, layer, (seed,), device=at) for w, seed, at in places]
+    ours, theirs = batch(0).to(device).requires_grad_(), batch(0).requires_grad_()
+    pipeline, loss_fn = Pipeline(stages, microbatches=3), nn.functional.mse_loss
+    loss = await pipeline.forward_backward(ours, target=batch(1), loss_fn=loss_fn)
+    (expected := loss_fn(local(theirs), batch(1))).backward()
+    same((loss, ours.grad.cpu()), (expected, theirs.grad))
+    for stage, each in zip(stages, local, strict=True):
+        await assert_same_gradients(stage, each)

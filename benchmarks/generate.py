@@ -42,10 +42,13 @@ def compare(workers, name, layers, tokens, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="a few tokens of the first model")
-    quick = parser.parse_args().quick
+    parser.add_argument("--threads", type=int, default=1, help="of each process")
+    options = parser.parse_args()
+    quick = options.quick
+    torch.set_num_threads(options.threads)
     with aiorpc.spawn(2) as workers:
-        for worker in workers:  # They take turns, so each may have as many threads as one process.
-            worker.call(torch.set_num_threads, torch.get_num_threads()).wait()
+        for worker in workers:
+            worker.call(torch.set_num_threads, options.threads).wait()
         rows = [
             [name, *compare(workers, name, layers, *((4, 1) if quick else (64, 5)))]
             for name, layers in list(MODELS.items())[: 1 if quick else None]

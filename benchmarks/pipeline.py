@@ -1,4 +1,4 @@
-"""`Pipeline` against `torch.distributed.pipelining`: the time of a step, and the first stage's peak memory."""
+"""`Pipeline` against `torch.distributed.pipelining`: a step's time, and the first stage's peak memory."""
 
 import argparse
 import contextlib

@@ -9,8 +9,8 @@ from tests.support import PATIENCE, eventually
 
 
 @pytest.fixture
-async def executor():
-    executor = Executor(slots=2, max_threads=4)
+async def executor(request):
+    executor = Executor(**getattr(request, "param", {"slots": 2, "max_threads": 4}))
     yield executor
     executor.close()
     await eventually(lambda: executor.threads == 0, "the end of every thread")
@@ -87,6 +87,7 @@ def thread_for(executor, model):
     return job.future.wait(PATIENCE)
 
 
+@pytest.mark.parametrize("executor", [{"slots": 4, "max_threads": 8}], indirect=True)
 def test_a_model_keeps_its_thread_which_other_jobs_do_not_use(executor):
     own = {thread_for(executor, "model") for _ in range(50)}
     assert len(own) == 1

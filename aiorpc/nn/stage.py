@@ -57,7 +57,7 @@ class Stage:
     def work(
         self, module: torch.nn.Module, backward: Any, forward: Any, later_feed: tuple[int, RRef[Any]] | None
     ) -> Any:
-        """One turn. `backward` and `forward` are each None, or a microbatch and what a neighbour made for it."""
+        """`backward` and `forward` are each None, or a microbatch and what a neighbour made for it."""
         if later_feed is not None:
             fetching = self._feeds[later_feed[0]] = later_feed[1].with_options(grad=False).to_here()
             ignore_failure(fetching)

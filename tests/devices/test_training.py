@@ -13,7 +13,14 @@ from aiorpc.nn import DataParallel, Pipeline, RemoteModule, split
 from aiorpc.optim import DistributedOptimizer, GradScaler
 from tests.autograd import masks, programs
 from tests.nn import replicated
-from tests.nn.models import assert_same_gradients, assert_same_split_gradients, assert_same_state, batch, gradients_of, layer
+from tests.nn.models import (
+    assert_same_gradients,
+    assert_same_split_gradients,
+    assert_same_state,
+    batch,
+    gradients_of,
+    layer,
+)
 
 same = torch.testing.assert_close
 

@@ -1,6 +1,6 @@
-import copy
-
 """Small models, built the same way here and on the workers."""
+
+import copy
 
 import torch
 from torch import nn
@@ -37,7 +37,10 @@ def twins(model, placement):
 
 def assert_same_split_gradients(ours, theirs, **tolerances):
     found = [
-        {name: None if (grad := each.grad) is None else grad.clone() for name, each in model.named_parameters()}
+        {
+            name: None if (grad := each.grad) is None else grad.clone()
+            for name, each in model.named_parameters()
+        }
         for model in (ours, theirs)
     ]
     torch.testing.assert_close(*found, **tolerances)

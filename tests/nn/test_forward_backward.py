@@ -41,7 +41,8 @@ def test_every_turn_comes_after_those_that_it_needs(stages, microbatches):
 
 
 @pytest.mark.parametrize(
-    ("places", "rows", "microbatches"), [("a", 5, 2), ("ab", 3, 8), ("abc", 23, 9), ("abab", 11, 4), ("aaa", 6, 3)]
+    ("places", "rows", "microbatches"),
+    [("a", 5, 2), ("ab", 3, 8), ("abc", 23, 9), ("abab", 11, 4), ("aaa", 6, 3)],
 )
 async def test_gradients_add_up_as_in_one_process(workers, places, rows, microbatches):
     local = stack(len(places))
@@ -99,7 +100,10 @@ async def test_steps_keep_their_order_without_being_awaited(workers):
     ours = await DistributedOptimizer.create(torch.optim.SGD, pipeline, lr=0.5)
     theirs, pending = torch.optim.SGD(local.parameters(), lr=0.5), []
     for seed in range(4):
-        pending += [ours.zero_grad(), pipeline.forward_backward(batch(seed), target=batch(9), loss_fn=mse_loss)]
+        pending += [
+            ours.zero_grad(),
+            pipeline.forward_backward(batch(seed), target=batch(9), loss_fn=mse_loss),
+        ]
         pending.append(ours.step())
         theirs.zero_grad()
         mse_loss(local(batch(seed)), batch(9)).backward()
@@ -178,6 +182,8 @@ async def test_a_checkpoint_fits_the_unsplit_model_and_any_placement(workers):
     assert_close(await other.state_dict(), local.state_dict())
 
     state["4.weight"] = state.pop("3.0.weight")
-    with pytest.raises(RuntimeError, match=r"Missing keys: \['3.0.weight'\]. Unexpected keys: \['4.weight'\]"):
+    with pytest.raises(
+        RuntimeError, match=r"Missing keys: \['3.0.weight'\]. Unexpected keys: \['4.weight'\]"
+    ):
         await other.load_state_dict(state)
     assert await other.load_state_dict(state, strict=False) == (["3.0.weight"], ["4.weight"])

@@ -140,7 +140,9 @@ class Between(nn.Module):
 
 @pytest.mark.parametrize("how", ["function", "reentrant", "checkpoint"])
 def test_custom_functions_and_checkpoints_around_placed_modules(plain_workers, how):
-    assert_trains_alike(*twins(Between(how), {"layers.[012]": plain_workers[0], "layers.3": plain_workers[1]}))
+    assert_trains_alike(
+        *twins(Between(how), {"layers.[012]": plain_workers[0], "layers.3": plain_workers[1]})
+    )
 
 
 def test_buffers_and_modes_follow(plain_workers):
@@ -176,7 +178,9 @@ def test_tied_weights_stay_tied(plain_workers, places):
     for seed in range(3):
         optimizer.zero_grad().wait(), local.zero_grad()
         assert_close(train_once(ours, batch(seed)), train_once(theirs, batch(seed)))
-        assert_close(optimizer.clip_grad_norm_(0.1).wait(), nn.utils.clip_grad_norm_(theirs.parameters(), 0.1))
+        assert_close(
+            optimizer.clip_grad_norm_(0.1).wait(), nn.utils.clip_grad_norm_(theirs.parameters(), 0.1)
+        )
         optimizer.step().wait(), local.step()
     state = ours.state_dict()
     assert_close(state, theirs.state_dict())
@@ -259,14 +263,18 @@ class Remembering(nn.Module):
 
 
 def test_changes_to_arguments_and_attributes_come_back(plain_workers):
-    models = twins(nn.ModuleList(map(Remembering, range(3))), {"[01]": plain_workers[0], "2": plain_workers[1]})
+    models = twins(
+        nn.ModuleList(map(Remembering, range(3))), {"[01]": plain_workers[0], "2": plain_workers[1]}
+    )
     found = []
     for model in models:
         hidden, memory, log, counter = batch(0), Memory(), {}, torch.zeros(2)
         for each in [*model, *model]:
             hidden = each(hidden, memory, log, counter=counter)
         (memory.total.sum() + log[0]).backward()
-        found.append([hidden, memory.total.clone(), memory.seen, log, counter, [each.calls for each in model]])
+        found.append(
+            [hidden, memory.total.clone(), memory.seen, log, counter, [each.calls for each in model]]
+        )
     assert_close(*found)
     assert_same_split_gradients(*models)
 

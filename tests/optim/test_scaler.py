@@ -43,7 +43,9 @@ async def test_it_equals_torchs_step_for_step(workers, clips, fused):
 
 async def test_a_pipelines_loss_function_scales(workers):
     local, scaler = nn.Sequential(layer(0), layer(1)), GradScaler()
-    pipeline = Pipeline([await RemoteModule.create(workers[at], local[at]) for at in range(2)], microbatches=2)
+    pipeline = Pipeline(
+        [await RemoteModule.create(workers[at], local[at]) for at in range(2)], microbatches=2
+    )
     optimizer = await DistributedOptimizer.create(torch.optim.SGD, pipeline, lr=0.5)
     await pipeline.forward_backward(batch(0), target=batch(1), loss_fn=lambda *x: scaler.scale(mse_loss(*x)))
     await scaler.step(optimizer)

@@ -106,7 +106,7 @@ class Writer(Packer):
         fetches: Callable[[Location], bool] | None = None,
         leaves_out: Callable[[torch.nn.Module], bool] | None = None,
     ) -> None:
-        """The other side has what is `known`. It gets the values of other sites' tensors that this `fetches`."""
+        """The other side has what is `known`. It gets the values of the tensors that this `fetches`."""
         super().__init__()
         self._site, self._known, self._fetches = site, (known or {}).items(), fetches
         self._leaves_out = leaves_out
@@ -209,7 +209,8 @@ def snapshot_of_arguments(arguments: Sequence[Any], modules: Sequence[torch.nn.M
 
 def changes_to_send(arguments: Snapshot) -> list[Any]:
     """For `apply_changes`. What is put into a plain list or dict travels, as a single number does."""
-    plain, in_objects = [], []
+    plain: list[Change] = []
+    in_objects: list[Change] = []
     for change in arguments.changes():
         is_in_object = change.attributes or str in map(type, arguments.path_of(change.target) or ())
         (in_objects if is_in_object and not is_overwrite(change) else plain).append(change)

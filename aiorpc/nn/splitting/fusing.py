@@ -219,7 +219,7 @@ class _Batch:
             for change in outcome.changes:
                 if (original := self._originals.get(id(change.target))) is not None:
                     change._replace(target=original).apply()
-            values |= self._fulfil(end - 1, outcome.result)
+            values.update(self._fulfil(end - 1, outcome.result))
             start = end
 
     def _ends(self) -> list[int]:

@@ -50,7 +50,13 @@ def split(
     move = _Move(model, destinations)
     loop = loop_of_client(next(iter(destinations.values())).client)
     sent = finished(None, loop).then(lambda _: in_thread(lambda: move.send(checkpoint)))
-    return sent.then(lambda done: (done.value(), move.finish(), model)[2])
+
+    def finish(done: Future[None]) -> Any:
+        done.value()
+        move.finish()
+        return model
+
+    return sent.then(finish)
 
 
 @dataclasses.dataclass
@@ -89,7 +95,9 @@ class _Move:
         self._check_shared_memory()
 
     def _add_what_is_held(self, load: _Load) -> None:
-        snapshot = Snapshot(list(load.modules), lambda each: isinstance(each, torch.Tensor) or each in self._tree)
+        snapshot = Snapshot(
+            list(load.modules), lambda each: isinstance(each, torch.Tensor) or each in self._tree
+        )
         for each in snapshot.objects_under(load.modules):
             if isinstance(each, nn.Module) and each not in self._tree:
                 load.carried.append(each)

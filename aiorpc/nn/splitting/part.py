@@ -36,7 +36,7 @@ class Part:
         device: torch.device,
         carried: Sequence[nn.Module],
     ) -> None:
-        """Results go to `device` if their call had no tensor to go by. `carried` are modules in attributes."""
+        """Results go to `device` if their call had no tensor. `carried` are modules in attributes."""
         self.lessons: dict[Hashable, Any] = {}  # See `fusing`. They hold until an attribute is changed here.
         self._host, self._site, self._tensors, self._device = host, site, tensors, device
         inside = {id(each): each for each in (*modules, *carried)}

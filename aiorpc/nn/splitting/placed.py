@@ -14,7 +14,7 @@ from torch import nn
 from aiorpc._torch import modules as insides
 from aiorpc.nn.splitting import fusing
 from aiorpc.nn.splitting.part import Part
-from aiorpc.nn.splitting.snapshots import PLACE
+from aiorpc.nn.splitting.snapshots import PLACE, cached_by_class
 from aiorpc.nn.splitting.stand_ins import StandIn
 
 
@@ -59,7 +59,7 @@ def state_of(module: nn.Module) -> dict[str, Any]:
     # A parametrized module refuses to be pickled, only because its class has no name to be found by.
     has_own = hasattr(module, "__getstate__") and not nn.utils.parametrize.is_parametrized(module)
     state = module.__getstate__() if has_own else vars(module)
-    return {name: value for name, value in state.items() if name != PLACE}  # type: ignore[attr-defined]
+    return {name: value for name, value in state.items() if name != PLACE}
 
 
 def has_forward(module: nn.Module) -> bool:
@@ -71,7 +71,7 @@ def place(module: nn.Module, where: Place) -> None:
     module.__class__ = _placed_class(type(module))
 
 
-@functools.lru_cache(maxsize=1024)
+@cached_by_class
 def _placed_class(plain: Any) -> type[nn.Module]:
     @functools.wraps(plain.forward)
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -14,7 +14,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
 import numpy as np
@@ -24,6 +24,7 @@ from aiorpc._torch.modules import HOOK_ATTRIBUTES
 from aiorpc.containers import ATOMS
 from aiorpc.lowlevel import Ref
 
+T = TypeVar("T")
 Path = tuple[int | str, ...]
 
 PLACE = "_aiorpc_place"  # The attribute in which a module notes where it runs.
@@ -35,6 +36,10 @@ _NOT_DATA = (
     *(type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType),
     *(functools.partial, weakref.ref, logging.Logger, Ref),
 )
+
+
+def cached_by_class(function: Callable[[Any], T]) -> Callable[[type], T]:
+    return functools.lru_cache(maxsize=1024)(function)
 
 
 class Change(NamedTuple):
@@ -201,7 +206,7 @@ class Snapshot:
 def follow(roots: Sequence[Any], path: Path) -> Any:
     target: Any = roots
     for step in path:
-        if type(step) is str:
+        if isinstance(step, str):
             slot = _slots_of(type(target)).get(step)
             target = vars(target)[step] if slot is None else slot.__get__(target)
         else:
@@ -219,7 +224,7 @@ def are_equal(tensor: torch.Tensor, other: torch.Tensor) -> bool:
     return torch.equal(tensor, other) or bool(((tensor == other) | tensor.isnan() & other.isnan()).all())
 
 
-@functools.lru_cache(maxsize=1024)
+@cached_by_class
 def _node_for(kind: Any) -> type[_Node]:
     if issubclass(kind, torch.Tensor):
         return _Values
@@ -233,7 +238,7 @@ def _node_for(kind: Any) -> type[_Node]:
     return _Opaque if kind.__hash__ in (None, object.__hash__) else _Node  # What hashes by value is constant.
 
 
-@functools.lru_cache(maxsize=1024)
+@cached_by_class
 def _slots_of(kind: Any) -> dict[str, Any]:
     members = (each for base in kind.__mro__ if vars(base).get("__slots__") for each in vars(base).items())
     return {name: member for name, member in members if type(member) is types.MemberDescriptorType}

@@ -19,7 +19,16 @@ from aiorpc.autograd import exclusion, gradients
 from aiorpc.concurrency.gathering import gather
 from aiorpc.nn.packets import Packet
 from aiorpc.nn.splitting import exchange, pending
-from aiorpc.nn.splitting.exchange import ARGUMENTS, ChangeWriter, Keeping, Location, Reader, Reply, Shelved, Writer
+from aiorpc.nn.splitting.exchange import (
+    ARGUMENTS,
+    ChangeWriter,
+    Keeping,
+    Location,
+    Reader,
+    Reply,
+    Shelved,
+    Writer,
+)
 from aiorpc.nn.splitting.snapshots import overwrite
 
 # These are answered here. The others among the properties have a tensor's values, or depend on them.
@@ -70,7 +79,7 @@ class StandIn(Shelved):
         return result
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return _run_there(func, "", args, kwargs or {})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:

@@ -1,13 +1,13 @@
-"""An object that a call which has been put off may change, such as a cache, makes that call when it is used."""
+"""A call that was put off may change an object, such as a cache. Using that object makes the call."""
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 from torch import nn
 
 from aiorpc.nn.splitting import pending
+from aiorpc.nn.splitting.snapshots import cached_by_class
 
 _plain: dict[type, type] = {}
 
@@ -28,7 +28,7 @@ def disarm(target: Any) -> None:
     object.__setattr__(target, "__class__", plain(type(target)))
 
 
-@functools.lru_cache(maxsize=1024)
+@cached_by_class
 def _trap_for(kind: Any) -> type | None:
     """A subclass, if that harms nothing and all use of an instance goes through its attributes."""
     is_watched = any("__init_subclass__" in vars(base) for base in kind.__mro__[:-1])

@@ -300,3 +300,4 @@ def _run(job: Job) -> None:
         job.run()
     except BaseException:
         logger.exception("a job escaped its own error handling")
+    del job  # An error's traceback keeps this frame, and the job may keep the error.

@@ -16,7 +16,7 @@ from aiorpc import _torch
 from aiorpc._torch import modules as insides
 from aiorpc.client import Client, loop_of_client, takes_code, twin_in_background
 from aiorpc.codec.specs import span_of
-from aiorpc.concurrency.future import Future, finished
+from aiorpc.concurrency.future import Future, finished, ignore_failure
 from aiorpc.concurrency.jobs import in_thread
 from aiorpc.errors import SerializationError, Unauthorized
 from aiorpc.lowlevel import when_created
@@ -126,7 +126,7 @@ class _Move:
 
     def send(self, path: str | os.PathLike[str] | None) -> None:
         """One tensor at a time, so that no process needs room for more."""
-        stored = self._find_stored(path)
+        stored, building = self._find_stored(path), []
         for (client, device), load in self._loads.items():
             host = _for_blocking(client).with_options(grad=False).remote(Host, load.site, device)
             when_created(host).wait()
@@ -136,7 +136,11 @@ class _Move:
                 kind = tensor.requires_grad, isinstance(tensor, nn.Parameter), vars(tensor)
                 is_first, is_tied = self._holders[tensor][0] is load, len(self._holders[tensor]) > 1
                 host.call(Host.take_tensor, values, tensor.grad if is_first else None, *kind, is_tied).wait()
-            host.call(Host.take_modules, list(map(type, load.modules)), skeleton).wait()
+            # Not waited for yet: it imports the model's library, which can take seconds.
+            building.append(host.call(Host.take_modules, list(map(type, load.modules)), skeleton))
+            ignore_failure(building[-1])
+        for each in building:
+            each.wait()
         for tensor, source in stored.items():
             if tensor not in self._holders:
                 self._read_here[tensor] = source.read(_device_of(tensor))

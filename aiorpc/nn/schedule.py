@@ -25,8 +25,6 @@ from aiorpc.rref import RRef
 # A stage gets so much of the batch at the start, and fetches the rest as it goes.
 _FED_AT_ONCE_BYTES = 4 << 20
 _FETCHED_AHEAD = 2
-# More microbatches in flight than there are stages, so that none idles while one travels.
-_SPARE = 1
 
 _sending = threading.Lock()  # Two steps that interleaved could each wait for the other.
 
@@ -56,7 +54,7 @@ def turns(stages: int, microbatches: int) -> Iterator[Turn]:
 def _turns_of(index: int, stages: int, count: int) -> Iterator[Turn]:
     """The last stage runs each backward within the forward's turn."""
     is_last = index == stages - 1
-    ahead = count if is_last else min(stages - index + _SPARE, count)
+    ahead = count if is_last else min(stages - index, count)
     yield from (Turn(index, None, forward) for forward in range(ahead))
     for backward in range(0 if is_last else count):
         forward = backward + ahead if backward + ahead < count else None

@@ -37,7 +37,7 @@ def test_every_turn_comes_after_those_that_it_needs(stages, microbatches):
             done |= {(kind, stage, forward) for kind in ("FB" if stage == stages - 1 else "F")}
         peak = max(peak, sum({"F": 1, "B": -1}[kind] for kind, at, _ in done if at == 0))
     assert len(done) == 2 * stages * microbatches
-    assert peak <= stages + 1
+    assert peak <= stages
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,12 @@ They are apart from `_torch` because some builds of torch have no `torch.distrib
 
 from __future__ import annotations
 
+import dis
 import json
 import sys
 import uuid
 from datetime import timedelta
+from types import FrameType
 from typing import Any
 
 import torch
@@ -81,8 +83,16 @@ def default_timeout(backend: str) -> timedelta:
 
 def is_any_thread_in_distributed() -> bool:
     """Which is where one waits for a message, for the store, or for a new group's members."""
-    names = (str(frame.f_globals.get("__name__")) for frame in sys._current_frames().values())
-    return any(name.startswith("torch.distributed.") for name in names)
+    return any(
+        str(frame.f_globals.get("__name__")).startswith("torch.distributed.") or _is_in_native_wait(frame)
+        for frame in sys._current_frames().values()
+    )
+
+
+def _is_in_native_wait(frame: FrameType) -> bool:
+    """As for the work that `irecv` returns, of which torch has no record. Python's own waits have a frame."""
+    done = (each for each in dis.get_instructions(frame.f_code) if each.offset <= frame.f_lasti)
+    return [each.argval for each in done if each.opname in ("LOAD_ATTR", "LOAD_METHOD")][-1:] == ["wait"]
 
 
 def operations_started(group: Any) -> int:

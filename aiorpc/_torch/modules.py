@@ -67,3 +67,10 @@ def picklable(function: Any) -> Any:
 
 def _call_operator(name: str, /, *args: Any, **kwargs: Any) -> Any:
     return operator.attrgetter(name)(torch.ops)(*args, **kwargs)
+
+
+def restore_parametrized_class(module: Any) -> None:
+    """For a module that has its `parametrizations`, but is of the class that it had before them."""
+    torch.nn.utils.parametrize._inject_new_class(module)
+    for name in module.parametrizations:
+        torch.nn.utils.parametrize._inject_property(module, name)

@@ -53,10 +53,11 @@ def process_group(
         try:
             await gather([when_created(rank) for rank in ranks])
             address = await ranks[0].call(Rank.open_store)
-            await gather([rank.call(Rank.connect, address) for rank in ranks[1:]])
-            await gather([rank.call(Rank.join, limit) for rank in ranks])
+            await gather([rank.call(Rank.connect, address) for rank in ranks])
+            # This ends at the first failure, as the other ranks would wait for that one.
+            await asyncio.gather(*(rank.call(Rank.join, limit) for rank in ranks))
         except BaseException:
-            await asyncio.shield(group.close())
+            await asyncio.shield(group._end(True))
             raise
         group._watch()
         return group
@@ -91,7 +92,7 @@ class ProcessGroup:
                 self._rescue.cancel()
             if has_failed or any(self._calls):
                 await self._ask("abort")
-            answers = await self._ask(Rank.leave, None)
+            answers = await self._ask(Rank.leave, _ANSWER_SECONDS if has_failed else None)
             self._ids, self._ranks = [], []
             self._failures.clear()
             for rank, answer in enumerate(answers):

@@ -46,9 +46,10 @@ class Rank:
             self._undo.close()
             raise RuntimeError("the worker has a default process group already")
         self._store: Any = None
+        self._server: Any = None  # Of the store. Only this holds it, so dropping it ends every wait there.
 
     def open_store(self) -> tuple[str, int]:
-        self._store, address = serve_store(self._host)
+        self._server, address = serve_store(self._host)
         return address
 
     def connect(self, address: tuple[str, int]) -> None:
@@ -65,21 +66,19 @@ class Rank:
         self._undo.callback(_end_groups)
         store, self._store = self._store, None
         with blocking():
-            # Nothing can interrupt this, so it must not wait as long as a collective may.
             dist.init_process_group(
-                self._backend, store=store, rank=self._rank, world_size=self._size, timeout=MEETING_TIMEOUT
+                self._backend, store=store, rank=self._rank, world_size=self._size, timeout=timeout
             )
-        timeout = timeout or torch_distributed.default_timeout(dist.get_backend())
-        store.set_timeout(timeout)
-        dist.group.WORLD.set_timeout(timeout)  # type: ignore[union-attr]
+        store.set_timeout(timeout or torch_distributed.default_timeout(dist.get_backend()))
 
     def leave(self) -> None:
-        self._store = None
         self._undo.close()
+        self._store = self._server = None
 
     # These are async so that they need no thread, of which a stuck worker may have none.
 
     async def abort(self) -> None:
+        self._server = None
         await asyncio.to_thread(_abort_groups)
 
     async def waiting_at(self) -> int | None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import threading
+import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from aiorpc.autograd import contexts, gradients, passes, roots
 from aiorpc.concurrency.future import Future, add_listener
 from aiorpc.concurrency.gathering import gather
 from aiorpc.lowlevel import when_created
-from aiorpc.nn import batches, stage
+from aiorpc.nn import batches, loss_shares, stage
 from aiorpc.nn.stage import Parcel, parcel_of
 from aiorpc.rref import RRef
 
@@ -79,7 +80,7 @@ class Step:
         rows = [next(each.shape[0] for each in batches.tensors_of(part) if each.dim()) for part in parts]
         if not sum(rows):
             raise ValueError("the batch has no rows")
-        self._weights = [each / sum(rows) for each in rows]
+        self._weights = loss_shares.shares(loss_fn, [target for _, _, target in parts], rows)
 
     def start(self) -> Future[torch.Tensor]:
         with _sending:
@@ -136,6 +137,8 @@ class Step:
 
     def _finish(self, done: Future[list[Any]]) -> Any:
         first, last = done.value()[-len(self._modules)], done.value()[-1]
+        if last["has_uneven_divisors"]:
+            warnings.warn(loss_shares.UNEVEN, stacklevel=1)
         returned = [
             *((self._arguments[index][1], grads) for index, grads in first["arguments"].items()),
             *((self._targets[index][1], grads) for index, grads in last["target"].items()),

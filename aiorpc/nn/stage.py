@@ -13,7 +13,7 @@ from aiorpc.autograd.graph import Graph, Inputs
 from aiorpc.autograd.passes import Grads, Pass
 from aiorpc.concurrency import modes
 from aiorpc.concurrency.future import Future, ignore_failure
-from aiorpc.nn import batches, packets
+from aiorpc.nn import batches, loss_shares, packets
 from aiorpc.nn.remote_module import forward_on_device
 from aiorpc.rref import RRef
 
@@ -42,7 +42,7 @@ class Stage:
     ) -> None:
         """A feed is what the caller has for a microbatch: its arguments and its target. These are the first.
 
-        Only the last stage gets `weights`, which are the microbatches' shares of the rows.
+        Only the last stage gets `weights`, which are the microbatches' shares of the loss.
         """
         self._pass = Pass(*pass_)
         self._feeds: dict[int, Any] = dict(enumerate(feeds))
@@ -52,6 +52,7 @@ class Stage:
         self._runs: list[object] = []  # They keep a context's gradients alive.
         self._loss: Any = 0.0
         self._loss_dtype = torch.float32
+        self._divisors = loss_shares.Divisors()
         self._for_caller: dict[str, Any] = {"arguments": {}, "target": {}, "loss_fn": []}
 
     def work(
@@ -82,12 +83,13 @@ class Stage:
         if self._weights is None:
             result, outputs = parcel_of(output)
         else:
-            loss = _checked(
-                output if loss_fn is None else _loss_of(output, target, loss_fn), loss_fn is not None
-            )
-            weight, self._loss_dtype = self._weights[index], loss.dtype
-            wide = torch.promote_types(loss.dtype, torch.float32)
-            self._loss = self._loss + loss.detach().reshape(()).to(wide) * weight
+            weight = self._weights[index]
+            if loss_fn is not None:
+                output = _loss_of(output, target, loss_fn, self._divisors.of_microbatch(weight))
+            loss = _checked(output, loss_fn is not None)
+            if weight:  # Or it is a mean of nothing.
+                self._loss_dtype, wide = loss.dtype, torch.promote_types(loss.dtype, torch.float32)
+                self._loss = self._loss + loss.detach().reshape(()).to(wide) * weight
             result, outputs = torch.full_like(loss, weight), [loss]  # type: ignore[assignment]
         self._graphs[index] = Graph(inputs, outputs), [incoming is None, *counts]
         return result
@@ -122,6 +124,7 @@ class Stage:
         result, self._for_caller = self._for_caller, {}
         if isinstance(self._loss, torch.Tensor):
             result["loss"] = self._loss.to(self._loss_dtype)
+            result["has_uneven_divisors"] = self._divisors.are_uneven()
         return result
 
 
@@ -151,12 +154,13 @@ def _linked(parcels: list[Parcel | None]) -> tuple[Inputs, list[int], list[Any]]
     return inputs, [len(each[2]) if each else 0 for each in parcels], opened
 
 
-def _loss_of(output: Any, target: Any, loss_fn: Any) -> Any:
+def _loss_of(output: Any, target: Any, loss_fn: Any, watch: loss_shares.Divisors) -> Any:
     device = next((tensor.device for tensor in batches.tensors_of(output)), None)
     target, loss_fn = (
         packets.unpack((data, packets.on_device(leaves, device))) for data, leaves in (target, loss_fn)
     )
-    return loss_fn(output, target)
+    with watch:
+        return loss_fn(output, target)
 
 
 def _checked(loss: Any, has_loss_fn: bool) -> torch.Tensor:

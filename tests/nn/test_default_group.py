@@ -154,3 +154,38 @@ async def test_bad_arguments_leave_no_group(workers):
     with pytest.raises(ValueError, match="no backend 'nonsense'"):
         await aiorpc.process_group(workers, backend="nonsense")
     await assert_a_new_group_works(workers)
+
+
+def receive():
+    dist.irecv(torch.ones(1), 1).wait()
+
+
+async def test_a_message_has_the_groups_timeout(workers):
+    async with aiorpc.process_group(workers[:2], timeout=1):
+        with pytest.raises(RuntimeError, match="Timed out waiting 1000ms"):
+            await workers[0].call(receive)
+
+
+@pytest.mark.parametrize("wait", [receive, dist.new_group])
+async def test_a_rank_that_waits_outside_a_collective_is_not_left_hanging(workers, wait):
+    with pytest.raises(ValueError, match="this rank failed"):
+        async with aiorpc.process_group(workers[:2]):
+            calls = [workers[0].call(wait), workers[1].call(summed, True)]
+            await calls[0]
+    await asyncio.gather(*calls, return_exceptions=True)
+    await assert_a_new_group_works(workers)
+
+
+def fail_the_next_join():
+    def fail(*_args, **_kwargs):
+        dist.init_process_group = original
+        raise ValueError("this rank failed")
+
+    original, dist.init_process_group = dist.init_process_group, fail
+
+
+async def test_a_rank_that_fails_to_join_holds_up_nobody(workers):
+    await workers[1].call(fail_the_next_join)
+    with pytest.raises(ValueError, match="this rank failed"):
+        await aiorpc.process_group(workers)
+    await assert_a_new_group_works(workers)

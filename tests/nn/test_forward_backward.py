@@ -1,10 +1,11 @@
 import asyncio
 import copy
+import functools
 
 import pytest
 import torch
 from torch import nn
-from torch.nn.functional import mse_loss
+from torch.nn.functional import cross_entropy, mse_loss
 from torch.testing import assert_close
 
 import aiorpc
@@ -187,3 +188,37 @@ async def test_a_checkpoint_fits_the_unsplit_model_and_any_placement(workers):
     ):
         await other.load_state_dict(state)
     assert await other.load_state_dict(state, strict=False) == (["3.0.weight"], ["4.weight"])
+
+
+PADDED = torch.tensor([-100, -100, 1, -100, 0, 3, 2, 2])
+CLASS_WEIGHTS = torch.tensor([1.0, 5.0, 0.2, 2.0])
+
+
+@pytest.mark.parametrize(
+    "loss_fn",
+    [
+        cross_entropy,
+        nn.CrossEntropyLoss(CLASS_WEIGHTS, label_smoothing=0.1),
+        functools.partial(nn.functional.nll_loss, weight=CLASS_WEIGHTS),
+        lambda output, target: cross_entropy(output, target, reduction="sum") / (len(target) * 5 / 8),
+    ],
+    ids=["function", "module", "partial", "by hand"],
+)
+@pytest.mark.filterwarnings("error:loss_fn takes")
+async def test_padding_and_class_weights_count_as_in_the_whole_batch(workers, loss_fn):
+    local = stack(2)
+    pipeline = await pipeline_of(workers, local, 4)
+    (expected := loss_fn(local(batch(0, 8)), PADDED)).backward()
+    assert_close(
+        await pipeline.forward_backward(batch(0, 8), target=PADDED, loss_fn=loss_fn), expected.detach()
+    )
+    await assert_all_gradients(pipeline, local)
+
+
+async def test_a_hidden_mean_over_padding_draws_a_warning(workers, recwarn):
+    pipeline = await pipeline_of(workers, stack(2), 3)
+    for target, warnings in (PADDED.clamp(0), 0), (PADDED, 1):
+        await pipeline.forward_backward(
+            batch(0, 8), target=target, loss_fn=lambda *pair: cross_entropy(*pair)
+        )
+        assert sum("padded or weighted" in str(each.message) for each in recwarn) == warnings

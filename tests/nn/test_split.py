@@ -381,3 +381,60 @@ def test_what_cannot_move_is_named_and_changes_nothing(plain_workers):
     model[1][0].weight = nn.Parameter(model[0][0].weight.detach())
     with pytest.raises(ValueError, match="share memory"):
         split(model, placement)
+
+
+@pytest.mark.parametrize("options", [{"fused": True}, {"foreach": True}], ids=str)
+def test_torchs_own_optimizers_keep_a_tie(plain_workers, options):
+    model = stack(2)
+    model[1][0].weight = model[0][0].weight
+    models = twins(model, {"0": plain_workers[0], "1": plain_workers[1]})
+    for each in models:
+        train_once(each, batch(0))
+        torch.optim.AdamW(each.parameters(), lr=0.1, **options).step()
+    assert_close(*(each(batch(1)) for each in models))
+
+
+@pytest.mark.parametrize("kind", ["weight_norm", "spectral_norm", "orthogonal"])
+def test_a_parametrized_module_trains_alike(plain_workers, kind):
+    model = nn.Sequential(getattr(nn.utils.parametrizations, kind)(nn.Linear(4, 4)), layer(0))
+    ours, theirs = twins(model, {"[01]": plain_workers[0]})
+    assert_trains_alike(ours, theirs)
+    assert_close(copy.deepcopy(ours).eval()(batch(0)), theirs.eval()(batch(0)))
+
+
+class Alarm(nn.Module):
+    has_rung = False
+
+    def forward(self, x):
+        if x.max() > 50:
+            self.has_rung = True
+        return x + 1
+
+
+class Alarmed(nn.Sequential):
+    def forward(self, x):
+        output = self[1](self[0](x))
+        return self[0].has_rung, output
+
+
+def test_a_module_that_begins_to_change_itself_is_waited_for(plain_workers):
+    model = split(Alarmed(Alarm(), Alarm()), {"[01]": plain_workers[0]}).wait()
+    model(torch.ones(1))
+    with pytest.warns(UserWarning, match="changed its own attributes"):
+        model(torch.ones(1) * 100)
+    assert model[0].has_rung
+
+
+def test_a_scripts_class_follows_its_changes(plain_workers):
+    script = {"__name__": "__main__", "nn": nn, "SCALE": 1}
+    exec("class Scaled(nn.Module):\n  by = 1\n  def forward(self, x): return x * SCALE * self.by", script)
+    model = split(nn.Sequential(script["Scaled"]()), {"0": plain_workers[0]}).wait()
+    script["SCALE"], script["Scaled"].by = 2, 3
+    assert model(torch.ones(1)).item() == 6
+
+
+def test_the_model_can_be_compiled(plain_workers):
+    ours, theirs = twins(stack(), {"[012]": plain_workers[0]})
+    ours.compile(backend="eager")
+    assert_trains_alike(ours, theirs)
+    torch.compiler.reset()

@@ -161,3 +161,18 @@ def test_smollm2_generates_the_same_text():
         split(model, {"model.layers.[0-9]": a, "model.layers.[12][0-9]": b}).wait()
         found = model.generate(**prompt, **options)
     assert_close((found.sequences, found.logits), (expected.sequences, expected.logits), **CLOSE)
+
+
+@pytest.mark.parametrize("family", ["GPTNeoX", "Mixtral"])
+def test_a_checkpoint_with_other_names_is_loaded_or_refused(halves, tmp_path, family):
+    import transformers
+
+    sizes = {"vocab_size": 100, "hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 4}
+    config = getattr(transformers, f"{family}Config")(**sizes, num_attention_heads=8)
+    saved, model = (getattr(transformers, f"{family}ForCausalLM")(config) for _ in range(2))
+    saved.save_pretrained(tmp_path)
+    if family == "Mixtral":
+        with pytest.raises(ValueError, match="save_original_format=False"):
+            split(model, halves, checkpoint=tmp_path).wait()
+        saved.save_pretrained(tmp_path, save_original_format=False)
+    assert_close(split(model, halves, checkpoint=tmp_path).wait().state_dict(), saved.state_dict())

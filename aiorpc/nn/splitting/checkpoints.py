@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Sequence
+import sys
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +23,56 @@ class Stored(NamedTuple):
             return file.get_tensor(self.key).to(device, self.dtype, copy=True)  # Not the file's mapping.
 
 
-class Checkpoint:
+def find_stored(
+    path: str | os.PathLike[str], model: torch.nn.Module, names: Mapping[torch.Tensor, list[str]]
+) -> dict[torch.Tensor, Stored]:
+    """`names` has those of each of the model's tensors."""
+    checkpoint, saved_as = (
+        _Checkpoint(path, getattr(model, "base_model_prefix", "")),
+        _saved_names(model, names),
+    )
+    found = {tensor: checkpoint.find([*own, *saved_as[tensor]], tensor) for tensor, own in names.items()}
+    stored = {tensor: source for tensor, source in found.items() if source is not None}
+    if not stored:
+        raise ValueError(f"{path} has none of the model's tensors")
+    missing = [
+        repr(names[each][0]) for each in names if each not in stored and isinstance(each, torch.nn.Parameter)
+    ]
+    if missing and (unused := sorted(map(repr, checkpoint.unused))):
+        raise ValueError(
+            f"{path} lacks {some_of(missing)}, and the model lacks {some_of(unused)}. "
+            "If those are the same weights, save them as the model has them, with "
+            "save_pretrained(save_original_format=False). If not, add new modules after the split."
+        )
+    return stored
+
+
+def some_of(names: Sequence[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+
+
+def _saved_names(
+    model: torch.nn.Module, names: Mapping[torch.Tensor, list[str]]
+) -> dict[torch.Tensor, list[str]]:
+    """From version 5 on, transformers saves some tensors under the names that earlier ones gave them."""
+    saved: dict[torch.Tensor, list[str]] = defaultdict(list)
+    library = sys.modules.get("transformers.modeling_utils")
+    if (
+        library
+        and isinstance(model, library.PreTrainedModel)
+        and hasattr(library, "revert_weight_conversion")
+    ):
+        state = {
+            name: torch.empty_like(tensor, device="meta") for tensor, own in names.items() for name in own
+        }
+        originals = {id(state[name]): tensor for tensor, own in names.items() for name in own}
+        for name, tensor in library.revert_weight_conversion(model, dict(state)).items():
+            if id(tensor) in originals:  # And not cut up or joined.
+                saved[originals[id(tensor)]].append(name)
+    return saved
+
+
+class _Checkpoint:
     def __init__(self, path: str | os.PathLike[str], prefix: str) -> None:
         """A key may have the `prefix` or lack it, as in a Hugging Face model with and without its head."""
         self._prefix = prefix and f"{prefix}."
@@ -32,11 +83,14 @@ class Checkpoint:
                     if key in self._entries:
                         raise ValueError(f"both {self._entries[key][0]} and {name} have {key!r}")
                     self._entries[key] = name, file.get_slice(key).get_shape()
+        self.unused = set(self._entries)
 
     def find(self, names: Sequence[str], like: torch.Tensor) -> Stored | None:
         """A tied tensor has several names, and is usually stored under one."""
         prefix = self._prefix
-        for key in [*names, *(n.removeprefix(prefix) for n in names), *(prefix + n for n in names)]:
+        keys = [*names, *(n.removeprefix(prefix) for n in names), *(prefix + n for n in names)]
+        self.unused.difference_update(keys)
+        for key in keys:
             if key in self._entries:
                 file, shape = self._entries[key]
                 if shape != list(like.shape):

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import warnings
 import weakref
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
@@ -31,6 +32,10 @@ Form = tuple[bool, ...] | None  # For a tuple, which items are tensors and not N
 
 _MAX_LESSONS = 4096
 _FLAG_RANGE = range(-1, 4)  # Such an int may choose what a module returns. Larger ones are positions.
+_CHANGED_LATE = (
+    "a module on a worker changed its own attributes, as it had not before, after the forward had gone on "
+    "without it. Code that read them meanwhile saw the old values. It will be waited for from now on."
+)
 
 
 class Lesson(NamedTuple):
@@ -216,6 +221,9 @@ class _Batch:
                 return values[output] if output.step < start else output._replace(step=output.step - start)
 
             outcome = self._part.run([with_outputs(each.step, value_of) for each in self._calls[start:end]])
+            if outcome.has_changed_modules:
+                self._part.lessons.update({each.key: None for each in self._calls[start:end]})
+                warnings.warn(_CHANGED_LATE, stacklevel=1)
             for change in outcome.changes:
                 if (original := self._originals.get(id(change.target))) is not None:
                     change._replace(target=original).apply()

@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 from aiorpc import _torch
+from aiorpc._torch import modules as insides
 from aiorpc.nn.packets import Packet
 from aiorpc.nn.splitting import exchange
 from aiorpc.nn.splitting.attributes import Attributes
@@ -69,6 +71,8 @@ class Host(nn.Module):
         states = self._read(packet, {MODULES: modules, ARGUMENTS: self._tensors})
         for module, state in reversed(list(zip(modules, states, strict=True))):  # Children first.
             module.__setstate__(state)
+            if parametrize.is_parametrized(module):
+                insides.restore_parametrized_class(module)
         self._attributes = Attributes(modules, lambda _: False)
 
     def take_changes(self, packet: Packet) -> None:
@@ -106,9 +110,15 @@ class Host(nn.Module):
         return Reader(self._site, self._device, StandIn, roots).request(packet)
 
 
-def run(host: Host, packet: Packet, device_type: str) -> Reply:
+def run(host: Host, packet: Packet, device_type: str, *_classes: type) -> Reply:
     """A function is quicker to send than a method."""
     return host.run(packet, device_type)
+
+
+def class_to_send(module: nn.Module) -> type[nn.Module]:
+    """Not one that was made for this module, by placing it or by a parametrization."""
+    kind = getattr(type(module), "plain_class", type(module))
+    return kind.__bases__[0] if parametrize.is_parametrized(module) else kind
 
 
 def outputs_in(step: Step) -> list[Output]:

@@ -22,9 +22,9 @@ from aiorpc.errors import SerializationError, Unauthorized
 from aiorpc.lowlevel import when_created
 from aiorpc.nn.packets import Packet
 from aiorpc.nn.splitting import fusing, patterns, placed
-from aiorpc.nn.splitting.checkpoints import Checkpoint, Stored
+from aiorpc.nn.splitting.checkpoints import Stored, find_stored, some_of
 from aiorpc.nn.splitting.exchange import ARGUMENTS, MODULES, Location, Writer, spec_of
-from aiorpc.nn.splitting.host import Host, process_key
+from aiorpc.nn.splitting.host import Host, class_to_send, process_key
 from aiorpc.nn.splitting.part import Part
 from aiorpc.nn.splitting.patterns import Destination
 from aiorpc.nn.splitting.snapshots import STAYS_AT_HOME, Snapshot
@@ -137,7 +137,7 @@ class _Move:
                 is_first, is_tied = self._holders[tensor][0] is load, len(self._holders[tensor]) > 1
                 host.call(Host.take_tensor, values, tensor.grad if is_first else None, *kind, is_tied).wait()
             # Not waited for yet: it imports the model's library, which can take seconds.
-            building.append(host.call(Host.take_modules, list(map(type, load.modules)), skeleton))
+            building.append(host.call(Host.take_modules, list(map(class_to_send, load.modules)), skeleton))
             ignore_failure(building[-1])
         for each in building:
             each.wait()
@@ -148,16 +148,12 @@ class _Move:
     def _find_stored(self, path: str | os.PathLike[str] | None) -> dict[torch.Tensor, Stored]:
         stored = {}
         if path is not None:
-            checkpoint = Checkpoint(path, getattr(self._model, "base_model_prefix", ""))
-            found = {tensor: checkpoint.find(names, tensor) for tensor, names in self._names.items()}
-            if not (stored := {tensor: source for tensor, source in found.items() if source is not None}):
-                raise ValueError(f"{path} has none of the model's tensors")
+            stored = find_stored(path, self._model, self._names)
         every = dict.fromkeys([*self._names, *self._holders])
         if empty := [self._name_of(each) for each in every if each.is_meta and each not in stored]:
             cause = "no checkpoint= was given" if path is None else f"not in {path}"
-            more = f" and {len(empty) - 5} more" if len(empty) > 5 else ""
             raise ValueError(
-                f"on the meta device and {cause}: {', '.join(empty[:5])}{more}. Build a module whose buffers "
+                f"on the meta device and {cause}: {some_of(empty)}. Build a module whose buffers "
                 "are not saved outside the meta device."
             )
         return stored

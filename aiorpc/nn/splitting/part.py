@@ -14,7 +14,7 @@ from aiorpc._torch import modules as insides
 from aiorpc.nn.splitting import exchange, pending
 from aiorpc.nn.splitting.attributes import Attributes
 from aiorpc.nn.splitting.exchange import ARGUMENTS, MODULES, ChangeWriter, Reader, Writer
-from aiorpc.nn.splitting.host import Host, Step, run
+from aiorpc.nn.splitting.host import Host, Step, class_to_send, run
 from aiorpc.nn.splitting.snapshots import Change, Snapshot
 from aiorpc.nn.splitting.stand_ins import StandIn
 from aiorpc.rref import RRef
@@ -47,6 +47,9 @@ class Part:
         self._needing_gradients = WeakIdKeyDictionary()  # Among the tensors that were assigned here.
         self._note_tensors_given(self._attributes.snapshot, tensors)
         self._lock = threading.RLock()
+        # They travel with each request, and bring their attributes and globals up to date.
+        classes = dict.fromkeys(map(class_to_send, inside.values()))
+        self._script_classes = [each for each in classes if each.__module__ == "__main__"]
 
     def obstacle(self, index: int) -> str | None:
         """Why the module cannot run on the worker as a whole, if so. This brings the worker up to date."""
@@ -63,7 +66,7 @@ class Part:
         device = exchange.device_of(steps[0], self._device)
         writer = Writer(self._site, {MODULES: self._only_modules}, fetches=lambda each: each.is_locked)
         with self._lock:
-            reply = exchange.ask(self._host, run, writer, steps, device.type)
+            reply = exchange.ask(self._host, run, writer, steps, device.type, *self._script_classes)
             reader = Reader(
                 self._site, device, StandIn, {MODULES: self._attributes.modules, ARGUMENTS: steps}
             )

@@ -46,6 +46,8 @@ class Placed(nn.Module):
         """Code such as `Sequential`'s slicing makes new modules of a module's class."""
         return cls.plain_class(*args, **kwargs)
 
+    __deepcopy__ = None  # That of a parametrized module would copy its place too.
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A copy is an ordinary module, with the values of its tensors."""
         return _blank, (self.plain_class,), state_of(self)
@@ -75,10 +77,15 @@ def place(module: nn.Module, where: Place) -> None:
 def _placed_class(plain: Any) -> type[nn.Module]:
     @functools.wraps(plain.forward)
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():  # It would trace into a call that was put off, when that runs.
+            return torch.compiler.disable(run)(self, args, kwargs, may_put_off=False)
+        return run(self, args, kwargs, may_put_off=True)
+
+    def run(self: nn.Module, args: Any, kwargs: Any, may_put_off: bool) -> Any:
         where = vars(self)[PLACE]
         if where.runs_here():
             return plain.forward(self, *args, **kwargs)
-        return fusing.call(where.part, (where.index, args, kwargs), where.caller)
+        return fusing.call(where.part, (where.index, args, kwargs), where.caller if may_put_off else 0)
 
     def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """What a class does around forward, such as checkpointing, is done where that runs."""

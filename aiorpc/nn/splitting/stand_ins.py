@@ -181,14 +181,21 @@ def _run_operator(
     memory = {_memory_of(tensor): index for index, tensor in enumerate(local)}
     results = [each for each in _torch.leaves_of(result) if isinstance(each, torch.Tensor)]
     views = [(each, memory[_memory_of(each)]) for each in results if _memory_of(each) in memory]
+    unversioned = set(map(id, _written_without_a_version(function, arguments[0][0])))
     written = [
-        (index, now[0], now[1:] != old[1:])
+        (index, now[0], now[1:] != old[1:] or id(local[index]) in unversioned)
         for index, (old, now) in enumerate(zip(before, map(_state_of, local), strict=True))
-        if now != old
+        if now != old or id(local[index]) in unversioned
     ]
     keeping = Keeping(lambda tensor: keeps_all or _memory_of(tensor) in memory)
     value = keeping, result, views, exchange.changes_to_send(snapshot), written
     return ChangeWriter(site, {ARGUMENTS: snapshot}).reply(value)
+
+
+def _written_without_a_version(function: Any, args: Sequence[Any]) -> list[Any]:
+    """Kernels that write to a list of tensors, as fused optimizers do, may not count that as a write."""
+    is_in_place = getattr(function, "__name__", "").partition(".")[0].endswith("_")
+    return list(args[0]) if is_in_place and args and isinstance(args[0], list | tuple) else []
 
 
 def _memory_of(tensor: torch.Tensor) -> int:

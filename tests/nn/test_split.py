@@ -434,7 +434,9 @@ def test_a_scripts_class_follows_its_changes(plain_workers):
 
 
 def test_the_model_can_be_compiled(plain_workers):
-    ours, theirs = twins(stack(), {"[012]": plain_workers[0]})
+    model = stack()
+    model[3][0].weight = model[0][0].weight
+    ours, theirs = twins(model, {"[012]": plain_workers[0]})
     ours.compile(backend="eager")
     assert_trains_alike(ours, theirs)
     torch.compiler.reset()

@@ -140,6 +140,8 @@ def _empty_like(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _run_there(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(_run_there)(func, name, args, kwargs)
     stand_ins = [each for each in _torch.leaves_of((args, kwargs)) if type(each) is StandIn]
     shelf, site, *_ = stand_ins[0].location
     local = list({id(each): each for each in stand_ins if each.location.site == site}.values())

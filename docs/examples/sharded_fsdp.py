@@ -22,6 +22,10 @@ def network() -> nn.Module:
     return nn.Sequential(nn.Linear(1, 64), nn.Tanh(), nn.Linear(64, 1))
 
 
+def batches(steps: int, ranks: int) -> torch.Tensor:
+    return torch.randn(steps, ranks, 32, 1, generator=torch.Generator().manual_seed(0))
+
+
 class Trainer:
     """One rank. torch does the collectives."""
 
@@ -44,8 +48,8 @@ async def train(workers: Sequence[aiorpc.Client], steps: int, folder: str) -> fl
     """Returns the last loss."""
     async with aiorpc.process_group(workers):
         trainers = [worker.with_options(grad=False).remote(Trainer) for worker in workers]
-        for _ in range(steps):
-            losses = await asyncio.gather(*[each.call("step", torch.randn(32, 1)) for each in trainers])
+        for batch in batches(steps, len(workers)):
+            losses = await asyncio.gather(*[each.call("step", batch[n]) for n, each in enumerate(trainers)])
         await asyncio.gather(*[each.call("save", folder) for each in trainers])
     return sum(losses) / len(losses)
 

@@ -25,10 +25,16 @@ async def test_trainers_share_a_sharded_sparse_embedding(workers):
 async def test_fsdp_saves_what_it_has_learnt(workers, tmp_path):
     import torch.distributed.checkpoint as dcp
 
-    assert await sharded_fsdp.train(workers[:2], 40, str(tmp_path)) < 0.05
-    model, inputs = sharded_fsdp.network(), torch.linspace(-1, 1, 9)[:, None]
-    dcp.load(model.state_dict(), checkpoint_id=tmp_path, no_dist=True)
-    torch.testing.assert_close(model(inputs), inputs.sin(), rtol=0, atol=0.25)
+    found = await sharded_fsdp.train(workers[:2], 40, str(tmp_path))
+    local, saved = sharded_fsdp.network(), sharded_fsdp.network().state_dict()
+    optimizer = torch.optim.AdamW(local.parameters(), lr=0.02)
+    for batch in sharded_fsdp.batches(40, 2):
+        optimizer.zero_grad()
+        (loss := torch.nn.functional.mse_loss(local(batch), batch.sin())).backward()
+        optimizer.step()
+    assert found == pytest.approx(loss.item(), rel=1e-3)
+    dcp.load(saved, checkpoint_id=tmp_path, no_dist=True)
+    torch.testing.assert_close(saved, local.state_dict(), rtol=0, atol=1e-3)
 
 
 @pytest.mark.timeout(600)

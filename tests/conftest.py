@@ -139,6 +139,12 @@ def logged_errors():
 
 
 @pytest.fixture(autouse=True)
+def seeded():
+    """Or a tolerance could hold for most inputs and fail now and then."""
+    torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
 async def no_leaks(logged_errors):
     tasks, children = asyncio.all_tasks(), _children()
     refs, graphs = len(owned), len(live_graphs)

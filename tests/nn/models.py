@@ -14,6 +14,10 @@ def layer(seed, inputs=4, outputs=4):
         return nn.Sequential(nn.Linear(inputs, outputs), nn.LayerNorm(outputs), nn.Tanh())
 
 
+def stack(count=4):
+    return nn.Sequential(*map(layer, range(count)))
+
+
 def batch(seed, rows=6):
     return torch.randn(rows, 4, generator=torch.Generator().manual_seed(seed))
 

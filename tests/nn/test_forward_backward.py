@@ -11,13 +11,9 @@ from torch.testing import assert_close
 import aiorpc
 from aiorpc.nn import schedule
 from aiorpc.optim import DistributedOptimizer
-from tests.nn.models import assert_same_gradients, batch, layer
+from tests.nn.models import assert_same_gradients, batch, layer, stack
 from tests.nn.test_pipeline import Body, pipeline_of
 from tests.support import stat_reaches
-
-
-def stack(count):
-    return nn.Sequential(*map(layer, range(count)))
 
 
 async def assert_all_gradients(pipeline, local):

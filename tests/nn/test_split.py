@@ -17,12 +17,8 @@ import aiorpc
 from aiorpc.nn import split
 from aiorpc.nn.splitting.part import Part
 from aiorpc.optim import DistributedOptimizer
-from tests.nn.models import assert_same_split_gradients, batch, layer, twins
+from tests.nn.models import assert_same_split_gradients, batch, layer, stack, twins
 from tests.support import TOKEN
-
-
-def stack(count=4):
-    return nn.Sequential(*map(layer, range(count)))
 
 
 def train_once(model, *args):
@@ -97,8 +93,8 @@ class Residual(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.layers = nn.ModuleList([layer(0), nn.ReLU(inplace=True), layer(1), layer(2), layer(3)])
-        self.layers[0][2] = nn.Identity()
+        first = nn.Sequential(nn.Tanh(), nn.Linear(4, 4))
+        self.layers = nn.ModuleList([first, nn.ReLU(inplace=True), layer(1), layer(2), layer(3)])
 
     def forward(self, inputs):
         first = self.layers[0](inputs)
@@ -109,9 +105,7 @@ class Residual(nn.Module):
 
 
 def test_results_that_the_model_holds_or_changes(plain_workers):
-    theirs = Residual()
-    theirs.layers[0] = nn.Sequential(nn.Tanh(), nn.Linear(4, 4))
-    assert_trains_alike(*twins(theirs, {"layers": plain_workers[0]}))
+    assert_trains_alike(*twins(Residual(), {"layers": plain_workers[0]}))
 
 
 class Reversed(torch.autograd.Function):

@@ -27,10 +27,8 @@ def find_stored(
     path: str | os.PathLike[str], model: torch.nn.Module, names: Mapping[torch.Tensor, list[str]]
 ) -> dict[torch.Tensor, Stored]:
     """`names` has those of each of the model's tensors."""
-    checkpoint, saved_as = (
-        _Checkpoint(path, getattr(model, "base_model_prefix", "")),
-        _saved_names(model, names),
-    )
+    checkpoint = _Checkpoint(path, getattr(model, "base_model_prefix", ""))
+    saved_as = _saved_names(model, names)
     found = {tensor: checkpoint.find([*own, *saved_as[tensor]], tensor) for tensor, own in names.items()}
     stored = {tensor: source for tensor, source in found.items() if source is not None}
     if not stored:
@@ -57,18 +55,17 @@ def _saved_names(
     """From version 5 on, transformers saves some tensors under the names that earlier ones gave them."""
     saved: dict[torch.Tensor, list[str]] = defaultdict(list)
     library = sys.modules.get("transformers.modeling_utils")
-    if (
-        library
-        and isinstance(model, library.PreTrainedModel)
-        and hasattr(library, "revert_weight_conversion")
-    ):
-        state = {
-            name: torch.empty_like(tensor, device="meta") for tensor, own in names.items() for name in own
-        }
-        originals = {id(state[name]): tensor for tensor, own in names.items() for name in own}
-        for name, tensor in library.revert_weight_conversion(model, dict(state)).items():
-            if id(tensor) in originals:  # And not cut up or joined.
-                saved[originals[id(tensor)]].append(name)
+    revert = getattr(library, "revert_weight_conversion", None)
+    if library is None or revert is None or not isinstance(model, library.PreTrainedModel):
+        return saved
+    blanks, originals = {}, {}
+    for tensor, own in names.items():
+        for name in own:
+            blanks[name] = blank = torch.empty_like(tensor, device="meta")
+            originals[blank] = tensor
+    for name, blank in revert(model, blanks).items():
+        if blank in originals:  # And not cut up or joined.
+            saved[originals[blank]].append(name)
     return saved
 
 

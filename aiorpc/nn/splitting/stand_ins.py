@@ -184,11 +184,12 @@ def _run_operator(
     results = [each for each in _torch.leaves_of(result) if isinstance(each, torch.Tensor)]
     views = [(each, memory[_memory_of(each)]) for each in results if _memory_of(each) in memory]
     unversioned = set(map(id, _written_without_a_version(function, arguments[0][0])))
-    written = [
-        (index, now[0], now[1:] != old[1:] or id(local[index]) in unversioned)
-        for index, (old, now) in enumerate(zip(before, map(_state_of, local), strict=True))
-        if now != old or id(local[index]) in unversioned
-    ]
+    written = []
+    for index, (tensor, old) in enumerate(zip(local, before, strict=True)):
+        now = _state_of(tensor)
+        has_new_values = now[1:] != old[1:] or id(tensor) in unversioned
+        if has_new_values or now[0] != old[0]:
+            written.append((index, now[0], has_new_values))
     keeping = Keeping(lambda tensor: keeps_all or _memory_of(tensor) in memory)
     value = keeping, result, views, exchange.changes_to_send(snapshot), written
     return ChangeWriter(site, {ARGUMENTS: snapshot}).reply(value)

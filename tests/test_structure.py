@@ -12,7 +12,7 @@ LAYERS = [
     "config _torch",
     "concurrency",
     "codec",
-    "protocol",
+    "protocol scripting",
     "transport",
     "runtime",
     "batching rref",

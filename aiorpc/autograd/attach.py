@@ -1,10 +1,17 @@
 """Importing this attaches autograd to the runtime's hooks."""
 
-from aiorpc.autograd import callee, caller, gradients, nodes, passes, randomness, requests
+from aiorpc._torch import compiled
+from aiorpc.autograd import callee, caller, gradients, nodes, passes, randomness, requests, roots
 from aiorpc.autograd.graph import live_graphs
+from aiorpc.client import Client
+from aiorpc.concurrency.future import Future
+from aiorpc.rref import RRef
 from aiorpc.runtime import hooks
+from aiorpc.runtime.scope import Current, current
+from aiorpc.runtime.stream import Stream
 from aiorpc.v1 import exchange_pb2 as pb
 
+compiled.keep_out_of(Client, Current, Future, RRef, Stream, current, roots.backward, roots.grad)
 randomness.watch_checkpoints()
 passes.stop_listeners.append(requests.announce_stop)
 

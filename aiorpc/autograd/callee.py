@@ -72,13 +72,13 @@ class _Recording(HandlerHook):
         )
 
     def on_arguments(self, request: HandlerRequest, decoder: Decoder, refs: list[Any]) -> None:
-        if request.allows_grad and decoder.table.marked:
+        if request.allows_grad and (decoder.table.marked or decoder.linked):
             rows = decoder.differentiable_rows(module_parameters=True)
             linked = decoder.differentiable_rows(module_parameters=False)
-            self._inputs = Inputs(decoder.table.tensors, rows, linked)
-        elif not request.allows_grad and (decoder.table.marked or refs):
+            self._inputs = Inputs(decoder.table.tensors, rows, linked, decoder.linked)
+        elif not request.allows_grad and (decoder.table.marked or decoder.linked or refs):
             rows = decoder.differentiable_rows(module_parameters=True)
-            self._is_refused = bool(rows) or deposits.requires_grad(refs)
+            self._is_refused = bool(rows or decoder.linked) or deposits.requires_grad(refs)
 
     def on_start(self, request: HandlerRequest, args: Any) -> Any:
         is_at_risk = request.allows_grad and saved_tensors.may_interrupt(request.subject)

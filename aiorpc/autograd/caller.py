@@ -38,7 +38,7 @@ def on_history(call: Call) -> None:
     if encoded is not None:
         encoded.check_gradients()
         inputs = encoded.differentiable
-        for ref in encoded.refs:
+        for ref in (*encoded.refs, *encoded.kept_refs):
             if ref.__handle__.token:
                 tokens.append(ref.__handle__.token)
     if isinstance(call, Creation):

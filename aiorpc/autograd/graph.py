@@ -30,11 +30,23 @@ class Inputs:
 
     __slots__ = ("__weakref__", "call", "leaves", "linked_rows", "rows")
 
-    def __init__(self, tensors: list[Any], rows: list[int], linked_rows: list[int]) -> None:
-        """The `rows` that are not linked are the parameters of modules, which have to stay leaves."""
+    def __init__(
+        self, tensors: list[Any], rows: list[int], linked_rows: list[int], kept: Sequence[Any] = ()
+    ) -> None:
+        """The `rows` that are not linked are the parameters of modules, which have to stay leaves.
+
+        So do the tensors that are `kept` between calls. They count as further rows.
+        """
         self.call = object()
         self.rows, self.linked_rows = rows, linked_rows
         self.leaves = {tensors[row]: row for row in set(self.rows).difference(self.linked_rows)}
+        if kept:
+            self.rows = [*rows, *range(len(tensors), len(tensors) + len(kept))]
+            self.leaves.update(
+                (leaf, row)
+                for row, leaf in enumerate(kept, len(tensors))
+                if leaf.requires_grad and leaf.is_leaf
+            )
         for leaf, row in self.leaves.items():
             successors.follow(leaf, functools.partial(_add_leaf, weakref.ref(self), row))
         if self.linked_rows:

@@ -16,7 +16,7 @@ from aiorpc.concurrency import loops
 from aiorpc.concurrency.future import Future, add_listener, copy_outcome, has_failed, run_on
 from aiorpc.concurrency.opening import Lifetime, Opening
 from aiorpc.config import PoolOptions, takes
-from aiorpc.errors import Disconnected, Overloaded, RpcError
+from aiorpc.errors import Disconnected, Overloaded, RpcError, without_frames
 from aiorpc.protocol.message import NOTHING
 from aiorpc.rref import RRef
 from aiorpc.runtime import hooks
@@ -25,6 +25,7 @@ from aiorpc.runtime.endpoint import Endpoint
 from aiorpc.runtime.outgoing import Call, check_function
 from aiorpc.runtime.scope import DEFAULT_OPTIONS, UNCHANGED, CallOptions
 from aiorpc.runtime.stream import Stream, StreamCall
+from aiorpc.runtime.teaching import Syllabus
 from aiorpc.transport import grpc_setup
 
 
@@ -117,6 +118,8 @@ class _MovingCall(Call):
         self._balancer = balancer
         self._replica = balancer.choose_any()
         self._snapshot = NOTHING
+        self._syllabus: Syllabus | None = None
+        self._turned_away: RpcError | None = None
         self._tried: list[Connection] = []
         self._search: Future[Replica] | None = None
         assert self._replica.connection is not None
@@ -125,6 +128,9 @@ class _MovingCall(Call):
         self.sending = dataclasses.replace(self.sending, allocate=self.connection.link.chunks.allocate)
 
     # On the calling thread.
+
+    def on_taught(self, syllabus: Syllabus) -> None:
+        self._syllabus = syllabus
 
     def send(self) -> Future[Any]:
         self._snapshot = self.message
@@ -138,7 +144,7 @@ class _MovingCall(Call):
 
     def _on_end(self, future: Future[Any]) -> None:
         self._replica.forget(future)
-        self._snapshot = NOTHING
+        self._snapshot, self._syllabus = NOTHING, None
         if self._search is not None:
             self.connection.loop.post(self._search.cancel)
 
@@ -158,6 +164,7 @@ class _MovingCall(Call):
 
     def _look_further(self, error: RpcError) -> None:
         self._replica.forget(self.future)
+        self._turned_away = error
         if self.future.done():
             return
         if isinstance(error, Overloaded) and self._balancer.choose(self._tried) is None:
@@ -174,6 +181,8 @@ class _MovingCall(Call):
         replica = self._replica = found.value()
         connection, self.message = replica.connection, self._snapshot
         assert connection is not None
+        if self._syllabus is not None and not self._teach_again(self._syllabus, connection):
+            return
         replica.calls.add(self.future)
         if self.future.done():  # Checked last, since another thread may cancel at any moment.
             replica.forget(self.future)
@@ -184,6 +193,23 @@ class _MovingCall(Call):
             add_listener(
                 self.message.filled, lambda _: connection.loop.post_later(connection.sent.send_backlog)
             )
+
+    def _teach_again(self, syllabus: Syllabus, connection: Connection) -> bool:
+        """If the code has changed in place since the call was made, there is no snapshot to move."""
+        assert self._turned_away is not None
+        if not connection.keeps_code:
+            self._tried.append(connection)
+            self._look_further(self._turned_away)
+            return False
+        try:
+            if not syllabus.is_still_true():
+                raise self._turned_away
+            self.message = dataclasses.replace(self.message)
+            syllabus.teach(connection, self.message)
+        except Exception as error:
+            super().fail(without_frames(error))
+            return False
+        return True
 
 
 class _MovingStream(_MovingCall, StreamCall):

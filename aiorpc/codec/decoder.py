@@ -26,11 +26,13 @@ def decode_plain(payload: bytes) -> Any:
 class Decoder:
     """Reads the tensor table at once and the value later, so that autograd can step in between."""
 
-    __slots__ = ("_structure", "table")
+    __slots__ = ("_structure", "kept", "linked", "table")
 
     def __init__(
         self, payload: bytes, buffers: Sequence[Buffer], options: Options, parsed: Parsed | None = None
     ) -> None:
+        self.kept: Sequence[Any] = ()  # What the pickle may name by index.
+        self.linked: Sequence[Any] = ()  # Those of them that stand for the sender's differentiable tensors.
         try:
             self._structure, packed = parsed or parse(payload, options.limits)
             if self._structure.pickle_row and not options.allow_code:
@@ -66,7 +68,9 @@ class Decoder:
             if table.marked:
                 self._apply_marks(leaves)
             if self._structure.pickle_row:
-                objects = pickling.loads(table.pickled, table, functools.partial(item_of, refs, "ref"))
+                objects = pickling.loads(
+                    table.pickled, table, functools.partial(item_of, refs, "ref"), self.kept
+                )
             return self._structure.tree.build(table, objects, refs)
         except RpcError:
             raise

@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
-import reprlib
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from aiorpc.codec import arrays, pickling, templates
+from aiorpc.codec import arrays, culprits, pickling, templates
 from aiorpc.codec.memory import Buffer
 from aiorpc.codec.structure import serialize
 from aiorpc.codec.table_writer import TableWriter
@@ -31,24 +30,31 @@ _SEQUENCES: dict[type, int] = {
 _NODE_TENSOR, _NODE_STR, _NODE_INT, _NODE_DICT = pb.NODE_TENSOR, pb.NODE_STR, pb.NODE_INT, pb.NODE_DICT
 _PLAIN = Options(large=sys.maxsize)
 
-_KEYS = reprlib.Repr()  # It survives a `__repr__` that raises.
-_KEYS.maxstring = 100
+
+Name = str | Callable[[], Mapping[str, Any]]
 
 
 def encode(
-    value: Any, options: Options, name: str | Callable[[], Mapping[str, Any]] = "value", later: bool = False
+    value: Any,
+    options: Options,
+    name: Name = "value",
+    later: bool = False,
+    keeps_code: bool = False,
+    first: Sequence[torch.Tensor] = (),
 ) -> Encoded:
     """`name` is for errors: what to call the value, or a function that gives its parts by name.
 
-    With `later`, this waits for no device, and leaves `downloads` for the caller to run.
+    With `later`, this waits for no device, and leaves `downloads` for the caller to run. With `keeps_code`, it
+    leaves the `definitions` for the caller to send. The tensors `first` get the first rows.
     """
     try:
         try:
-            return templates.fill(value, options) or _Encoder(options, later).encode(value)
+            encoded = None if first else templates.fill(value, options, keeps_code)
+            return encoded or _Encoder(options, later, keeps_code, first).encode(value)
         except (_TooDeep, RecursionError):
             if not options.allow_code or not _is_cyclic(value, set(), set()):
                 raise
-            return _Encoder(options, later).encode(_Opaque(value))
+            return _Encoder(options, later, keeps_code, first).encode(_Opaque(value))
     except (_TooDeep, RecursionError):
         limit = options.limits.max_depth
         raise LimitExceeded(
@@ -57,8 +63,24 @@ def encode(
     except RpcError:
         raise
     except Exception as error:
-        path = _path_to_failure({name: value} if isinstance(name, str) else name(), options)
-        raise SerializationError(f"cannot send {path}: {error}") from error
+        raise unsendable(value, options, name, error) from error
+
+
+def unsendable(value: Any, options: Options, name: Name, error: BaseException) -> SerializationError:
+    """Walks the value again, slowly, so that the usual walk need not track where it is."""
+    # Plain memory, which is never touched unless a tensor is copied into it.
+    options = dataclasses.replace(options, allocate=Buffer.allocate)
+    parts = {name: value} if isinstance(name, str) else name()
+    search = culprits.Search(lambda part: _encodes(part, options), options.allow_code)
+    path = search.path_among(parts.items(), options.limits.max_depth)
+    return SerializationError(f"cannot send {path or 'the value'}: {error}")
+
+
+def encode_with(make_pickler: pickling.MakePickler, value: Any, options: Options) -> Encoded:
+    """As one pickle. Errors are raised as they come."""
+    encoder = _Encoder(options)
+    encoder.make_pickler = make_pickler
+    return encoder.encode(_Opaque(value))
 
 
 def encode_plain(value: Any) -> bytes:
@@ -79,9 +101,16 @@ class _Opaque:
 
 
 class _Encoder:
-    def __init__(self, options: Options, later: bool = False) -> None:
+    make_pickler: pickling.MakePickler | None = None
+
+    def __init__(
+        self, options: Options, later: bool = False, keeps_code: bool = False, first: Sequence[Any] = ()
+    ) -> None:
         self._options = options
         self._table = TableWriter(options, later)
+        for tensor in first:
+            self._table.add(tensor)
+        self._kept: list[Any] | None = [] if keeps_code else None
         self._room = options.limits.max_message_bytes  # Less a lower bound on the size of the tree so far.
         self._nodes = bytearray()
         self._ints: list[int] = []
@@ -95,8 +124,8 @@ class _Encoder:
         table, encoded, pickle_row = self._table, Encoded(), 0
         self._write((value,), self._options.limits.max_depth + 1)
         if self._objects:
-            pickled = pickling.dumps(self._objects, table, self._add_ref, self._options.shares_main)
-            pickle_row = 1 + table.add_bytes(pickled)
+            pickle_row = 1 + table.add_bytes(self._pickled())
+            encoded.definitions = self._kept or ()
         with torch_private.ignoring_subclasses() if table.has_subclasses else contextlib.nullcontext():
             rows, pack, packed_bytes, packed_buffer = table.write()
         tree = {"nodes": bytes(self._nodes), "ints": self._ints, "floats": self._floats, "blobs": self._blobs}
@@ -114,6 +143,13 @@ class _Encoder:
             ]
             encoded.has_nested_gradient = table.has_nested_gradient
         return encoded
+
+    def _pickled(self) -> bytes:
+        objects, options = self._objects, self._options
+        if len(objects) == 1 and (named := pickling.by_name(objects[0], options.shares_main)):
+            return named
+        make = self.make_pickler or pickling.pickler_for(options, self._kept)
+        return pickling.dumps(objects, self._table, self._add_ref, make)
 
     def _write(self, values: Any, depth: int) -> None:
         if depth < 0:
@@ -232,43 +268,16 @@ def _simplified(value: Any) -> Any:
     )
 
 
-def _children(value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Mapping):
-        for key, item in value.items():
-            yield f".keys()[{_KEYS.repr(key)}]", key
-            yield f"[{_KEYS.repr(key)}]", item
-    elif isinstance(value, list | tuple | set | frozenset):
-        yield from ((f"[{index}]", item) for index, item in enumerate(value))
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        yield from (
-            (f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value)
-        )
-
-
 def _is_cyclic(value: Any, above: set[int], cleared: set[int]) -> bool:
     if id(value) in above:
         return True
     if type(value) not in (dict, list, tuple) or id(value) in cleared:
         return False
     above.add(id(value))
-    cyclic = any(_is_cyclic(child, above, cleared) for _, child in _children(value))
+    cyclic = any(_is_cyclic(child, above, cleared) for _, child in culprits.items_of(value))
     above.remove(id(value))
     cleared.add(id(value))
     return cyclic
-
-
-def _path_to_failure(parts: Mapping[str, Any], options: Options) -> str:
-    """Walks the value again, slowly, so that the usual walk need not track where it is."""
-    # Plain memory, which is never touched unless a tensor is copied into it.
-    options = dataclasses.replace(options, allocate=Buffer.allocate)
-    path, children = "", iter(parts.items())
-    for _ in range(options.limits.max_depth):
-        culprit = next(((step, child) for step, child in children if not _encodes(child, options)), None)
-        if culprit is None:
-            break
-        path += culprit[0]
-        children = _children(culprit[1])
-    return path or "the value"
 
 
 def _encodes(value: Any, options: Options) -> bool:

@@ -8,15 +8,14 @@ import pickle
 import pkgutil
 import sys
 import types
-import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
-from aiorpc.codec import arrays, jagged
+from aiorpc.codec import arrays, classes, definitions, jagged
 from aiorpc.codec.table_reader import TableReader
 from aiorpc.codec.table_writer import TableWriter, warn_of_hooks
 from aiorpc.codec.types import Borrowed, Options, Reference
@@ -31,16 +30,29 @@ _OLD_PATHS = {new: old for old, new in MOVED_MODULES.items()}
 _pickle_of: dict[object, bytes] = {}
 _named_by: dict[bytes, Any] = {}
 
-# For each class that has travelled by value, whether it was defined in this process.
-_is_original: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
+FIRST_KEPT = b"(P0\nl."
+"""The pickle of a list with just the first of the objects that the receiver keeps."""
+
+_CLASS_MAKERS = ("_make_skeleton_class", "_make_skeleton_enum")
+
+MakePickler = Callable[[io.BytesIO, TableWriter, Callable[[Reference], int]], "Pickler"]
 
 
 def dumps(
-    objects: list[Any], table: TableWriter, add_ref: Callable[[Reference], int], shares_main: bool = False
+    objects: list[Any], table: TableWriter, add_ref: Callable[[Reference], int], make: MakePickler
 ) -> bytes:
-    return (len(objects) == 1 and by_name(objects[0], shares_main)) or _dump(
-        objects, table, add_ref, shares_main
-    )
+    file = _BoundedFile(table)
+    make(file, table, add_ref).dump(objects)
+    return file.getvalue()
+
+
+def pickler_for(options: Options, kept: list[Any] | None) -> MakePickler:
+    """With `kept`, a script's functions and classes are added to that, and the pickle only counts them."""
+    if options.shares_main:
+        return _SameScriptPickler
+    if kept is not None:
+        return functools.partial(_NamingPickler, kept)
+    return Pickler if options.has_class is None else functools.partial(_AnsweringPickler, options.has_class)
 
 
 def by_name(named: Any, shares_main: bool) -> bytes:
@@ -49,26 +61,21 @@ def by_name(named: Any, shares_main: bool) -> bytes:
         return pickle.dumps([named], protocol=5) if shares_main and _is_named_in_main(named) else b""
     data = _pickle_of.get(named)
     if data is None:
-        data = _dump([named], TableWriter(Options()), id, False)
+        data = dumps([named], TableWriter(Options()), id, Pickler)
         if len(_pickle_of) < _MAX_REMEMBERED:
             _pickle_of[named] = data
     return data
 
 
-def _dump(
-    objects: list[Any], table: TableWriter, add_ref: Callable[[Reference], int], shares_main: bool
-) -> bytes:
-    file = _BoundedFile(table)
-    (_SameScriptPickler if shares_main else _Pickler)(file, table, add_ref).dump(objects)
-    return file.getvalue()
-
-
-def loads(data: bytes, table: TableReader, ref: Callable[[int], Any]) -> list[Any]:
+def loads(data: bytes, table: TableReader, ref: Callable[[int], Any], kept: Sequence[Any]) -> list[Any]:
+    if data == FIRST_KEPT:
+        return [kept[0]]
     is_short = len(data) <= _LONGEST_NAME
     if is_short and (named := _named_by.get(data)) is not None and _is_importable(named):
         return [named]
     unpickler = _Unpickler(io.BytesIO(data))
     unpickler.lookups = {"tensor_at": table.tensor, "bytes_at": table.raw, "ref_at": ref}
+    unpickler.lookups["kept_at"] = kept.__getitem__
     objects = unpickler.load()
     is_one = is_short and type(objects) is list and len(objects) == 1 and len(_named_by) < _MAX_REMEMBERED
     # Only if the pickle is no more than the name: any other may do something else next time.
@@ -86,7 +93,7 @@ def _is_importable(named: Any) -> bool:
     )
 
 
-# The unpickler replaces these three with lookups in the message's tables.
+# The unpickler replaces these four with lookups in the message's tables.
 
 
 def tensor_at(row: int) -> None:
@@ -98,6 +105,10 @@ def bytes_at(row: int) -> None:
 
 
 def ref_at(index: int) -> None:
+    tensor_at(index)
+
+
+def kept_at(index: int) -> None:
     tensor_at(index)
 
 
@@ -123,7 +134,7 @@ def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
 
 def _set_class_state(setter: Callable[[type, Any], Any], cls: type, state: Any) -> None:
     """cloudpickle would give a class that comes back new methods, cut off from their module's globals."""
-    if not _is_original.setdefault(cls, False):
+    if not classes.is_original.setdefault(cls, False) and cls not in classes.keepers:
         setter(cls, state)
 
 
@@ -145,16 +156,21 @@ class _BoundedFile(io.BytesIO):
 class _Unpickler(pickle.Unpickler):
     lookups: dict[str, Callable[[int], Any]]
 
+    def persistent_load(self, index: Any) -> Any:
+        return self.lookups["kept_at"](int(index))
+
     def find_class(self, module: str, name: str) -> Any:
         if module == __name__ and name in self.lookups:
             return self.lookups[name]
         found = super().find_class(module, name)
+        if name in _CLASS_MAKERS and module.startswith("cloudpickle"):
+            return functools.partial(classes.find_or_make, found)
         return jagged.rebuild if (module, name) == ("torch.nested", "nested_tensor_from_jagged") else found
 
 
-class _Pickler(cloudpickle.Pickler):
+class Pickler(definitions.CodePickler):
     def __init__(self, file: io.BytesIO, table: TableWriter, add_ref: Callable[[Reference], int]) -> None:
-        super().__init__(file, protocol=5)
+        super().__init__(file)
         self._table = table
         self._add_ref = add_ref
         self._hook_tables: dict[int, set[int]] = {}  # By id, the keys that travel.
@@ -196,8 +212,13 @@ class _Pickler(cloudpickle.Pickler):
         reduced = super().reducer_override(cls)
         if reduced is NotImplemented or len(reduced) < 6:
             return reduced
-        _is_original.setdefault(cls, True)
-        return (*reduced[:5], functools.partial(_set_class_state, reduced[5]))
+        make, args, state, _, _, set_state = reduced
+        set_state = functools.partial(_set_class_state, set_state)
+        return make, classes.on_leaving(cls, args), state, None, None, set_state
+
+    def is_elsewhere(self, obj: Any) -> bool:
+        """Whether the receiver has it already."""
+        return False
 
     def _note_hooks(self, tables: Iterable[dict[int, Any]]) -> None:
         """Some tables hold hooks, and others their options under the same keys."""
@@ -213,7 +234,9 @@ class _Pickler(cloudpickle.Pickler):
                 module, (torch_private.unwrap_hook(hook) for hook in hooks if not _is_structural(hook))
             )
         for parameter in torch_private.own_parameters(module):
-            if _holds_own_data(parameter):
+            if self.is_elsewhere(parameter):
+                pass
+            elif holds_own_data(parameter):
                 with torch_private.ignoring_subclasses():
                     self._table.add_parameter(parameter, of_module=True)
             else:
@@ -221,7 +244,7 @@ class _Pickler(cloudpickle.Pickler):
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         kind = type(tensor)
-        if not _holds_own_data(tensor):
+        if not holds_own_data(tensor):
             if tensor.layout is torch.jagged and not isinstance(tensor, torch.nn.Parameter):
                 return jagged.reduce(tensor)
             exempt = id(tensor) in self._module_parameters or torch.nn.parameter.is_lazy(tensor)
@@ -240,7 +263,32 @@ class _Pickler(cloudpickle.Pickler):
         return (*build, state, None, None, None if _overrides(kind, "__setstate__") else _set_attributes)
 
 
-class _SameScriptPickler(_Pickler):
+class _NamingPickler(Pickler):
+    def __init__(self, kept: list[Any], *rest: Any) -> None:
+        super().__init__(*rest)
+        self._kept = kept
+
+    def reducer_override(self, obj: Any) -> Any:
+        if not definitions.goes_by_value(obj):
+            return super().reducer_override(obj)
+        self._kept.append(obj)
+        return kept_at, (len(self._kept) - 1,)
+
+
+class _AnsweringPickler(Pickler):
+    """A class that goes back to where it was defined takes none of its state along."""
+
+    def __init__(self, has_class: Callable[[type], bool], *rest: Any) -> None:
+        super().__init__(*rest)
+        self._has_class = has_class
+
+    def _reduce_class(self, cls: type) -> Any:
+        reduced = super()._reduce_class(cls)
+        is_there = reduced is not NotImplemented and self._has_class(cls)
+        return (classes.find, (classes.key_in(reduced[1]),)) if is_there else reduced
+
+
+class _SameScriptPickler(Pickler):
     def reducer_override(self, obj: Any) -> Any:
         return NotImplemented if _is_named_in_main(obj) else super().reducer_override(obj)
 
@@ -254,7 +302,7 @@ def _is_named_in_main(obj: Any) -> bool:
     return found is obj
 
 
-def _holds_own_data(tensor: torch.Tensor) -> bool:
+def holds_own_data(tensor: torch.Tensor) -> bool:
     """Subclasses that only wrap other tensors, or have no data yet, know best how to pickle themselves."""
     kind = type(tensor)
     has_slots = kind.__basicsize__ != torch.Tensor.__basicsize__  # So a plain tensor cannot become one.

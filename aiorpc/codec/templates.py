@@ -10,7 +10,7 @@ import functools
 import itertools
 from typing import Any
 
-from aiorpc.codec import pickling
+from aiorpc.codec import definitions, pickling
 from aiorpc.codec.memory import MEMORY
 from aiorpc.codec.specs import dense_row
 from aiorpc.codec.structure import REMEMBERED, serialize
@@ -24,7 +24,7 @@ _CONSTANTS: dict[Any, int] = {None: pb.NODE_NONE, False: pb.NODE_FALSE, True: pb
 _SEQUENCES: dict[type, int] = {tuple: pb.NODE_TUPLE, list: pb.NODE_LIST}
 
 
-def fill(value: Any, options: Options) -> Encoded | None:
+def fill(value: Any, options: Options, keeps_code: bool = False) -> Encoded | None:
     """None if the value is not of that kind."""
     tensor_type = torch.Tensor if imported("torch") else None
     key: list[Any] = []  # For each part, its node and what the node needs.
@@ -77,6 +77,9 @@ def fill(value: Any, options: Options) -> Encoded | None:
             encoded.refs.append(part)
         elif options.allow_code and not pickled and (pickled := pickling.by_name(part, options.shares_main)):
             key += pb.NODE_OBJECT, 0
+        elif keeps_code and not pickled and definitions.goes_by_value(part):
+            key += pb.NODE_OBJECT, 0
+            pickled, encoded.definitions = pickling.FIRST_KEPT, [part]
         else:
             return None
     if extents and (options.device_map or torch_private.forward_mode_level() >= 0):

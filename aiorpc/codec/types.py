@@ -28,6 +28,8 @@ class Options:
     """Whether the receiver runs the same script, so that what `__main__` defines travels by name."""
     keeps_strides: bool = False
     """Whether a view with small gaps keeps its strides, as in torch RPC. The gaps arrive as zeros."""
+    has_class: Callable[[type], bool] | None = None
+    """Tells whether the receiver has the original of a class that it has sent."""
 
 
 class Encoded:
@@ -39,6 +41,8 @@ class Encoded:
     downloads: Sequence[Any] = ()
     module_parameters: Sequence[torch.Tensor] = ()  # Those of `differentiable` that belong to modules.
     has_nested_gradient = False
+    definitions: Sequence[Any] = ()  # The functions and classes that it names, for the receiver to keep.
+    kept_refs: Sequence[Any] = ()  # Those that the definitions reach.
 
     def __init__(self) -> None:
         self.refs: list[Any] = []
@@ -55,6 +59,8 @@ class Reference:
     """Travels in the envelope's ref table. What it means is for the layers above."""
 
     __slots__ = ()
+
+    __handle__: Any  # It is replaced when the ref is released.
 
 
 class Borrowed:

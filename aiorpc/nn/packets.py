@@ -8,10 +8,10 @@ import pickle
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-import cloudpickle
 import torch
 
 from aiorpc.codec import jagged
+from aiorpc.codec.definitions import CodePickler
 from aiorpc.errors import SerializationError
 from aiorpc.lowlevel import Ref
 
@@ -22,10 +22,10 @@ _LEAVES = (torch.Tensor, Ref, type)
 _ONE_TENSOR = b""
 
 
-class Packer(cloudpickle.Pickler):
+class Packer(CodePickler):
     def __init__(self) -> None:
         self._file = io.BytesIO()
-        super().__init__(self._file, protocol=5)
+        super().__init__(self._file)
         self._leaves: list[Any] = []
 
     def pack(self, value: Any) -> Packet:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 from aiorpc.codec import Buffer
 from aiorpc.concurrency.future import Future
@@ -17,6 +18,9 @@ class Message:
     refs: Sequence[RefRow] = ()
     size: int = 0  # Of the payload and the buffers.
     filled: Future[None] | None = None  # If set, the message is not complete until it is done.
+    kept: Sequence[object] = ()  # The versions that it names, whose release must not overtake it.
+    lessons: Sequence[Any] = ()  # Those of them that may not have left yet.
+    self_contained: Message | None = None  # Takes its place if the other side turns out to keep no code.
 
 
 NOTHING = Message()

@@ -29,6 +29,7 @@ _RELEASES_IN_A_FRAME = 16_384
 _MAX_TABLE_BYTES = 3 << 20
 _BUFFER_ROW_BYTES = 24
 _REF_ROW_BYTES = 40
+_MAX_KEPT = 400_000
 
 Envelope = dict[str, Any]  # The fields of a `pb.Envelope`.
 
@@ -65,6 +66,7 @@ class Outbox:
         self.unread_answers = self.unread_bytes = 0
         self._released_holds: deque[int] = deque()
         self._released_blocks: deque[int] = deque()
+        self._released_kept: deque[int] = deque()
         self._watchers: list[Future[None]] = []
         self._has_greeted = self._closed = False
 
@@ -99,6 +101,25 @@ class Outbox:
         else:
             self.writer.flush_soon()
 
+    def put_lessons(self, lessons: Sequence[Any]) -> None:
+        """Those that have yet to leave, each after those that it builds on."""
+        for lesson in lessons:
+            if (message := lesson.message) is not None:
+                self.put_lessons(lesson.after)
+                defined = [weak() for weak in lesson.defines]
+                message.kept = [*defined, *lesson.uses]
+                fields = {
+                    "script": lesson.script,
+                    "numbers": [0 if version is None else version.number for version in defined],
+                    "uses": [version.number for version in lesson.uses],
+                }
+                if len(message.kept) > _MAX_KEPT:
+                    raise LimitExceeded(
+                        f"the code reaches {len(message.kept)} objects; pass some as arguments"
+                    )
+                self.put({"id": self.refs.next_number(), "lesson": fields}, message, LAZILY)
+                lesson.leave()
+
     def _add_refs(self, envelope: Envelope, rows: Sequence[RefRow], buffers: int) -> int:
         """Returns about how many bytes the envelope's tables take."""
         table, size = self.refs, _BUFFER_ROW_BYTES * buffers + _REF_ROW_BYTES * len(rows)
@@ -121,7 +142,7 @@ class Outbox:
         return size
 
     def release_hold(self, number: int) -> None:
-        """Safe from any thread and in a finalizer, as is `release_block`."""
+        """Safe from any thread and in a finalizer, as are `release_block` and `release_kept`."""
         if not self._closed:
             self._released_holds.append(number)
             self.writer.flush_lazily()
@@ -131,9 +152,16 @@ class Outbox:
             self._released_blocks.append(offset)
             self.writer.flush_lazily()
 
+    def release_kept(self, number: int) -> None:
+        if not self._closed:
+            self._released_kept.append(number)
+            self.writer.flush_lazily()
+
     @property
     def has_releases(self) -> bool:
-        return self._has_greeted and bool(self._released_holds or self._released_blocks)
+        return self._has_greeted and bool(
+            self._released_holds or self._released_blocks or self._released_kept
+        )
 
     def next_frame(self) -> bytes:
         """Empty if there is nothing to send."""
@@ -143,6 +171,8 @@ class Outbox:
         # so none is released ahead of an envelope that names it.
         if (holds or blocks) and self._has_greeted:
             envelopes.append({"release": {"holds": _take(holds), "blocks": _take(blocks) if blocks else ()}})
+        if self._released_kept and self._has_greeted:
+            envelopes.append({"release": {"kept": _take(self._released_kept)}})
         queue, total = self.queue, 0
         while queue and total < _FRAME_BYTES and len(envelopes) < _FRAME_ENVELOPES:
             envelope, buffers, weight, message, request = queue.popleft()
@@ -175,7 +205,7 @@ class Outbox:
 
     def finish(self, last: Envelope) -> None:
         """Drops the requests that are queued. The writer sends the rest, and then `last`."""
-        self.queue = deque(each for each in self.queue if "request" not in each[0])
+        self.queue = deque(each for each in self.queue if not each[0].keys() & {"request", "lesson"})
         self.last = last
         self.writer.flush_soon()
 
@@ -183,6 +213,7 @@ class Outbox:
         self._closed, self.last = True, None
         self._released_holds.clear()
         self._released_blocks.clear()
+        self._released_kept.clear()
         self.queue.clear()
         self.unread_answers = self.unread_bytes = 0
         self.note_progress()

@@ -62,7 +62,7 @@ class SentRequests:
         self._ranks_in_flight: Counter[int] = Counter()
         self._barriers = self._bytes_in_flight = 0
         self._max_calls = self._max_bytes = 0  # Until the session is open.
-        self._has_reserve = False
+        self._is_peer_revised = False
         self._end: RpcError | None = None
 
     def __len__(self) -> int:
@@ -74,7 +74,7 @@ class SentRequests:
     def open(self, peer: pb.Hello) -> None:
         self._max_calls = peer.max_calls_in_flight or self._limits.max_calls_in_flight
         self._max_bytes = peer.max_buffered_bytes or self._limits.max_buffered_bytes
-        self._has_reserve = peer.identity.revision >= 1
+        self._is_peer_revised = peer.identity.revision >= 1
         self.send_backlog()
 
     def add(self, request: Request) -> None:
@@ -139,7 +139,7 @@ class SentRequests:
             if not self._has_credit(first):
                 # The requests in flight may be waiting for a deeper one, which then has to go without credit.
                 rank = max(self._backlog_by_rank)
-                if not self._has_reserve or rank <= max(+self._ranks_in_flight, default=0):
+                if not self._is_peer_revised or rank <= max(+self._ranks_in_flight, default=0):
                     return
                 request = next(iter(self._backlog_by_rank[rank].values()))
             if request.message.filled is not None and not request.message.filled.done():
@@ -171,6 +171,10 @@ class SentRequests:
         if request.deadline is not None:
             request.note_time_left()
         try:
+            if message.self_contained is not None and not self._is_peer_revised:
+                message = message.self_contained
+            if message.lessons:
+                self._outbox.put_lessons(message.lessons)
             self._outbox.put(
                 {"id": request.number, "request": request.fields}, message, NOW if is_alone else SOON, request
             )

@@ -10,7 +10,7 @@ is kept.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, Protocol
 
 from aiorpc.codec import failures
@@ -87,6 +87,11 @@ class Session:
     def on_notice(self, cancel: pb.Cancel) -> None:
         """Gets a cancellation that is not of one request."""
 
+    def on_lesson(self, envelope: pb.Envelope) -> None: ...
+
+    def on_forgotten(self, numbers: Iterable[int]) -> None:
+        """Gets the objects of lessons that have been released."""
+
     # What comes in.
 
     def receive(self, frame: pb.Frame) -> None:
@@ -112,6 +117,8 @@ class Session:
                 self.refs.on_release(envelope.release.holds)
                 if envelope.release.blocks:
                     self.link.on_envelope(body, envelope)
+                if envelope.release.kept:
+                    self.on_forgotten(envelope.release.kept)
             else:
                 self._on_control(body, envelope)
 
@@ -121,6 +128,8 @@ class Session:
             raise ProtocolError("a second hello came")
         if body == "goodbye":
             self._on_goodbye(envelope.goodbye)
+        elif body == "lesson":
+            self.on_lesson(envelope)
         elif body == "cancel" and not envelope.id:
             self.on_notice(envelope.cancel)
         elif body == "cancel" and request is not None:

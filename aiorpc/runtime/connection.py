@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, Protocol
 
 from aiorpc.codec import Options
@@ -20,6 +20,7 @@ from aiorpc.runtime import hooks
 from aiorpc.runtime.catalog import Catalog
 from aiorpc.runtime.handles import Ref
 from aiorpc.runtime.ordering import Lines
+from aiorpc.scripting.lessons import Teacher
 from aiorpc.transport.interfaces import Meter
 from aiorpc.transport.link import Link
 from aiorpc.transport.streams import MemoryStream
@@ -34,6 +35,7 @@ class Host(Protocol):
 
     loop: Loop
     identity: pb.Identity
+    script: bytes
     limits: Limits
     lanes: tuple[str, ...]
     meters: dict[str, Meter]
@@ -53,6 +55,8 @@ class Host(Protocol):
 
     def accept(self, connection: Connection, envelope: pb.Envelope, request: pb.Request) -> Served: ...
 
+    def learn(self, connection: Connection, envelope: pb.Envelope) -> None: ...
+
     def connection_to(self, owner: pb.Identity) -> Callable[[], Connection] | None:
         """What dials a ref's owner, if that is a peer."""
 
@@ -65,6 +69,8 @@ class Connection(Session):
     """It can be made, and called on, from any thread before `run`: calls wait for the greeting."""
 
     link: Link
+    teacher: Teacher | None = None  # Once this side has sent a script's code.
+    library: Any = None  # A `Library`, once the other side has.
 
     def __init__(
         self,
@@ -122,6 +128,13 @@ class Connection(Session):
         for hook in hooks.on_notice:
             hook(cancel)
 
+    def on_lesson(self, envelope: pb.Envelope) -> None:
+        self.endpoint.learn(self, envelope)
+
+    def on_forgotten(self, numbers: Iterable[int]) -> None:
+        if self.library is not None:
+            self.library.release(numbers)
+
     def _set_options(self, peer_allows_code: bool) -> None:
         there = self._device_map
         back = {theirs: ours for ours, theirs in there.items()}
@@ -135,6 +148,8 @@ class Connection(Session):
             keeps_strides=self.endpoint.keeps_strides,
         )
         self.receiving = Options(self.allow_code, self.limits, inward)
+        is_revised = self.peer is None or self.peer.identity.revision >= 1
+        self.keeps_code = peer_allows_code and is_revised and not self.endpoint.shares_main
 
     def offered_service(self, *, while_draining: bool = False) -> Catalog:
         if self.is_client and self.twin is None:

@@ -29,6 +29,8 @@ from aiorpc.runtime.generators import StreamRequest
 from aiorpc.runtime.handlers import HandlerRequest
 from aiorpc.runtime.handles import Ref
 from aiorpc.runtime.incoming import IncomingRequest
+from aiorpc.runtime.library import Library
+from aiorpc.runtime.messages import IncomingMessage
 from aiorpc.runtime.relay import Relaying, is_relayed
 from aiorpc.transport.interfaces import Meter
 from aiorpc.transport.streams import MemoryStream
@@ -77,6 +79,7 @@ class Endpoint:
         self.service = service or Catalog()
         self.executor = executor or jobs.shared_executor()
         self.identity = pb.Identity(id=os.urandom(16), name=process_name(), revision=REVISION)
+        self.script = os.urandom(16)  # See `Lesson.script`.
         self.meters = {lane: Meter() for lane in LANES}
         self.connections: set[Connection] = set()
         self.active: set[Any] = set()  # Unanswered, or still running after an early answer.
@@ -101,6 +104,13 @@ class Endpoint:
         else:
             kind = _OPERATIONS.get(operation) or hooks.operations.get(operation, operations.Unknown)
         return kind(connection, envelope, request)
+
+    def learn(self, connection: Connection, envelope: pb.Envelope) -> None:
+        if connection.allow_code:
+            connection.library = connection.library or Library(connection, envelope.lesson.script)
+            connection.library.add(envelope)
+        else:  # The request that follows is refused.
+            IncomingMessage(connection, envelope).abandon()
 
     def connection_to(self, owner: pb.Identity) -> Callable[[], Connection] | None:
         for dialer in itertools.chain([self.dialers.get(owner.name)], self.dialers.values()):

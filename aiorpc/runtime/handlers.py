@@ -24,11 +24,13 @@ from aiorpc.protocol.owned import OwnedValue
 from aiorpc.runtime import ordering
 from aiorpc.runtime.catalog import Exposed, is_async
 from aiorpc.runtime.incoming import NO_SCOPE, IncomingRequest
+from aiorpc.runtime.library import Loan
 from aiorpc.runtime.messages import IncomingMessage, to_message
 from aiorpc.runtime.ordering import ObjectLock
 from aiorpc.runtime.outgoing import Fetch
 from aiorpc.runtime.resolving import ResolvedRefs
 from aiorpc.runtime.scope import current_request
+from aiorpc.scripting.guests import current_visit
 from aiorpc.v1 import exchange_pb2 as pb
 
 NO_SUBJECT: Any = object()
@@ -60,6 +62,7 @@ class HandlerRequest(IncomingRequest):
     grad = 0
     allows_grad = True
     refs: ResolvedRefs | None = None
+    loan: Loan | None = None  # The script's code that it names.
     task: asyncio.Task[Any] | None = None
 
     # On the loop.
@@ -67,6 +70,11 @@ class HandlerRequest(IncomingRequest):
     def prepare(self, message: IncomingMessage) -> Hashable:
         connection = self.connection
         self.grad, self.sending, self.receiving = self.fields.grad, connection.sending, connection.receiving
+        if connection.library is not None and self.trusted:
+            if self.fields.kept:
+                self.loan = connection.library.lend(self.fields, message)
+            if not self.scope.origin:  # Otherwise the result is for somebody else.
+                self.sending = connection.library.answering
         if self.scope is not NO_SCOPE and self.scope.restricted:
             self.sending = dataclasses.replace(self.sending, allow_code=False)
             self.receiving = dataclasses.replace(self.receiving, allow_code=False)
@@ -225,7 +233,9 @@ class HandlerRequest(IncomingRequest):
                 result_ref.resolve(outcome.value)
 
     def retire(self) -> None:
-        self.target = self.subject = self.refs = None
+        if self.loan is not None:
+            self.loan.end()
+        self.target = self.subject = self.refs = self.loan = None
         super().retire()
 
     # On a handler thread.
@@ -272,6 +282,8 @@ class HandlerRequest(IncomingRequest):
 
     def _enter_scope(self) -> None:
         current_request.set(self)
+        if self.loan is not None:
+            current_visit.set(self.loan.visit)
         for hook in self.hooks:
             hook.enter()
 
@@ -289,6 +301,8 @@ class HandlerRequest(IncomingRequest):
         assert message is not None
         self.message = self.refs = None
         decoder = message.decoder(self.receiving)
+        if self.loan is not None:
+            decoder.kept, decoder.linked = self.loan.begin()
         for hook in self.hooks:
             hook.on_arguments(self, decoder, refs)
         args, kwargs = decoder.value(refs, leaves=self.grad == pb.GRAD_MODE_UNLINKED), {}

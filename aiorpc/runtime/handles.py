@@ -18,8 +18,12 @@ NO_ORIGINAL: Any = object()
 RELEASED = "the ref was released"
 
 
+class _Watchable:
+    __slots__ = ("__weakref__",)
+
+
 @dataclasses.dataclass(slots=True, eq=False)
-class Handle:
+class Handle(_Watchable):
     place: OwnedValue | RemoteRef | None  # None once it has been released.
     token: Any = None  # Autograd's tie to the call that made the value.
     by_value: bool = False

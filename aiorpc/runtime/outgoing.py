@@ -9,6 +9,7 @@ from typing import Any
 
 from aiorpc import codec
 from aiorpc.codec import Encoded, failures
+from aiorpc.codec.encoder import Name
 from aiorpc.codec.failures import Failed
 from aiorpc.concurrency import loops, modes
 from aiorpc.concurrency.future import (
@@ -46,6 +47,8 @@ from aiorpc.runtime.hooks import CallHook
 from aiorpc.runtime.messages import IncomingMessage, to_message
 from aiorpc.runtime.resolving import ResolvedRefs
 from aiorpc.runtime.scope import CallOptions, Parent, current_request
+from aiorpc.runtime.teaching import Syllabus
+from aiorpc.scripting.survey import CannotKeep
 from aiorpc.v1 import exchange_pb2 as pb
 
 _RECORD, _UNLINKED = pb.GRAD_MODE_RECORD, pb.GRAD_MODE_UNLINKED
@@ -120,13 +123,40 @@ class Call(Request):
         if kwargs:
             self.fields["keywords"] = True
             value = (*value, kwargs)
-        on_loop = loops.running() is not None
-        encoded = codec.encode(
-            value, self.sending, lambda: {"fn": fn, "args": args, "kwargs": kwargs}, on_loop
-        )
-        self.message, self.encoded = to_message(encoded), encoded
-        if encoded.refs or encoded.differentiable:
+        name, on_loop = lambda: {"fn": fn, "args": args, "kwargs": kwargs}, loops.running() is not None
+        # A relay would pass the request on without the lessons.
+        keeps_code = self.connection.keeps_code and (self.target is None or self.target.owner is None)
+        encoded = codec.encode(value, self.sending, name, on_loop, keeps_code)
+        self.message = to_message(encoded)
+        if encoded.definitions:
+            encoded = self._teach(encoded, value, name)
+        self.encoded = encoded
+        if encoded.refs or encoded.differentiable or encoded.kept_refs:
             self.has_history = True
+
+    def _teach(self, encoded: Encoded, value: Any, name: Name) -> Encoded:
+        """Returns another encoding if the code has to travel inside the message after all."""
+        try:
+            syllabus = Syllabus(encoded)
+            syllabus.teach(self.connection, self.message)
+            if self.connection.peer is None:  # It may turn out to be of an earlier release.
+                whole = codec.encode(value, self.sending, name, first=encoded.differentiable)
+                if len(whole.differentiable) != len(encoded.differentiable):
+                    raise CannotKeep
+                self.message.self_contained = to_message(whole)
+        except CannotKeep:
+            self.message = to_message(encoded := codec.encode(value, self.sending, name))
+        except RpcError:
+            raise
+        except Exception as error:
+            raise codec.unsendable(value, self.sending, name, error) from error
+        else:
+            self.fields.update(syllabus.fields)
+            self.on_taught(syllabus)
+        return encoded
+
+    def on_taught(self, syllabus: Syllabus) -> None:
+        """It holds the user's objects, so only a call that may move to another worker keeps it."""
 
     def start(self, timeout: float | None = None, inherited: Modes | None = None) -> Future[Any]:
         """Fills in the request's scope, from this thread and the handler that it is running, and sends."""

@@ -88,7 +88,7 @@ class Frame(_message.Message):
     def __init__(self, envelopes: _Optional[_Iterable[_Union[Envelope, _Mapping]]] = ..., buffer: _Optional[int] = ..., chunk: _Optional[bytes] = ..., received: _Optional[int] = ...) -> None: ...
 
 class Envelope(_message.Message):
-    __slots__ = ("id", "request", "reply", "item", "credit", "cancel", "release", "hello", "goodbye", "shared_memory", "unix_socket", "tcp_socket", "resume", "payload", "buffers", "refs", "payload_in_buffer")
+    __slots__ = ("id", "request", "reply", "item", "credit", "cancel", "release", "hello", "goodbye", "shared_memory", "unix_socket", "tcp_socket", "resume", "lesson", "payload", "buffers", "refs", "payload_in_buffer")
     ID_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     REPLY_FIELD_NUMBER: _ClassVar[int]
@@ -102,6 +102,7 @@ class Envelope(_message.Message):
     UNIX_SOCKET_FIELD_NUMBER: _ClassVar[int]
     TCP_SOCKET_FIELD_NUMBER: _ClassVar[int]
     RESUME_FIELD_NUMBER: _ClassVar[int]
+    LESSON_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     BUFFERS_FIELD_NUMBER: _ClassVar[int]
     REFS_FIELD_NUMBER: _ClassVar[int]
@@ -119,11 +120,12 @@ class Envelope(_message.Message):
     unix_socket: UnixSocket
     tcp_socket: TcpSocket
     resume: Resume
+    lesson: Lesson
     payload: bytes
     buffers: _containers.RepeatedCompositeFieldContainer[Buffer]
     refs: _containers.RepeatedCompositeFieldContainer[Ref]
     payload_in_buffer: bool
-    def __init__(self, id: _Optional[int] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., item: _Optional[_Union[Item, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., shared_memory: _Optional[_Union[SharedMemory, _Mapping]] = ..., unix_socket: _Optional[_Union[UnixSocket, _Mapping]] = ..., tcp_socket: _Optional[_Union[TcpSocket, _Mapping]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., payload: _Optional[bytes] = ..., buffers: _Optional[_Iterable[_Union[Buffer, _Mapping]]] = ..., refs: _Optional[_Iterable[_Union[Ref, _Mapping]]] = ..., payload_in_buffer: bool = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., item: _Optional[_Union[Item, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., shared_memory: _Optional[_Union[SharedMemory, _Mapping]] = ..., unix_socket: _Optional[_Union[UnixSocket, _Mapping]] = ..., tcp_socket: _Optional[_Union[TcpSocket, _Mapping]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., lesson: _Optional[_Union[Lesson, _Mapping]] = ..., payload: _Optional[bytes] = ..., buffers: _Optional[_Iterable[_Union[Buffer, _Mapping]]] = ..., refs: _Optional[_Iterable[_Union[Ref, _Mapping]]] = ..., payload_in_buffer: bool = ...) -> None: ...
 
 class Buffer(_message.Message):
     __slots__ = ("size", "id", "block")
@@ -209,7 +211,7 @@ class Goodbye(_message.Message):
     def __init__(self, closing: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("operation", "name", "target", "keywords", "hold", "ref_id", "grad", "scope", "backward", "credit")
+    __slots__ = ("operation", "name", "target", "keywords", "hold", "ref_id", "grad", "scope", "backward", "credit", "kept", "linked")
     OPERATION_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     TARGET_FIELD_NUMBER: _ClassVar[int]
@@ -220,6 +222,8 @@ class Request(_message.Message):
     SCOPE_FIELD_NUMBER: _ClassVar[int]
     BACKWARD_FIELD_NUMBER: _ClassVar[int]
     CREDIT_FIELD_NUMBER: _ClassVar[int]
+    KEPT_FIELD_NUMBER: _ClassVar[int]
+    LINKED_FIELD_NUMBER: _ClassVar[int]
     operation: Operation
     name: str
     target: int
@@ -230,7 +234,19 @@ class Request(_message.Message):
     scope: Scope
     backward: Backward
     credit: int
-    def __init__(self, operation: _Optional[_Union[Operation, str]] = ..., name: _Optional[str] = ..., target: _Optional[int] = ..., keywords: bool = ..., hold: _Optional[int] = ..., ref_id: _Optional[bytes] = ..., grad: _Optional[_Union[GradMode, str]] = ..., scope: _Optional[_Union[Scope, _Mapping]] = ..., backward: _Optional[_Union[Backward, _Mapping]] = ..., credit: _Optional[int] = ...) -> None: ...
+    kept: _containers.RepeatedScalarFieldContainer[int]
+    linked: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, operation: _Optional[_Union[Operation, str]] = ..., name: _Optional[str] = ..., target: _Optional[int] = ..., keywords: bool = ..., hold: _Optional[int] = ..., ref_id: _Optional[bytes] = ..., grad: _Optional[_Union[GradMode, str]] = ..., scope: _Optional[_Union[Scope, _Mapping]] = ..., backward: _Optional[_Union[Backward, _Mapping]] = ..., credit: _Optional[int] = ..., kept: _Optional[_Iterable[int]] = ..., linked: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Lesson(_message.Message):
+    __slots__ = ("script", "numbers", "uses")
+    SCRIPT_FIELD_NUMBER: _ClassVar[int]
+    NUMBERS_FIELD_NUMBER: _ClassVar[int]
+    USES_FIELD_NUMBER: _ClassVar[int]
+    script: bytes
+    numbers: _containers.RepeatedScalarFieldContainer[int]
+    uses: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, script: _Optional[bytes] = ..., numbers: _Optional[_Iterable[int]] = ..., uses: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Scope(_message.Message):
     __slots__ = ("timeout", "turns", "autocast", "context", "restricted", "trace", "origin", "autocast_uncached", "depth", "record_draws", "replay_draws")
@@ -310,12 +326,14 @@ class Cancel(_message.Message):
     def __init__(self, pass_id: _Optional[bytes] = ...) -> None: ...
 
 class Release(_message.Message):
-    __slots__ = ("holds", "blocks")
+    __slots__ = ("holds", "blocks", "kept")
     HOLDS_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    KEPT_FIELD_NUMBER: _ClassVar[int]
     holds: _containers.RepeatedScalarFieldContainer[int]
     blocks: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, holds: _Optional[_Iterable[int]] = ..., blocks: _Optional[_Iterable[int]] = ...) -> None: ...
+    kept: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, holds: _Optional[_Iterable[int]] = ..., blocks: _Optional[_Iterable[int]] = ..., kept: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Ref(_message.Message):
     __slots__ = ("hold", "returning", "id", "owner", "by_value", "token")

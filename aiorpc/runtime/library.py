@@ -1,0 +1,179 @@
+"""What the other side's script has left here: the lessons that came, and the objects in them by number."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import gc
+import threading
+import time
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from aiorpc.codec import classes
+from aiorpc.concurrency.future import Future, add_listener, ignore_failure, reject, resolve
+from aiorpc.concurrency.jobs import off_the_loop
+from aiorpc.errors import ProtocolError
+from aiorpc.runtime.connection import Connection, Host
+from aiorpc.runtime.messages import IncomingMessage
+from aiorpc.runtime.outgoing import Fetch
+from aiorpc.runtime.resolving import ResolvedRefs
+from aiorpc.scripting.guests import Assignment, Guest, KeptClass, Visit
+from aiorpc.v1 import exchange_pb2 as pb
+
+_LEAST_PAUSE = 0.05
+_PAUSE_FOR_EACH_SECOND_OF_COLLECTING = 10
+
+
+class _Entry:
+    __slots__ = ("__weakref__", "lesson", "value")
+
+    def __init__(self, lesson: _Lesson) -> None:
+        self.lesson: _Lesson | None = lesson  # Until that has been read.
+        self.value: Any = None
+
+
+class _Lesson:
+    """It is read by the first request that needs it. If that fails, the next one tries again."""
+
+    def __init__(self, message: IncomingMessage, uses: list[_Entry], refs: ResolvedRefs | None) -> None:
+        self.message, self.uses, self.refs = message, uses, refs
+        self.defines: list[tuple[int, weakref.ref[_Entry]]] = []
+        self.complete: Future[None] = Future()
+        ignore_failure(self.complete)
+        message.when_ready(functools.partial(_settle, self.complete))
+
+
+def _settle(future: Future[None], error: BaseException | None) -> None:
+    resolve(future) if error is None else reject(future, error)
+
+
+class Library:
+    def __init__(self, connection: Connection, script: bytes) -> None:
+        self._connection = connection
+        self._guest = Guest.of(script)
+        self._entries: dict[int, _Entry] = {}
+        self._own_classes: weakref.WeakKeyDictionary[type, Any] = weakref.WeakKeyDictionary()
+        self._reading = threading.RLock()
+        has_class = functools.partial(_is_still_kept, self._own_classes)
+        self.answering = dataclasses.replace(connection.sending, has_class=has_class)  # For results.
+        weakref.finalize(self._guest, _collector.request, connection.endpoint).atexit = False  # type: ignore[misc]
+        add_listener(connection.ended, lambda _: self._close())
+
+    # On the loop.
+
+    def add(self, envelope: pb.Envelope) -> None:
+        connection, message = self._connection, IncomingMessage(self._connection, envelope)
+        uses = self._find(envelope.lesson.uses, message)
+        has_refs = message.refs and message.defect is None
+        lesson = _Lesson(
+            message, uses, ResolvedRefs(connection, message, Fetch, 0, None, ()) if has_refs else None
+        )
+        for index, number in enumerate(envelope.lesson.numbers):
+            if number:
+                self._entries[number] = entry = _Entry(lesson)
+                lesson.defines.append((index, weakref.ref(entry)))
+
+    def release(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            if (entry := self._entries.pop(number, None)) is not None and type(entry.value) is Assignment:
+                self._guest.withdraw(entry.value)
+
+    def lend(self, request: pb.Request, message: IncomingMessage) -> Loan:
+        """The message then waits for its lessons too."""
+        kept = request.kept[:]
+        entries = self._find([*kept, *request.linked], message)
+        return Loan(self, Visit(self._guest, kept), entries, outlives_call=bool(request.hold))
+
+    def _find(self, numbers: Sequence[int], message: IncomingMessage) -> list[_Entry]:
+        try:
+            entries = list(map(self._entries.__getitem__, numbers))
+        except KeyError as error:
+            raise ProtocolError(f"no lesson has brought object {error}") from None
+        for lesson in {entry.lesson for entry in entries}:
+            if lesson is not None:
+                message.wait_for(lesson.complete)
+        return entries
+
+    def _close(self) -> None:
+        self._connection.library = None
+        self._entries.clear()
+
+    # On any thread.
+
+    def values_of(self, entries: list[_Entry]) -> list[Any]:
+        for entry in entries:
+            if entry.lesson is not None:
+                with self._reading:
+                    if entry.lesson is not None:
+                        self._read(entry.lesson)
+        return [entry.value for entry in entries]
+
+    def _read(self, lesson: _Lesson) -> None:
+        decoder = lesson.message.decoder(self._connection.receiving)
+        decoder.kept = self.values_of(lesson.uses)
+        values = decoder.value([] if lesson.refs is None else lesson.refs.items(), leaves=True)
+        for index, weak in lesson.defines:
+            if (entry := weak()) is not None:
+                entry.value, entry.lesson = values[index], None
+                if isinstance(entry.value, type) and classes.is_from(entry.value, self._guest.script):
+                    self._own_classes[entry.value] = weak
+
+
+def _is_still_kept(entries: Mapping[type, weakref.ref[_Entry]], cls: type) -> bool:
+    """The other side releases a class when its original is gone."""
+    return cls in entries and entries[cls]() is not None
+
+
+class Loan:
+    """What one request has named. It keeps that, whatever the sender releases meanwhile."""
+
+    __slots__ = ("_entries", "_library", "_outlives_call", "visit")
+
+    def __init__(self, library: Library, visit: Visit, entries: list[_Entry], *, outlives_call: bool) -> None:
+        self._library, self.visit, self._entries, self._outlives_call = library, visit, entries, outlives_call
+
+    def begin(self) -> tuple[list[Any], list[Any]]:
+        """Brings the variables up to date. Returns the kept objects, and the linked tensors."""
+        values, visit = self._library.values_of(self._entries), self.visit
+        assignments = [each for each in values if type(each) is Assignment]
+        if self._outlives_call or KeptClass in [type(each.holder) for each in assignments]:
+            for each in assignments:
+                each.may_outlive_calls = True
+        visit.guest.begin(visit, assignments)
+        return values, values[len(visit.numbers) :]
+
+    def end(self) -> None:
+        self.visit.guest.end(self.visit)
+
+
+class _Collector:
+    """Functions and their globals hold each other, and an idle worker would never collect them."""
+
+    def __init__(self) -> None:
+        self._waiting: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._pause = _LEAST_PAUSE
+
+    def request(self, endpoint: Host) -> None:
+        """From any thread, and in a finalizer."""
+        if not endpoint.closed:
+            endpoint.loop.post_later(self._schedule, endpoint)
+
+    def _schedule(self, endpoint: Host) -> None:
+        if endpoint not in self._waiting and not endpoint.closed:
+            self._waiting.add(endpoint)
+            endpoint.loop.call_later(self._pause, self._start, endpoint)
+
+    def _start(self, endpoint: Host) -> None:
+        self._waiting.discard(endpoint)
+        if not endpoint.closed:
+            off_the_loop(self._collect)
+
+    def _collect(self) -> None:
+        began = time.thread_time()
+        gc.collect()
+        self._pause = max(_LEAST_PAUSE, _PAUSE_FOR_EACH_SECOND_OF_COLLECTING * (time.thread_time() - began))
+
+
+_collector = _Collector()

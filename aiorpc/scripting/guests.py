@@ -1,0 +1,183 @@
+"""A script's variables, as they live on a worker."""
+
+from __future__ import annotations
+
+import builtins
+import contextvars
+import dataclasses
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from aiorpc.codec import classes
+
+UNSET: Any = object()
+
+current_visit: contextvars.ContextVar[Visit] = contextvars.ContextVar("aiorpc.visit")
+
+
+class Namespace(dict[str, Any]):
+    """The globals of the script's functions."""
+
+    __slots__ = ("__weakref__", "assigned")
+
+    assigned: dict[str, Assignment]  # The latest for each name.
+
+    def provide_builtins(self, names: Iterable[str]) -> None:
+        """Python would otherwise raise and catch a `KeyError` for each use, as this is no plain dict."""
+        for name in vars(builtins).keys() & names:
+            self.setdefault(name, getattr(builtins, name))
+
+
+class _Contested(Namespace):
+    """Stands in while a running call has to see a value that the sender has since replaced."""
+
+    __slots__ = ()
+
+    def __getitem__(self, name: str) -> Any:
+        value, visit = self.get(name, UNSET), current_visit.get(None)
+        # A write that was made here is seen by all, as it is by all threads at home.
+        if visit is not None and (id(self), name) in visit.earlier and value is self.assigned[name].value:
+            value = visit.earlier[id(self), name]
+        if value is UNSET:
+            raise KeyError(name)
+        return value
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Assignment:
+    """One version of a global, or of an attribute of a class."""
+
+    holder: Any  # A `Namespace`, or a `KeptClass`.
+    name: str
+    number: float
+    value: Any
+    has_refs: bool
+    may_outlive_calls: bool = (
+        False  # Whether an object's methods may read it when no call carries their code.
+    )
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class KeptClass:
+    cls: type
+    set_state: Callable[[type, Any], Any]  # cloudpickle's.
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class _Keeper:
+    script: bytes
+    is_author: bool  # As opposed to a worker that passed the class on.
+    guest: weakref.ref[Guest]
+    numbers: dict[str, float] = dataclasses.field(
+        default_factory=dict
+    )  # Of each attribute's latest assignment.
+
+
+class Guest:
+    """One client's script. It lasts as long as one of that client's connections."""
+
+    def __init__(self, script: bytes) -> None:
+        self.script = script
+        self.lock = threading.RLock()
+        self._namespaces: weakref.WeakValueDictionary[int, Namespace] = weakref.WeakValueDictionary()
+        self._visits: set[Visit] = set()
+        self._contested: list[Namespace] = []
+
+    @staticmethod
+    def of(script: bytes) -> Guest:
+        return _guests.setdefault(script, Guest(script))
+
+    def namespace(self, number: int, names: dict[str, Any]) -> Namespace:
+        fresh = Namespace(names, __builtins__=vars(builtins))
+        fresh.assigned = {}
+        return self._namespaces.setdefault(number, fresh)
+
+    def adopt(self, make: Callable[..., type], args: tuple[Any, ...], is_author: bool) -> type:
+        """Makes a class. It is the copy that is here already, unless that is another client's."""
+        key = classes.key_in(args)
+        cls = classes.find_or_make(make, *args)
+        if classes.is_original.setdefault(cls, False):
+            return cls
+        keeper = classes.keepers.get(cls)
+        if keeper is not None and is_author and keeper.is_author and keeper.script != self.script:
+            cls = make(*classes.with_key(args, classes.separate_key(key, self.script)))
+            classes.is_original[cls], keeper = False, classes.keepers.get(cls)
+        if keeper is None or keeper.guest() is None or (is_author and not keeper.is_author):
+            classes.keepers[cls] = _Keeper(self.script, is_author, weakref.ref(self))
+            classes.by_key[key] = cls
+        return cls
+
+    def assign(self, new: Assignment) -> None:
+        """Does nothing if a later version is in place."""
+        with self.lock:
+            if type(new.holder) is KeptClass:
+                self._assign_attribute(new, new.holder.cls)
+                return
+            namespace, name = new.holder, new.name
+            old = namespace.assigned.get(name)
+            if old is not None and old.number >= new.number:
+                return
+            for visit in self._visits if old is not None else ():
+                if old.number in visit.numbers:
+                    self._keep_for(visit, namespace, name, namespace.get(name, UNSET))
+            namespace.assigned[name] = new
+            if new.value is UNSET:
+                namespace.pop(name, None)
+            else:
+                namespace[name] = new.value
+
+    def _assign_attribute(self, new: Assignment, cls: type) -> None:
+        keeper = classes.keepers.get(cls)
+        if keeper is not None and keeper.guest() is self and keeper.numbers.get(new.name, 0) < new.number:
+            keeper.numbers[new.name] = new.number
+            if new.value is not UNSET:
+                new.holder.set_state(cls, ({new.name: new.value}, {}))
+            elif new.name in vars(cls):
+                delattr(cls, new.name)
+
+    def withdraw(self, old: Assignment) -> None:
+        """The sender's variable has changed. What it held waits for its successor, unless it has refs."""
+        if old.has_refs and not old.may_outlive_calls and isinstance(old.holder, Namespace):
+            before_its_successor = old.number + 0.5
+            self.assign(Assignment(old.holder, old.name, before_its_successor, UNSET, False))
+
+    def begin(self, visit: Visit, assignments: Iterable[Assignment]) -> None:
+        with self.lock:
+            for each in assignments:
+                if type(holder := each.holder) is KeptClass:
+                    self._assign_attribute(each, holder.cls)
+                elif (latest := holder.assigned.get(each.name)) is None or latest.number < each.number:
+                    self.assign(each)
+                elif latest.number > each.number:
+                    self._keep_for(visit, holder, each.name, each.value)
+            self._visits.add(visit)
+
+    def _keep_for(self, visit: Visit, namespace: Namespace, name: str, value: Any) -> None:
+        visit.earlier[id(namespace), name] = value
+        if type(namespace) is Namespace:
+            namespace.__class__ = _Contested
+            self._contested.append(namespace)
+
+    def end(self, visit: Visit) -> None:
+        with self.lock:
+            self._visits.discard(visit)
+            visit.earlier.clear()
+            if self._contested and not any(each.earlier for each in self._visits):
+                while self._contested:
+                    self._contested.pop().__class__ = Namespace
+
+
+class Visit:
+    """One call's view of the script's variables."""
+
+    __slots__ = ("earlier", "guest", "numbers")
+
+    def __init__(self, guest: Guest, numbers: Iterable[int]) -> None:
+        self.guest = guest
+        self.numbers = list(numbers)
+        self.earlier: dict[tuple[int, str], Any] = {}  # By the namespace's id and the name.
+
+
+_guests: weakref.WeakValueDictionary[bytes, Guest] = weakref.WeakValueDictionary()

@@ -1,0 +1,164 @@
+"""The sender's side: what one worker has been sent, and the pickles of what it lacks."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import threading
+import types
+import weakref
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+from aiorpc import codec
+from aiorpc.codec import Encoded, Options, bytecode, classes, definitions, pickling
+from aiorpc.scripting import rebuilding
+from aiorpc.scripting.sources import SourcePickler
+from aiorpc.scripting.survey import MISSING, Globals, Sight, Survey, Variable
+from aiorpc.scripting.versions import Version
+
+Versions = dict[Hashable, Version]  # By the key of each sight.
+
+_MODULE_NAMES = ("__name__", "__package__", "__path__", "__file__")
+_FUNCTION_ATTRIBUTES = (
+    *("__name__", "__qualname__", "__module__", "__doc__"),
+    *("__defaults__", "__kwdefaults__", "__annotations__"),
+)
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Lesson:
+    """It leaves ahead of the first request that needs it."""
+
+    script: bytes
+    defines: list[weakref.ref[Version]]
+    uses: list[Version]
+    after: list[Lesson]  # Those that have some of `uses`, and had not left.
+    size: int
+    message: Any  # None once it has left.
+
+    def leave(self) -> None:
+        self.message, self.defines, self.uses, self.after = None, [], [], []
+
+
+class Teacher:
+    """Any thread may use it."""
+
+    def __init__(
+        self, script: bytes, to_message: Callable[[Encoded], Any], release: Callable[[int], None]
+    ) -> None:
+        self._script, self._to_message, self._release = script, to_message, release
+        self._taught: dict[int, tuple[Lesson, weakref.ref[Version]]] = {}
+        self._lock = threading.RLock()
+
+    def teach(self, survey: Survey, versions: Versions, options: Options) -> Lesson | None:
+        """Takes the snapshot of what the worker lacks."""
+        taught = self._taught
+        with self._lock:
+            lacking = [key for key, version in versions.items() if version.number not in taught]
+            if not lacking:
+                return None
+            # Variables come first, so that the script's code can run as its objects are rebuilt.
+            sights = sorted(
+                map(survey.sights.__getitem__, lacking), key=lambda each: type(each) is not Variable
+            )
+            uses: dict[Version, int] = {}
+            pickler = functools.partial(_LessonPickler, survey, versions, set(lacking), uses)
+            encoded = codec.encode_with(pickler, list(map(_stand_in, sights)), options)
+            fresh = [versions[sight.key] for sight in sights]
+            defines = [weakref.ref(each, functools.partial(self._forget, each.number)) for each in fresh]
+            lesson = Lesson(
+                self._script, defines, list(uses), self.unsent(uses), encoded.size, self._to_message(encoded)
+            )
+            taught.update((each.number, (lesson, watch)) for each, watch in zip(fresh, defines, strict=True))
+            return lesson
+
+    def unsent(self, versions: Iterable[Version]) -> list[Lesson]:
+        """The lessons that have these versions, and have yet to leave."""
+        lessons = [self._taught[version.number][0] for version in versions]
+        return [lesson for lesson in dict.fromkeys(lessons) if lesson.message is not None]
+
+    def _forget(self, number: int, _: object) -> None:
+        self._taught.pop(number, None)
+        self._release(number)
+
+    def close(self) -> None:
+        for lesson, _ in list(self._taught.values()):
+            lesson.leave()
+
+
+def _stand_in(sight: Sight) -> Any:
+    return sight.target if type(sight) is Sight else sight
+
+
+class _LessonPickler(pickling.Pickler, SourcePickler):
+    def __init__(
+        self, survey: Survey, versions: Versions, lacking: set[Hashable], uses: dict[Version, int], *rest: Any
+    ) -> None:
+        """It fills `uses`, with the index by which the pickle names each."""
+        super().__init__(*rest)
+        self._survey, self._sights, self._versions = survey, survey.sights, versions
+        self._lacking, self._uses = lacking, uses
+
+    def persistent_id(self, obj: Any) -> int | None:
+        key = obj.key if type(obj) is Globals else id(obj)
+        if key not in self._sights or key in self._lacking:
+            return None
+        return self._uses.setdefault(self._versions[key], len(self._uses))
+
+    def is_elsewhere(self, obj: Any) -> bool:
+        return id(obj) in self._sights and id(obj) not in self._lacking
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind is Variable:
+            return self._reduce_variable(obj)
+        if kind is Globals:
+            names = {name: obj.target[name] for name in _MODULE_NAMES if name in obj.target}
+            return rebuilding.namespace, (self._versions[obj.key].number, names)
+        if (sight := self._sights.get(id(obj))) is not None:
+            if kind is types.CellType:
+                content = None if sight.content is MISSING else (sight.content,)
+                return rebuilding.cell, (), content, None, None, rebuilding.fill_cell
+            if kind is types.FunctionType and not definitions.is_wrapper(obj):
+                return self._reduce_function(obj, self._sights[sight.children[0]])
+            if issubclass(kind, type):
+                return self._reduce_kept_class(obj, sight)
+        return super().reducer_override(obj)
+
+    def _reduce_variable(self, variable: Variable) -> Any:
+        holder: Any = variable.holder
+        if type(holder) is not Globals:
+            holder = holder.target, holder.content[5]
+        value = () if variable.target is MISSING else (variable.target,)
+        number = self._versions[variable.key].number
+        return rebuilding.assignment, (holder, variable.name, number, self._has_refs(variable), *value)
+
+    def _has_refs(self, variable: Variable) -> bool:
+        reached = [variable.key] if self._survey.refs else []
+        seen = set(reached)
+        for key in reached:
+            reached += (new := set(self._sights[key].children) - seen)
+            seen |= new
+        return not seen.isdisjoint(map(id, self._survey.refs))
+
+    def _reduce_function(self, function: Any, holder: Sight) -> Any:
+        code, closure = function.__code__, function.__closure__
+        names = bytecode.global_names(code)
+        values = [*map(holder.target.get, names), *(self._sights[id(cell)].content for cell in closure or ())]
+        attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES} | vars(function)
+        args = code, holder, closure, bytecode.submodules(code, values)
+        state = attributes, self._new_variables(holder, names)
+        return rebuilding.function, args, state, None, None, rebuilding.fill_function
+
+    def _reduce_kept_class(self, cls: type, sight: Sight) -> Any:
+        make, args, (attributes, _), *_ = sight.content
+        args = make, classes.on_leaving(cls, args), classes.is_original[cls]
+        # An attribute may hold an instance, whose rebuilding needs the methods.
+        names = sorted(
+            attributes, key=lambda name: (not hasattr(attributes[name], "__get__"), name[:2] != "__")
+        )
+        return rebuilding.a_class, args, self._new_variables(sight, names), None, None, rebuilding.fill_class
+
+    def _new_variables(self, holder: Sight, names: Iterable[str]) -> list[Sight]:
+        return [self._sights[key] for name in names if (key := (holder.key, name)) in self._lacking]

@@ -1,0 +1,52 @@
+"""The functions that a lesson's pickle calls on the worker. Their names are part of the protocol."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import types
+from collections.abc import Callable
+from typing import Any
+
+from aiorpc.codec import bytecode
+from aiorpc.scripting.guests import UNSET, Assignment, KeptClass, Namespace, current_visit
+
+
+def namespace(number: int, names: dict[str, Any]) -> Namespace:
+    return current_visit.get().guest.namespace(number, names)
+
+
+def cell() -> types.CellType:
+    return types.CellType()
+
+
+def fill_cell(target: types.CellType, content: tuple[Any]) -> None:
+    (target.cell_contents,) = content
+
+
+def function(code: types.CodeType, within: Namespace, closure: Any, modules: list[str]) -> Any:
+    for name in modules:
+        with contextlib.suppress(ImportError):  # The code may only seem to mention it.
+            importlib.import_module(name)
+    within.provide_builtins(bytecode.global_names(code))
+    return types.FunctionType(code, within, None, None, closure)
+
+
+def fill_function(target: Any, state: tuple[dict[str, Any], list[Assignment]]) -> None:
+    for name, value in state[0].items():
+        setattr(target, name, value)
+
+
+def a_class(make: Callable[..., type], args: tuple[Any, ...], is_author: bool) -> type:
+    return current_visit.get().guest.adopt(make, args, is_author)
+
+
+def fill_class(target: type, assignments: list[Assignment]) -> None:
+    """They took effect as they were read."""
+
+
+def assignment(holder: Any, name: str, number: int, has_refs: bool, value: Any = UNSET) -> Assignment:
+    """It takes effect at once, since rebuilding the next object may run the script's code."""
+    made = Assignment(KeptClass(*holder) if type(holder) is tuple else holder, name, number, value, has_refs)
+    current_visit.get().guest.assign(made)
+    return made

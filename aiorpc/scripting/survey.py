@@ -1,0 +1,232 @@
+"""One look at all that some functions and classes can reach. It follows what pickle would send."""
+
+from __future__ import annotations
+
+import io
+import itertools
+import types
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from aiorpc.codec import Reference, arrays, bytecode, definitions, pickling
+from aiorpc.containers import ATOMS
+from aiorpc.lazy import imported, torch, torch_private
+from aiorpc.scripting import digests
+
+MISSING: Any = Ellipsis, "missing"  # The value of an empty cell, or of a variable that was deleted.
+
+_MANY = 512
+_CONTAINERS = (list, set, tuple, frozenset)
+_BY_VALUE = (tuple, frozenset)
+_classes = cloudpickle.Pickler(io.BytesIO())
+
+Parts = tuple[Sequence[Any], Sequence[Any]]  # Asked for twice: what differs was made only for the pickle.
+
+
+class CannotKeep(Exception):
+    """The code reaches something that has to travel with each call."""
+
+
+class Sight:
+    """An object as the survey found it."""
+
+    __slots__ = ("children", "constants", "content", "key", "marks", "target")
+
+    def __init__(self, key: Hashable, target: Any) -> None:
+        self.key, self.target = key, target
+        self.marks = b""  # All of it but its children. They are equal only if nothing has changed.
+        self.children: list[Hashable] = []
+        self.constants: list[Any] = []  # Those whose ids are in the marks.
+        self.content: Any = None  # Of a cell. For a class, how cloudpickle would rebuild it.
+
+
+class Globals(Sight):
+    """A module's or a notebook's. Its variables are not its children: it stays the same as they change."""
+
+    __slots__ = ()
+
+
+class Variable(Sight):
+    """A global, or an attribute of a class. The target is its value."""
+
+    __slots__ = ("holder", "name")
+
+    holder: Sight
+    name: str
+
+
+class Survey:
+    def __init__(self, roots: Sequence[Any], names_sent: Callable[[Hashable], Collection[str]]) -> None:
+        """`names_sent` gives the variables that a class or a namespace had before."""
+        self.roots = roots
+        self.sights: dict[Hashable, Sight] = {id(root): Sight(id(root), root) for root in roots}
+        self.variables: list[Variable] = []
+        self.differentiable: list[Sight] = []
+        self.refs: list[Any] = []
+        self._names_sent = names_sent
+        self._hook_tables: set[int] = set()
+        self._pending = list(self.sights.values())
+        for sight in self._pending:
+            self._describe(sight)
+
+    def is_unchanged(self) -> bool:
+        """Whether the objects would still be pickled as they were seen. Variables and cells always would."""
+        others = Survey((), self._names_sent)
+        for sight in self.sights.values():
+            if type(sight) is Sight and not isinstance(sight.target, type | types.CellType):
+                others._describe(again := Sight(sight.key, sight.target))
+                if (again.marks, again.children) != (sight.marks, sight.children):
+                    return False
+        return True
+
+    def _describe(self, sight: Sight) -> None:
+        target = sight.target
+        kind = type(target)
+        marks: list[Any] = []
+        if type(sight) is Variable:
+            self._add(sight, marks, parts := (target,), parts)
+        elif kind is types.FunctionType and not definitions.is_wrapper(target):
+            self._add_function(sight, marks, target)
+        elif kind is types.CellType:
+            sight.content = content_of(target)
+            self._add(sight, marks, parts := (sight.content,), parts)
+        elif issubclass(kind, type):
+            self._add_class(sight, marks, target)
+        elif kind is not types.CodeType:
+            marks.append(id(kind))
+            self._add(sight, marks, *self._parts_of(target))
+            if issubclass(kind, Reference):
+                self.refs.append(target)
+            elif _needs_gradient(target):
+                self.differentiable.append(sight)
+        sight.marks = digests.of_marks(marks)
+
+    def _add(self, sight: Sight, marks: list[Any], values: Sequence[Any], repeated: Sequence[Any]) -> None:
+        for value, again in zip(values, repeated, strict=False):
+            kind = type(value)
+            if kind in ATOMS:
+                marks.append(value)
+            elif _is_constant(value, kind):
+                marks.append((id(value),))
+                sight.constants.append(value)
+            elif value is again and kind not in _BY_VALUE:
+                marks.append(...)
+                sight.children.append(key := id(value))
+                if key not in self.sights:
+                    self._pending.append(self.sights.setdefault(key, Sight(key, value)))
+            elif kind is not types.FunctionType:  # One that is made for the pickle goes as a plain copy.
+                if _needs_gradient(value):
+                    raise CannotKeep
+                parts, parts_again = self._parts_of(value)
+                marks.append((id(kind), len(parts)))
+                self._add(sight, marks, parts, parts_again if value is again else self._parts_of(again)[0])
+
+    def _add_function(self, sight: Sight, marks: list[Any], function: Any) -> None:
+        namespace, code = function.__globals__, function.__code__
+        if (holder := self.sights.get(key := (id(namespace),))) is None:
+            holder = self.sights[key] = Globals(key, namespace)
+        sight.children.append(key)
+        parts = [code, function.__name__, function.__qualname__, function.__module__, function.__doc__]
+        if function.__closure__:
+            parts += function.__closure__
+        if function.__defaults__:
+            parts += "defaults", function.__defaults__
+        for table in (function.__kwdefaults__, function.__annotations__, function.__dict__):
+            parts.append(len(table) if table else 0)
+            if table:
+                parts += *table, *table.values()
+        self._add(sight, marks, parts, parts)
+        for name in bytecode.global_names(code):
+            if name in namespace:
+                self._add_variable(holder, name, namespace[name])
+            elif name in self._names_sent(key):
+                self._add_variable(holder, name, MISSING)
+
+    def _add_class(self, sight: Sight, marks: list[Any], cls: type) -> None:
+        sight.content = _, _, (attributes, _), *_ = _classes.reducer_override(cls)
+        self._add(sight, marks, parts := (type(cls), *cls.__bases__), parts)
+        for name in dict.fromkeys(itertools.chain(attributes, list(self._names_sent(sight.key)))):
+            # pickle caches the first in the class. The second is made anew each time, and is mostly empty.
+            if name != "__slotnames__" and (name != "_abc_impl" or attributes[name]):
+                self._add_variable(sight, name, attributes.get(name, MISSING))
+
+    def _add_variable(self, holder: Sight, name: str, value: Any) -> None:
+        if (key := (holder.key, name)) not in self.sights:
+            variable = self.sights[key] = Variable(key, value)
+            variable.holder, variable.name = holder, name
+            self.variables.append(variable)
+            self._pending.append(variable)
+
+    def _parts_of(self, obj: Any) -> Parts:
+        kind = type(obj)
+        parts: Sequence[Any] | None = None
+        if kind is dict or kind is OrderedDict or kind in _CONTAINERS:
+            if len(obj) >= _MANY:
+                parts = digests.of_records(obj)
+            if parts is None:
+                parts = list(obj) if kind in _CONTAINERS else [*obj, *obj.values()]
+            if kind is OrderedDict and vars(obj):
+                parts = [*parts, *vars(obj).items()]
+        elif kind is np.ndarray and arrays.is_plain(obj.dtype):
+            parts = digests.of_array(obj)
+        elif issubclass(kind, Reference):
+            if obj.__handle__.by_value:
+                raise CannotKeep
+            parts = [id(obj.__handle__)]
+        elif imported("torch"):
+            parts = self._parts_of_torch_type(obj, kind)
+        return (self._reduced(obj), self._reduced(obj)) if parts is None else (parts, parts)
+
+    def _parts_of_torch_type(self, obj: Any, kind: type) -> Sequence[Any] | None:
+        if issubclass(kind, torch.Tensor):
+            if pickling.holds_own_data(obj):
+                return [kind, *digests.of_tensor(obj), *vars(obj).items()]
+            if obj.requires_grad and not torch.nn.parameter.is_lazy(obj):
+                raise CannotKeep
+        elif issubclass(kind, torch.nn.parallel.DistributedDataParallel):
+            return [obj.module]
+        elif issubclass(kind, torch.nn.Module):
+            self._hook_tables.update(map(id, torch_private.module_hook_tables(obj)))
+        elif kind is torch.utils.hooks.RemovableHandle:
+            return [obj.id]
+        return None
+
+    def _reduced(self, obj: Any) -> list[Any]:
+        reducer = cloudpickle.Pickler.dispatch_table.get(type(obj))
+        reduced = definitions.reduce_special(obj) or (reducer(obj) if reducer else obj.__reduce_ex__(4))
+        if isinstance(reduced, str):
+            return [reduced]
+        parts = [tuple(part) if isinstance(part, Iterator) else part for part in reduced]
+        if len(parts) > 2 and type(state := parts[2]) is dict:
+            # Its items are copied into the new object, so the dict itself is not worth following.
+            parts[2:3] = itertools.chain(
+                *(item for item in state.items() if id(item[1]) not in self._hook_tables)
+            )
+        return parts
+
+
+def content_of(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return MISSING
+
+
+def _is_constant(value: Any, kind: type) -> bool:
+    """Whether the receiver has its own."""
+    if kind in definitions.FUNCTIONS or issubclass(kind, type):
+        return not definitions.goes_by_value(value)
+    if issubclass(kind, types.ModuleType):
+        return definitions.is_importable_module(value)
+    if kind is types.BuiltinFunctionType:
+        return value.__self__ is None or type(value.__self__) is types.ModuleType
+    return value is MISSING or value is ... or value is NotImplemented
+
+
+def _needs_gradient(value: Any) -> bool:
+    is_tensor = imported("torch") and issubclass(type(value), torch.Tensor)
+    return bool(is_tensor) and value.requires_grad and not torch.nn.parameter.is_lazy(value)

@@ -1,0 +1,343 @@
+"""A script's code keeps its state on a worker, and follows what the sender changes."""
+
+import asyncio
+import gc
+import weakref
+
+import pytest
+import torch
+
+import aiorpc
+from tests.support import TOKEN, eventually, stat_reaches
+
+STATE = {
+    "global": "n = 0\ndef step():\n global n; n += 1; return n",
+    "global that only the worker has": "def step():\n global n; n = globals().get('n', 0) + 1; return n",
+    "list": "seen = []\ndef step(): seen.append(0); return len(seen)",
+    "large dict": "seen = dict.fromkeys(range(1000), 0)\ndef step(): seen[7] += 1; return seen[7]",
+    "tensor": "t = torch.zeros(())\ndef step(): return int(t.add_(1))",
+    "array": "a = np.zeros(1)\ndef step(): a[0] += 1; return int(a[0])",
+    "object": "class Box: pass\nbox = Box(); box.n = 0\ndef step(): box.n += 1; return box.n",
+    "class attribute": "class Box: n = 0\ndef step(): Box.n += 1; return Box.n",
+    "classmethod": "class Box:\n n = 0\n @classmethod\n def step(cls): cls.n += 1; return cls.n\nstep = Box.step",
+    "closure": "def make():\n n = 0\n def step():\n  nonlocal n; n += 1; return n\n return step\nstep = make()",
+    "default": "def step(seen=[]): seen.append(0); return len(seen)",
+    "function attribute": "def step(): step.n += 1; return step.n\nstep.n = 0",
+    "iterator": "numbers = iter(range(1, 9))\ndef step(): return next(numbers)",
+    "lru_cache": "@functools.lru_cache\ndef f(): pass\ndef step(): f(); return sum(f.cache_info()[:2])",
+    "cached_property": """
+        class Box:
+            @functools.cached_property
+            def seen(self): return []
+        box = Box()
+        def step(): box.seen.append(0); return len(box.seen)
+    """,
+    "decorated": "n = 0\n@torch.no_grad()\ndef step():\n global n; n += 1; return n",
+    "async": "n = 0\nasync def step():\n global n; n += 1; return n",
+    "partial": "n = 0\ndef add(k):\n global n; n += k; return n\nstep = functools.partial(add, 1)",
+    "batch norm": """
+        norm = torch.nn.BatchNorm1d(2)
+        def step(): norm(torch.rand(3, 2)); return int(norm.num_batches_tracked)
+    """,
+}
+
+
+@pytest.mark.parametrize("source", STATE.values(), ids=STATE)
+async def test_state_lasts_from_call_to_call(run, worker, source):
+    step = run(source).step
+    assert [await worker.call(step) for _ in range(3)] == [1, 2, 3]
+
+
+CHANGES = {
+    "rebound": ("x = 1", "x", "x = 2"),
+    "to an equal value of another type": ("x = 1", "repr(x)", "x = 1.0"),
+    "to minus zero": ("x = 0.0", "repr(x)", "x = -0.0"),
+    "dict": ("x = {'a': [1]}", "x['a'][0]", "x['a'][0] = 2"),
+    "long list": ("x = list(range(5000))", "x[9]", "x[9] = -1"),
+    "long list of objects": (
+        "@dataclasses.dataclass\nclass P: a: int\nx = [P(i) for i in range(600)]",
+        "x[9].a + isinstance(x[9], P)",
+        "x[9].a = -1",
+    ),
+    "long list of tensors": ("x = list(torch.zeros(600))", "x[9].item()", "x[9].data += 1"),
+    "set": ("x = {1}", "sorted(x)", "x.add(2)"),
+    "tuple's part": ("x = (1, [2])", "x[1][0]", "x[1][0] = 3"),
+    "tensor": ("x = torch.zeros(3)", "x.tolist()", "x[1] = 5"),
+    "tensor's data": ("x = torch.zeros(1 << 16)", "x[77].item()", "x.data[77] = 5"),
+    "tensor's alias": ("x = torch.zeros(3); a = x.numpy()", "x.tolist()", "a[1] = 5"),
+    "strided tensor": ("x = torch.zeros(4, 4)[:, ::2].t()", "x.tolist()", "x.data[1, 2] = 5"),
+    "sparse tensor": ("x = torch.eye(2).to_sparse()", "x.to_dense().tolist()", "x.values().data.mul_(2)"),
+    "tensor's shape": ("x = torch.zeros(4)", "tuple(x.shape)", "x.data = x.data.view(2, 2)"),
+    "array": ("x = np.arange(6).reshape(2, 3).T", "x.tolist()", "x[0, 1] = 9"),
+    "bytearray": ("x = bytearray(2)", "bytes(x)", "x[0] = 1"),
+    "slots": ("class S: __slots__ = ('a',)\nx = S(); x.a = 1", "x.a", "x.a = 2"),
+    "module's mode": ("x = torch.nn.Sequential(torch.nn.Dropout())", "x[0].training", "x.eval()"),
+    "module's layer": ("x = torch.nn.Sequential(torch.nn.ReLU())", "len(x)", "x.append(torch.nn.ReLU())"),
+    "running mean": ("x = torch.nn.BatchNorm1d(1)", "x.running_mean.item()", "x(torch.ones(2, 1))"),
+    "generator": ("x = torch.Generator().manual_seed(1)", "x.initial_seed()", "x.manual_seed(2)"),
+    "class attribute": ("class C: a = 1", "C.a", "C.a = 2"),
+    "new class attribute": ("class C: pass", "hasattr(C, 'a')", "C.a = 2"),
+    "deleted class attribute": ("class C: a = 1", "hasattr(C, 'a')", "del C.a"),
+    "base's method": ("class A:\n def f(s): return 1\nclass B(A): pass", "B().f()", "A.f = lambda s: 2"),
+    "global of a method": ("x = 1\nclass C:\n def f(s): return x", "C().f()", "x = 2"),
+    "helper": ("def g(): return 1", "g()", "def g(): return 2"),
+    "helper's default": ("def g(a=1): return a", "g()", "g.__defaults__ = (2,)"),
+    "helper's closure": ("g = (lambda a: lambda: a)(1)", "g()", "g.__closure__[0].cell_contents = 2"),
+    "shadowed builtin": ("", "abs(-1)", "abs = str"),
+    "builtin again": ("abs = str", "abs(-1)", "del abs"),
+    "registered overload": (
+        "g = functools.singledispatch(lambda a: 1)",
+        "g(0)",
+        "g.register(int, lambda a: 2)",
+    ),
+}
+
+
+@pytest.mark.parametrize(("setup", "expression", "change"), CHANGES.values(), ids=CHANGES)
+async def test_what_the_sender_changes_is_sent_again(run, worker, setup, expression, change):
+    read = run(setup)(f"def read(): return {expression}").read
+    assert await worker.call(read) == (before := read())
+    run(change)
+    assert await worker.call(read) == read() != before
+
+
+async def received(worker):
+    return (await worker.stats())["bytes_received"]
+
+
+async def test_a_large_value_travels_once_though_all_around_it_changes(run, worker):
+    run("""
+        model = torch.nn.Sequential(torch.nn.Linear(1024, 256), torch.nn.Dropout())
+        config = {"model": model, "scale": 1}
+        def norm(): return config["scale"] * config["model"][0].weight.norm().item()
+    """)
+    before = await received(worker)
+    assert set(await asyncio.gather(*[worker.call(run.norm) for _ in range(20)])) == {run.norm()}
+    run("model.eval(); config['scale'] = 2; model[0].bias.data += 1; other = lambda: model.training")
+    assert (await worker.call(run.norm), await worker.call(run.other)) == (run.norm(), False)
+    assert 1 << 20 < await received(worker) - before < 1.1 * (1 << 20)
+
+
+async def test_a_change_of_one_variable_leaves_the_others_alone(run, worker):
+    run("total, rate = 0, 1\ndef step():\n global total; total += rate; return total")
+    assert await worker.call(run.step) == 1
+    run.rate = 10
+    assert await worker.call(run.step) == 11
+
+
+async def test_variables_that_share_objects_still_do_when_they_are_sent_apart(run, worker):
+    run("""
+        model = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+        def loss(): return model(torch.ones(2)).square().sum()
+        def train():
+            optimizer.zero_grad(); loss().backward(); optimizer.step()
+            return loss().item()
+    """)
+    await worker.call(run.loss)
+    there = [await worker.call(run.train) for _ in range(2)]
+    run("optimizer.param_groups[0]['lr'] = 0.01")
+    there.append(await worker.call(run.train))
+    run("optimizer.param_groups[0]['lr'] = 0.1")
+    here = [run.train(), run.train()]
+    run("optimizer.param_groups[0]['lr'] = 0.01")
+    assert there == [*here, run.train()]
+
+
+@pytest.mark.parametrize("change", ["i = k", "i = k; del j; j = 0", "config['i'] = k", "t.fill_(k)"])
+async def test_calls_that_overlap_each_see_the_variables_of_their_own_moment(run, worker, change):
+    run("""
+        i, j, config, t, met = 0, 0, {"i": 0}, torch.zeros(()), []
+        class Reader:
+            def read(self): return i + j + config["i"] + int(t)
+        async def read():
+            if not met:
+                met.append(asyncio.Event())
+            met.append(None)
+            if len(met) > 6:
+                met[0].set()
+            await met[0].wait()
+            return Reader().read()
+    """)
+    calls = []
+    for run.k in range(6):
+        calls.append(worker.call(run(change).read))
+    assert await asyncio.gather(*calls) == list(range(6))
+
+
+async def test_so_do_closures_that_are_made_in_a_loop(worker):
+    calls = []
+    for i in range(50):
+        calls.append(worker.call(lambda: i))  # noqa: B023
+    assert await asyncio.gather(*calls) == list(range(50))
+
+
+async def test_a_cell_that_is_run_again_resets_what_it_assigns(run, worker):
+    cell = "model = None\ndef load():\n global model, loads\n if not model: model = {}; loads += 1\n return model, loads"
+    run("loads = 0")(cell.format(1))
+    assert [await worker.call(run.load), await worker.call(run.load)] == [(1, 1), (1, 1)]
+    assert await worker.call(run(cell.format(2)).load) == (2, 2)
+    assert await worker.call(run(cell.format(2)).load) == (2, 3)
+    assert await worker.call(run.load) == (2, 3)
+
+
+async def test_a_call_that_is_cancelled_before_it_leaves_loses_nothing_for_later_ones(run, worker):
+    run("t = torch.ones(1 << 18)\ndef total(): return t.sum().item()")
+    limits = aiorpc.Limits(max_calls_in_flight=1)
+    async with (
+        aiorpc.serve(aiorpc.Service(), allow_code=True, token=TOKEN, limits=limits) as server,
+        aiorpc.connect(server.address, token=TOKEN, allow_code=True) as client,
+    ):
+        blocking = client.call(asyncio.sleep, 100)
+        client.call(run.total).cancel()
+        later = client.call(run.total)
+        blocking.cancel()
+        assert await later == 1 << 18
+
+
+async def test_a_lesson_that_cannot_be_read_is_read_again_by_the_next_call(
+    run, worker, tmp_path, monkeypatch
+):
+    (tmp_path / "installed_late.py").write_text("ANSWER = 42")
+    monkeypatch.syspath_prepend(tmp_path)
+    run("import installed_late\ndef answer(): return installed_late.ANSWER")
+    with pytest.raises(aiorpc.SerializationError, match="installed_late"):
+        await worker.call(run.answer)
+    await worker.call(exec, f"import sys; sys.path.append({str(tmp_path)!r})")
+    assert await worker.call(run.answer) == 42
+
+
+async def test_gradients_reach_the_senders_variables_without_sending_them_again(run, worker):
+    run("""
+        model, scale = torch.nn.Linear(512, 512), torch.tensor(2.0, requires_grad=True)
+        doubled = scale * 2
+        def loss(x): return (model(x) * scale + doubled).sum()
+    """)
+    x = torch.rand(512, requires_grad=True)
+    wanted = [x, run.scale, *run.model.parameters()]
+    expected = torch.autograd.grad(run.loss(x), wanted, retain_graph=True)
+    await worker.call(run.loss, x)
+    before = await received(worker)
+    losses = await asyncio.gather(worker.call(run.loss, x), worker.remote(run.loss, x).to_here())
+    assert await received(worker) - before < 1 << 16
+    for loss in losses:
+        torch.testing.assert_close(await aiorpc.grad(loss, wanted, retain_graph=True), expected)
+    assert await worker.call(run("f = lambda: model.weight.grad").f) is None
+
+
+async def test_gradients_reach_the_value_behind_a_captured_ref(workers):
+    x = torch.ones(2, requires_grad=True)
+    ref = workers[0].remote(torch.mul, x, 3)
+    await aiorpc.backward(await workers[1].call(lambda: ref.to_here().wait().sum()))
+    assert x.grad.tolist() == [3, 3]
+
+
+@pytest.mark.parametrize("end", ["del ref", "ref.release()"])
+async def test_a_ref_in_a_global_is_freed_with_the_senders(run, workers, end):
+    run.ref = workers[0].remote(int, "7")
+    assert await workers[1].call(run("def get(): return ref.to_here().wait()").get) == 7
+    run(end)
+    await stat_reaches(workers[0], "rrefs", 0)
+
+
+async def test_the_sender_keeps_nothing_alive(worker):
+    def make():
+        tensor = torch.ones(1)
+        held = [{"tensor": tensor}]
+
+        class Local:
+            def get(self):
+                return super().__class__ and held
+
+        def recurse(n):
+            return recurse(n - 1) if n else Local().get()
+
+        return recurse, weakref.ref(tensor)
+
+    function, tensor = make()
+    assert await worker.call(function, 2) == [{"tensor": 1}]
+    del function
+    await eventually(lambda: gc.collect() < 0 or tensor() is None)
+
+
+COUNTING = """
+    n = 0
+    class Box:
+        n = 0
+    def step():
+        global n
+        n, Box.n = n + 1, Box.n + 1
+        return n, Box.n, Box()
+"""
+
+
+async def test_two_clients_share_nothing(run, worker):
+    step = run(COUNTING).step
+    async with aiorpc.connect(worker.address, token=TOKEN, allow_code=True) as other:
+        results = [await each.call(step) for each in (worker, other, worker, other, other)]
+    assert [result[:2] for result in results] == [(1, 1), (1, 1), (2, 2), (2, 2), (3, 3)]
+    assert {type(result[2]) for result in results} == {run.Box}
+    assert (run.n, run.Box.n) == (0, 0)
+
+
+async def test_a_clients_state_goes_when_it_leaves(run, worker, tmp_path):
+    run.path = str(tmp_path / "freed")
+    run("""
+        import os, weakref
+        class Model: pass
+        def load():
+            Model.loaded = globals()["model"] = Model()
+            weakref.finalize(Model.loaded, os.mkdir, path)
+    """)
+    async with aiorpc.connect(worker.address, token=TOKEN, allow_code=True) as client:
+        await client.call(run.load)
+        await client.call(gc.collect)
+        assert not (tmp_path / "freed").exists()
+    await eventually((tmp_path / "freed").exists)
+
+
+async def test_a_class_is_one_class_however_it_reaches_a_worker(run, workers):
+    run("""
+        class Colour(enum.Enum):
+            RED = 1
+        class Box:
+            calls = 0
+            lock = None
+        def check(box, colour):
+            Box.calls += 1
+            Box.lock = threading.Lock()
+            return isinstance(box, Box) and colour is Colour.RED and Box.calls, box
+        def forward(): return aiorpc.current().peers["worker1"].call(check, Box(), Colour.RED).wait()[0]
+    """)
+    count, box = await workers[1].call(run.check, run.Box(), run.Colour.RED)
+    assert (count, type(box)) == (1, run.Box)
+    made = workers[0].remote(run.Box)
+    assert (await workers[1].call(run.check, made.by_value(), run.Colour.RED))[0] == 2
+
+
+async def test_a_worker_passes_functions_on_and_they_keep_their_state_there(run, workers):
+    run(STATE["global"])("def forward(): return aiorpc.current().peers['worker2'].call(step).wait()")
+    assert [await workers[1].call(run.forward) for _ in range(3)] == [1, 2, 3]
+
+
+async def test_an_object_in_a_global_is_rebuilt_by_its_own_code(run, worker):
+    run("""
+        import collections
+        FACTOR = [2]
+        class Scaled:
+            def __init__(self, x): self.x = x
+            def __getstate__(self): return self.x / FACTOR[0]
+            def __setstate__(self, state): self.x = state * FACTOR[0]
+            def Is_first(self): return self is first
+        Scaled.zero, first = Scaled(0.5), Scaled(4)
+        pair = collections.namedtuple("Pair", "a b")(first, 1)
+        def read(): return pair.a.x, Scaled.zero.x, pair.a.Is_first()
+    """)
+    assert await worker.call(run.read) == (4, 0.5, True)
+
+
+async def test_methods_and_streams_share_the_state_of_functions(run, worker):
+    run(STATE["global"])("class Actor:\n def step(self): return step()\ndef steps():\n yield step()")
+    actor = worker.remote(run.Actor)
+    assert [await actor.call("step"), await worker.call(run.step)] == [1, 2]
+    assert [n async for n in worker.stream(run.steps)] == [3]

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from aiorpc.autograd.roots import backward, grad
     from aiorpc.batching import Batch
     from aiorpc.client import Client, connect
+    from aiorpc.cluster.broadcasting import broadcast
     from aiorpc.cluster.join import Group, join
     from aiorpc.cluster.pool import Pool, pool
     from aiorpc.cluster.spawn import Workers, spawn
@@ -46,6 +47,7 @@ else:
         "autograd.roots": ("backward", "grad"),
         "batching": ("Batch",),
         "client": ("Client", "connect"),
+        "cluster.broadcasting": ("broadcast",),
         "cluster.join": ("Group", "join"),
         "cluster.pool": ("Pool", "pool"),
         "cluster.spawn": ("Workers", "spawn"),
@@ -106,6 +108,7 @@ __all__ = [
     "autograd",
     "backward",
     "borrow",
+    "broadcast",
     "connect",
     "current",
     "grad",

@@ -112,6 +112,14 @@ def with_call_options(client: Client, options: CallOptions) -> Client:
     return Client(client._dialer, None, options)
 
 
+def dialer_of(client: Client) -> Dialer:
+    return client._dialer
+
+
+def call_options_of(client: Client) -> CallOptions:
+    return client._options
+
+
 def loop_of_client(client: Client) -> loops.Loop:
     return client._dialer.endpoint.loop
 

@@ -45,7 +45,7 @@ from aiorpc.cli.parser import (
     switch,
     words,
 )
-from aiorpc.cluster import heaps
+from aiorpc.cluster import heaps, output
 from aiorpc.config import DEFAULT_GRACE, ServeOptions, Shared
 from aiorpc.lazy import module
 
@@ -118,6 +118,7 @@ def run(options: argparse.Namespace) -> None:
     settings = settings_of(options)
     with checking_settings():  # Before a model spends minutes loading.
         ServeOptions(**settings)
+    output.write_promptly()
     heaps.limit_to_one_for_each_core()
     serve_metrics = _import_metrics() if options.metrics else None
 

@@ -59,6 +59,10 @@ class Balancer:
         chosen.last_turn = next(self._turns)
         return chosen
 
+    def count_live(self) -> int:
+        """At least 1, since a call may wait for a replica."""
+        return sum(each.is_live for each in self.replicas) or 1
+
     def choose_any(self) -> Replica:
         """If none is live, one that was: its connection turns the call away, and so starts the search."""
         return self.choose() or next(each for each in self.replicas if each.connection is not None)
@@ -87,7 +91,7 @@ class Balancer:
             replica.hurry()
         return found
 
-    async def use(self, targets: Iterable[Target], *, is_patient: bool = True) -> Future[None]:
+    async def use(self, targets: Iterable[Target | Dialer], *, is_patient: bool = True) -> Future[None]:
         """Makes these the replicas, once one is live and the others have answered or had a moment more.
 
         The future is the end of those that are left out.
@@ -102,7 +106,7 @@ class Balancer:
             self._add(target)
             for address, target in by_address.items()
             if address not in present
-            for _ in range(self.options.connections)
+            for _ in range(self.options.connections if isinstance(target, Target) else 1)
         ]
         wanted = [*(each for each in self.replicas if each.address in by_address), *added]
         try:
@@ -118,24 +122,25 @@ class Balancer:
         self._review()
         return self._retire(left_out)
 
-    def _add(self, target: Target) -> Replica:
-        key = next(self._keys)
-        dialer = self.endpoint.dialers[key] = Dialer(
-            self.endpoint, target, device_map=self.options.device_map
-        )
-        self._all[replica := Replica(dialer, self._review)] = key
+    def _add(self, target: Target | Dialer) -> Replica:
+        key, dialer = next(self._keys), target
+        if isinstance(dialer, Target):
+            dialer = self.endpoint.dialers[key] = Dialer(
+                self.endpoint, dialer, device_map=self.options.device_map
+            )
+        self._all[replica := Replica(dialer, self._review, is_borrowed=dialer is target)] = key
         return replica
 
     def _retire(self, replicas: Iterable[Replica]) -> Future[None]:
         async def retire(replica: Replica) -> None:
             await replica.retire()
-            del self.endpoint.dialers[self._all.pop(replica)]
+            self.endpoint.dialers.pop(self._all.pop(replica), None)
 
         return all_done([run_on(self.endpoint.loop, functools.partial(retire, each)) for each in replicas])
 
     async def close(self) -> None:
         for replica in self._all:
-            replica.stop()
+            replica.abandon(_CLOSED)
         self.endpoint.closed = True
         self._review()
         await self.endpoint.close(_CLOSED)

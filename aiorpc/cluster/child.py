@@ -8,18 +8,21 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import io
 import os
 import pickle
 import signal
+import sys
 from multiprocessing.connection import Connection
 from typing import Any
 
 from aiorpc.autograd import gradients
 from aiorpc.client import add_peer
-from aiorpc.cluster import heaps
+from aiorpc.cluster import heaps, output
 from aiorpc.cluster.process import Sleeper, load_service, prepare_to_exit
 from aiorpc.codec import failures
 from aiorpc.concurrency.future import run_on
+from aiorpc.lazy import numpy, torch
 from aiorpc.runtime import hooks
 from aiorpc.runtime.endpoint import Endpoint
 from aiorpc.server import Server, endpoint_of, serve
@@ -35,16 +38,47 @@ def main(fd: int, parent: int) -> None:
     run(pipe, parent, None)
 
 
+def forked(
+    pipe: Connection,
+    parents_ends: list[Connection],
+    parent: int,
+    settings: tuple[Any, dict[str, Any]],
+    env: dict[str, str],
+    outputs: list[int],
+) -> None:
+    """`outputs` are pipes for stdout and stderr, if the parent relays them."""
+    for inherited in parents_ends:
+        inherited.close()
+    for number, (name, end) in enumerate(zip(("stdout", "stderr"), outputs, strict=False), 1):
+        os.dup2(end, number)
+        os.close(end)
+        raw = io.FileIO(number, "w", closefd=False)
+        setattr(sys, name, io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True))
+    os.environ.update(env)
+    if (threads := env.get("OMP_NUM_THREADS", "")).isdigit():  # The library has read it long ago.
+        torch.set_num_threads(int(threads))
+    # Each would otherwise draw its parent's numbers. `random` sees to itself.
+    torch.seed()
+    numpy.random.seed()
+    run(pipe, parent, settings)
+
+
+def _read_settings(pipe: Connection) -> tuple[Any, dict[str, Any]]:
+    service, options = pipe.recv()
+    return pickle.loads(service), options
+
+
 def run(pipe: Connection, parent: int, settings: tuple[Any, dict[str, Any]] | None) -> None:
     # Ctrl-C reaches the whole process group. It is the parent's to handle, and the parent closes us.
     signal.signal(signal.SIGINT, lambda *_: None)
     signal.set_wakeup_fd(-1)
+    output.write_promptly()
     heaps.limit_to_one_for_each_core()
     hooks.load()
     gradients.watch_data_parallel()
     gc.freeze()  # Every full collection, and the exit, would otherwise walk all of torch's objects.
     try:
-        service, options = settings or pickle.loads(pipe.recv_bytes())
+        service, options = settings or _read_settings(pipe)
         server = serve(load_service(service) if isinstance(service, str) else service, **options).wait()
     except EOFError:
         return

@@ -12,10 +12,15 @@ import time
 from collections.abc import Iterable
 
 from aiorpc.addresses import Address
+from aiorpc.client import Client, dialer_of, loop_of_client, twin_in_background
 from aiorpc.cluster.balancer import Balancer
+from aiorpc.cluster.join import Group
+from aiorpc.concurrency import loops
 from aiorpc.concurrency.jobs import in_thread
+from aiorpc.concurrency.loops import Loop
 from aiorpc.config import PoolOptions
 from aiorpc.errors import Disconnected, RpcError
+from aiorpc.runtime.dialer import Dialer
 from aiorpc.transport.grpc_client import Target
 
 logger = logging.getLogger("aiorpc")
@@ -26,27 +31,47 @@ _DNS = "dns:///"
 _FIRST_LOOKUP_PAUSE = 0.25
 
 
+Replicas = Iterable[str | Client] | Group
+
+
 class Addresses:
     """Making one checks them, and the credentials."""
 
-    def __init__(self, function: str, given: Iterable[str], options: PoolOptions) -> None:
+    def __init__(self, function: str, given: Replicas, options: PoolOptions) -> None:
         if isinstance(given, str) and not given.strip().startswith(_DNS):
             raise TypeError(f"{function}() takes a list of addresses, such as {given.split(',')!r}")
+        if isinstance(given, Client):
+            raise TypeError(f"{function}() takes a list of clients, not one")
         self._options = options
+        self.clients: list[Client] = []
+        self._borrowed: list[Dialer] = []
         self._fixed: list[Target] = []
         self.names: dict[Address, list[Target]] = {}  # With the latest answer for each.
+        if isinstance(given, Group):
+            given = [given[name] for name in given]
         for text in [given] if isinstance(given, str) else given:
-            if isinstance(text, str) and text.strip().startswith(_DNS):
+            if isinstance(text, Client):
+                self.clients.append(text)
+            elif isinstance(text, str) and text.strip().startswith(_DNS):
                 name = Target(text.strip().removeprefix(_DNS), options).address
                 if name.path:
                     raise ValueError(f"address {text!r} needs a name and a port, such as dns:///workers:7070")
                 self.names[name] = []
             else:
                 self._fixed.append(Target(text, options))
-        if not self._fixed and not self.names:
+        if not (self._fixed or self.names or self.clients):
             raise ValueError(f"{function}() needs at least one address")
 
-    async def look_up(self) -> list[Target]:
+    def borrow_on(self, loop: Loop) -> None:
+        """A pool's calls all run on one loop. The background one can reach a client of any other."""
+        if loop is not loops.background() and any(loop_of_client(each) is not loop for each in self.clients):
+            raise ValueError("these clients belong to another event loop than the pool does")
+        on_loop = (
+            each if loop_of_client(each) is loop else twin_in_background(each) for each in self.clients
+        )
+        self._borrowed = list(map(dialer_of, on_loop))
+
+    async def look_up(self) -> list[Target | Dialer]:
         """A name that cannot be looked up keeps its last addresses. Raises if there are none at all."""
         answers = await asyncio.gather(*map(self._targets_of, self.names), return_exceptions=True)
         problems = []
@@ -57,7 +82,9 @@ class Addresses:
                 raise answer
             else:
                 self.names[name] = answer
-        targets = list(itertools.chain(self._fixed, *self.names.values()))
+        targets: list[Target | Dialer] = list(
+            itertools.chain(self._fixed, self._borrowed, *self.names.values())
+        )
         if not targets:
             raise Disconnected("; ".join(problems))
         return targets
@@ -87,6 +114,7 @@ class Discovery:
 
     async def use(self, addresses: Addresses) -> None:
         """Returns once the replicas that are left out are closed. If it raises, nothing has changed."""
+        addresses.borrow_on(self.balancer.endpoint.loop)
         async with self._changing:
             retired = await self.balancer.use(await self._first_lookup(addresses))
             self._stop_following()
@@ -108,7 +136,7 @@ class Discovery:
             self._following.cancel()
         self._following = None
 
-    async def _first_lookup(self, addresses: Addresses) -> list[Target]:
+    async def _first_lookup(self, addresses: Addresses) -> list[Target | Dialer]:
         deadline = time.monotonic() + (self.balancer.options.connect_timeout or 0)
         while True:
             try:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from aiorpc.concurrency.future import Future, add_listener, end_of, has_failed, resolve
+from aiorpc.concurrency.future import Future, add_listener, end_of, has_failed, reject, resolve
 from aiorpc.errors import Disconnected, RpcError
 from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.dialer import Dialer
@@ -23,13 +23,16 @@ _LONGEST_PAUSE = 1.0
 class Replica:
     """Its state changes on the loop. Any thread may read it, and add to `calls`."""
 
-    def __init__(self, dialer: Dialer, on_change: Callable[[], None]) -> None:
+    def __init__(self, dialer: Dialer, on_change: Callable[[], None], *, is_borrowed: bool) -> None:
+        """A borrowed dialer is a client's, and stays open."""
+        self.is_borrowed = is_borrowed
         self.address = dialer.address
         self.connection: Connection | None = None  # The last one that opened.
         self.error: RpcError | None = None  # Why there is none now.
         self.calls: set[Future[Any]] = set()
         self.last_turn = -1
         self._dialer = dialer
+        self._dialling: Connection | None = None
         self._is_retiring = False
         self._emptied: Future[None] = Future()
         self._on_change = on_change
@@ -40,12 +43,16 @@ class Replica:
 
     @property
     def is_connected(self) -> bool:
-        return self.connection is not None and not self.connection.closed
+        connection = self.connection
+        is_restarting = connection is not None and connection.is_superseded and connection.fate is not None
+        return connection is not None and not connection.closed and not is_restarting
 
     @property
     def is_live(self) -> bool:
         connection = self.connection
-        return connection is not None and not connection.closed and not connection.peer_is_draining
+        return connection is not None and not (
+            connection.closed or connection.peer_is_draining or connection.is_superseded
+        )
 
     def is_known_since(self, moment: float) -> bool:
         """Whether what is known of it is no older than `moment`."""
@@ -63,6 +70,7 @@ class Replica:
         self.stop()
         self._dialled = time.monotonic()
         connection, loop = self._dialer.connection(), self._dialer.endpoint.loop
+        self._dialling = connection
         add_listener(connection.opened, lambda _: loop.post_later(self._on_greeting, connection))
         return end_of(connection.opened)
 
@@ -74,7 +82,15 @@ class Replica:
             self._emptied = Future()
             if self.calls:  # Looked at again, since the last may have ended on another thread.
                 await self._emptied
-        await self._dialer.close()
+        if not self.is_borrowed:
+            await self._dialer.close()
+
+    def abandon(self, reason: str) -> None:
+        """The pool is closing."""
+        self._is_retiring = True
+        self.stop()
+        for call in list(self.calls) if self.is_borrowed else ():
+            reject(call, Disconnected(reason, maybe_ran=True))
 
     def forget(self, call: Future[Any]) -> None:
         """It has ended, or moved on. Any thread may say so."""
@@ -99,16 +115,12 @@ class Replica:
         self._on_change()
 
     def _on_drain(self, connection: Connection) -> None:
-        if connection.is_superseded and not self._is_retiring and not self._dialer.endpoint.closed:
+        if connection.is_superseded and not self._is_retiring:
             self.dial()
 
     def _on_loss(self, connection: Connection) -> None:
         endpoint, reason = self._dialer.endpoint, connection.reason
-        if (
-            endpoint.closed
-            or self._is_retiring
-            or (connection.is_superseded and connection is not self._dialer.latest)
-        ):
+        if self._is_retiring or connection is not self._dialling:
             return
         if type(reason) is not type(self.error):
             # Replicas come and go, but one that refuses the pool needs somebody's attention.

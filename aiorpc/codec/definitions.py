@@ -9,7 +9,7 @@ import pkgutil
 import sys
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import cloudpickle
 
@@ -19,7 +19,7 @@ from aiorpc.lazy import imported
 CACHED = type(functools.lru_cache(len))
 FUNCTIONS = (types.FunctionType, CACHED)
 
-_DISPATCHER = functools.singledispatch(len).__code__
+_DISPATCHER = cast(Any, functools.singledispatch(len)).__code__
 _METHODS = (types.MethodType, types.BuiltinMethodType)
 _BUILTIN_TYPES = frozenset(kind for kind in vars(types).values() if type(kind) is type)
 _compiled = lazy.module("aiorpc._torch.compiled")
@@ -73,8 +73,8 @@ def reduce_special(obj: Any) -> Any:
     if kind in _METHODS:
         # These are methods of a hidden generator, and a copy of that would draw the sender's numbers.
         for module in map(imported, ("random", "numpy.random")):
-            if getattr(module, getattr(obj, "__name__", ""), None) is obj:
-                return getattr, (module, obj.__name__)
+            if getattr(module, name := getattr(obj, "__name__", ""), None) is obj:
+                return getattr, (module, name)
     return None
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import builtins
 import contextlib
 import dataclasses
 import os
@@ -36,6 +37,9 @@ _KIND_OF_ERROR = {error: kind for kind, error in _ERROR_OF_KIND.items()}
 # A failure rides in its envelope, so it has to stay well below the size of a frame.
 _MAX_TEXT = 32 << 10
 _MAX_DATA = 256 << 10
+_MAX_RELATED = 1 << 20
+_MAX_DEPTH = 32
+_GROUPS: Any = getattr(builtins, "BaseExceptionGroup", ())  # Python 3.10 has none.
 _PLAIN = Options(limits=Limits(max_message_bytes=_MAX_DATA), large=sys.maxsize)
 _WITH_CODE = dataclasses.replace(_PLAIN, allow_code=True)
 
@@ -64,47 +68,111 @@ def of_handler(
     error: BaseException, worker: str, *, with_pickle: bool, shares_main: bool = False
 ) -> pb.Failure:
     """Describes what a handler raised."""
-    kind = type(error)
     frames = error.__traceback__
     while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_PACKAGE):
         frames = frames.tb_next
-    failure = pb.Failure(
-        kind=pb.FAILURE_KIND_REMOTE,
-        message=_text(error.args[0] if isinstance(error, RemoteError) and error.args else error),
-        maybe_ran=True,
-        worker=worker,
-        type_module=_text(kind.__module__),
-        type_name=_text(kind.__qualname__),
-        traceback=_text(_formatted(error, frames)),
-    )
-    if not _keeps_its_type(kind):
-        return failure
-    if _is_standard(failure.type_module):
-        with contextlib.suppress(Exception):
-            failure.arguments = _packed(tuple(error.__reduce__()[1]), _PLAIN)
-    if with_pickle:
-        with contextlib.suppress(Exception):
-            options = dataclasses.replace(_WITH_CODE, shares_main=shares_main)
-            failure.pickle = _packed((error, error.args), options)
+    options = dataclasses.replace(_WITH_CODE, shares_main=shares_main) if with_pickle else None
+    failure = _Writer(worker, options).describe(error, ())
+    failure.traceback = _text(_formatted(error, frames))
     return failure
 
 
+class _Writer:
+    """Describes an exception and those that it holds, as far as there is room."""
+
+    def __init__(self, worker: str, pickling: Options | None) -> None:
+        self._worker, self._pickling = worker, pickling
+        self._room = _MAX_RELATED
+
+    def describe(self, error: BaseException, above: tuple[int, ...]) -> pb.Failure:
+        failure, above = self._alone(error), (*above, id(error))
+        self._room -= failure.ByteSize() if len(above) > 1 else 0
+        if len(above) == _MAX_DEPTH:
+            return failure
+        if isinstance(error, _GROUPS):
+            members = [self.describe(each, above) for each in error.exceptions if self._room > 0]
+            if len(members) == len(error.exceptions):
+                failure.members.extend(members)
+        cause, context = error.__cause__, None if error.__suppress_context__ else error.__context__
+        earlier, field = (context, failure.context) if cause is None else (cause, failure.cause)
+        if earlier is not None and id(earlier) not in above and self._room > 0:
+            field.CopyFrom(self.describe(earlier, above))
+        return failure
+
+    def _alone(self, error: BaseException) -> pb.Failure:
+        kind = type(error)
+        failure = pb.Failure(
+            kind=pb.FAILURE_KIND_REMOTE,
+            message=_text(error.args[0] if isinstance(error, RemoteError) and error.args else error),
+            maybe_ran=True,
+            worker=self._worker,
+            type_module=_text(kind.__module__),
+            type_name=_text(kind.__qualname__),
+        )
+        with contextlib.suppress(Exception):
+            notes = [_text(note) for note in getattr(error, "__notes__", ())]
+            failure.notes.extend(notes if sum(map(len, notes)) <= _MAX_TEXT else [_text("\n".join(notes))])
+        if not _keeps_its_type(kind):
+            return failure
+        if _is_standard(failure.type_module):
+            with contextlib.suppress(Exception):
+                arguments = [error.message] if isinstance(error, _GROUPS) else error.__reduce__()[1]
+                failure.arguments = _packed(tuple(arguments), _PLAIN)
+        if self._pickling is not None:
+            with contextlib.suppress(Exception):
+                failure.pickle = _packed((error, error.args), self._pickling)
+        return failure
+
+
 def to_error(failure: pb.Failure, *, allow_code: bool) -> BaseException:
+    """The cause of a handler's exception is a `RemoteError`, whose own is the one that it had on the worker."""
     if failure.kind != pb.FAILURE_KIND_REMOTE:
         return _ERROR_OF_KIND.get(failure.kind, RpcError)(failure.message, maybe_ran=failure.maybe_ran)
+    error, remote = _read(failure, allow_code), _stand_in(failure)
+    _link_to_earlier(remote, failure, allow_code)
+    if error is None:
+        return _with_notes(remote, failure)
+    BaseException.__setattr__(error, "__cause__", remote)  # The class may be frozen.
+    return error
+
+
+def _read(failure: pb.Failure, allow_code: bool) -> BaseException | None:
+    """With its notes and members."""
+    error: Any = _unpickled(failure) if allow_code and failure.pickle else None
+    if error is None:
+        error = _rebuilt(failure, [_read_inner(each, allow_code) for each in failure.members])
+    elif isinstance(error, _GROUPS):
+        for member, described in zip(error.exceptions, failure.members, strict=False):
+            _link_to_earlier(member, described, allow_code)
+    return _with_notes(error, failure) if error is not None and _keeps_its_type(type(error)) else None
+
+
+def _read_inner(failure: pb.Failure, allow_code: bool) -> BaseException:
+    error = _read(failure, allow_code)
+    error = _with_notes(_stand_in(failure), failure) if error is None else error
+    _link_to_earlier(error, failure, allow_code)
+    return error
+
+
+def _link_to_earlier(error: BaseException, failure: pb.Failure, allow_code: bool) -> None:
+    if field := failure.WhichOneof("earlier"):
+        BaseException.__setattr__(error, f"__{field}__", _read_inner(getattr(failure, field), allow_code))
+
+
+def _with_notes(error: BaseException, failure: pb.Failure) -> BaseException:
+    if failure.notes:
+        vars(error)["__notes__"] = list(failure.notes)
+    return error
+
+
+def _stand_in(failure: pb.Failure) -> RemoteError:
     module = "" if failure.type_module == "builtins" else f"{failure.type_module}."
-    remote = RemoteError(
+    return RemoteError(
         f"{module}{failure.type_name} on worker {failure.worker}: {failure.message}",
         worker=failure.worker,
         remote_type=module + failure.type_name,
         remote_traceback=failure.traceback,
     )
-    error = _unpickled(failure) if allow_code and failure.pickle else None
-    error = _rebuilt(failure) if error is None else error
-    if error is None or not _keeps_its_type(type(error)):
-        return remote
-    BaseException.__setattr__(error, "__cause__", remote)  # The class may be frozen.
-    return error
 
 
 def _keeps_its_type(kind: type) -> bool:
@@ -126,7 +194,7 @@ def _unpickled(failure: pb.Failure) -> BaseException | None:
     return error if isinstance(error, Exception) else None
 
 
-def _rebuilt(failure: pb.Failure) -> BaseException | None:
+def _rebuilt(failure: pb.Failure, members: list[BaseException]) -> BaseException | None:
     # Only modules that are already imported, and only exception classes, so this runs no foreign code.
     module = sys.modules.get(failure.type_module) if _is_standard(failure.type_module) else None
     kind = vars(module).get(failure.type_name) if module is not None else None
@@ -136,7 +204,8 @@ def _rebuilt(failure: pb.Failure) -> BaseException | None:
         # A constructor may iterate over an argument, and a tensor of a few bytes can have any length.
         if not failure.arguments or payload_pb2.Payload.FromString(failure.arguments).tensors:
             return kind(failure.message)
-        return kind(*Decoder(failure.arguments, (), _PLAIN).value(()))
+        arguments = Decoder(failure.arguments, (), _PLAIN).value(())
+        return kind(*arguments, members) if members else kind(*arguments)
     except Exception:
         return None
 

@@ -9,9 +9,9 @@ from typing import Any, Protocol
 
 from aiorpc.codec import Options
 from aiorpc.concurrency.executor import Executor
-from aiorpc.concurrency.future import Future
+from aiorpc.concurrency.future import Future, add_listener, resolve
 from aiorpc.concurrency.loops import Loop
-from aiorpc.errors import Disconnected, ProtocolError, Unauthorized
+from aiorpc.errors import Disconnected, ProtocolError, RpcError, Unauthorized
 from aiorpc.limits import Limits
 from aiorpc.protocol.owned import OwnedValue
 from aiorpc.protocol.received import Served
@@ -25,6 +25,9 @@ from aiorpc.transport.interfaces import Meter
 from aiorpc.transport.link import Link
 from aiorpc.transport.streams import MemoryStream
 from aiorpc.v1 import exchange_pb2 as pb
+
+_EXIT_SECONDS = 1.0
+_LAST_WORDS_SECONDS = 0.5
 
 # Those of this process's connections that it dialled.
 dialled: set[Connection] = set()
@@ -70,6 +73,8 @@ class Connection(Session):
 
     link: Link
     teacher: Teacher | None = None  # Once this side has sent a script's code.
+    fate: Future[str] | None = None  # How the worker's process ends, if this one has started it.
+    cause: Future[str] | None = None  # After a loss: the fate, or nothing if the process goes on.
     library: Any = None  # A `Library`, once the other side has.
 
     def __init__(
@@ -112,6 +117,25 @@ class Connection(Session):
         finally:
             self.endpoint.connections.discard(self)
             dialled.discard(self)
+
+    def follow(self, fate: Future[str]) -> None:
+        self.fate = fate
+        add_listener(fate, lambda _: self.loop.post_later(self._end_with_process))
+
+    def _end_with_process(self) -> None:
+        """Its children may keep its sockets open. What it had sent is read first."""
+        if not self.closed and not self.loop.raw.is_closed():
+            self.loop.call_later(_LAST_WORDS_SECONDS, self.link.on_end, None)
+
+    def end(self, reason: RpcError, *, none_ran: bool = False) -> None:
+        if self.fate is not None and not self.closed and not (self.says_goodbye or none_ran):
+            self.cause = cause = Future[str](self.loop)
+            add_listener(self.fate, lambda fate: resolve(cause, fate.value()))
+            if self.loop.raw.is_running():  # The sockets close a moment before the process is gone.
+                self.loop.call_later(_EXIT_SECONDS, resolve, cause, "")
+            else:
+                resolve(cause, "")
+        super().end(reason, none_ran=none_ran)
 
     def hello(self) -> dict[str, Any]:
         return {"allow_code": self.allow_code, "device_map": self._device_map}

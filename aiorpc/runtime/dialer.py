@@ -5,12 +5,12 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from aiorpc.concurrency.future import add_listener, run_on
+from aiorpc.concurrency.future import Future, add_listener, run_on
 from aiorpc.config import check_device_map, check_seconds
 from aiorpc.errors import Disconnected, RpcError
 from aiorpc.runtime.connection import Connection, Host
@@ -35,6 +35,8 @@ class Dialer:
         self.name = name
         self.address = str(target.address)
         self.latest: Connection | None = None
+        # For a worker that this process looks after: waits until it runs, and returns a future of how it ends.
+        self.await_process: Callable[[], Awaitable[Future[str]]] | None = None
         self._target = target
         self._connect_timeout = check_seconds("connect_timeout", connect_timeout)
         self._device_map = check_device_map(device_map)
@@ -77,7 +79,14 @@ class Dialer:
                 connect_timeout=self._connect_timeout,
                 device_map=self._device_map,
             )
+            self._twin.await_process = self.await_process
             return self._twin
+
+    def start_afresh(self) -> None:
+        """The worker's process is ending, so further calls wait for a new connection."""
+        for dialer in filter(None, (self, self._twin)):
+            if dialer.latest is not None and dialer.latest.fate is not None:
+                dialer.latest.is_superseded = True
 
     def leads_to(self, identity: pb.Identity) -> bool:
         latest = self.latest
@@ -116,9 +125,15 @@ class Dialer:
         # While gRPC waits for a worker, it keeps quiet about why each attempt fails.
         hint = "" if self._connect_timeout is None else "; a wrong TLS setting looks the same"
         timeout = Disconnected(f"no worker answered at {self.address} within {seconds:g} s{hint}")
-        timer = self.endpoint.loop.call_later(seconds, connection.close, timeout)
-        add_listener(connection.opened, lambda _: timer.cancel())
-        finding = asyncio.create_task(self._find_worker())
+
+        async def find() -> tuple[ClientStream, bool]:
+            if self.await_process is not None:
+                connection.follow(await self.await_process())
+            timer = self.endpoint.loop.call_later(seconds, connection.close, timeout)
+            add_listener(connection.opened, lambda _: timer.cancel())
+            return await self._find_worker()
+
+        finding = asyncio.create_task(find())
         add_listener(connection.ended, lambda _: finding.cancel())
         try:
             await asyncio.wait([finding])
@@ -134,9 +149,11 @@ class Dialer:
             connection, connection.loop, connection.link, self._target, wants_tcp="tcp" in self.endpoint.lanes
         )
         if not is_draining:
-            add_listener(
-                connection.peer_drains, lambda _: setattr(connection, "is_superseded", end.may_have_proxy)
-            )
+
+            def on_draining(_: object) -> None:
+                connection.is_superseded |= end.may_have_proxy
+
+            add_listener(connection.peer_drains, on_draining)
         end.carry(stream)
         await connection.run()
 

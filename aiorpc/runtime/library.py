@@ -58,7 +58,7 @@ class Library:
         self._reading = threading.RLock()
         has_class = functools.partial(_is_still_kept, self._own_classes)
         self.answering = dataclasses.replace(connection.sending, has_class=has_class)  # For results.
-        weakref.finalize(self._guest, _collector.request, connection.endpoint).atexit = False  # type: ignore[misc]
+        weakref.finalize(self._guest, _collector.request, connection.endpoint).atexit = False
         add_listener(connection.ended, lambda _: self._close())
 
     # On the loop.

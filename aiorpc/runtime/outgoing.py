@@ -314,6 +314,12 @@ class Call(Request):
         reject(self.future, error)
 
     def on_lost(self, reason: RpcError, maybe_ran: bool) -> None:
+        if (cause := self.connection.cause) is not None:
+            if not cause.done():
+                add_listener(cause, lambda _: self.connection.loop.post(self.on_lost, reason, maybe_ran))
+                return
+            if cause.value():
+                reason = type(reason)(f"{reason}: {cause.value()}")
         if self.target is not None and self.target.id:
             reason = RefLost(f"the ref's owner is out of reach: {reason}")
         if self.new_ref is not None and type(reason) in (Disconnected, RefLost):

@@ -43,7 +43,7 @@ def with_source(code: types.CodeType, lines: list[str]) -> types.CodeType:
         linecache.cache[name] = (0, None, merged, name)  # Without a time, it is never checked against a file.
         _users[name] += 1
     code = _renamed(code, name)
-    weakref.finalize(code, _forget, name).atexit = False  # type: ignore[misc]
+    weakref.finalize(code, _forget, name).atexit = False
     return code
 
 

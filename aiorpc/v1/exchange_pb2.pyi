@@ -352,7 +352,7 @@ class Ref(_message.Message):
     def __init__(self, hold: _Optional[int] = ..., returning: bool = ..., id: _Optional[bytes] = ..., owner: _Optional[_Union[Identity, _Mapping]] = ..., by_value: bool = ..., token: bool = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("kind", "message", "maybe_ran", "worker", "type_module", "type_name", "traceback", "arguments", "pickle")
+    __slots__ = ("kind", "message", "maybe_ran", "worker", "type_module", "type_name", "traceback", "arguments", "pickle", "notes", "members", "cause", "context")
     KIND_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     MAYBE_RAN_FIELD_NUMBER: _ClassVar[int]
@@ -362,6 +362,10 @@ class Failure(_message.Message):
     TRACEBACK_FIELD_NUMBER: _ClassVar[int]
     ARGUMENTS_FIELD_NUMBER: _ClassVar[int]
     PICKLE_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
     kind: FailureKind
     message: str
     maybe_ran: bool
@@ -371,7 +375,11 @@ class Failure(_message.Message):
     traceback: str
     arguments: bytes
     pickle: bytes
-    def __init__(self, kind: _Optional[_Union[FailureKind, str]] = ..., message: _Optional[str] = ..., maybe_ran: bool = ..., worker: _Optional[str] = ..., type_module: _Optional[str] = ..., type_name: _Optional[str] = ..., traceback: _Optional[str] = ..., arguments: _Optional[bytes] = ..., pickle: _Optional[bytes] = ...) -> None: ...
+    notes: _containers.RepeatedScalarFieldContainer[str]
+    members: _containers.RepeatedCompositeFieldContainer[Failure]
+    cause: Failure
+    context: Failure
+    def __init__(self, kind: _Optional[_Union[FailureKind, str]] = ..., message: _Optional[str] = ..., maybe_ran: bool = ..., worker: _Optional[str] = ..., type_module: _Optional[str] = ..., type_name: _Optional[str] = ..., traceback: _Optional[str] = ..., arguments: _Optional[bytes] = ..., pickle: _Optional[bytes] = ..., notes: _Optional[_Iterable[str]] = ..., members: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., cause: _Optional[_Union[Failure, _Mapping]] = ..., context: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
 
 class SharedMemory(_message.Message):
     __slots__ = ("offer", "accepted", "placed")

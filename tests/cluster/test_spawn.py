@@ -204,7 +204,7 @@ async def test_what_is_left_open_is_closed_at_exit(loop):
         def use(workers):
             global kept
             kept = workers[0].remote(torch.ones, 1 << 18), workers[0].call(asyncio.sleep, 1000)
-            print(workers._processes[0]._child.pid)
+            print(workers._supervisors[0].process._child.pid)
 
         async def main():
             use(await opening)

@@ -1,0 +1,288 @@
+"""`Pool.map`: items go out as the consumer asks for results, and the results come back in order.
+
+Quick items of plain data share a call, since a call would cost more than they do.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import time
+from collections import deque
+from collections.abc import AsyncIterable, Callable, Iterable
+from typing import Any, Generic, Protocol, TypeVar
+
+from aiorpc.cluster import shares
+from aiorpc.cluster.shares import NotPlain
+from aiorpc.codec import failures
+from aiorpc.concurrency.future import Future, add_listener, finished, has_failed, ignore_failure, resolve
+from aiorpc.concurrency.loops import Loop
+from aiorpc.v1 import exchange_pb2 as pb
+
+T = TypeVar("T")
+
+_MOST_IN_A_CALL = 128
+_AHEAD_FOR_EACH_REPLICA = 256  # Items that have been read, and whose results have not been taken.
+_BYTES_AHEAD = 256 << 20
+_END: Any = object()
+
+
+class Started(Protocol):
+    future: Future[Any]
+    reply_size: int
+
+
+@dataclasses.dataclass
+class Workforce:
+    """What a map needs of its pool."""
+
+    loop: Loop
+    start: Callable[[Any, tuple[Any, ...]], Started]
+    count: Callable[[], int]  # Of the replicas.
+    can_share_calls: Callable[[], bool]
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class _Share:
+    """Items that follow each other, and go in one call."""
+
+    items: list[Any]  # Empty once they are no longer needed.
+    count: int
+    is_plain: bool
+    call: Started | None = None
+    results: list[Any] | None = None
+    error: BaseException | None = None  # It comes after the results.
+    size: int = 0
+
+
+class _Arrivals:
+    """All that the calls know of the map, so that dropping the map stops it."""
+
+    def __init__(self) -> None:
+        self.shares: deque[_Share] = deque()
+        self.waiter: Future[None] = finished(None)
+
+    def add(self, share: _Share) -> None:
+        self.shares.append(share)
+        self.wake()
+
+    def wake(self, _: object = None) -> None:
+        resolve(self.waiter)
+
+
+class Results(Generic[T]):
+    """What `Pool.map` returns. Iterate with `async for` or `for`, on one thread at a time.
+
+    Closing it, or dropping it, cancels the calls under way. It is also a context manager of both kinds.
+    """
+
+    def __init__(
+        self, workforce: Workforce, fn: Any, items: Iterable[Any] | AsyncIterable[Any], concurrency: int
+    ) -> None:
+        self._workforce, self._fn, self._concurrency = workforce, fn, concurrency
+        self._shares: deque[_Share] = deque()  # In order.
+        self._unsent: deque[_Share] = deque()
+        self._ready: deque[T] = deque()
+        self._arrivals = _Arrivals()
+        self._reading: asyncio.Future[Any] | None = None  # The next item of an async source.
+        self._running = self._ahead = self._bytes_ahead = 0
+        self._share_size = 1
+        self._is_async = not isinstance(items, Iterable) and isinstance(items, AsyncIterable)
+        self._source: Any = aiter(items) if self._is_async else iter(items)  # type: ignore[arg-type]
+
+    def __del__(self) -> None:
+        if self._shares or self._reading is not None:
+            self._workforce.loop.post_later(_cancel, list(self._shares), self._reading)
+
+    def __iter__(self) -> Results[T]:
+        if self._is_async:
+            raise TypeError("the items are asynchronous, so the results need `async for`")
+        return self
+
+    def __next__(self) -> T:
+        while not self._ready and self._must_wait(StopIteration):
+            self._arrivals.waiter.wait()
+        return self._ready.popleft()
+
+    def __aiter__(self) -> Results[T]:
+        return self
+
+    async def __anext__(self) -> T:
+        while not self._ready and self._must_wait(StopAsyncIteration):
+            await self._arrivals.waiter
+        return self._ready.popleft()
+
+    def close(self) -> Future[None]:
+        """Reads no more items. Results that were not taken are dropped."""
+        shares, self._shares, self._source = self._shares, deque(), None
+        self._unsent.clear()
+        self._ready.clear()
+        _cancel(shares, self._reading)
+        self._reading = None
+        self._arrivals.shares.clear()
+        self._arrivals.wake()
+        return finished(None, self._workforce.loop)
+
+    aclose = close
+
+    def __enter__(self) -> Results[T]:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Results[T]:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
+    def _must_wait(self, end: type[Exception]) -> bool:
+        """Does what can be done now. Afterwards either a result is ready, or the waiter will say when to go on."""
+        self._arrivals.waiter = Future(self._workforce.loop)  # First, so that no arrival is missed.
+        while self._shares and self._arrivals.shares:
+            self._on_arrival(self._arrivals.shares.popleft())
+        self._send_more()
+        if not self._shares and self._source is None:
+            raise end
+        if not self._shares or (share := self._shares[0]).results is None:
+            return True
+        if not share.results and share.error is not None:
+            error, share.error = share.error, None
+            self.close()
+            try:
+                raise error
+            finally:
+                del error  # Its traceback holds this frame.
+        self._ready += share.results
+        share.results = []
+        if share.error is None:
+            self._shares.popleft()
+            self._ahead -= share.count
+            self._bytes_ahead -= share.size
+        return False
+
+    def _send_more(self) -> None:
+        replicas, began = self._workforce.count(), time.monotonic()
+        slots = self._concurrency * replicas
+        most_ahead = max(_AHEAD_FOR_EACH_REPLICA * replicas, 2 * slots)
+        while self._running < slots:
+            if self._unsent:
+                self._send(self._unsent.popleft())
+                continue
+            has_result = self._shares and self._shares[0].results is not None
+            if has_result and (len(self._shares) > slots or time.monotonic() - began > shares.SECONDS):
+                return  # The consumer is the slower, or the source is. Reading further ahead gains nothing.
+            if self._source is None or self._ahead >= most_ahead or self._bytes_ahead >= _BYTES_AHEAD:
+                return
+            if not self._read_share(min(self._share_size, most_ahead - self._ahead)):
+                return
+            if self._arrivals.shares and time.monotonic() - began > shares.SECONDS:
+                self._arrivals.wake()
+                return
+
+    def _read_share(self, room: int) -> bool:
+        """Sends some items before it reads on, as the source may use its objects again. False if it must wait."""
+        plain: list[Any] = []
+        deadline, can_share = time.monotonic() + shares.SECONDS, self._workforce.can_share_calls()
+        try:
+            while len(plain) < room and (not plain or time.monotonic() < deadline):
+                if (item := self._read_item()) is _END:
+                    break
+                try:
+                    if not can_share:
+                        raise NotPlain
+                    plain.append(shares.copy_of(item))
+                except NotPlain:
+                    self._add(plain, is_plain=True)
+                    self._add([item], is_plain=False)
+                    return True
+        except Exception as error:
+            self._add(plain, is_plain=True)
+            self._source = None
+            self._shares.append(_Share([], 0, False, results=[], error=error))
+            return False
+        self._add(plain, is_plain=True)
+        return bool(plain)
+
+    def _read_item(self) -> Any:
+        if not self._is_async:
+            item = next(self._source, _END)
+        elif self._reading is None:
+            self._reading = asyncio.ensure_future(_next_of(self._source))
+            self._reading.add_done_callback(self._arrivals.wake)
+            return _END
+        elif self._reading.done():
+            reading, self._reading = self._reading, None
+            item = reading.result()
+        else:
+            return _END
+        if item is _END:
+            self._source = None
+        return item
+
+    def _add(self, items: list[Any], *, is_plain: bool) -> None:
+        if items:
+            self._shares.append(share := _Share(items, len(items), is_plain))
+            self._ahead += len(items)
+            self._send(share)
+
+    def _send(self, share: _Share) -> None:
+        if share.is_plain:
+            share.call = self._workforce.start(shares.run, (self._fn, share.items))
+        else:
+            share.call, share.items = self._workforce.start(self._fn, (share.items[0],)), []
+        self._running += 1
+        arrivals = self._arrivals
+        ignore_failure(share.call.future)
+        add_listener(share.call.future, lambda _: arrivals.add(share))
+
+    def _on_arrival(self, share: _Share) -> None:
+        call, items, share.call, share.items = share.call, share.items, None, []
+        assert call is not None
+        self._running -= 1
+        share.size = call.reply_size
+        self._bytes_ahead += share.size
+        if has_failed(call.future):
+            cancelled = call.future.cancelled()
+            share.results, share.error = (
+                [],
+                asyncio.CancelledError() if cancelled else call.future.exception(),
+            )
+        elif not share.is_plain:
+            share.results = [call.future.value()]
+        else:
+            share.results, failure, has_time_left = call.future.value()
+            if failure:
+                share.error = failures.to_error(pb.Failure.FromString(failure), allow_code=True)
+            else:
+                self._adapt(share, items[len(share.results) :], has_time_left)
+        if share.error is not None:
+            self._source = None
+
+    def _adapt(self, share: _Share, left: list[Any], has_time_left: bool) -> None:
+        """The items that the worker had no time for are shared out again."""
+        share.count -= len(left)
+        size = self._share_size = min(2 * share.count, _MOST_IN_A_CALL) if has_time_left else share.count
+        pieces = [left[start : start + size] for start in range(0, len(left), size)]
+        for place, piece in enumerate(pieces, self._shares.index(share) + 1 if left else 0):
+            self._shares.insert(place, again := _Share(piece, len(piece), True))
+            self._unsent.append(again)
+
+
+async def _next_of(source: Any) -> Any:
+    return await anext(source, _END)
+
+
+def _cancel(unfinished: Iterable[_Share], reading: asyncio.Future[Any] | None) -> None:
+    for share in unfinished:
+        call, share.call = share.call, None
+        if call is not None:
+            call.future.cancel()
+    if reading is not None and not reading.get_loop().is_closed():
+        reading.get_loop().call_soon_threadsafe(_drop, reading)
+
+
+def _drop(reading: asyncio.Future[Any]) -> None:
+    if not reading.cancel() and not reading.cancelled():
+        reading.exception()  # So that asyncio does not report it as unseen.

@@ -10,6 +10,13 @@ SIZES = ["4 floats", "500 x 4 KiB", "1 MiB", "64 MiB"]
 ROWS = ["4 floats", "4 floats, plain", "1,000 in flight"]
 ROWS += ["importable", "importable, in flight", "pair", "pair, in flight", *SIZES[1:]]
 ROWS += ["remote + to_here", "training step", "training step, by ref"]
+OURS_ALONE = ["profiled", "scripts"]
+SCRIPTS = [
+    "a module's function",
+    "a script's function",
+    "a new lambda for each call",
+    "a script's, with a 16 MiB global",
+]
 PAIRS = [("aiorpc", "torch"), ("aiorpc, TCP", "torch, TCP")]
 SLOWER = {"with TLS": ("tls", "grpc", "tcp"), "gRPC alone": ("grpc",)}
 
@@ -17,7 +24,7 @@ SLOWER = {"with TLS": ("tls", "grpc", "tcp"), "gRPC alone": ("grpc",)}
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="one short round, to see that it runs")
-    parser.add_argument("--rows", nargs="+", choices=[*ROWS, "profiled"], default=[*ROWS, "profiled"])
+    parser.add_argument("--rows", nargs="+", choices=[*ROWS, *OURS_ALONE], default=[*ROWS, *OURS_ALONE])
     parser.add_argument("--every-lane", action="store_true", help="also TCP with TLS, and gRPC alone")
     parser.add_argument("--chart", type=Path, help="also draw the ratios in this file")
     args = parser.parse_args()
@@ -46,7 +53,8 @@ def main():
             elif row == "training step":
                 entries["bare"] = start("bare_training"), row
             results[row] = medians(entries, rounds, seconds)
-        report(results)
+        if results:
+            report(results)
         if "profiled" in args.rows:
             rows = {"off": "4 floats", "on": "4 floats, profiled"}
             times = medians(
@@ -54,8 +62,19 @@ def main():
             )
             cells = [duration(times["off"]), duration(times["on"]), f"{times['on'] / times['off'] - 1:+.0%}"]
             print_table(["", "profile off", "profile on", "cost"], [["4 floats", *cells]])
+        if "scripts" in args.rows:
+            compare_scripts(ours["aiorpc"], 2 * rounds, seconds / 2)
     if args.chart:
         draw(results, args.chart)
+
+
+def compare_scripts(contender, rounds, seconds):
+    rows = [[kind] for kind in SCRIPTS]
+    for how in ("", "; in flight"):
+        times = medians({kind: (contender, kind + how) for kind in SCRIPTS}, rounds, seconds)
+        for row, time in zip(rows, times.values(), strict=True):
+            row += [duration(time), f"{time / times[SCRIPTS[0]]:.2f}"]
+    print_table(["", "one call", "over the first", "100 in flight", "over the first"], rows)
 
 
 def report(results):

@@ -14,8 +14,9 @@ COMPAT = [f"aiorpc.compat.{name}" for name in ("rpc", "autograd", "optim", "nn")
 
 # Users get these from a function, and never construct them.
 MADE_FOR_YOU = {"Client", "Server", "Stream", "Workers", "Group", "Pool", "Metrics", "Current", "Opening"}
-MADE_FOR_YOU |= {"DataParallel", "DistributedOptimizer", "Event", "Operator"}
+MADE_FOR_YOU |= {"DataParallel", "DistributedOptimizer", "Event", "Operator", "Results"}
 UNEXPORTED = {"aiorpc.runtime.scope": "Current", "aiorpc.concurrency.opening": "Opening"}
+UNEXPORTED |= {"aiorpc.cluster.mapping": "Results"}
 
 
 def signature(function):

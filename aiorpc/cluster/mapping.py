@@ -14,10 +14,8 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from aiorpc.cluster import shares
 from aiorpc.cluster.shares import NotPlain
-from aiorpc.codec import failures
 from aiorpc.concurrency.future import Future, add_listener, finished, has_failed, ignore_failure, resolve
 from aiorpc.concurrency.loops import Loop
-from aiorpc.v1 import exchange_pb2 as pb
 
 T = TypeVar("T")
 
@@ -138,7 +136,7 @@ class Results(Generic[T]):
         self.close()
 
     def _must_wait(self, end: type[Exception]) -> bool:
-        """Does what can be done now. Afterwards either a result is ready, or the waiter will say when to go on."""
+        """Does what can be done now. If that gave no result, the waiter says when to go on."""
         self._arrivals.waiter = Future(self._workforce.loop)  # First, so that no arrival is missed.
         while self._shares and self._arrivals.shares:
             self._on_arrival(self._arrivals.shares.popleft())
@@ -182,7 +180,7 @@ class Results(Generic[T]):
                 return
 
     def _read_share(self, room: int) -> bool:
-        """Sends some items before it reads on, as the source may use its objects again. False if it must wait."""
+        """Each item is copied or sent before the next is read, as a source may reuse its objects."""
         plain: list[Any] = []
         deadline, can_share = time.monotonic() + shares.SECONDS, self._workforce.can_share_calls()
         try:
@@ -229,7 +227,7 @@ class Results(Generic[T]):
 
     def _send(self, share: _Share) -> None:
         if share.is_plain:
-            share.call = self._workforce.start(shares.run, (self._fn, share.items))
+            share.call = self._workforce.start(shares.run, (self._fn, shares.pack(share.items)))
         else:
             share.call, share.items = self._workforce.start(self._fn, (share.items[0],)), []
         self._running += 1
@@ -252,10 +250,8 @@ class Results(Generic[T]):
         elif not share.is_plain:
             share.results = [call.future.value()]
         else:
-            share.results, failure, has_time_left = call.future.value()
-            if failure:
-                share.error = failures.to_error(pb.Failure.FromString(failure), allow_code=True)
-            else:
+            share.results, share.error, has_time_left = shares.unpack(call.future.value())
+            if share.error is None:
                 self._adapt(share, items[len(share.results) :], has_time_left)
         if share.error is not None:
             self._source = None

@@ -15,7 +15,8 @@ from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.messages import IncomingMessage
 from aiorpc.runtime.outgoing import Call
 from aiorpc.runtime.stream import StreamCall
-from aiorpc.runtime.teaching import Syllabus
+from aiorpc.runtime.teaching import teach
+from aiorpc.scripting.lessons import Syllabus
 from aiorpc.v1 import exchange_pb2 as pb
 
 
@@ -41,8 +42,8 @@ class MovingCall(Call):
 
     # On the calling thread.
 
-    def on_taught(self, syllabus: Syllabus) -> None:
-        self._syllabus = syllabus
+    def on_taught(self, syllabus: Syllabus, own_size: int) -> None:
+        self._syllabus, self._own_size = syllabus, own_size
 
     def send(self) -> Future[Any]:
         if self._balancer.endpoint.closed:  # A borrowed connection would still take it.
@@ -127,10 +128,10 @@ class MovingCall(Call):
             self._look_further(self._turned_away)
             return False
         try:
-            if not syllabus.is_still_true():
+            if not syllabus.survey.is_unchanged():
                 raise self._turned_away
-            self.message = dataclasses.replace(self.message)
-            syllabus.teach(connection, self.message)
+            self.message = dataclasses.replace(self.message, size=self._own_size)
+            teach(connection, syllabus, self.message)
         except Exception as error:
             super().fail(without_frames(error))
             return False

@@ -76,10 +76,10 @@ class Pool:
         retries: int = 0,
         concurrency: int = 2,
     ) -> Results[Any]:
-        """The results of `fn(item)`, in order. It reads `items` as results are asked for, a bounded way ahead.
+        """The results of `fn(item)`, in order. It reads `items` lazily, a bounded way ahead.
 
-        An item whose worker dies runs again, up to `retries` times. An error of `fn` is never retried, and ends
-        the iteration at its item. Each worker has `concurrency` calls at a time.
+        An item whose worker dies runs again, up to `retries` times. An error of `fn` is never retried, and
+        ends the iteration at its item. Each worker has `concurrency` calls at a time.
         """
         check_function(fn)
         for name, count, least in (("retries", retries, 0), ("concurrency", concurrency, 1)):

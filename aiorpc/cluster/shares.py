@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import pickle
 import time
 from collections.abc import Callable
 from typing import Any
 
+from aiorpc.codec import failures
 from aiorpc.runtime.scope import current_request
+from aiorpc.v1 import exchange_pb2 as pb
 
 SECONDS = 0.002
 """How long one call's items may take. That is enough to hide the cost of the call."""
@@ -15,10 +18,6 @@ _SCALARS = frozenset({int, float, complex, bool, type(None)})
 _LONGEST_STRING = 1024
 _MOST_PARTS = 16
 _DEEPEST = 3
-
-Outcome = tuple[
-    list[Any], bytes, bool
-]  # The first results, the next item's failure, and whether time is left.
 
 
 class NotPlain(Exception):
@@ -37,37 +36,47 @@ def copy_of(value: Any, depth: int = _DEEPEST) -> Any:
     return kind([copy_of(part, depth - 1) for part in value])
 
 
-def run(function: Callable[[Any], Any], items: list[Any]) -> Any:
+def pack(plain: list[Any]) -> bytes:
+    """pickle is much quicker than the codec with many small values."""
+    return pickle.dumps(plain, 5)
+
+
+def run(function: Callable[[Any], Any], items: bytes) -> Any:
     """Stops early if it runs out of time, so that other workers can take the rest."""
     results: list[Any] = []
     deadline = time.monotonic() + SECONDS
-    for item in items:
+    for item in pickle.loads(items):
         try:
             result = function(item)
         except BaseException as error:
-            return results, _failure(error), False
+            return pack(results), [], _failure(error), False
         try:
             results.append(copy_of(result))
         except NotPlain:
-            return (
-                _finish(results, result)
-                if hasattr(type(result), "__await__")
-                else ([*results, result], b"", False)
-            )
+            if hasattr(type(result), "__await__"):
+                return _finish(results, result)
+            return pack(results), [result], b"", False
         if time.monotonic() > deadline:
-            return results, b"", False
-    return results, b"", True
+            return pack(results), [], b"", False
+    return pack(results), [], b"", True
 
 
-async def _finish(results: list[Any], last: Any) -> Outcome:
+async def _finish(results: list[Any], last: Any) -> Any:
     try:
         while hasattr(type(last), "__await__"):
             last = await last
     except Exception as error:
-        return results, _failure(error), False
-    return [*results, last], b"", False
+        return pack(results), [], _failure(error), False
+    return pack(results), [last], b"", False
 
 
 def _failure(error: BaseException) -> bytes:
     request: Any = current_request.get()
     return request.handler_failure(error).failure.SerializeToString()
+
+
+def unpack(outcome: Any) -> tuple[list[Any], BaseException | None, bool]:
+    """From what `run` returned: the first results, the next item's error, and whether time was left."""
+    plain, last, failure, has_time_left = outcome
+    error = failures.to_error(pb.Failure.FromString(failure), allow_code=True) if failure else None
+    return pickle.loads(plain) + last, error, has_time_left

@@ -44,8 +44,8 @@ def encode(
 ) -> Encoded:
     """`name` is for errors: what to call the value, or a function that gives its parts by name.
 
-    With `later`, this waits for no device, and leaves `downloads` for the caller to run. With `keeps_code`, it
-    leaves the `definitions` for the caller to send. The tensors `first` get the first rows.
+    With `later`, this waits for no device, and leaves `downloads` for the caller to run. With `keeps_code`,
+    it leaves the `definitions` for the caller to send. The tensors `first` get the first rows.
     """
     try:
         try:

@@ -125,7 +125,7 @@ class _Writer:
 
 
 def to_error(failure: pb.Failure, *, allow_code: bool) -> BaseException:
-    """The cause of a handler's exception is a `RemoteError`, whose own is the one that it had on the worker."""
+    """The cause of a handler's exception is a `RemoteError`, whose own is the one it had on the worker."""
     if failure.kind != pb.FAILURE_KIND_REMOTE:
         return _ERROR_OF_KIND.get(failure.kind, RpcError)(failure.message, maybe_ran=failure.maybe_ran)
     error, remote = _read(failure, allow_code), _stand_in(failure)

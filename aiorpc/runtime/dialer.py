@@ -35,7 +35,7 @@ class Dialer:
         self.name = name
         self.address = str(target.address)
         self.latest: Connection | None = None
-        # For a worker that this process looks after: waits until it runs, and returns a future of how it ends.
+        # For a spawned worker: waits until it runs, and returns a future of how it ends.
         self.await_process: Callable[[], Awaitable[Future[str]]] | None = None
         self._target = target
         self._connect_timeout = check_seconds("connect_timeout", connect_timeout)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import gc
+import operator
 import threading
 import time
 import weakref
@@ -24,6 +25,7 @@ from aiorpc.v1 import exchange_pb2 as pb
 
 _LEAST_PAUSE = 0.05
 _PAUSE_FOR_EACH_SECOND_OF_COLLECTING = 10
+_lesson_of, _value_of = operator.attrgetter("lesson"), operator.attrgetter("value")
 
 
 class _Entry:
@@ -83,17 +85,16 @@ class Library:
     def lend(self, request: pb.Request, message: IncomingMessage) -> Loan:
         """The message then waits for its lessons too."""
         kept = request.kept[:]
-        entries = self._find([*kept, *request.linked], message)
-        return Loan(self, Visit(self._guest, kept), entries, outlives_call=bool(request.hold))
+        entries = self._find(kept + request.linked[:], message)
+        return Loan(self, Visit(self._guest, kept), entries, bool(request.hold))
 
     def _find(self, numbers: Sequence[int], message: IncomingMessage) -> list[_Entry]:
         try:
             entries = list(map(self._entries.__getitem__, numbers))
         except KeyError as error:
             raise ProtocolError(f"no lesson has brought object {error}") from None
-        for lesson in {entry.lesson for entry in entries}:
-            if lesson is not None:
-                message.wait_for(lesson.complete)
+        for lesson in set(filter(None, map(_lesson_of, entries))):
+            message.wait_for(lesson.complete)
         return entries
 
     def _close(self) -> None:
@@ -103,12 +104,11 @@ class Library:
     # On any thread.
 
     def values_of(self, entries: list[_Entry]) -> list[Any]:
-        for entry in entries:
-            if entry.lesson is not None:
-                with self._reading:
-                    if entry.lesson is not None:
-                        self._read(entry.lesson)
-        return [entry.value for entry in entries]
+        for entry in filter(_lesson_of, entries):
+            with self._reading:
+                if entry.lesson is not None:
+                    self._read(entry.lesson)
+        return list(map(_value_of, entries))
 
     def _read(self, lesson: _Lesson) -> None:
         decoder = lesson.message.decoder(self._connection.receiving)
@@ -131,17 +131,17 @@ class Loan:
 
     __slots__ = ("_entries", "_library", "_outlives_call", "visit")
 
-    def __init__(self, library: Library, visit: Visit, entries: list[_Entry], *, outlives_call: bool) -> None:
+    def __init__(self, library: Library, visit: Visit, entries: list[_Entry], outlives_call: bool) -> None:
         self._library, self.visit, self._entries, self._outlives_call = library, visit, entries, outlives_call
 
     def begin(self) -> tuple[list[Any], list[Any]]:
         """Brings the variables up to date. Returns the kept objects, and the linked tensors."""
         values, visit = self._library.values_of(self._entries), self.visit
-        assignments = [each for each in values if type(each) is Assignment]
-        if self._outlives_call or KeptClass in [type(each.holder) for each in assignments]:
-            for each in assignments:
-                each.may_outlive_calls = True
-        visit.guest.begin(visit, assignments)
+        if assignments := [each for each in values if type(each) is Assignment]:
+            if self._outlives_call or KeptClass in [type(each.holder) for each in assignments]:
+                for each in assignments:
+                    each.may_outlive_calls = True
+            visit.guest.begin(visit, assignments)
         return values, values[len(visit.numbers) :]
 
     def end(self) -> None:

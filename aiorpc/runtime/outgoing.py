@@ -47,7 +47,9 @@ from aiorpc.runtime.hooks import CallHook
 from aiorpc.runtime.messages import IncomingMessage, to_message
 from aiorpc.runtime.resolving import ResolvedRefs
 from aiorpc.runtime.scope import CallOptions, Parent, current_request
-from aiorpc.runtime.teaching import Syllabus
+from aiorpc.runtime.teaching import teach
+from aiorpc.scripting.lessons import Syllabus
+from aiorpc.scripting.shortcuts import syllabus_of
 from aiorpc.scripting.survey import CannotKeep
 from aiorpc.v1 import exchange_pb2 as pb
 
@@ -137,8 +139,10 @@ class Call(Request):
     def _teach(self, encoded: Encoded, value: Any, name: Name) -> Encoded:
         """Returns another encoding if the code has to travel inside the message after all."""
         try:
-            syllabus = Syllabus(encoded)
-            syllabus.teach(self.connection, self.message)
+            syllabus = syllabus_of(encoded.definitions)
+            encoded.differentiable += syllabus.differentiable
+            encoded.kept_refs = syllabus.survey.refs
+            teach(self.connection, syllabus, self.message)
             if self.connection.peer is None:  # It may turn out to be of an earlier release.
                 whole = codec.encode(value, self.sending, name, first=encoded.differentiable)
                 if len(whole.differentiable) != len(encoded.differentiable):
@@ -152,11 +156,11 @@ class Call(Request):
             raise codec.unsendable(value, self.sending, name, error) from error
         else:
             self.fields.update(syllabus.fields)
-            self.on_taught(syllabus)
+            self.on_taught(syllabus, encoded.size)
         return encoded
 
-    def on_taught(self, syllabus: Syllabus) -> None:
-        """It holds the user's objects, so only a call that may move to another worker keeps it."""
+    def on_taught(self, syllabus: Syllabus, own_size: int) -> None:
+        """The syllabus holds the user's objects, so only a call that may move keeps it."""
 
     def start(self, timeout: float | None = None, inherited: Modes | None = None) -> Future[Any]:
         """Fills in the request's scope, from this thread and the handler that it is running, and sends."""

@@ -161,6 +161,8 @@ class Guest:
             self._contested.append(namespace)
 
     def end(self, visit: Visit) -> None:
+        if visit not in self._visits:
+            return
         with self.lock:
             self._visits.discard(visit)
             visit.earlier.clear()
@@ -174,9 +176,9 @@ class Visit:
 
     __slots__ = ("earlier", "guest", "numbers")
 
-    def __init__(self, guest: Guest, numbers: Iterable[int]) -> None:
+    def __init__(self, guest: Guest, numbers: list[int]) -> None:
         self.guest = guest
-        self.numbers = list(numbers)
+        self.numbers = numbers
         self.earlier: dict[tuple[int, str], Any] = {}  # By the namespace's id and the name.
 
 

@@ -7,7 +7,7 @@ import functools
 import threading
 import types
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from aiorpc import codec
@@ -15,15 +15,30 @@ from aiorpc.codec import Encoded, Options, bytecode, classes, definitions, pickl
 from aiorpc.scripting import rebuilding
 from aiorpc.scripting.sources import SourcePickler
 from aiorpc.scripting.survey import MISSING, Globals, Sight, Survey, Variable
-from aiorpc.scripting.versions import Version
-
-Versions = dict[Hashable, Version]  # By the key of each sight.
+from aiorpc.scripting.versions import Version, Versions, reconcile, take_survey
 
 _MODULE_NAMES = ("__name__", "__package__", "__path__", "__file__")
 _FUNCTION_ATTRIBUTES = (
     *("__name__", "__qualname__", "__module__", "__doc__"),
     *("__defaults__", "__kwdefaults__", "__annotations__"),
 )
+
+
+class Syllabus:
+    """Some functions and classes, and all that they reach, as they were at one moment."""
+
+    def __init__(self, roots: Sequence[Any]) -> None:
+        """May raise `CannotKeep`."""
+        survey = self.survey = take_survey(roots)
+        versions = self.versions = reconcile(survey)
+        named = [versions[key] for key in (*map(id, roots), *(each.key for each in survey.variables))]
+        linked = [versions[sight.key] for sight in survey.differentiable]
+        self.kept = named + linked
+        self.numbers = [version.number for version in self.kept]
+        self.fields = {"kept": self.numbers[: len(named)]}  # Of a request.
+        if linked:
+            self.fields["linked"] = self.numbers[len(named) :]
+        self.differentiable = [sight.target for sight in survey.differentiable]
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -49,10 +64,20 @@ class Teacher:
     ) -> None:
         self._script, self._to_message, self._release = script, to_message, release
         self._taught: dict[int, tuple[Lesson, weakref.ref[Version]]] = {}
+        self._sent: set[int] = set()  # Some of those whose lessons have left.
         self._lock = threading.RLock()
 
-    def teach(self, survey: Survey, versions: Versions, options: Options) -> Lesson | None:
-        """Takes the snapshot of what the worker lacks."""
+    def teach(self, syllabus: Syllabus, options: Options) -> tuple[Sequence[Lesson], int]:
+        """Returns the lessons that have to go ahead of a call, and the size of the new one among them."""
+        if self._sent.issuperset(syllabus.numbers):
+            return (), 0
+        new = self._take_snapshot(syllabus.survey, syllabus.versions, options)
+        if not (lessons := self._unsent(syllabus.kept)):
+            self._sent.update(syllabus.numbers)
+        return lessons, 0 if new is None else new.size
+
+    def _take_snapshot(self, survey: Survey, versions: Versions, options: Options) -> Lesson | None:
+        """Of what the worker lacks."""
         taught = self._taught
         with self._lock:
             lacking = [key for key, version in versions.items() if version.number not in taught]
@@ -68,18 +93,19 @@ class Teacher:
             fresh = [versions[sight.key] for sight in sights]
             defines = [weakref.ref(each, functools.partial(self._forget, each.number)) for each in fresh]
             lesson = Lesson(
-                self._script, defines, list(uses), self.unsent(uses), encoded.size, self._to_message(encoded)
+                self._script, defines, list(uses), self._unsent(uses), encoded.size, self._to_message(encoded)
             )
             taught.update((each.number, (lesson, watch)) for each, watch in zip(fresh, defines, strict=True))
             return lesson
 
-    def unsent(self, versions: Iterable[Version]) -> list[Lesson]:
+    def _unsent(self, versions: Iterable[Version]) -> list[Lesson]:
         """The lessons that have these versions, and have yet to leave."""
         lessons = [self._taught[version.number][0] for version in versions]
         return [lesson for lesson in dict.fromkeys(lessons) if lesson.message is not None]
 
     def _forget(self, number: int, _: object) -> None:
         self._taught.pop(number, None)
+        self._sent.discard(number)
         self._release(number)
 
     def close(self) -> None:

@@ -26,7 +26,7 @@ class SourcePickler(CodePickler):
 
 
 def with_source(code: types.CodeType, lines: list[str]) -> types.CodeType:
-    """Where the file's name stands for other lines here, such as another client's, the code gets a new one."""
+    """Where the file's name stands for other lines here, such as another client's, the code is renamed."""
     start = code.co_firstlineno - 1
     with _lock:
         for attempt in itertools.count(1):

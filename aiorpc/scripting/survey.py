@@ -110,7 +110,7 @@ class Survey:
             kind = type(value)
             if kind in ATOMS:
                 marks.append(value)
-            elif _is_constant(value, kind):
+            elif is_constant(value, kind):
                 marks.append((id(value),))
                 sight.constants.append(value)
             elif value is again and kind not in _BY_VALUE:
@@ -216,7 +216,7 @@ def content_of(cell: types.CellType) -> Any:
         return MISSING
 
 
-def _is_constant(value: Any, kind: type) -> bool:
+def is_constant(value: Any, kind: type) -> bool:
     """Whether the receiver has its own."""
     if kind in definitions.FUNCTIONS or issubclass(kind, type):
         return not definitions.goes_by_value(value)

@@ -3,8 +3,8 @@
 An object gets a new version when it has changed, or when anything that it holds has. Workers then rebuild it
 from its unchanged parts, and a call that is running keeps the old one.
 
-The user's objects are not kept alive. One that takes no weak reference, such as a list, is known by its id and
-its contents for as long as something that is known holds it.
+The user's objects are not kept alive. One that takes no weak reference, such as a list, is known by its id
+and its contents for as long as something that is known holds it.
 """
 
 from __future__ import annotations
@@ -39,6 +39,9 @@ class Version:
 
     def __init__(self) -> None:
         self.number = next(_numbers)
+
+
+Versions = dict[Hashable, Version]  # By the key of each sight.
 
 
 class _Record:
@@ -119,8 +122,14 @@ def take_survey(roots: Sequence[Any]) -> Survey:
     return Survey(roots, _names_sent)
 
 
-def reconcile(survey: Survey) -> dict[Hashable, Version]:
-    """Returns the version of each sight."""
+def are_latest(versions: Versions) -> bool:
+    for key, version in versions.items():
+        if (record := _records.get(key)) is None or record.version is not version:
+            return False
+    return True
+
+
+def reconcile(survey: Survey) -> Versions:
     with _lock:
         _bury_dead()
         versions = _reconcile(survey)
@@ -133,7 +142,7 @@ def _names_sent(holder: Hashable) -> Collection[str]:
     return () if record is None else record.names
 
 
-def _reconcile(survey: Survey) -> dict[Hashable, Version]:
+def _reconcile(survey: Survey) -> Versions:
     sights = survey.sights
     new = [sight for key, sight in sights.items() if key not in _records]
     for sight in new:

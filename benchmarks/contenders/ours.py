@@ -20,6 +20,34 @@ service.expose(workloads.echo)
 LIMITS = aiorpc.Limits(peer_timeout=3600)
 
 
+TABLE = torch.zeros(4 << 20)
+
+
+def echo_in_script(value):
+    return value
+
+
+def echo_beside_table(value):
+    return TABLE is not None and value
+
+
+SCRIPTS = {
+    "a module's function": lambda: workloads.echo,
+    "a script's function": lambda: echo_in_script,
+    "a new lambda for each call": lambda: lambda value: value,
+    "a script's, with a 16 MiB global": lambda: echo_beside_table,
+}
+
+
+async def time_code(worker, row, seconds, times):
+    kind, _, in_flight = row.partition("; ")
+    function, value, calls = SCRIPTS[kind], workloads.payload("4 floats"), 100 if in_flight else 1
+    for _ in repetitions(seconds, times, calls):
+        futures = [worker.call(function(), value) for _ in range(calls)]
+        result = [await future for future in futures][-1]
+    workloads.check_echo(value, result)
+
+
 async def time_calls(worker, row, seconds, times):
     function, args, kwargs = workloads.call_of(row)
     if not row.startswith(("pair", "importable")):
@@ -103,6 +131,8 @@ async def main(words, folder):
                 await time_remote(workers[0], seconds, times)
             elif row.startswith("training step"):
                 await time_training(workers, row.endswith("by ref"), seconds, times)
+            elif row.partition("; ")[0] in SCRIPTS:
+                await time_code(workers[0], row, seconds, times)
             elif row == "4 floats, plain":
                 await asyncio.to_thread(time_plain, workers[0].address, options, seconds, times)
             else:

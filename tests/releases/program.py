@@ -45,6 +45,27 @@ async def refs_and_gradients(a, b):
     same(await asyncio.to_thread(checkpointed, x.detach().requires_grad_()), (2 * x).sin())
 
 
+scale = torch.ones(2, requires_grad=True)
+
+
+def scaled(x):
+    return (x * scale).sum()
+
+
+async def code_for_a_worker_that_is_yet_to_be_dialled(address, token):
+    service = aiorpc.Service()
+    service.expose(lambda x: aiorpc.current().peers["far"].call(scaled, x), name="forward", grad=True)
+    options = {"token": token, "allow_code": True}
+    async with (
+        aiorpc.serve(service, peers={"far": address}, **options) as server,
+        aiorpc.connect(server.address, **options) as client,
+    ):
+        x = torch.tensor([2.0, 3.0], requires_grad=True)
+        scale.grad = None
+        await aiorpc.backward(await client.call("forward", x))
+        same((x.grad, scale.grad), (torch.ones(2), x.detach()))
+
+
 async def train(model, local):
     ours = await DistributedOptimizer.create(torch.optim.Adam, [model], lr=0.1)
     theirs = torch.optim.Adam(local.parameters(), lr=0.1)
@@ -83,6 +104,7 @@ async def main(token, first, second):
     async with aiorpc.connect(first, **options) as a, aiorpc.connect(second, **options) as b:
         for part in (calls_and_streams, refs_and_gradients, models):
             await part(a, b)
+        await code_for_a_worker_that_is_yet_to_be_dialled(first, token)
         print(aiorpc.__file__, *[await each.call(lambda: aiorpc.__file__) for each in (a, b)], sep="\n")
 
 

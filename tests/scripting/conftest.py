@@ -1,5 +1,6 @@
 import itertools
 import linecache
+import sys
 import textwrap
 import types
 
@@ -11,8 +12,8 @@ _numbers = itertools.count(1)
 class Notebook:
     """Its attributes are the globals of a `__main__` that no other test shares."""
 
-    def __init__(self):
-        self.__dict__ = vars(types.ModuleType("__main__"))
+    def __init__(self, module=None):
+        self.__dict__ = vars(module or types.ModuleType("__main__"))
 
     def __call__(self, source, name=None):
         source, name = textwrap.dedent(source), name or f"<cell {next(_numbers)}>"
@@ -22,8 +23,11 @@ class Notebook:
 
 
 @pytest.fixture
-def run():
-    return Notebook()("import aiorpc, asyncio, dataclasses, enum, functools, threading, numpy as np, torch")
+def run(monkeypatch):
+    monkeypatch.setitem(sys.modules, "__main__", module := types.ModuleType("__main__"))
+    return Notebook(module)("import aiorpc, asyncio, dataclasses, enum, functools, threading, torch")(
+        "import numpy as np"
+    )
 
 
 @pytest.fixture

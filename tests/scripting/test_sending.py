@@ -42,7 +42,10 @@ SENDABLE = {
             def _(self, x: int): return "int"
         def f(x): return C().f(x), C().f("")
     """,
-    "lru_cache": "@functools.lru_cache(7, typed=True)\ndef f(x): return x and f(x - 1) or f.cache_parameters()",
+    "lru_cache": """
+        @functools.lru_cache(7, typed=True)
+        def f(x): return x and f(x - 1) or f.cache_parameters()
+    """,
     "local cache": """
         def make():
             @functools.cache

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import aiorpc
+from tests.scripting.conftest import Notebook
 from tests.support import TOKEN, eventually, stat_reaches
 
 STATE = {
@@ -19,8 +20,8 @@ STATE = {
     "array": "a = np.zeros(1)\ndef step(): a[0] += 1; return int(a[0])",
     "object": "class Box: pass\nbox = Box(); box.n = 0\ndef step(): box.n += 1; return box.n",
     "class attribute": "class Box: n = 0\ndef step(): Box.n += 1; return Box.n",
-    "classmethod": "class Box:\n n = 0\n @classmethod\n def step(cls): cls.n += 1; return cls.n\nstep = Box.step",
-    "closure": "def make():\n n = 0\n def step():\n  nonlocal n; n += 1; return n\n return step\nstep = make()",
+    "classmethod": "class B:\n n = 0\n @classmethod\n def step(c): c.n += 1; return c.n\nstep = B.step",
+    "closure": "def make(n):\n def step():\n  nonlocal n; n += 1; return n\n return step\nstep = make(0)",
     "default": "def step(seen=[]): seen.append(0); return len(seen)",
     "function attribute": "def step(): step.n += 1; return step.n\nstep.n = 0",
     "iterator": "numbers = iter(range(1, 9))\ndef step(): return next(numbers)",
@@ -173,12 +174,26 @@ async def test_so_do_closures_that_are_made_in_a_loop(worker):
 
 
 async def test_a_cell_that_is_run_again_resets_what_it_assigns(run, worker):
-    cell = "model = None\ndef load():\n global model, loads\n if not model: model = {}; loads += 1\n return model, loads"
+    cell = """
+        model = None
+        def load():
+            global model, loads
+            if not model:
+                model, loads = {}, loads + 1
+            return model, loads
+    """
     run("loads = 0")(cell.format(1))
     assert [await worker.call(run.load), await worker.call(run.load)] == [(1, 1), (1, 1)]
     assert await worker.call(run(cell.format(2)).load) == (2, 2)
     assert await worker.call(run(cell.format(2)).load) == (2, 3)
     assert await worker.call(run.load) == (2, 3)
+
+
+async def test_the_globals_of_an_exec_outlast_its_functions(worker):
+    run = Notebook()("seen = []")
+    for count in (1, 2):
+        assert await worker.call(run("f = lambda: seen.append(0) or len(seen)").f) == count
+        run("del f")
 
 
 async def test_a_call_that_is_cancelled_before_it_leaves_loses_nothing_for_later_ones(run, worker):

@@ -15,6 +15,7 @@ from aiorpc.errors import (
     Overloaded,
     ProtocolError,
     RefLost,
+    Rejected,
     RemoteError,
     RpcError,
     SerializationError,
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from aiorpc.nn.default_group import process_group
     from aiorpc.profiler import Profile, profile
     from aiorpc.rref import RRef
+    from aiorpc.runtime.inputs import streamed
     from aiorpc.runtime.scope import current
     from aiorpc.runtime.stream import Stream
     from aiorpc.server import Server, serve
@@ -55,6 +57,7 @@ else:
         "nn.default_group": ("process_group",),
         "profiler": ("Profile", "profile"),
         "rref": ("RRef",),
+        "runtime.inputs": ("streamed",),
         "runtime.scope": ("current",),
         "runtime.stream": ("Stream",),
         "server": ("Server", "serve"),
@@ -65,7 +68,7 @@ else:
         for module, names in _DEFINED_IN.items():
             if name in names:
                 return globals().setdefault(name, getattr(importlib.import_module(f"aiorpc.{module}"), name))
-        if name in ("autograd", "nn", "optim", "cluster", *_DEFINED_IN):
+        if name in ("autograd", "nn", "optim", "cluster", "telemetry", *_DEFINED_IN):
             return importlib.import_module(f"aiorpc.{name}")
         raise AttributeError(f"module 'aiorpc' has no attribute {name!r}")
 
@@ -96,6 +99,7 @@ __all__ = [
     "ProtocolError",
     "RRef",
     "RefLost",
+    "Rejected",
     "RemoteError",
     "RpcError",
     "SerializationError",
@@ -121,4 +125,5 @@ __all__ = [
     "run",
     "serve",
     "spawn",
+    "streamed",
 ]

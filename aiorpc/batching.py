@@ -10,19 +10,22 @@ import inspect
 import itertools
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
 from aiorpc.concurrency import modes
-from aiorpc.concurrency.future import Future, add_listener, ignore_failure, reject, resolve
+from aiorpc.concurrency.future import Future, add_listener, end_of, ignore_failure, reject, resolve
+from aiorpc.concurrency.gathering import all_done
 from aiorpc.concurrency.jobs import FutureJob
 from aiorpc.concurrency.modes import Modes, WithModes
 from aiorpc.config import check_seconds
 from aiorpc.lazy import is_tensor
 from aiorpc.runtime import hooks
 from aiorpc.runtime.connection import Host
+from aiorpc.runtime.handlers import HandlerRequest
 from aiorpc.runtime.incoming import IncomingRequest
 from aiorpc.runtime.scope import current_request
 from aiorpc.v1 import exchange_pb2 as pb
@@ -75,7 +78,7 @@ class Batched:
             raise TypeError(f"{self.name}(): {error}") from None
         bound.apply_defaults()
         request = current_request.get()
-        assert isinstance(request, IncomingRequest)
+        assert isinstance(request, HandlerRequest)
         endpoint = request.connection.endpoint
         if endpoint not in self._queues:
             self._queues[endpoint] = _Queue()
@@ -102,7 +105,7 @@ class Batched:
 class _Caller:
     __slots__ = ("arguments", "arrived", "future", "is_replay", "modes", "request")
 
-    def __init__(self, request: IncomingRequest, arguments: dict[str, Any]) -> None:
+    def __init__(self, request: HandlerRequest, arguments: dict[str, Any]) -> None:
         self.request = request
         self.arguments = arguments
         self.modes = modes.current()
@@ -141,9 +144,12 @@ class _Queue:
                 await self._fill(batched.batch)
                 if callers := self._take(batched.batch.max_size):
                     await _Run(callers).execute(batched)
+                in_middleware = [
+                    end_of(each.request.guard.finished) for each in callers if each.request.guard
+                ]
                 del callers
                 # The callers take their snapshots first: the next batch may reuse the results' memory.
-                await asyncio.sleep(0)
+                await (all_done(in_middleware) if in_middleware else asyncio.sleep(0))
         finally:
             self._task = None
 
@@ -186,11 +192,33 @@ class _Run(IncomingRequest):
         deadlines = [each.request.deadline for each in callers if each.request.deadline is not None]
         self.deadline = max(deadlines) if len(deadlines) == len(callers) else None
         self.depth = max(each.request.depth for each in callers)
+        self.members = [each.request for each in callers]
         self._callers = callers
         self._left = 0
         self._work: asyncio.Task[None] | None = None
         for caller in callers:
             add_listener(caller.future, self._on_caller_done)
+
+    @property
+    def metadata(self) -> Mapping[str, str]:
+        first, *others = (each.metadata for each in self.members)
+        shared = {
+            key: value for key, value in first.items() if all(each.get(key) == value for each in others)
+        }
+        return MappingProxyType(shared)
+
+    @property
+    def caller(self) -> str | None:
+        callers = {each.caller for each in self.members}
+        return callers.pop() if len(callers) == 1 else None
+
+    @property
+    def request_id(self) -> str:
+        return self.members[0].request_id
+
+    @property
+    def function(self) -> str | None:
+        return self.members[0].function
 
     async def execute(self, batched: Batched) -> None:
         self._work = self.connection.loop.start_task(self._answer(batched))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from aiorpc.concurrency import loops
@@ -72,6 +72,7 @@ class Client:
             raise TypeError(f"ref() takes the name of an exposed object, not {type(name).__name__}")
         sendable = name[: MAX_NAME_LENGTH + 1].encode(errors="replace").decode()
         creation = Creation(self._dialer.connection(), {"operation": pb.OPERATION_LOOKUP, "name": sendable})
+        creation.result.options = self._options.for_refs()
         creation.send()
         return creation.ref()
 
@@ -82,13 +83,19 @@ class Client:
         call.invoke(fn, args, kwargs, self._options)
         return Stream(call)
 
-    def with_options(self, *, timeout: float | None = UNCHANGED, grad: bool | None = UNCHANGED) -> Client:
+    def with_options(
+        self,
+        *,
+        timeout: float | None = UNCHANGED,
+        grad: bool | None = UNCHANGED,
+        metadata: Mapping[str, str] | None = UNCHANGED,
+    ) -> Client:
         """A view of this client whose calls have other options.
 
         `timeout` is in seconds, for each call. `grad=False` is the form of `torch.no_grad()` that is safe
-        around an `await`.
+        around an `await`. `metadata` adds strings for the handler's `current().metadata`; None removes all.
         """
-        return Client(self._dialer, self._lifetime, self._options.changed(timeout, grad))
+        return Client(self._dialer, self._lifetime, self._options.changed(timeout, grad, metadata))
 
     def stats(self) -> Future[dict[str, Any]]:
         """The worker's counters."""

@@ -18,6 +18,7 @@ from aiorpc.addresses import Address
 from aiorpc.lazy import has_torch, torch
 from aiorpc.limits import Limits
 from aiorpc.tls import Tls
+from aiorpc.tokens import Source, Tokens
 
 P = ParamSpec("P")
 Fields = TypeVar("Fields")
@@ -52,7 +53,7 @@ _SHOWN_FIRST = (
 class Shared:
     """The options of both sides."""
 
-    token: str | None = None
+    token: Source = None
     """By default, the one in AIORPC_TOKEN."""
     tls: Tls | None = None
     allow_code: bool = False
@@ -65,8 +66,16 @@ class Shared:
         for name, kind in (("tls", Tls), ("limits", Limits)):
             if not isinstance(value := getattr(self, name), kind | None):
                 raise TypeError(f"{name} is an aiorpc.{kind.__name__}, not {type(value).__name__}")
-        self.token = resolve_token(self.token) or ""
         self.lanes = check_lanes(self.lanes)
+        if isinstance(self.token, Mapping) and not isinstance(self, ServeOptions):
+            raise TypeError("a client's token is one string; only a worker takes named tokens")
+        self.tokens = Tokens(self.token)
+        if not isinstance(self.token, Mapping | os.PathLike):
+            self.token = self.own_token()
+
+    def own_token(self) -> str:
+        """What this side shows to a worker, as its file has it now. Empty for none."""
+        return self.tokens.current().own(getattr(self, "name", None))
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -116,6 +125,12 @@ class ServeOptions(Shared):
     """The port of the tcp lane, for a firewall to let through (default: any free one)."""
     max_connection_age: float | None = None
     """After this long a client moves to a new stream, so that a proxy can reload (default: never)."""
+    tracebacks: bool = True
+    """Send callers the tracebacks of handlers; the worker's log has them either way."""
+    access_log: bool | str = False
+    """Log one line for each call."""
+    open_inference: bool = False
+    """Also serve the Open Inference Protocol (KServe v2), as Triton does."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -131,6 +146,8 @@ class ServeOptions(Shared):
         self.max_connection_age = check_seconds("max_connection_age", self.max_connection_age)
         if self.max_connection_age == 0:
             raise ValueError("max_connection_age must be above 0")
+        if self.access_log not in (False, True, "text", "json"):
+            raise ValueError(f"access_log is True, False, 'text' or 'json', not {self.access_log!r}")
         if isinstance(peers, str):
             raise TypeError(f"peers is a dict or a list of addresses, such as [{peers!r}]")
         self.peers = dict(peers) if isinstance(peers, Mapping) else {each: each for each in peers or ()}
@@ -215,18 +232,6 @@ def check_seconds(name: str, seconds: float | None) -> float | None:
     if math.isnan(seconds) or seconds < 0:
         raise ValueError(f"{name} cannot be {seconds!r}")
     return None if seconds > 1e9 else float(seconds)
-
-
-def resolve_token(token: str | None) -> str | None:
-    """`None` means the one in `AIORPC_TOKEN`; an empty string means none."""
-    if token is None:
-        token = os.environ.get("AIORPC_TOKEN", "")
-    if not isinstance(token, str):
-        raise TypeError(f"a token is a string, not {type(token).__name__}")
-    token = token.removeprefix("\ufeff").strip()
-    if not (token.isascii() and token.isprintable() and len(token) <= 4096):
-        raise ValueError("a token is one line of at most 4096 printable ASCII characters")
-    return token or None
 
 
 def check_device_map(device_map: DeviceMap | None) -> dict[str, str]:

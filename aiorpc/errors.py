@@ -33,6 +33,30 @@ class RemoteError(RpcError):
         return f"{summary}\n\n{self.remote_traceback.rstrip()}" if self.remote_traceback else summary
 
 
+STATUSES = (
+    *("CANCELLED", "UNKNOWN", "INVALID_ARGUMENT", "DEADLINE_EXCEEDED", "NOT_FOUND", "ALREADY_EXISTS"),
+    *("PERMISSION_DENIED", "RESOURCE_EXHAUSTED", "FAILED_PRECONDITION", "ABORTED", "OUT_OF_RANGE"),
+    *("UNIMPLEMENTED", "INTERNAL", "UNAVAILABLE", "DATA_LOSS", "UNAUTHENTICATED"),
+)
+
+ALLOW_CODE = "allow_code=True would let the sender run any code there"
+"""How an error mentions that option, so that nobody takes it for a harmless way out."""
+
+
+class Rejected(RpcError):
+    """Raise it in a handler or in middleware to refuse a call. `status` is the name of a gRPC status."""
+
+    is_from_another_call = False  # Then a handler that lets it escape has failed, and has refused nothing.
+
+    def __init__(
+        self, message: str = "", *, status: str = "INVALID_ARGUMENT", maybe_ran: bool = False
+    ) -> None:
+        super().__init__(message, maybe_ran=maybe_ran)
+        self.status = getattr(status, "name", status)  # Or a `grpc.StatusCode`.
+        if self.status not in STATUSES:
+            raise ValueError(f"status is one of {', '.join(STATUSES)}, not {status!r}")
+
+
 class NotFound(RpcError):
     """The worker exposes no such name, or the object has no such method."""
 

@@ -77,4 +77,6 @@ class RepeatedCall:
             handle.use()
             self._message = to_message(codec.encode((self._method, *self._args), call.sending))
         call.function, call.message = self._method, self._message
+        if handle.options.metadata:
+            call.attach_metadata(handle.options)
         return call.start(handle.options.timeout)

@@ -14,8 +14,8 @@ except ImportError as error:
     raise ImportError("metrics need prometheus-client; install aiorpc-torch[metrics]") from error
 
 from aiorpc.addresses import Address
+from aiorpc.runtime import logs
 from aiorpc.runtime.endpoint import Endpoint
-from aiorpc.runtime.handlers import HandlerRequest
 from aiorpc.runtime.incoming import IncomingRequest
 from aiorpc.server import Server
 from aiorpc.v1 import exchange_pb2 as pb
@@ -32,13 +32,6 @@ _GAUGES = {
     "connections": "Connected clients.",
     "draining": "1 while the worker shuts down.",
 }
-_OUTCOMES: dict[Any, str] = {
-    **{kind: name.removeprefix("FAILURE_KIND_").lower() for name, kind in pb.FailureKind.items()},
-    pb.FAILURE_KIND_UNSPECIFIED: "internal",
-    pb.FAILURE_KIND_REMOTE: "error",
-    None: "ok",
-}
-_OPERATIONS = {kind: name.removeprefix("OPERATION_").lower() for name, kind in pb.Operation.items() if kind}
 
 
 class Metrics:
@@ -66,20 +59,17 @@ class Metrics:
         except OSError as error:
             raise OSError(error.errno, f"cannot serve metrics on {address}: {error.strerror}") from None
         self.address = str(Address(address.host, self._http.server_port))
-        endpoint.on_answered = self._count
+        endpoint.on_answered = [*endpoint.on_answered, self._count]
 
     def close(self) -> None:
-        if self._endpoint.on_answered == self._count:
-            self._endpoint.on_answered = None
+        self._endpoint.on_answered = [each for each in self._endpoint.on_answered if each != self._count]
         self._http.shutdown()
         self._http.server_close()
         self._thread.join()
 
     def _count(self, request: IncomingRequest, failure_kind: int | None, seconds: float) -> None:
-        fields = request.fields
-        operation = _OPERATIONS.get(fields.operation, "remote" if fields.hold else "call")
-        function = _function_label(request)
-        self._calls.labels(operation, function, _OUTCOMES.get(failure_kind, "internal")).inc()
+        operation, function = logs.operation_of(request.fields), _function_label(request)
+        self._calls.labels(operation, function, logs.OUTCOMES.get(failure_kind, "internal")).inc()
         self._seconds.labels(operation, function).observe(seconds)
 
     def collect(self) -> Iterator[Any]:
@@ -97,12 +87,7 @@ def _function_label(request: IncomingRequest) -> str:
     """Only names that the service chose, or any caller could make the worker keep endless series."""
     if request.fields.operation not in (pb.OPERATION_UNSPECIFIED, pb.OPERATION_STREAM):
         return ""
-    if not isinstance(request, HandlerRequest) or request.exposed is None:
-        return "(other)"
-    exposed, method = request.exposed, request.method
-    if not request.fields.name or (method is not None and method not in exposed.methods):
-        return "(other)"
-    return exposed.name if method in (None, "__call__") else f"{exposed.name}.{method}"
+    return request.function or "(other)"
 
 
 def serve_metrics(server: Server, address: str) -> Metrics:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
 from aiorpc.codec import failures
@@ -120,9 +120,15 @@ class RRef(Ref, Generic[T]):
         call.invoke(method, args, kwargs, self.__handle__.options)
         return Stream(call)
 
-    def with_options(self, *, timeout: float | None = UNCHANGED, grad: bool | None = UNCHANGED) -> RRef[T]:
+    def with_options(
+        self,
+        *,
+        timeout: float | None = UNCHANGED,
+        grad: bool | None = UNCHANGED,
+        metadata: Mapping[str, str] | None = UNCHANGED,
+    ) -> RRef[T]:
         """Another handle on the same value, whose calls have these options. See `Client.with_options`."""
-        return copy_ref(self, options=self.__handle__.options.changed(timeout, grad))
+        return copy_ref(self, options=self.__handle__.options.changed(timeout, grad, metadata))
 
     def release(self) -> None:
         """Drops this handle's claim now, as the end of its last Python reference would."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import hashlib
 import logging
 import warnings
@@ -17,11 +18,12 @@ from aiorpc.concurrency.future import Future, add_listener, end_of
 from aiorpc.concurrency.gathering import all_done
 from aiorpc.concurrency.opening import Lifetime, Opening
 from aiorpc.config import DEFAULT_GRACE, DEFAULT_THREADS, ServeOptions, check_seconds, takes
-from aiorpc.errors import Disconnected
-from aiorpc.gateway import Gateway, Health, add_reflection
+from aiorpc.errors import Disconnected, Unauthorized
+from aiorpc.gateway import Gateway, Health, Inference, Starting, add_reflection
+from aiorpc.lifespans import Lifespans
 from aiorpc.limits import Limits
 from aiorpc.rref import RRef
-from aiorpc.runtime import hooks
+from aiorpc.runtime import hooks, logs
 from aiorpc.runtime.catalog import Catalog
 from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.endpoint import Endpoint
@@ -35,11 +37,12 @@ logger = logging.getLogger("aiorpc")
 
 _STOP_SECONDS = 3.0
 _LAST_CALLS_SECONDS = 1.0
+_TOKEN_SECONDS = 1.0
 
 
 class _Session(NamedTuple):
     end: WorkerEnd
-    certificate: object  # The names in the client's, if it has shown one.
+    caller: grpc_server.Caller
     life: asyncio.Task[None]
 
 
@@ -52,12 +55,14 @@ class Server:
     def __init__(self, endpoint: Endpoint, options: ServeOptions) -> None:
         self._endpoint = endpoint
         self._options = options
-        self._token = options.token or None
+        self._tokens = options.tokens
+        self._token_timer: asyncio.TimerHandle | None = None
+        self._lifespans = Lifespans(endpoint.service)
         self._grace: float | None = DEFAULT_GRACE
         self._hurry = asyncio.Event()
         self._sessions: dict[bytes, _Session] = {}  # By the digest of each one's secret.
         self._tcp: TcpListener | None = None
-        self._gateway = Gateway(endpoint, self._token)
+        self._gateway = Gateway(endpoint, self._tokens)
         self._health = Health()
 
     def __repr__(self) -> str:
@@ -84,10 +89,20 @@ class Server:
         return self._lifetime.closed()
 
     async def _start(self) -> None:
+        address = Address.parse(self._options.listen)
+        try:
+            if self._endpoint.service.lifespans:
+                with contextlib.closing(Starting(self._options)) as starting:
+                    address = starting.address
+                    await self._lifespans.enter()
+            await self._listen(address)
+        except BaseException:
+            await self._lifespans.leave()
+            raise
+
+    async def _listen(self, address: Address) -> None:
         endpoint, options = self._endpoint, self._options
-        self._grpc, bound = grpc_server.bind(
-            Address.parse(options.listen), tls=options.tls, limits=endpoint.limits
-        )
+        self._grpc, bound = grpc_server.bind(address, tls=options.tls, limits=endpoint.limits)
         self.address, self._port = str(bound), bound.port
         endpoint.identity.address = str(options.advertised(bound))
         endpoint.identity.name = options.name or endpoint.identity.address
@@ -98,7 +113,9 @@ class Server:
         self._grpc.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(grpc_setup.SERVICE, methods)]
         )
-        add_reflection(self._grpc, self._token)
+        if options.open_inference:
+            self._grpc.add_generic_rpc_handlers([Inference(endpoint, self._gateway).handler()])
+        add_reflection(self._grpc, self._tokens)
         await self._health.start(self._grpc)
         await self._grpc.start()
         if "tcp" in endpoint.lanes and tcp.AVAILABLE and not bound.path:
@@ -108,19 +125,29 @@ class Server:
                 await self._grpc.stop(None)
                 raise
         self._lifetime = Lifetime(self._shut_down)
+        if self._tokens.path is not None:
+            self._drop_revoked_clients()
         logger.info("worker %s is listening on %s", self.name, self.address)
+
+    def _drop_revoked_clients(self) -> None:
+        table = self._tokens.current()
+        for session in list(self._sessions.values()):
+            if not session.caller.is_in(table):
+                session.end.session.close(Unauthorized("the token is no longer valid"), is_fault=True)
+        self._token_timer = self._endpoint.loop.call_later(_TOKEN_SECONDS, self._drop_revoked_clients)
 
     async def _exchange(self, _requests: object, context: Any) -> None:
         endpoint = self._endpoint
-        await grpc_server.authenticate(context, self._token)
+        caller = await grpc_server.authenticate(context, self._tokens)
         if endpoint.closed:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the worker is shutting down")
-        stream, certificate = grpc_server.ServerStream(context), list(context.peer_identities() or ())
+        stream = grpc_server.ServerStream(context)
         if (secret := dict(context.invocation_metadata()).get(SESSION_KEY)) is not None:
             session = self._sessions.get(hashlib.sha256(secret).digest())
             if (
                 session is None
-                or session.certificate != certificate
+                or (session.caller.token_name, session.caller.certificate)
+                != (caller.token_name, caller.certificate)
                 or not session.end.is_resumable
                 or session.end.session.closed
             ):
@@ -133,10 +160,11 @@ class Server:
             reason = f"the worker has too many clients (max_connections={endpoint.limits.max_connections})"
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, reason)
         else:
-            await self._begin_session(f"client {context.peer()}", certificate).carry(stream, is_first=True)
+            await self._begin_session(f"client {context.peer()}", caller).carry(stream, is_first=True)
 
-    def _begin_session(self, label: str, certificate: object) -> WorkerEnd:
+    def _begin_session(self, label: str, caller: grpc_server.Caller) -> WorkerEnd:
         loop, connection = self._endpoint.loop, Connection(self._endpoint, is_client=False, label=label)
+        connection.caller = caller.name
         end = connection.link.stream = WorkerEnd(
             connection, loop, connection.link, self._port, self._tcp, self._options.max_connection_age
         )
@@ -144,7 +172,7 @@ class Server:
         timer = loop.call_later(max(connection.limits.peer_timeout, 60), connection.close, silent)
         add_listener(connection.opened, lambda _: timer.cancel())
         key, life = hashlib.sha256(end.secret).digest(), loop.start_task(connection.run())
-        self._sessions[key] = _Session(end, certificate, life)
+        self._sessions[key] = _Session(end, caller, life)
         life.add_done_callback(lambda _: self._sessions.pop(key))
         return end
 
@@ -156,7 +184,7 @@ class Server:
                 connection.peer.resumable.follows_goodbye if connection.peer else not connection.is_client
             )
         try:
-            await self._health.enter_graceful_shutdown()
+            await self._health.drain()
             if not self._lifetime.abrupt:
                 tasks = [asyncio.create_task(self._drain()), asyncio.create_task(self._hurry.wait())]
                 await asyncio.wait(tasks, timeout=self._grace, return_when=asyncio.FIRST_COMPLETED)
@@ -164,6 +192,8 @@ class Server:
                     task.cancel()
         finally:
             await endpoint.close(f"worker {self.name} has shut down")
+            if self._token_timer is not None:
+                self._token_timer.cancel()
             if self._tcp is not None:
                 await self._tcp.close()
             await self._gateway.close()
@@ -172,6 +202,7 @@ class Server:
             if self._sessions:
                 await asyncio.wait([session.life for session in self._sessions.values()])
             endpoint.executor.close()
+            await self._lifespans.leave()
             logger.info("worker %s has stopped", self.name)
 
     async def _drain(self) -> None:
@@ -217,6 +248,9 @@ def serve(service: Service | None, options: ServeOptions) -> Opening[Server]:
     `profile_operators` lets a client's profile show torch's operators even if this worker allows no code.
     `tcp_port` is the port of the "tcp" lane; 0 picks one. After `max_connection_age` seconds, a client
     moves to a new stream, and loses nothing.
+
+    `token` may be a dict of names to tokens, or the `Path` of a file that is read again when it changes.
+    `access_log` is True or "json". Without `tracebacks`, only the worker's log has them.
     """
     if service is not None and not isinstance(service, Service):
         raise TypeError(f"serve() takes an aiorpc.Service, not {type(service).__name__}")
@@ -235,6 +269,9 @@ def serve_catalog(catalog: Catalog, options: ServeOptions) -> Opening[Server]:
         executor = Executor(options.threads or DEFAULT_THREADS, (options.limits or Limits()).max_threads)
         endpoint = Endpoint(loops.nearest(), RRef, options, service=catalog, executor=executor)
         endpoint.profile_operators = bool(options.profile_operators)
+        endpoint.tracebacks = bool(options.tracebacks)
+        if options.access_log:
+            endpoint.on_answered.append(logs.AccessLog(as_json=options.access_log == "json"))
         for name, address in cast(Mapping[str, str], options.peers).items():
             add_peer(endpoint, name, address)
         server = Server(endpoint, options)

@@ -5,15 +5,19 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeVar, overload
 
 from aiorpc.batching import Batch, Batched
 from aiorpc.config import MAX_NAME_LENGTH, is_name
 from aiorpc.lazy import imported, torch
-from aiorpc.runtime.catalog import Catalog, Exposed, is_async
+from aiorpc.runtime.catalog import Catalog, Exposed, as_called, is_async
+from aiorpc.runtime.gates import Capacity
+from aiorpc.signatures import callers_signature
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 
 _UNSET: Any = object()
 
@@ -27,13 +31,32 @@ class Service:
     def __repr__(self) -> str:
         return f"<aiorpc.Service: {', '.join(self._catalog.by_name) or 'empty'}>"
 
-    def __getstate__(self) -> dict[str, Exposed]:
-        return self._catalog.by_name
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._catalog.by_name, self._catalog.middleware, self._catalog.lifespans
 
-    def __setstate__(self, by_name: dict[str, Exposed]) -> None:
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
         self._catalog = Catalog()
+        by_name, self._catalog.middleware, self._catalog.lifespans = state
         for exposed in by_name.values():
             self._catalog.add(exposed)
+
+    def middleware(self, function: F) -> F:
+        """Runs `await function(call, next)` around every call. The first to be added is the outermost.
+
+        `call` is `current()`. `await next()` runs the handler and gives its result, or a stream to its end.
+        """
+        if not (is_async(function) or is_async(type(function).__call__)):
+            raise TypeError(f"middleware is an `async def` of (call, next), unlike {function!r:.80}")
+        self._catalog.middleware.append(function)
+        return function
+
+    def lifespan(self, function: F) -> F:
+        """Runs a generator up to its `yield` before the worker is ready, and the rest after its last call."""
+        inner = inspect.unwrap(function)
+        if not (inspect.isasyncgenfunction(inner) or inspect.isgeneratorfunction(inner)):
+            raise TypeError(f"a lifespan is a function with one `yield`, unlike {function!r:.80}")
+        self._catalog.lifespans.append(function)
+        return function
 
     @overload
     def expose(
@@ -44,6 +67,9 @@ class Service:
         methods: Iterable[str] | None = ...,
         grad: bool = ...,
         batch: Batch | None = ...,
+        concurrency: int | None = ...,
+        max_queue: int | None = ...,
+        validate: bool = ...,
     ) -> T: ...
 
     @overload
@@ -54,6 +80,9 @@ class Service:
         methods: Iterable[str] | None = ...,
         grad: bool = ...,
         batch: Batch | None = ...,
+        concurrency: int | None = ...,
+        max_queue: int | None = ...,
+        validate: bool = ...,
     ) -> Callable[[T], T]: ...
 
     def expose(
@@ -64,15 +93,23 @@ class Service:
         methods: Iterable[str] | None = None,
         grad: bool = False,
         batch: Batch | None = None,
+        concurrency: int | None = None,
+        max_queue: int | None = None,
+        validate: bool = False,
     ) -> Any:
         """Offers a function, a class or an object, and returns it. Works as a decorator too.
 
         `methods` lists what clients may call on the object, or on instances of the class. The default is
         the public methods that its own class defines. Without `grad`, the code runs under `no_grad`.
         With `batch`, concurrent calls of a function reach it as one call: see `Batch`.
+        At most `concurrency` calls run and `max_queue` wait; more get `Overloaded`. With `validate`, pydantic
+        checks and converts the arguments by their annotations.
         """
         if target is _UNSET:
-            return functools.partial(self.expose, name=name, methods=methods, grad=grad, batch=batch)
+            limits = {"concurrency": concurrency, "max_queue": max_queue, "validate": validate}
+            return functools.partial(
+                self.expose, name=name, methods=methods, grad=grad, batch=batch, **limits
+            )
         if isinstance(target, str):
             raise TypeError(f"expose() takes what to expose first; to rename it, pass name={target!r:.80}")
         kind = _kind_of(target)
@@ -88,11 +125,16 @@ class Service:
             raise ValueError(f"{name!r} is a function, so methods= does not apply")
         allowed = frozenset() if kind == "function" else _methods_of(target, kind, methods)
         exposed = Exposed(name, target, kind, allowed, bool(grad), kind == "function" and is_async(target))
+        capacity = _capacity_of(exposed, batch, concurrency, max_queue)
         if batch is not None:
-            exposed = _batched(exposed, batch)
+            exposed = _batched(exposed, batch, concurrency)
+        validators = _validators_of(exposed) if validate else None
+        exposed = dataclasses.replace(exposed, capacity=capacity, validators=validators)
         earlier = self._catalog.by_identity.get(id(target))
-        if earlier is not None and (earlier.methods, earlier.grad) != (allowed, exposed.grad):
-            raise ValueError(f"{name!r} is already exposed as {earlier.name!r}, with other methods or grad")
+        if earlier is not None and _policy(earlier) != _policy(exposed):
+            raise ValueError(
+                f"{name!r} is already exposed as {earlier.name!r}, with other methods or options"
+            )
         self._catalog.add(exposed)
         return target
 
@@ -101,7 +143,50 @@ def catalog_of(service: Service | None) -> Catalog:
     return Catalog() if service is None else service._catalog
 
 
-def _batched(exposed: Exposed, batch: Batch) -> Exposed:
+def _policy(exposed: Exposed) -> tuple[Any, ...]:
+    """A ref knows its object, and not the name by which it was found."""
+    return exposed.methods, exposed.grad, exposed.capacity, exposed.validators is None
+
+
+def _capacity_of(
+    exposed: Exposed, batch: Any, concurrency: int | None, max_queue: int | None
+) -> Capacity | None:
+    given = {"concurrency": concurrency, "max_queue": max_queue}
+    for (name, count), least in zip(given.items(), (1, 0), strict=True):
+        if count is not None and (type(count) is not int or count < least):
+            raise ValueError(f"{name} is an int of at least {least}, not {count!r}")
+    if concurrency is None and max_queue is None:
+        return None
+    in_words = ", ".join(f"{name}={count}" for name, count in given.items() if count is not None)
+    if isinstance(batch, Batch):  # Its calls have to wait in the batcher, or batches would not fill.
+        running = min(concurrency or batch.max_size, batch.max_size)
+        return None if max_queue is None else Capacity(running + max_queue, 0, in_words)
+    if concurrency is None:
+        raise ValueError("max_queue needs concurrency, which says when calls begin to wait")
+    return Capacity(concurrency, math.inf if max_queue is None else max_queue, in_words)
+
+
+def _validators_of(exposed: Exposed) -> dict[str | None, Any]:
+    from aiorpc.validation import Validator
+
+    handlers: dict[str | None, Any] = {method: as_called(exposed, method) for method in exposed.methods}
+    if exposed.kind != "object":
+        handlers[None] = exposed.handler
+    if "__call__" in handlers and exposed.kind == "object":
+        handlers["__call__"] = exposed.target
+    elif "__call__" in handlers and imported("torch") and issubclass(exposed.target, torch.nn.Module):
+        handlers["__call__"] = as_called(exposed, "forward")
+    validators = {}
+    for method, handler in handlers.items():
+        name = exposed.name if method in (None, "__call__") else f"{exposed.name}.{method}"
+        try:
+            validators[method] = Validator(name, callers_signature(handler, is_batched=exposed.is_batched))
+        except (NameError, ValueError) as error:
+            raise TypeError(f"validate=True cannot read the annotations of {name!r}: {error}") from None
+    return validators
+
+
+def _batched(exposed: Exposed, batch: Batch, concurrency: int | None) -> Exposed:
     if exposed.kind != "function":
         raise ValueError(
             f"batch= applies to functions, not to the {exposed.kind} {exposed.name!r}; expose a bound "
@@ -109,7 +194,10 @@ def _batched(exposed: Exposed, batch: Batch) -> Exposed:
         )
     if exposed.grad:
         raise ValueError("batch= cannot go with grad=True: a batch would join its callers' graphs into one")
-    return dataclasses.replace(exposed, target=Batched(exposed.name, exposed.target, batch), is_async=True)
+    if isinstance(batch, Batch) and concurrency is not None:
+        batch = dataclasses.replace(batch, max_size=min(batch.max_size, concurrency))
+    target = Batched(exposed.name, exposed.target, batch)
+    return dataclasses.replace(exposed, target=target, is_async=True, is_batched=True)
 
 
 def _kind_of(target: object) -> Literal["function", "class", "object"]:

@@ -10,6 +10,7 @@ from tests.support import ROOT
 
 RECORD = Path(__file__).with_name("api.txt")
 NATIVE = ["aiorpc", "aiorpc.autograd", "aiorpc.nn", "aiorpc.optim", "aiorpc.profiler", "aiorpc.metrics"]
+NATIVE += ["aiorpc.telemetry"]
 COMPAT = [f"aiorpc.compat.{name}" for name in ("rpc", "autograd", "optim", "nn")]
 
 # Users get these from a function, and never construct them.

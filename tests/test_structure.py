@@ -8,18 +8,19 @@ import pytest
 from tests.support import ROOT
 
 LAYERS = [
-    "errors limits containers addresses tls v1 lazy",
+    "errors limits containers addresses tls v1 lazy files",
+    "tokens signatures",
     "config _torch",
     "concurrency",
     "codec",
     "protocol scripting",
     "transport",
     "runtime",
-    "batching rref",
+    "batching rref validation lifespans",
     "service client",
     "gateway lowlevel",
     "server",
-    "autograd profiler metrics",
+    "autograd profiler metrics telemetry",
     "cluster nn",
     "optim",
     "__init__",

@@ -176,6 +176,7 @@ class UnawaitedBackward(BackwardToParameters):
 
 class BackwardHandler(HandlerRequest):
     urgent = True
+    is_guarded = False  # Only a call that middleware has let through leaves a graph.
     _graph: Any = None
 
     def find_subject(self) -> None:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 import aiorpc
+from aiorpc import tokens
 from aiorpc.cli.parser import Parser, UsageError, explained, switch
 from aiorpc.cli.text import read_text
 
@@ -13,7 +15,13 @@ from aiorpc.cli.text import read_text
 def configure(parser: Parser, *, is_worker: bool) -> None:
     group = parser.add_argument_group("credentials")
     group.add_argument("--token", type=explained(_refuse_token), help=argparse.SUPPRESS)
-    parser.setting(group, "--token-file", str, "FILE", "read the token from FILE instead of AIORPC_TOKEN")
+    parser.setting(
+        group,
+        "--token-file",
+        str,
+        "FILE",
+        "the token, or a JSON object of named ones, in place of AIORPC_TOKEN",
+    )
     parser.setting(group, "--tls-cert", str, "FILE", "this side's certificate chain (PEM)")
     parser.setting(group, "--tls-key", str, "FILE", "the private key of --tls-cert (PEM)")
     parser.setting(group, "--tls-ca", str, "FILE", "the authorities that vouch for the other side (PEM)")
@@ -36,15 +44,15 @@ def _refuse_token(_: str) -> None:
     raise ValueError("other users can read a command line; set AIORPC_TOKEN or pass --token-file")
 
 
-def _token(path: str | None) -> str | None:
+def _token(path: str | None) -> tokens.Source:
     if path is None:
         return None
-    token = read_text(path).strip()
-    if not token:  # It would switch authentication off.
-        raise UsageError(f"the token file {path} is empty")
-    if not (token.isascii() and token.isprintable()):
-        raise UsageError(f"the token file {path} must hold one line of printable ASCII")
-    return token
+    try:
+        given = tokens.parse_file(read_text(path), path)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    file = Path(path).expanduser()
+    return file if path != "-" and file.is_file() else given  # A pipe cannot be read again.
 
 
 def _tls(options: argparse.Namespace) -> aiorpc.Tls | None:

@@ -13,8 +13,10 @@ from typing import Any
 
 from aiorpc.cli.arguments import import_safetensors
 from aiorpc.cli.parser import CommandError, UsageError
-from aiorpc.lazy import is_tensor, torch
+from aiorpc.lazy import is_tensor, module, torch
 from aiorpc.lazy import numpy as np
+
+everyday = module("aiorpc.codec.everyday")
 
 
 def to_json(value: Any) -> str:
@@ -59,6 +61,8 @@ def _plain(value: Any) -> Any:
         return value if math.isfinite(value) else json.dumps(value)
     if value is None or isinstance(value, int | str):
         return value
+    if type(value) in everyday.WRITERS:
+        return _plain(everyday.simplest(value))
     if isinstance(value, complex):
         return _plain([value.real, value.imag])
     if isinstance(value, bytes):

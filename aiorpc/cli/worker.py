@@ -1,4 +1,4 @@
-"""Serve a module's aiorpc.Service until stopped.
+"""Serve a module's aiorpc.Service, or the one that a function returns, until stopped.
 
 Every flag has an environment variable, which the flag overrides: AIORPC_LISTEN
 for --listen, AIORPC_MAX_REFS for --max-refs, and so on.
@@ -16,6 +16,7 @@ import argparse
 import ast
 import contextlib
 import dataclasses
+import functools
 import inspect
 import itertools
 import logging
@@ -27,7 +28,7 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import aiorpc
@@ -61,6 +62,7 @@ _PARSERS: dict[object, tuple[Callable[[str], Any], str]] = {
     "bool": (switch, ""),
     "int | None": (count, "N"),
     "float | None": (seconds, "SECONDS"),
+    "access_log": (switch, ""),
     "name": (str, "NAME"),
     "tcp_port": (port, "PORT"),
     "peers": (words, "[NAME=]ADDRESS,..."),
@@ -98,6 +100,7 @@ def configure(parser: Parser) -> None:
     add("--grace", seconds, "SECONDS", "how long running calls get after SIGTERM", DEFAULT_GRACE)
     add("--metrics", str, "ADDRESS", "serve Prometheus metrics at http://ADDRESS/metrics")
     add("--log-level", _log_level, "LEVEL", ", ".join(_LOG_LEVELS), "warning")
+    add("--access-log-format", _access_log_format, "FORMAT", "text or json; implies --access-log")
     credentials.configure(parser, is_worker=True)
     _configure_limits(parser)
 
@@ -109,6 +112,7 @@ def settings_of(options: argparse.Namespace) -> dict[str, Any]:
         return {
             **{field.name: getattr(options, field.name) for field in _OPTIONS},
             **credentials.read(options),
+            "access_log": options.access_log_format or options.access_log,
             "peers": _peers(options.peers or []),
             "limits": aiorpc.Limits(**limits),
         }
@@ -124,20 +128,28 @@ def run(options: argparse.Namespace) -> None:
 
     _on_stop_signal(signal.default_int_handler)
     try:
-        service = _load(options)
+        service = _load(options, functools.partial(_answering_probes, settings))
     except KeyboardInterrupt:
         return
     # After the import, so that the module's own logging set-up wins.
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     if logger.level == logging.NOTSET:
         logger.setLevel(options.log_level.upper())
+    if settings["access_log"] and not (access := logging.getLogger("aiorpc.access")).handlers:
+        access.addHandler(logging.StreamHandler())  # Its lines have their own time, and may be JSON.
+        access.propagate = False
 
     # The loop has a thread of its own, so that a handler which blocks it cannot hold up a signal.
     stops: queue.SimpleQueue[int] = queue.SimpleQueue()
-    _on_stop_signal(lambda number, _: stops.put(number))
-    with contextlib.ExitStack() as stack:
+    with _reporting("the lifespan failed at its end", service), contextlib.ExitStack() as stack:
         with checking_settings():
-            server = stack.enter_context(aiorpc.serve(service, **settings))
+            opening = aiorpc.serve(service, **settings)
+            try:
+                with _reporting("cannot start", service):
+                    server = stack.enter_context(opening)
+            except KeyboardInterrupt:
+                return
+            _on_stop_signal(lambda number, _: stops.put(number))
             metrics = serve_metrics and serve_metrics(server, options.metrics)
         # A handler's own child processes must still die of SIGTERM.
         os.register_at_fork(after_in_child=lambda: _on_stop_signal(signal.SIG_DFL))
@@ -147,6 +159,29 @@ def run(options: argparse.Namespace) -> None:
             print(f"metrics on http://{metrics.address}/metrics", flush=True)
         _serve_until_stopped(server, stops, options.grace)
     process.prepare_to_exit(server)
+
+
+@contextlib.contextmanager
+def _answering_probes(settings: dict[str, Any]) -> Iterator[None]:
+    with checking_settings():
+        starting = module("aiorpc.gateway").Starting(ServeOptions(**settings))
+    settings["listen"] = str(starting.address)
+    with contextlib.closing(starting):
+        yield
+
+
+@contextlib.contextmanager
+def _reporting(what: str, service: aiorpc.Service | None) -> Iterator[None]:
+    """An error that may come from a lifespan is shown with its traceback."""
+    try:
+        yield
+    except CommandError:
+        raise
+    except Exception as error:
+        if not module("aiorpc.service").catalog_of(service).lifespans:
+            raise
+        traceback.print_exc()
+        raise CommandError(f"{what}: {type(error).__name__}: {error}") from None
 
 
 def _import_metrics() -> Any:
@@ -181,14 +216,19 @@ def _on_stop_signal(handler: Any) -> None:
         signal.signal(number, handler)
 
 
-def _load(options: argparse.Namespace) -> aiorpc.Service | None:
+def _load(options: argparse.Namespace, while_making: Callable[[], Any]) -> aiorpc.Service | None:
     spec = options.service or os.environ.get("AIORPC_SERVICE", "").strip()
     if not spec:
         if options.allow_code:
             return None
-        raise UsageError("name a service as MODULE:ATTR, such as app:service, or pass --allow-code")
+        raise UsageError(
+            "name a service as MODULE:ATTR, such as app:service, or pass --allow-code, "
+            "which lets clients run any code"
+        )
     try:
-        return process.load_service(spec)
+        return process.load_service(spec, while_making)
+    except CommandError:
+        raise
     except process.BadSpec as error:
         raise UsageError(str(error)) from None
     except (Exception, SystemExit) as error:
@@ -200,7 +240,14 @@ def _load(options: argparse.Namespace) -> aiorpc.Service | None:
 def _place_of(error: BaseException) -> str:
     """The last line of a module's own top level, which is where its author would start looking."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+    frames = frames or [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame)][:1]
     return f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+
+
+def _is_users(frame: traceback.FrameSummary) -> bool:
+    return not frame.filename.startswith(
+        ("<", os.path.dirname(aiorpc.__file__), os.path.dirname(os.__file__))
+    )
 
 
 def _peers(entries: list[str]) -> dict[str, str]:
@@ -216,6 +263,12 @@ def _peers(entries: list[str]) -> dict[str, str]:
 def _log_level(text: str) -> str:
     if text.lower() not in _LOG_LEVELS:
         raise ValueError(f"expected one of {', '.join(_LOG_LEVELS)}, not {text!r}")
+    return text.lower()
+
+
+def _access_log_format(text: str) -> str:
+    if text.lower() not in ("text", "json"):
+        raise ValueError(f"expected text or json, not {text!r}")
     return text.lower()
 
 

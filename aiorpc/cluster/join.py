@@ -24,13 +24,13 @@ from aiorpc.config import (
     ServeOptions,
     check_device_map,
     check_seconds,
-    resolve_token,
     split_options,
 )
 from aiorpc.errors import DeadlineExceeded, Disconnected
 from aiorpc.runtime.endpoint import Endpoint
 from aiorpc.server import Server, endpoint_of, serve_catalog
 from aiorpc.service import Service
+from aiorpc.tokens import resolve_token
 
 _MEETING_SECONDS = 600.0
 _STRAGGLER_SECONDS = 5.0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextvars
-from collections.abc import AsyncIterable, Iterable
+from collections.abc import AsyncIterable, Iterable, Mapping
 from typing import Any
 
 from aiorpc import lazy
@@ -99,9 +99,15 @@ class Pool:
         workforce = Workforce(self._lifetime.loop, start, balancer.count_live, can_share_calls)
         return Results(workforce, fn, items, concurrency)
 
-    def with_options(self, *, timeout: float | None = UNCHANGED, grad: bool | None = UNCHANGED) -> Pool:
+    def with_options(
+        self,
+        *,
+        timeout: float | None = UNCHANGED,
+        grad: bool | None = UNCHANGED,
+        metadata: Mapping[str, str] | None = UNCHANGED,
+    ) -> Pool:
         """Like `Client.with_options`. The timeout covers all of a call's attempts."""
-        return Pool(self._discovery, self._lifetime, self._options.changed(timeout, grad))
+        return Pool(self._discovery, self._lifetime, self._options.changed(timeout, grad, metadata))
 
     def update(self, addresses: Replicas) -> Future[None]:
         """Makes these the pool's addresses. Replicas that are left out finish their calls first.

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import importlib
+import inspect
 import logging
 import multiprocessing.connection
 import os
@@ -12,9 +14,11 @@ import signal
 import socket
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
-from aiorpc.concurrency.future import Future, add_listener
+from aiorpc.concurrency import loops
+from aiorpc.concurrency.future import Future, add_listener, run_on
 from aiorpc.server import Server, endpoint_of
 from aiorpc.service import Service
 
@@ -29,8 +33,11 @@ class BadSpec(ValueError):
     pass
 
 
-def load_service(spec: str) -> Service:
-    """Imports `module:attr`, looking in the current folder too, or `path/to/file.py:attr`."""
+def load_service(spec: str, while_making: Callable[[], Any] = contextlib.nullcontext) -> Service:
+    """Imports `module:attr`, looking in the current folder too, or `path/to/file.py:attr`.
+
+    If that is a function, it is called for the service, inside the context manager `while_making()`.
+    """
     module_name, colon, attribute = spec.rpartition(":")
     if not (module_name and colon and attribute):
         raise BadSpec(f"a service is named as MODULE:ATTR, such as app:service, not {spec!r}")
@@ -42,10 +49,27 @@ def load_service(spec: str) -> Service:
         if sys.path[:1] != [folder]:
             sys.path.insert(0, folder)
     module = importlib.import_module(module_name)
-    service = functools.reduce(getattr, attribute.split("."), module)
+    service: Any = functools.reduce(getattr, attribute.split("."), module)
+    if _is_factory(service):
+        with while_making():
+            service = service()
+            if inspect.iscoroutine(service):  # On the loop that will serve it.
+                service = run_on(loops.background(), lambda: service).wait()
+        if not isinstance(service, Service):
+            raise TypeError(f"{spec} returned a {type(service).__name__}, not an aiorpc.Service")
     if not isinstance(service, Service):
         raise TypeError(f"{spec} is a {type(service).__name__}, not an aiorpc.Service")
     return service
+
+
+def _is_factory(candidate: Any) -> bool:
+    if not (inspect.isroutine(candidate) or isinstance(candidate, functools.partial)):
+        return False
+    try:
+        inspect.signature(candidate).bind()
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 class Sleeper:

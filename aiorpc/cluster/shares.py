@@ -72,7 +72,9 @@ async def _finish(results: list[Any], last: Any) -> Any:
 
 def _failure(error: BaseException) -> bytes:
     request: Any = current_request.get()
-    return request.handler_failure(error).failure.SerializeToString()
+    failure = request.describe(error)
+    is_shown = request.connection.endpoint.tracebacks
+    return (failure if is_shown else failures.without_traceback(failure)).SerializeToString()
 
 
 def unpack(outcome: Any) -> tuple[list[Any], BaseException | None, bool]:

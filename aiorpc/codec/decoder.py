@@ -12,7 +12,7 @@ from aiorpc.codec.structure import Parsed, parse
 from aiorpc.codec.table_reader import TableReader
 from aiorpc.codec.tree import item_of
 from aiorpc.codec.types import Options
-from aiorpc.errors import RpcError, SerializationError, Unauthorized
+from aiorpc.errors import ALLOW_CODE, RpcError, SerializationError, Unauthorized
 from aiorpc.lazy import torch
 from aiorpc.v1 import payload_pb2 as pb
 
@@ -37,7 +37,7 @@ class Decoder:
             self._structure, packed = parsed or parse(payload, options.limits)
             if self._structure.pickle_row and not options.allow_code:
                 raise Unauthorized(
-                    "the value needs pickle, and the receiver does not allow code (allow_code)"
+                    f"the value needs pickle, and the receiver does not allow code ({ALLOW_CODE})"
                 )
             self.table = TableReader(self._structure, packed, buffers, options)
         except RpcError:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import enum
 import itertools
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -11,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from aiorpc.codec import arrays, culprits, pickling, templates
+from aiorpc.codec import arrays, culprits, everyday, pickling, templates
 from aiorpc.codec.memory import Buffer
 from aiorpc.codec.structure import serialize
 from aiorpc.codec.table_writer import TableWriter
 from aiorpc.codec.types import Borrowed, Encoded, Options, Reference
-from aiorpc.errors import LimitExceeded, RpcError, SerializationError
+from aiorpc.errors import ALLOW_CODE, LimitExceeded, RpcError, SerializationError
 from aiorpc.lazy import has_torch, imported, torch, torch_private
 from aiorpc.v1 import payload_pb2 as pb
 
@@ -218,6 +219,9 @@ class _Encoder:
         elif self._options.allow_code:
             self._indexed(pb.NODE_OBJECT, len(self._objects))
             self._objects.append(value.value if kind is _Opaque else value)
+        elif (writer := everyday.WRITERS.get(kind)) is not None:
+            self._blob(pb.NODE_EVERYDAY, writer[0])
+            self._write((writer[1](value),), depth - 1)
         else:
             self._write((_simplified(value),), depth)
 
@@ -254,6 +258,8 @@ class _Encoder:
 
 
 def _simplified(value: Any) -> Any:
+    if isinstance(value, enum.Enum):
+        return value.value
     if isinstance(value, Mapping):
         return dict(value.items())
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -263,8 +269,8 @@ def _simplified(value: Any) -> Any:
         return tuple(value)
     kind = type(value)
     raise TypeError(
-        f"a {kind.__module__}.{kind.__qualname__} needs pickle, and the receiver does not allow code "
-        "(allow_code=True)"
+        f"a {kind.__module__}.{kind.__qualname__} needs pickle, and the receiver does not allow code. "
+        f"Send plain data or a dataclass instead ({ALLOW_CODE})"
     )
 
 

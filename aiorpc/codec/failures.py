@@ -16,7 +16,7 @@ from aiorpc import errors
 from aiorpc.codec.decoder import Decoder
 from aiorpc.codec.encoder import encode
 from aiorpc.codec.types import Options
-from aiorpc.errors import RemoteError, RpcError
+from aiorpc.errors import Rejected, RemoteError, RpcError
 from aiorpc.limits import Limits
 from aiorpc.v1 import exchange_pb2 as pb
 from aiorpc.v1 import payload_pb2
@@ -68,6 +68,13 @@ def of_handler(
     error: BaseException, worker: str, *, with_pickle: bool, shares_main: bool = False
 ) -> pb.Failure:
     """Describes what a handler raised."""
+    if isinstance(error, Rejected) and not error.is_from_another_call:
+        return pb.Failure(
+            kind=pb.FAILURE_KIND_REJECTED,
+            message=_text(error),
+            status=error.status,
+            maybe_ran=error.maybe_ran,
+        )
     frames = error.__traceback__
     while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_PACKAGE):
         frames = frames.tb_next
@@ -124,8 +131,25 @@ class _Writer:
         return failure
 
 
+def without_traceback(failure: pb.Failure) -> pb.Failure:
+    """Nor the exceptions that led to it, which a traceback shows."""
+    bare = pb.Failure()
+    bare.CopyFrom(failure)
+    pending = [bare]
+    for each in pending:
+        each.ClearField("traceback")
+        each.ClearField("earlier")
+        pending += each.members
+    return bare
+
+
 def to_error(failure: pb.Failure, *, allow_code: bool) -> BaseException:
     """The cause of a handler's exception is a `RemoteError`, whose own is the one it had on the worker."""
+    if failure.kind == pb.FAILURE_KIND_REJECTED:
+        status = failure.status if failure.status in errors.STATUSES else "UNKNOWN"
+        rejected = Rejected(failure.message, status=status, maybe_ran=failure.maybe_ran)
+        rejected.is_from_another_call = True
+        return rejected
     if failure.kind != pb.FAILURE_KIND_REMOTE:
         return _ERROR_OF_KIND.get(failure.kind, RpcError)(failure.message, maybe_ran=failure.maybe_ran)
     error, remote = _read(failure, allow_code), _stand_in(failure)

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from aiorpc.codec import arrays
+from aiorpc.codec import arrays, everyday
 from aiorpc.codec.specs import NUMPY_DTYPES
 from aiorpc.errors import LimitExceeded
 from aiorpc.lazy import has_torch, torch, torch_private
@@ -86,6 +86,10 @@ class Tree:
                 return next(ints), None
             case pb.NODE_DTYPE | pb.NODE_DEVICE:
                 return next(blobs).decode(), None
+            case pb.NODE_EVERYDAY:
+                if (read := everyday.READERS.get(next(blobs).decode())) is None:
+                    raise ValueError("a value is of a type that this release does not know")
+                return read, self._read(1, depth, *lists)
             case pb.NODE_ARRAY | pb.NODE_ARRAY_SCALAR:
                 return next(ints), self._read(2, depth, *lists)
         raise ValueError(f"unknown node {node}")
@@ -115,6 +119,8 @@ def _build_rare(node: int, first: Any, second: Any, get: Callable[[int], Any], t
     match node:
         case pb.NODE_LONG_BYTES:
             return table.copy_bytes(first)
+        case pb.NODE_EVERYDAY:
+            return first(get(second[0]))
         case pb.NODE_DTYPE:
             return torch_private.DTYPES[first] if has_torch() else NUMPY_DTYPES.get(first, first)
         case pb.NODE_DEVICE:

@@ -1,7 +1,9 @@
-"""What a worker offers to gRPC clients that have only generated stubs: calls, health and reflection."""
+"""What a worker offers to gRPC clients that have only generated stubs."""
 
 from aiorpc.gateway.calls import Gateway
 from aiorpc.gateway.health import Health
+from aiorpc.gateway.inference import Inference
 from aiorpc.gateway.reflection import add_reflection
+from aiorpc.gateway.starting import Starting
 
-__all__ = ["Gateway", "Health", "add_reflection"]
+__all__ = ["Gateway", "Health", "Inference", "Starting", "add_reflection"]

@@ -9,6 +9,9 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from aiorpc.transport.grpc_setup import SERVICE
 
+LIVENESS = "liveness"
+READINESS = ("", SERVICE, "readiness")
+
 
 class Health(health.aio.HealthServicer):
     def __init__(self) -> None:
@@ -16,8 +19,13 @@ class Health(health.aio.HealthServicer):
         self._stopping = asyncio.Event()
 
     async def start(self, server: Any) -> None:
-        await self.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
+        for name in (LIVENESS, *READINESS):
+            await self.set(name, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(self, server)
+
+    async def drain(self) -> None:
+        for name in READINESS:
+            await self.set(name, health_pb2.HealthCheckResponse.NOT_SERVING)
 
     def stop(self) -> None:
         """Ends the watches, which would otherwise hold up the server's stop."""

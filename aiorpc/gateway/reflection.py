@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 from grpc_health.v1 import health
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
+from aiorpc.tokens import Tokens
 from aiorpc.transport import grpc_server
 from aiorpc.transport.grpc_setup import grpc
 from aiorpc.v1 import worker_pb2
@@ -17,12 +18,12 @@ from aiorpc.v1 import worker_pb2
 _NAMES = (reflection.SERVICE_NAME, "grpc.reflection.v1.ServerReflection")
 
 
-def add_reflection(server: Any, token: str | None) -> None:
+def add_reflection(server: Any, tokens: Tokens) -> None:
     worker = worker_pb2.DESCRIPTOR.services_by_name["Worker"].full_name
     servicer = reflection.aio.ReflectionServicer([worker, health.SERVICE_NAME, reflection.SERVICE_NAME])
 
     async def reflect(requests: AsyncIterator[bytes], context: Any) -> None:
-        await grpc_server.authenticate(context, token)
+        await grpc_server.authenticate(context, tokens)
         parsed = (reflection_pb2.ServerReflectionRequest.FromString(data) async for data in requests)
         try:
             async for response in servicer.ServerReflectionInfo(parsed, context):

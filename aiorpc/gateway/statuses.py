@@ -39,9 +39,11 @@ async def abort(context: Any, error: Exception) -> None:
         ("aiorpc-error", name.encode("unicode_escape").decode()[:200]),
         ("aiorpc-maybe-ran", "true" if cause.maybe_ran else "false"),
     ]
-    if isinstance(cause, RemoteError):
+    if isinstance(cause, RemoteError) and cause.remote_traceback:
         end = cause.remote_traceback.encode(errors="replace")[-_TRACEBACK_BYTES:]
         trailers.append(("aiorpc-traceback-bin", end.decode(errors="ignore").encode()))
     message = str(cause.args[0]).encode(errors="replace")[:_MESSAGE_BYTES].decode(errors="ignore")
     code = _CODES.get(type(cause), (_Code.INTERNAL, _Code.INTERNAL))[cause.maybe_ran]
+    if isinstance(cause, errors.Rejected):
+        code = _Code[cause.status]
     await context.abort(code, message.replace("\0", " "), tuple(trailers))

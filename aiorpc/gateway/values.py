@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from aiorpc.codec import everyday
 from aiorpc.errors import LimitExceeded, SerializationError
 from aiorpc.gateway import tensors
 from aiorpc.lazy import torch
@@ -65,11 +66,11 @@ def response(result: Any, *, tensors_as_numbers: bool) -> bytes:
     except ValueError as error:
         raise SerializationError(f"the result is not a Value: {error}", maybe_ran=True) from None
     data = message.SerializeToString()
-    _check_size(len(data))
+    check_size(len(data))
     return data
 
 
-def _check_size(size: int) -> None:
+def check_size(size: int) -> None:
     if size > MAX_CALL_BYTES:
         raise LimitExceeded(f"the result has more than {MAX_CALL_BYTES} bytes; {_ADVICE}", maybe_ran=True)
 
@@ -104,7 +105,7 @@ class _Writer:
                 message.blob = value
             case torch.Tensor():
                 self._tensor_bytes += tensors.size_of(value, as_numbers=self._as_numbers)
-                _check_size(self._tensor_bytes)
+                check_size(self._tensor_bytes)
                 tensors.write(value, message.tensor, as_numbers=self._as_numbers)
             case list() | tuple() | set() | frozenset():
                 message.list.SetInParent()
@@ -128,6 +129,8 @@ class _Writer:
 
 
 def _simpler(value: Any) -> Any:
+    if type(value) in everyday.WRITERS:
+        return everyday.simplest(value)
     if isinstance(value, np.ndarray):
         return value.tolist() if value.dtype.kind in "US" else tensors.of_array(value)
     if isinstance(value, np.generic) and value.dtype.kind in _SCALAR_TYPES:

@@ -24,6 +24,7 @@ class RefRow(NamedTuple):
     place: Place
     by_value: bool = False
     token: bool = False
+    streamed: bool = False
 
 
 def give(passed: RefRow, table: RefTable, *, overtaking: bool = False) -> dict[str, Any]:
@@ -33,7 +34,7 @@ def give(passed: RefRow, table: RefTable, *, overtaking: bool = False) -> dict[s
     """
     place = passed.place
     assert isinstance(place, OwnedValue | RemoteRef)
-    ref: dict[str, Any] = {"by_value": passed.by_value, "token": passed.token}
+    ref: dict[str, Any] = {"by_value": passed.by_value, "token": passed.token, "streamed": passed.streamed}
     if isinstance(place, RemoteRef):
         if place.table is table and not overtaking:
             return ref | {"hold": place.number, "returning": True}
@@ -63,7 +64,7 @@ def take(ref: pb.Ref, table: RefTable, owner_table: OwnerTable) -> RefRow | None
         place = RemoteRef(table, ref.hold, ref.id, owner)
         if owner is not None:
             place = owner_table.find(ref.id) or place
-    return None if place is None else RefRow(place, ref.by_value, ref.token)
+    return None if place is None else RefRow(place, ref.by_value, ref.token, ref.streamed)
 
 
 class Ask(NamedTuple):

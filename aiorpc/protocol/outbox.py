@@ -123,7 +123,7 @@ class Outbox:
     def _add_refs(self, envelope: Envelope, rows: Sequence[RefRow], buffers: int) -> int:
         """Returns about how many bytes the envelope's tables take."""
         table, size = self.refs, _BUFFER_ROW_BYTES * buffers + _REF_ROW_BYTES * len(rows)
-        for place, _, _ in rows:
+        for place, *_ in rows:
             if isinstance(place, RemoteRef) and place.table is not table:
                 size += (place.owner or place.table.peer).ByteSize()
         if size > _MAX_TABLE_BYTES:

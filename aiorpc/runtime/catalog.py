@@ -7,10 +7,13 @@ import dataclasses
 import functools
 import inspect
 import types
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
-from aiorpc.errors import NotFound, Unauthorized
+from aiorpc.errors import ALLOW_CODE, NotFound, Unauthorized
 from aiorpc.lazy import torch
+from aiorpc.runtime.gates import Capacity
+from aiorpc.runtime.inputs import OPEN, Outflow
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +24,15 @@ class Exposed:
     methods: frozenset[str]
     grad: bool
     is_async: bool
+    capacity: Capacity | None = None
+    validators: Mapping[str | None, Callable[..., Any]] | None = None  # By method. None is the target itself.
+    is_batched: bool = False
+    is_internal: bool = False  # aiorpc's own, which middleware does not see.
+
+    @property
+    def handler(self) -> Any:
+        """The target as it was given."""
+        return self.target.function if self.is_batched else self.target
 
     def check_method(self, method: str) -> None:
         # The same answer whether or not the method exists, so that a caller learns nothing from it.
@@ -29,12 +41,17 @@ class Exposed:
             raise NotFound(f"{self.name!r} exposes no method {method!r:.100}; its methods: {offered}")
 
 
+_OUTFLOW = Exposed("streamed", Outflow, "class", frozenset([OPEN]), False, False, is_internal=True)
+
+
 class Catalog:
     """What the runtime sees of a `Service`."""
 
     def __init__(self) -> None:
         self.by_name: dict[str, Exposed] = {}
         self.by_identity: dict[int, Exposed] = {}
+        self.middleware: list[Callable[..., Any]] = []
+        self.lifespans: list[Callable[[], Any]] = []
         self._unlisted: dict[str, Exposed] = {}
 
     def add(self, exposed: Exposed) -> None:
@@ -42,10 +59,17 @@ class Catalog:
         if exposed.kind != "function":
             self.by_identity[id(exposed.target)] = exposed
 
+    def remove(self, name: str) -> None:
+        target = self.by_name.pop(name).target
+        if not any(each.target is target for each in self.by_name.values()):
+            self.by_identity.pop(id(target), None)
+
     def extended_by(self, internal: Catalog) -> Catalog:
         """A view that also answers to the names of `internal`, without listing them. Later additions show."""
         view = copy.copy(self)
-        view._unlisted = internal.by_name
+        view._unlisted = {
+            name: dataclasses.replace(each, is_internal=True) for name, each in internal.by_name.items()
+        }
         return view
 
     def find(self, name: str) -> tuple[Exposed, str | None]:
@@ -79,14 +103,14 @@ class Catalog:
         exposed = self.by_identity.get(id(value))
         if exposed is not None and exposed.kind == "object":
             return exposed
-        return self.by_identity.get(id(type(value)))
+        return _OUTFLOW if type(value) is Outflow else self.by_identity.get(id(type(value)))
 
     def check_method(self, value: object, method: str) -> Exposed:
         exposed = self.policy_of(value)
         if exposed is None:
             raise Unauthorized(
                 f"a {type(value).__name__} is not an exposed class or object, so its methods run only "
-                "where code is allowed (allow_code)"
+                f"where code is allowed ({ALLOW_CODE})"
             )
         exposed.check_method(method)
         return exposed
@@ -97,7 +121,7 @@ class Catalog:
                 **_summary(exposed.name, exposed.target),
                 "kind": exposed.kind,
                 "methods": [
-                    _summary(method, _as_called(exposed, method))
+                    _summary(method, as_called(exposed, method))
                     for method in sorted(exposed.methods - {"__call__"})
                 ],
             }
@@ -111,7 +135,7 @@ def is_async(function: object) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
 
 
-def _as_called(exposed: Exposed, method: str) -> Any:
+def as_called(exposed: Exposed, method: str) -> Any:
     """The method without its `self`."""
     member = getattr(exposed.target, method, None)
     is_unbound = exposed.kind == "class" and inspect.isfunction(

@@ -18,6 +18,7 @@ from aiorpc.protocol.received import Served
 from aiorpc.protocol.session import Session
 from aiorpc.runtime import hooks
 from aiorpc.runtime.catalog import Catalog
+from aiorpc.runtime.gates import Gate
 from aiorpc.runtime.handles import Ref
 from aiorpc.runtime.ordering import Lines
 from aiorpc.scripting.lessons import Teacher
@@ -53,7 +54,9 @@ class Host(Protocol):
     ref_type: type[Ref]
     connections: set[Connection]
     active: set[Any]
-    on_answered: Callable[[Any, int | None, float], None] | None
+    on_answered: list[Callable[[Any, int | None, float], None]]
+    tracebacks: bool
+    gates: dict[int, Gate]
     idle_watchers: list[Future[None]]
 
     def accept(self, connection: Connection, envelope: pb.Envelope, request: pb.Request) -> Served: ...
@@ -72,6 +75,7 @@ class Connection(Session):
     """It can be made, and called on, from any thread before `run`: calls wait for the greeting."""
 
     link: Link
+    caller: str | None = None  # The name of the client's token or certificate.
     teacher: Teacher | None = None  # Once this side has sent a script's code.
     fate: Future[str] | None = None  # How the worker's process ends, if this one has started it.
     cause: Future[str] | None = None  # After a loss: the fate, or nothing if the process goes on.

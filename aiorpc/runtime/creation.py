@@ -13,6 +13,7 @@ from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.handles import Handle, make_ref
 from aiorpc.runtime.messages import IncomingMessage
 from aiorpc.runtime.outgoing import Call
+from aiorpc.runtime.scope import CallOptions
 from aiorpc.v1 import exchange_pb2 as pb
 
 
@@ -33,6 +34,10 @@ class Creation(Call):
         self.new_ref.created = self.future
         self.result = Handle(None)
         fields["hold"], fields["ref_id"] = self.new_ref.number, self.new_ref.id
+
+    def attach_metadata(self, options: CallOptions) -> None:
+        super().attach_metadata(options)
+        self.result.options = options.for_refs()
 
     def send(self) -> Future[Any]:
         self.result.place = self.new_ref

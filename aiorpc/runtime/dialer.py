@@ -14,11 +14,12 @@ from aiorpc.concurrency.future import Future, add_listener, run_on
 from aiorpc.config import check_device_map, check_seconds
 from aiorpc.errors import Disconnected, RpcError
 from aiorpc.runtime.connection import Connection, Host
-from aiorpc.transport.grpc_client import ClientStream, Refused, Target
+from aiorpc.transport.grpc_client import ClientStream, Refused, Starting, Target
 from aiorpc.transport.resuming import DIALS_THROUGH_A_PROXY, ClientEnd, may_have_proxy
 from aiorpc.v1 import exchange_pb2 as pb
 
 _ONE_ATTEMPT_SECONDS = 10.0
+_STARTING_SECONDS = 0.1
 
 
 class Dialer:
@@ -131,7 +132,16 @@ class Dialer:
                 connection.follow(await self.await_process())
             timer = self.endpoint.loop.call_later(seconds, connection.close, timeout)
             add_listener(connection.opened, lambda _: timer.cancel())
-            return await self._find_worker()
+            is_patient, has_answered = self._connect_timeout is not None, False
+            while True:
+                try:
+                    return await self._find_worker()
+                except Disconnected as error:
+                    # When it is ready, it drops the connections that were made meanwhile.
+                    has_answered |= isinstance(error, Starting)
+                    if not (is_patient and has_answered):
+                        raise
+                await asyncio.sleep(_STARTING_SECONDS)
 
         finding = asyncio.create_task(find())
         add_listener(connection.ended, lambda _: finding.cancel())

@@ -25,6 +25,7 @@ from aiorpc.runtime import hooks, operations
 from aiorpc.runtime.catalog import Catalog
 from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.dialer import Dialer
+from aiorpc.runtime.gates import Gate
 from aiorpc.runtime.generators import StreamRequest
 from aiorpc.runtime.handlers import HandlerRequest
 from aiorpc.runtime.handles import Ref
@@ -86,7 +87,9 @@ class Endpoint:
         self.dialers: dict[str, Dialer] = {}
         self.peers: dict[str, Any] = {}  # A client for each dialer, under the same name.
         self.profile_operators = False  # Whether callers that may not run code get operator detail.
-        self.on_answered: Callable[[Any, int | None, float], None] | None = None  # For metrics.
+        self.on_answered: list[Callable[[Any, int | None, float], None]] = []  # For metrics and logs.
+        self.tracebacks = True  # Whether callers get them.
+        self.gates: dict[int, Gate] = {}  # By the id of what is exposed.
         self.shares_main = self.keeps_strides = False  # See `codec.Options`.
         self.draining = False
         self.closed = False

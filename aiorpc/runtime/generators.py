@@ -41,9 +41,6 @@ class StreamRequest(HandlerRequest):
         self._credit += items
         self._credited.set()
 
-    def continues_on_loop(self, result: Any) -> bool:
-        return True
-
     async def complete(self, result: Any) -> Outcome:
         source = await self.awaited(result)
         self._step_context, self._step_modes = contextvars.copy_context(), modes.current()

@@ -21,8 +21,10 @@ from aiorpc.concurrency.modes import GRAD, NO_GRAD, Modes, WithModes, call_insid
 from aiorpc.errors import NotFound, Overloaded, RpcError, SerializationError, Unauthorized, without_frames
 from aiorpc.protocol.message import NOTHING, Message
 from aiorpc.protocol.owned import OwnedValue
-from aiorpc.runtime import ordering
+from aiorpc.runtime import hooks, logs, ordering
 from aiorpc.runtime.catalog import Exposed, is_async
+from aiorpc.runtime.gates import Gate
+from aiorpc.runtime.guarding import Guard, Raised
 from aiorpc.runtime.incoming import NO_SCOPE, IncomingRequest
 from aiorpc.runtime.library import Loan
 from aiorpc.runtime.messages import IncomingMessage, to_message
@@ -54,6 +56,8 @@ class HandlerRequest(IncomingRequest):
 
     runs_code = True
     urgent = False
+    awaits_result = True
+    is_guarded = True  # Whether middleware sees it.
     target: OwnedValue | None = None
     subject = NO_SUBJECT  # The object whose method runs.
     method: str | None = None
@@ -63,7 +67,19 @@ class HandlerRequest(IncomingRequest):
     allows_grad = True
     refs: ResolvedRefs | None = None
     loan: Loan | None = None  # The script's code that it names.
+    guard: Guard | None = None
     task: asyncio.Task[Any] | None = None
+
+    @property
+    def function(self) -> str | None:
+        exposed, method = self.exposed, self.method
+        if exposed is None or not self.fields.name or (method is not None and method not in exposed.methods):
+            return None
+        return exposed.name if method in (None, "__call__") else f"{exposed.name}.{method}"
+
+    @property
+    def has_subject(self) -> bool:
+        return self.subject is not NO_SUBJECT
 
     # On the loop.
 
@@ -131,15 +147,38 @@ class HandlerRequest(IncomingRequest):
         )
 
     def dispatch(self) -> None:
-        self.busy = True
-        executor = self.connection.endpoint.executor
-        if self.is_async:
+        endpoint, exposed = self.connection.endpoint, self.exposed
+        if hooks.middleware or endpoint.service.middleware or (exposed is not None and exposed.capacity):
+            self.guard = self._make_guard()
+        self.busy, executor = True, endpoint.executor
+        if self.is_async or self.guard is not None:
             contextvars.Context().run(self._start_task, None)
         elif self.subject is NO_SUBJECT:
             executor.submit(self, self.connection, urgent=self.urgent)
         else:
             self.lock = ObjectLock(self.subject, executor, self, self.connection)
             self.lock.acquire(self.tokens)
+
+    def _make_guard(self) -> Guard | None:
+        connection, exposed, gate = self.connection, self.exposed, None
+        if (
+            not self.is_guarded
+            or connection.twin is not None
+            or (exposed is not None and exposed.is_internal)
+        ):
+            return None
+        endpoint = connection.endpoint
+        middleware = [*hooks.middleware, *endpoint.service.middleware]
+        # A method's nested calls must not wait for the place that it has.
+        if exposed is not None and exposed.capacity and not ordering.may_reenter(self.subject, self.tokens):
+            gate = endpoint.gates.get(
+                key := id(exposed.target) if exposed.kind != "function" else id(exposed)
+            )
+            if gate is None:
+                gate = endpoint.gates[key] = Gate(exposed.name, exposed.capacity)
+            if not middleware:
+                gate.check_room()  # Before the cost of a task.
+        return Guard(self, middleware, gate)
 
     def interrupt(self) -> None:
         if self.task is not None:
@@ -149,7 +188,7 @@ class HandlerRequest(IncomingRequest):
                 self.busy = False
             elif self.connection.endpoint.executor.withdraw(self):
                 self.busy = False
-                self._unlock()
+                self.unlock()
             else:
                 self.ran = True  # A thread has just taken it.
 
@@ -172,12 +211,15 @@ class HandlerRequest(IncomingRequest):
             return error
 
     async def _call_and_complete(self) -> Outcome:
+        return await (self.complete(await self.call_on_loop()) if self.guard is None else self.guard.run())
+
+    async def call_on_loop(self) -> Any:
         assert self.message is not None
         key = self.fields.name if self.subject is NO_SUBJECT else id(self.subject)
         is_slow = self.message.is_slow_to_read(self.receiving)
         if is_slow or key in self.connection.decoding:
-            return await self.complete(self.call_handler(*await self._decode_in_order(key, is_slow)))
-        return await self.complete(self.call_handler(*self.decode()))
+            return self.call_handler(*await self._decode_in_order(key, is_slow))
+        return self.call_handler(*self.decode())
 
     async def _decode_in_order(self, key: Hashable, is_slow: bool) -> Bound:
         """Off the loop if it is slow, but so that handlers still start in the order of their calls."""
@@ -197,7 +239,7 @@ class HandlerRequest(IncomingRequest):
                 add_listener(earlier, lambda _: self.connection.loop.post(resolve, own))
 
     async def complete(self, result: Any) -> Outcome:
-        outcome = self.pack(await self.awaited(result), later=True)
+        outcome = self.pack(await self.awaited(result) if self.awaits_result else result, later=True)
         if outcome.message.filled is not None:
             await outcome.message.filled
         return outcome
@@ -212,6 +254,8 @@ class HandlerRequest(IncomingRequest):
 
     def _on_task_done(self, task: asyncio.Task[Any]) -> None:
         self.task = None
+        if self.guard is not None:
+            self.guard.close()
         self.finish(asyncio.CancelledError() if task.cancelled() else task.result())
 
     def finish(self, outcome: Outcome | BaseException) -> None:
@@ -235,7 +279,7 @@ class HandlerRequest(IncomingRequest):
     def retire(self) -> None:
         if self.loan is not None:
             self.loan.end()
-        self.target = self.subject = self.refs = self.loan = None
+        self.target = self.subject = self.refs = self.loan = self.guard = None
         super().retire()
 
     # On a handler thread.
@@ -250,13 +294,18 @@ class HandlerRequest(IncomingRequest):
 
     def refuse(self, error: Overloaded) -> None:
         loop = self.connection.loop
-        loop.post_later(self._unlock)  # Not here, or a long queue of refusals would recurse.
+        loop.post_later(self.unlock)  # Not here, or a long queue of refusals would recurse.
         loop.post_later(self.finish, error)
 
-    def _unlock(self) -> None:
+    def unlock(self) -> None:
         lock, self.lock = self.lock, None
         if lock is not None:
             lock.release()
+
+    def call_on_thread(self) -> Any:
+        """For a guard, which has entered the scope."""
+        self.modes().impose()
+        return self.call_handler(*self.decode())
 
     def _run_in_scope(self) -> None:
         loop = self.connection.loop
@@ -264,7 +313,7 @@ class HandlerRequest(IncomingRequest):
             self._enter_scope()
             self.modes().impose()
             result = self.call_handler(*self.decode())
-            if self.continues_on_loop(result):
+            if self.awaits_result and (self.is_stream or hasattr(type(result), "__await__")):
                 loop.post(contextvars.copy_context().run, self._start_task, (result, modes.current()))
                 return
             outcome: Outcome | BaseException = self.pack(result)
@@ -274,9 +323,6 @@ class HandlerRequest(IncomingRequest):
         # Waking the loop for each of many quick calls would make it fight this thread for the GIL.
         post = loop.post_unhurried if self.connection.endpoint.executor.is_flowing else loop.post
         post(self.finish, outcome)
-
-    def continues_on_loop(self, result: Any) -> bool:
-        return hasattr(type(result), "__await__")
 
     # On either.
 
@@ -340,20 +386,31 @@ class HandlerRequest(IncomingRequest):
         for hook in self.hooks:
             if (guard := hook.on_start(self, args)) is not None:
                 function = functools.partial(call_inside, guard, function)
-        self.ran = True
         try:
+            validators = self.exposed and self.exposed.validators
+            if validators and self.fields.name and self.method in validators:
+                args, kwargs = validators[self.method](args, kwargs)
+            self.ran = True
             return function(*args, **kwargs)
         except BaseException as error:
             raise self.handler_failure(error) from None
 
-    def handler_failure(self, error: BaseException) -> Failed:
+    def handler_failure(self, error: BaseException) -> Exception:
+        return (
+            Raised(error) if self.guard is not None and self.guard.is_inside else Failed(self.describe(error))
+        )
+
+    def describe(self, error: BaseException) -> pb.Failure:
+        """What a handler has raised. This logs it too."""
         connection = self.connection
         # A creation's failure is kept for every holder, whatever this caller accepts.
         with_pickle = connection.sending.allow_code or self.result_ref is not None
         name, shares_main = connection.endpoint.identity.name, connection.endpoint.shares_main
         failure = failures.of_handler(error, name, with_pickle=with_pickle, shares_main=shares_main)
         without_frames(error)  # The handler's frame may hold the future that holds this error.
-        return Failed(failure)
+        if failure.traceback and not connection.is_client and not isinstance(error, asyncio.CancelledError):
+            logs.log_error(self, failure)
+        return failure
 
     def pack(self, result: Any, later: bool = False) -> Outcome:
         """With `later`, the message's copies from devices may still be under way."""

@@ -29,6 +29,7 @@ class Handle(_Watchable):
     by_value: bool = False
     options: CallOptions = DEFAULT_OPTIONS
     original: Any = NO_ORIGINAL  # What `RRef(value)` was given, if others must use a stand-in for it.
+    streamed: bool = False
 
     def peek(self) -> OwnedValue | RemoteRef:
         if self.place is None:

@@ -27,6 +27,8 @@ on_share: list[Callable[[Any, Any], Any]] = []
 """`RRef(value)` is being made. It gets the `Handle` and the value, and returns what others are to see."""
 on_notice: list[Callable[[Any], None]] = []
 """A `Cancel` has come that is not of one request."""
+middleware: list[Callable[..., Any]] = []
+"""As a service's, for every endpoint, and outside those."""
 operations: dict[int, Any] = {}
 """The `IncomingRequest` class of each operation that a layer adds."""
 counters: dict[str, Callable[[], int]] = {"graphs": lambda: 0}

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import os
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 from aiorpc.codec import failures
 from aiorpc.codec.failures import Failed
 from aiorpc.concurrency.future import Future, add_listener, ignore_failure, reject, resolve
 from aiorpc.concurrency.loops import Alarm
-from aiorpc.errors import DeadlineExceeded, Disconnected, RpcError, without_frames
+from aiorpc.errors import DeadlineExceeded, Disconnected, LimitExceeded, RpcError, without_frames
 from aiorpc.protocol.message import NOTHING, Message
 from aiorpc.protocol.owned import OwnedValue, owned
-from aiorpc.runtime import hooks
+from aiorpc.runtime import hooks, metadata
 from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.hooks import HandlerHook
 from aiorpc.runtime.messages import IncomingMessage
@@ -40,7 +42,10 @@ class IncomingRequest:
     hooks: Sequence[HandlerHook] = ()
     tokens: Sequence[bytes] = ()  # Of the locks that its callers hold.
     lock: ObjectLock | None = None
-    line: Hashable = None
+    line: Hashable = None  # That it is waiting in.
+    line_key: Hashable = None  # That it keeps its order in.
+    members: Sequence[Any] = ()  # If it is a batch.
+    _request_id = ""
     aborted: BaseException | None = None
     busy = False  # A thread or a task has it, and will hand it back.
     ready = ran = replied = False
@@ -59,6 +64,26 @@ class IncomingRequest:
             self.scope = scope = fields.scope
             self.depth, self.tokens = min(scope.depth, _MAX_DEPTH), scope.turns[:_MAX_TOKENS]
             self.trusted = connection.allow_code and not scope.restricted
+
+    @property
+    def metadata(self) -> Mapping[str, str]:
+        return MappingProxyType(dict(self.scope.metadata))
+
+    @property
+    def caller(self) -> str | None:
+        return self.connection.caller
+
+    @property
+    def request_id(self) -> str:
+        if not self._request_id:
+            given = self.scope.metadata.get(metadata.REQUEST_ID) or self.scope.request_id
+            # In one step, since threads may race.
+            return vars(self).setdefault("_request_id", metadata.as_request_id(given) or os.urandom(8).hex())
+        return self._request_id
+
+    @property
+    def function(self) -> str | None:
+        return None
 
     def prepare(self, message: IncomingMessage) -> Hashable:
         """Runs at once. Returns the key of the line that the request keeps its order in, if any."""
@@ -90,11 +115,13 @@ class IncomingRequest:
             if (refusal := refusal or message.defect) is not None:
                 raise refusal
             if self.scope is not NO_SCOPE or self.fields.grad:
+                if self.scope.metadata and not metadata.fits(self.scope.metadata):
+                    raise LimitExceeded(metadata.BOUNDS)
                 for attach in hooks.on_request:
                     attach(self)
                 if self.scope is not NO_SCOPE and self.scope.HasField("timeout"):
                     self._start_timer(self.scope.timeout)
-            key = self.prepare(message)
+            key = self.line_key = self.prepare(message)
             if key is not None and (message.waits or key in connection.lines.waiting):
                 connection.lines.join(key, self)
             elif not message.waits:
@@ -178,7 +205,9 @@ class IncomingRequest:
         failure = failures.of_runtime(error, maybe_ran=self.ran)
         without_frames(error)
         result_ref, message = self.result_ref, None if self.busy else self.message
-        reply = {"failure": failure}
+        reply = {
+            "failure": failure if self.connection.endpoint.tracebacks else failures.without_traceback(failure)
+        }
         for hook in self.hooks:
             hook.on_reply(reply)
         self.connection.received.reply(self, reply)
@@ -191,7 +220,7 @@ class IncomingRequest:
 
     def _end(self, failure_kind: int | None) -> None:
         self.replied = True
-        if (on_answered := self.connection.endpoint.on_answered) is not None:
+        for on_answered in self.connection.endpoint.on_answered:
             on_answered(self, failure_kind, time.monotonic() - self.began)
         if self._timer is not None:
             self._timer.cancel()
@@ -204,7 +233,7 @@ class IncomingRequest:
         """Lets go of everything, since a task that the handler started may keep this object for long."""
         for hook in self.hooks:
             hook.close()
-        self.message = self.result_ref = self.lock = None
+        self.message = self.result_ref = self.lock = self.line_key = None
         self.hooks = ()
         endpoint = self.connection.endpoint
         endpoint.active.discard(self)

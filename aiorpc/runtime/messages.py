@@ -27,7 +27,8 @@ def to_message(encoded: Encoded) -> Message:
     if encoded.refs:
         message.refs = rows = []
         for ref in encoded.refs:
-            rows.append(RefRow(ref.__handle__.use(), ref.__handle__.by_value))
+            handle = ref.__handle__
+            rows.append(RefRow(handle.use(), handle.by_value, False, handle.streamed))
     if encoded.downloads:
         message.filled = off_the_loop(functools.partial(_run_all, deque(encoded.downloads)))
         ignore_failure(message.filled)

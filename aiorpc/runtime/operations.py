@@ -34,6 +34,12 @@ def _value_by_id(request: IncomingRequest) -> OwnedValue:
 class Fetching(HandlerRequest):
     """Sends a value. It takes the object's lock, and so sees all earlier methods, and none half done."""
 
+    awaits_result = False
+
+    @property
+    def function(self) -> str | None:
+        return None if self.exposed is None else self.exposed.name
+
     def find_subject(self) -> None:
         number = self.fields.target
         self.target = self.connection.find_value(number) if number else _value_by_id(self)
@@ -47,10 +53,14 @@ class Fetching(HandlerRequest):
         return exposed
 
     def dispatch(self) -> None:
-        value = self.subject
+        value, self.is_guarded = (
+            self.subject,
+            self.exposed is not None,
+        )  # A call's own result is the caller's.
         is_tensor = imported("torch") and type(value) is torch.Tensor
         if (
             is_tensor
+            and not self.is_guarded
             and value.is_cpu
             and value.numel() < _COPIED_ON_THE_LOOP // 8
             and not ordering.is_busy(value)
@@ -61,9 +71,6 @@ class Fetching(HandlerRequest):
 
     def decode(self) -> Bound:
         return lambda: self.subject, (), {}
-
-    def continues_on_loop(self, result: Any) -> bool:
-        return False
 
 
 class Lookup(IncomingRequest):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import time
 from collections.abc import Callable, Sequence
@@ -29,6 +30,7 @@ from aiorpc.concurrency.loops import FORKED, Alarm
 from aiorpc.concurrency.modes import Modes
 from aiorpc.config import MAX_NAME_LENGTH
 from aiorpc.errors import (
+    ALLOW_CODE,
     DeadlineExceeded,
     Disconnected,
     NotFound,
@@ -102,12 +104,17 @@ class Call(Request):
             self.grad = self.fields["grad"] = _UNLINKED if options.unlinked else _RECORD
         if handle is not None and handle.token is not None:
             self.has_history = True
+        if options.metadata:
+            self.attach_metadata(options)
         if fn is not None:
             try:
                 self._encode(fn, args, kwargs)
             except RpcError as error:
                 reject(self.future, without_frames(error))
         return self.start(options.timeout, inherited)
+
+    def attach_metadata(self, options: CallOptions) -> None:
+        self.scope["metadata"] = dict(options.metadata)
 
     def _encode(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         value = args
@@ -117,8 +124,8 @@ class Call(Request):
             self.fields["name"] = fn
         elif not self.sending.allow_code:
             raise Unauthorized(
-                f"cannot send {describe(fn)}: the worker does not allow code (allow_code), so call a name "
-                "that it exposes"
+                f"cannot send {describe(fn)}: the worker does not allow code, so call a name that it exposes "
+                f"({ALLOW_CODE})"
             )
         else:
             value = (fn, *args)
@@ -192,6 +199,7 @@ class Call(Request):
 
     def nest_under(self, parent: Parent) -> None:
         depth = self.scope["depth"] = parent.depth + 1
+        self.scope["request_id"] = parent.request_id
         self.rank += 2 * depth
 
     @property
@@ -314,7 +322,7 @@ class Call(Request):
             # The owner refused even to note the ref, so only we know why.
             cause = failure_of(created)
             if isinstance(cause, RpcError) and not isinstance(cause, OSError):
-                error = type(cause)(*cause.args)
+                error = copy.copy(cause)
         reject(self.future, error)
 
     def on_lost(self, reason: RpcError, maybe_ran: bool) -> None:

@@ -17,6 +17,7 @@ from aiorpc.protocol.refs import RemoteRef
 from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.handles import Handle, make_ref
 from aiorpc.runtime.hooks import CallHook, HandlerHook
+from aiorpc.runtime.inputs import Inflow
 from aiorpc.runtime.messages import IncomingMessage
 from aiorpc.runtime.scope import Parent, current_request
 from aiorpc.v1 import exchange_pb2 as pb
@@ -72,9 +73,9 @@ class ResolvedRefs:
                 result = result.value()
             elif row.by_value:
                 result = result.value if result.failure is None else _value_of(result)
-            items.append(
-                result if row.by_value else make_ref(self._connection.endpoint.ref_type, Handle(result))
-            )
+            if not row.by_value:
+                result = make_ref(self._connection.endpoint.ref_type, Handle(result))
+            items.append(Inflow(result) if row.streamed else result)
         return items
 
     def _is_ours(self, ref: RemoteRef) -> bool:

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from aiorpc.concurrency.future import Future
 from aiorpc.config import check_seconds
 from aiorpc.runtime.hooks import HandlerHook
+from aiorpc.runtime.metadata import Pairs, merged
 
 
 class Parent(Protocol):
@@ -22,6 +23,19 @@ class Parent(Protocol):
     aborted: BaseException | None
     replied: bool
     hooks: Sequence[HandlerHook]
+    members: Sequence[Any]
+
+    @property
+    def metadata(self) -> Mapping[str, str]: ...
+
+    @property
+    def caller(self) -> str | None: ...
+
+    @property
+    def request_id(self) -> str: ...
+
+    @property
+    def function(self) -> str | None: ...
 
     def lock_tokens(self) -> list[bytes]: ...
 
@@ -43,13 +57,25 @@ class CallOptions:
     """None follows the calling thread's grad mode."""
     unlinked: bool = False
     """The handler runs with gradients, but none cross the call."""
+    metadata: Pairs = ()
 
-    def changed(self, timeout: float | None, grad: bool | None) -> CallOptions:
+    def changed(
+        self, timeout: float | None, grad: bool | None, metadata: Mapping[str, str] | None = UNCHANGED
+    ) -> CallOptions:
         return CallOptions(
             self.timeout if timeout is UNCHANGED else check_seconds("timeout", timeout),
             self.grad if grad is UNCHANGED else None if grad is None else bool(grad),
             self.unlinked,
+            self.metadata
+            if metadata is UNCHANGED
+            else ()
+            if metadata is None
+            else merged(self.metadata, metadata),
         )
+
+    def for_refs(self) -> CallOptions:
+        """What a ref inherits from the view that made it."""
+        return CallOptions(metadata=self.metadata) if self.metadata else DEFAULT_OPTIONS
 
 
 DEFAULT_OPTIONS = CallOptions()
@@ -67,6 +93,30 @@ class Current:
     def peers(self) -> Mapping[str, Any]:
         """Clients of this worker's peers, by name."""
         return MappingProxyType(self._request.connection.endpoint.peers)
+
+    @property
+    def caller(self) -> str | None:
+        """The name of the caller's token, or else of its certificate."""
+        return self._request.caller
+
+    @property
+    def metadata(self) -> Mapping[str, str]:
+        return self._request.metadata
+
+    @property
+    def request_id(self) -> str:
+        """The metadata "x-request-id", or that of the call which made this one, or else a new one."""
+        return self._request.request_id
+
+    @property
+    def function(self) -> str | None:
+        """The exposed name, with the method if there is one. None for code that the caller has sent."""
+        return self._request.function
+
+    @property
+    def batch(self) -> list[Current]:
+        """In a batched function, each of its calls. `caller` and `metadata` then have only what all share."""
+        return [Current(each) for each in self._request.members or [self._request]]
 
     @property
     def deadline(self) -> float | None:

@@ -174,7 +174,7 @@ class Survey:
         elif kind is np.ndarray and arrays.is_plain(obj.dtype):
             parts = digests.of_array(obj)
         elif issubclass(kind, Reference):
-            if obj.__handle__.by_value:
+            if obj.__handle__.by_value or obj.__handle__.streamed:
                 raise CannotKeep
             parts = [id(obj.__handle__)]
         elif imported("torch"):

@@ -29,6 +29,10 @@ class Refused(Disconnected):
     """Nothing listens there. Only the transport sees this type."""
 
 
+class Starting(Refused):
+    """It answers only health checks so far."""
+
+
 class Target:
     """A worker's address, and the credentials to show it."""
 
@@ -40,9 +44,9 @@ class Target:
         if token and tls is None and not self.address.is_loopback:
             # Without the address, so that a group or a pool warns once and not for each member.
             warnings.warn("the token goes to another host unencrypted; pass tls=", stacklevel=4)
-        self.metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        self._own_token = options.own_token
         self.tls = tls
-        self._credentials = None if tls is None else grpc_setup.channel_credentials(tls)
+        self._credentials = None if tls is None else grpc_setup.reloaded(tls, grpc_setup.channel_credentials)
         self._options = {
             **grpc_setup.common_options(limits),
             "grpc.enable_http_proxy": 0,
@@ -55,12 +59,16 @@ class Target:
         if tls is not None and tls.server_name:
             self._options["grpc.ssl_target_name_override"] = tls.server_name
 
+    @property
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        return (("authorization", f"Bearer {token}"),) if (token := self._own_token()) else ()
+
     def open_channel(self) -> grpc.aio.Channel:
         grpc_setup.claim()
         target, options = self.address.grpc_target, list(self._options.items())
         if self._credentials is None:
-            return grpc.aio.insecure_channel(target, options)
-        return grpc.aio.secure_channel(target, self._credentials, options)
+            return grpc_setup.unpatched(grpc.aio.insecure_channel)(target, options)
+        return grpc_setup.unpatched(grpc.aio.secure_channel)(target, self._credentials.get(), options)
 
     async def answers(self, dials: int, seconds: float) -> bool:
         """Whether whatever is behind the address runs, on so many dials.
@@ -131,6 +139,8 @@ class ClientStream:
             return Overloaded(f"{self._address} refused the connection: {details}")
         if code == grpc.StatusCode.NOT_FOUND:
             return NotFound(f"{self._address} refused the connection: {details}")
+        if details == grpc_setup.STARTING:
+            return Starting(f"cannot reach a worker at {self._address}: {details}")
         if code == grpc.StatusCode.UNIMPLEMENTED:
             return ProtocolError(f"{self._address} speaks gRPC but is not an aiorpc worker")
         return self._failed_dial(details or "")

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import errno
-import hmac
+import importlib
 import logging
 import os
 import socket
 import stat
-from typing import Any
+from typing import Any, NamedTuple
 
 from aiorpc.addresses import Address
 from aiorpc.errors import Disconnected
 from aiorpc.limits import Limits
 from aiorpc.tls import Tls
+from aiorpc.tokens import Table, Tokens, digest
 from aiorpc.transport import grpc_setup
 from aiorpc.transport.grpc_setup import grpc
 from aiorpc.transport.interfaces import check_frame_size
@@ -22,8 +23,10 @@ from aiorpc.transport.interfaces import check_frame_size
 MAX_CALL_BYTES = 64 << 20
 """A request or response of `Call` and `Stream`, which cannot be cut into chunks."""
 
+# OpenTelemetry replaces `grpc.aio.server`, and its interceptor breaks handlers that write to a context.
+_make_server = importlib.import_module("grpc.aio._server").server
 _EOF = grpc.aio.EOF
-_OWN_METHODS = (f"[/{grpc_setup.SERVICE}/", "[/grpc.health.", "[/grpc.reflection.")
+_OWN_METHODS = (f"[/{grpc_setup.SERVICE}/", "[/grpc.health.", "[/grpc.reflection.", "[/inference.")
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
@@ -33,8 +36,14 @@ def _is_worth_logging(record: logging.LogRecord) -> bool:
     return not (is_own and isinstance(error, grpc.aio.InternalError))
 
 
-def bind(address: Address, *, tls: Tls | None, limits: Limits) -> tuple[grpc.aio.Server, Address]:
-    """Returns a server that has not started, and its address with the real port. Raises `OSError`."""
+def bind(
+    address: Address, *, tls: Tls | None, limits: Limits | None, threads: Any = None
+) -> tuple[Any, Address]:
+    """Returns a server that has not started, and its address with the real port. Raises `OSError`.
+
+    It runs on the loop, unless it is given an executor.
+    """
+    limits = limits or Limits()
     grpc_setup.claim()
     credentials = None if tls is None else grpc_setup.server_credentials(tls)
     try:
@@ -53,8 +62,11 @@ def bind(address: Address, *, tls: Tls | None, limits: Limits) -> tuple[grpc.aio
         "grpc.server.max_pending_requests_hard_limit": waiting,
     }
     logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)
-    server = grpc.aio.server(options=list(options.items()))
-    grpc_setup.forget_closed_loops()
+    if threads is None:
+        server = _make_server(options=list(options.items()))
+        grpc_setup.forget_closed_loops()
+    else:
+        server = grpc.server(threads, options=list(options.items()))
     try:
         if credentials is None:
             port = server.add_insecure_port(str(address))
@@ -94,18 +106,30 @@ def _probe(address: Address) -> None:
         raise problems[0]
 
 
-async def authenticate(context: Any, token: str | None) -> None:
-    """Aborts the RPC unless it shows the token. Nothing has been read from it yet."""
-    if token is None:
-        return
+class Caller(NamedTuple):
+    token: bytes  # Its digest, if the worker asks for one.
+    token_name: str | None
+    certificate: tuple[bytes, ...]  # The names in it.
+
+    @property
+    def name(self) -> str | None:
+        return self.token_name or (self.certificate[0].decode(errors="replace") if self.certificate else None)
+
+    def is_in(self, table: Table) -> bool:
+        return not table.names or table.names.get(self.token, "") == self.token_name
+
+
+async def authenticate(context: Any, tokens: Tokens) -> Caller:
+    """Aborts the RPC unless it shows a token. Nothing has been read from it yet."""
+    names, certificate = tokens.current().names, tuple(context.peer_identities() or ())
+    if not names:
+        return Caller(b"", None, certificate)
     shown = next((value for key, value in context.invocation_metadata() if key == "authorization"), "")
     scheme, _, credential = shown.partition(" ")
-    if (
-        not hmac.compare_digest(credential.encode(errors="replace"), token.encode())
-        or scheme.lower() != "bearer"
-    ):
+    if (key := digest(credential)) not in names or scheme.lower() != "bearer":
         reason = "the token is wrong" if shown else "it needs a token (token= or AIORPC_TOKEN)"
         await context.abort(grpc.StatusCode.UNAUTHENTICATED, reason)
+    return Caller(key, names[key], certificate)
 
 
 class ServerStream:

@@ -5,14 +5,17 @@ from __future__ import annotations
 import asyncio
 import codecs
 import gc
+import inspect
 import os
 import ssl
 import threading
 import weakref
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from aiorpc.concurrency.loops import FORKED
+from aiorpc.files import Reloaded
 from aiorpc.lazy import environment_defaults
 from aiorpc.limits import Limits
 from aiorpc.tls import PathLike, Tls
@@ -27,7 +30,10 @@ with environment_defaults(_WITHOUT_FORK_SUPPORT):
 
 __all__ = ["grpc"]
 
+T = TypeVar("T")
+
 SERVICE = "aiorpc.v1.Worker"
+STARTING = "the worker is starting"
 
 _WINDOW_BYTES = 1280 << 10
 
@@ -46,7 +52,12 @@ def claim() -> None:
     if _used_by is None:
         _used_by = os.getpid()
         with environment_defaults(_WITHOUT_FORK_SUPPORT):
-            grpc.insecure_channel("unix:unused").close()  # Starts the core, and dials nothing.
+            unpatched(grpc.insecure_channel)("unix:unused").close()  # Starts the core, and dials nothing.
+
+
+def unpatched(factory: T) -> T:
+    """OpenTelemetry wraps gRPC's factories. Its spans mean nothing for `Exchange`, which is no one call."""
+    return inspect.unwrap(factory)  # type: ignore[arg-type]
 
 
 def has_been_used() -> bool:
@@ -88,17 +99,36 @@ def common_options(limits: Limits) -> dict[str, Any]:
     }
 
 
+def reloaded(tls: Tls, load: Callable[[Tls], T]) -> Reloaded[T]:
+    if not isinstance(tls, Tls):
+        raise TypeError(f"tls is an aiorpc.Tls, not {type(tls).__name__}")
+    return Reloaded([tls.ca, tls.cert, tls.key], lambda: load(tls))
+
+
 def channel_credentials(tls: Tls) -> grpc.ChannelCredentials:
     _check(tls)
     return grpc.ssl_channel_credentials(_read(tls.ca), _read(tls.key), _read(tls.cert))
 
 
 def server_credentials(tls: Tls) -> grpc.ServerCredentials:
+    """Each new connection gets the certificates that the files have then."""
+    configurations = reloaded(tls, _server_configuration)
+    in_use = configurations.get()
+
+    def fetch() -> Any:
+        nonlocal in_use
+        before, in_use = in_use, configurations.get()
+        return None if in_use is before else in_use
+
+    return grpc.dynamic_ssl_server_credentials(in_use, fetch, tls.verify_clients)
+
+
+def _server_configuration(tls: Tls) -> Any:
     _check(tls)
     if tls.cert is None:
         raise ValueError("a worker's Tls needs cert and key")
     clients = _read(tls.ca) if tls.verify_clients else None
-    return grpc.ssl_server_credentials([(_read(tls.key), _read(tls.cert))], clients, tls.verify_clients)
+    return grpc.ssl_server_certificate_configuration([(_read(tls.key), _read(tls.cert))], clients)
 
 
 def _read(path: PathLike | None) -> bytes | None:
@@ -107,8 +137,6 @@ def _read(path: PathLike | None) -> bytes | None:
 
 def _check(tls: Tls) -> None:
     """gRPC accepts any bytes, and fails later without saying why."""
-    if not isinstance(tls, Tls):
-        raise TypeError(f"tls is an aiorpc.Tls, not {type(tls).__name__}")
     for path in (tls.ca, tls.cert, tls.key):
         _read(path)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

@@ -24,7 +24,7 @@ from aiorpc.limits import Limits
 from aiorpc.tls import Tls
 from aiorpc.transport import tcp
 from aiorpc.transport.grpc_client import Target
-from aiorpc.transport.grpc_setup import ssl_context
+from aiorpc.transport.grpc_setup import reloaded, ssl_context
 from aiorpc.transport.sockets import SocketTransport
 from aiorpc.v1 import exchange_pb2 as pb
 
@@ -148,7 +148,9 @@ class TcpListener:
     """Hands each socket to the connection whose secret it shows. A stranger is told nothing."""
 
     def __init__(self, bound: Address, port: int, tls: Tls | None) -> None:
-        self._context = None if tls is None else ssl_context(tls, is_client=False)
+        self._contexts = (
+            None if tls is None else reloaded(tls, functools.partial(ssl_context, is_client=False))
+        )
         try:
             self._socket = tcp.listen(bound.host, port)
         except OSError as error:
@@ -196,8 +198,8 @@ class TcpListener:
         task, secret = cast(asyncio.Task[None], asyncio.current_task()), b""
         with contextlib.suppress(OSError):
             stream.setblocking(False)
-            if self._context is not None:
-                stream = self._unproven[task] = self._context.wrap_socket(
+            if self._contexts is not None:
+                stream = self._unproven[task] = self._contexts.get().wrap_socket(
                     stream, server_side=True, do_handshake_on_connect=False
                 )
                 await tcp.attempt(stream, stream.do_handshake)

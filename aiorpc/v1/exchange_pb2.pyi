@@ -40,6 +40,7 @@ class FailureKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     FAILURE_KIND_REF_LOST: _ClassVar[FailureKind]
     FAILURE_KIND_PROTOCOL: _ClassVar[FailureKind]
     FAILURE_KIND_CANCELLED: _ClassVar[FailureKind]
+    FAILURE_KIND_REJECTED: _ClassVar[FailureKind]
 
 class TraceLevel(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -71,6 +72,7 @@ FAILURE_KIND_DISCONNECTED: FailureKind
 FAILURE_KIND_REF_LOST: FailureKind
 FAILURE_KIND_PROTOCOL: FailureKind
 FAILURE_KIND_CANCELLED: FailureKind
+FAILURE_KIND_REJECTED: FailureKind
 TRACE_LEVEL_UNSPECIFIED: TraceLevel
 TRACE_LEVEL_CALLS: TraceLevel
 TRACE_LEVEL_OPERATORS: TraceLevel
@@ -249,8 +251,15 @@ class Lesson(_message.Message):
     def __init__(self, script: _Optional[bytes] = ..., numbers: _Optional[_Iterable[int]] = ..., uses: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Scope(_message.Message):
-    __slots__ = ("timeout", "turns", "autocast", "context", "restricted", "trace", "origin", "autocast_uncached", "depth", "record_draws", "replay_draws")
+    __slots__ = ("timeout", "turns", "autocast", "context", "restricted", "trace", "origin", "autocast_uncached", "depth", "record_draws", "replay_draws", "metadata", "request_id")
     class AutocastEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class MetadataEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -268,6 +277,8 @@ class Scope(_message.Message):
     DEPTH_FIELD_NUMBER: _ClassVar[int]
     RECORD_DRAWS_FIELD_NUMBER: _ClassVar[int]
     REPLAY_DRAWS_FIELD_NUMBER: _ClassVar[int]
+    METADATA_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     timeout: float
     turns: _containers.RepeatedScalarFieldContainer[bytes]
     autocast: _containers.ScalarMap[str, str]
@@ -279,7 +290,9 @@ class Scope(_message.Message):
     depth: int
     record_draws: int
     replay_draws: int
-    def __init__(self, timeout: _Optional[float] = ..., turns: _Optional[_Iterable[bytes]] = ..., autocast: _Optional[_Mapping[str, str]] = ..., context: _Optional[int] = ..., restricted: bool = ..., trace: _Optional[_Union[TraceLevel, str]] = ..., origin: _Optional[int] = ..., autocast_uncached: bool = ..., depth: _Optional[int] = ..., record_draws: _Optional[int] = ..., replay_draws: _Optional[int] = ...) -> None: ...
+    metadata: _containers.ScalarMap[str, str]
+    request_id: str
+    def __init__(self, timeout: _Optional[float] = ..., turns: _Optional[_Iterable[bytes]] = ..., autocast: _Optional[_Mapping[str, str]] = ..., context: _Optional[int] = ..., restricted: bool = ..., trace: _Optional[_Union[TraceLevel, str]] = ..., origin: _Optional[int] = ..., autocast_uncached: bool = ..., depth: _Optional[int] = ..., record_draws: _Optional[int] = ..., replay_draws: _Optional[int] = ..., metadata: _Optional[_Mapping[str, str]] = ..., request_id: _Optional[str] = ...) -> None: ...
 
 class Backward(_message.Message):
     __slots__ = ("pass_id", "accumulate", "retain_graph", "context", "parameters")
@@ -336,23 +349,25 @@ class Release(_message.Message):
     def __init__(self, holds: _Optional[_Iterable[int]] = ..., blocks: _Optional[_Iterable[int]] = ..., kept: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Ref(_message.Message):
-    __slots__ = ("hold", "returning", "id", "owner", "by_value", "token")
+    __slots__ = ("hold", "returning", "id", "owner", "by_value", "token", "streamed")
     HOLD_FIELD_NUMBER: _ClassVar[int]
     RETURNING_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     OWNER_FIELD_NUMBER: _ClassVar[int]
     BY_VALUE_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
+    STREAMED_FIELD_NUMBER: _ClassVar[int]
     hold: int
     returning: bool
     id: bytes
     owner: Identity
     by_value: bool
     token: bool
-    def __init__(self, hold: _Optional[int] = ..., returning: bool = ..., id: _Optional[bytes] = ..., owner: _Optional[_Union[Identity, _Mapping]] = ..., by_value: bool = ..., token: bool = ...) -> None: ...
+    streamed: bool
+    def __init__(self, hold: _Optional[int] = ..., returning: bool = ..., id: _Optional[bytes] = ..., owner: _Optional[_Union[Identity, _Mapping]] = ..., by_value: bool = ..., token: bool = ..., streamed: bool = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("kind", "message", "maybe_ran", "worker", "type_module", "type_name", "traceback", "arguments", "pickle", "notes", "members", "cause", "context")
+    __slots__ = ("kind", "message", "maybe_ran", "worker", "type_module", "type_name", "traceback", "arguments", "pickle", "notes", "members", "cause", "context", "status")
     KIND_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     MAYBE_RAN_FIELD_NUMBER: _ClassVar[int]
@@ -366,6 +381,7 @@ class Failure(_message.Message):
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
     CAUSE_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
     kind: FailureKind
     message: str
     maybe_ran: bool
@@ -379,7 +395,8 @@ class Failure(_message.Message):
     members: _containers.RepeatedCompositeFieldContainer[Failure]
     cause: Failure
     context: Failure
-    def __init__(self, kind: _Optional[_Union[FailureKind, str]] = ..., message: _Optional[str] = ..., maybe_ran: bool = ..., worker: _Optional[str] = ..., type_module: _Optional[str] = ..., type_name: _Optional[str] = ..., traceback: _Optional[str] = ..., arguments: _Optional[bytes] = ..., pickle: _Optional[bytes] = ..., notes: _Optional[_Iterable[str]] = ..., members: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., cause: _Optional[_Union[Failure, _Mapping]] = ..., context: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
+    status: str
+    def __init__(self, kind: _Optional[_Union[FailureKind, str]] = ..., message: _Optional[str] = ..., maybe_ran: bool = ..., worker: _Optional[str] = ..., type_module: _Optional[str] = ..., type_name: _Optional[str] = ..., traceback: _Optional[str] = ..., arguments: _Optional[bytes] = ..., pickle: _Optional[bytes] = ..., notes: _Optional[_Iterable[str]] = ..., members: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., cause: _Optional[_Union[Failure, _Mapping]] = ..., context: _Optional[_Union[Failure, _Mapping]] = ..., status: _Optional[str] = ...) -> None: ...
 
 class SharedMemory(_message.Message):
     __slots__ = ("offer", "accepted", "placed")

@@ -33,6 +33,7 @@ class Node(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     NODE_SIZE: _ClassVar[Node]
     NODE_ARRAY: _ClassVar[Node]
     NODE_ARRAY_SCALAR: _ClassVar[Node]
+    NODE_EVERYDAY: _ClassVar[Node]
 
 class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -76,6 +77,7 @@ NODE_DEVICE: Node
 NODE_SIZE: Node
 NODE_ARRAY: Node
 NODE_ARRAY_SCALAR: Node
+NODE_EVERYDAY: Node
 ROLE_UNSPECIFIED: Role
 ROLE_PARAMETER: Role
 ROLE_MODULE_PARAMETER: Role

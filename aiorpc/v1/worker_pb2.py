@@ -26,7 +26,7 @@ from aiorpc.v1 import call_pb2 as aiorpc_dot_v1_dot_call__pb2
 from aiorpc.v1 import exchange_pb2 as aiorpc_dot_v1_dot_exchange__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x61iorpc/v1/worker.proto\x12\taiorpc.v1\x1a\x14\x61iorpc/v1/call.proto\x1a\x18\x61iorpc/v1/exchange.proto2\xb2\x01\n\x06Worker\x12\x32\n\x08\x45xchange\x12\x10.aiorpc.v1.Frame\x1a\x10.aiorpc.v1.Frame(\x01\x30\x01\x12\x37\n\x04\x43\x61ll\x12\x16.aiorpc.v1.CallRequest\x1a\x17.aiorpc.v1.CallResponse\x12;\n\x06Stream\x12\x16.aiorpc.v1.CallRequest\x1a\x17.aiorpc.v1.CallResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x61iorpc/v1/worker.proto\x12\taiorpc.v1\x1a\x14\x61iorpc/v1/call.proto\x1a\x18\x61iorpc/v1/exchange.proto2\xbe\x02\n\x06Worker\x12\x32\n\x08\x45xchange\x12\x10.aiorpc.v1.Frame\x1a\x10.aiorpc.v1.Frame(\x01\x30\x01\x12\x37\n\x04\x43\x61ll\x12\x16.aiorpc.v1.CallRequest\x1a\x17.aiorpc.v1.CallResponse\x12;\n\x06Stream\x12\x16.aiorpc.v1.CallRequest\x1a\x17.aiorpc.v1.CallResponse0\x01\x12\x42\n\rCallWithInput\x12\x16.aiorpc.v1.CallRequest\x1a\x17.aiorpc.v1.CallResponse(\x01\x12\x46\n\x0fStreamWithInput\x12\x16.aiorpc.v1.CallRequest\x1a\x17.aiorpc.v1.CallResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,5 +34,5 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'aiorpc.v1.worker_pb2', _glo
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_WORKER']._serialized_start=86
-  _globals['_WORKER']._serialized_end=264
+  _globals['_WORKER']._serialized_end=404
 # @@protoc_insertion_point(module_scope)

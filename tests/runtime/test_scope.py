@@ -183,7 +183,7 @@ async def test_a_handler_that_ends_just_as_its_call_is_given_up_is_answered_once
         await client.call(wait_for_flag, "started")
         (creation,) = [each for each in server._endpoint.active if each.result_ref is not None]
         monkeypatch.setattr(OwnedValue, "fail", let_the_handler_end_first)
-        monkeypatch.setattr(server._endpoint, "on_answered", lambda each, *_: answered.append(each))
+        monkeypatch.setattr(server._endpoint, "on_answered", [lambda each, *_: answered.append(each)])
         creation.abort(aiorpc.DeadlineExceeded("too late"))
         assert answered.count(creation) == 1
         with pytest.raises(aiorpc.DeadlineExceeded):

@@ -84,7 +84,8 @@ class _Move:
         for path, destination in destinations.items():
             if not takes_code(destination.client):
                 raise Unauthorized(
-                    f"split() needs allow_code=True on the client of {destination.client.name}"
+                    f"split() needs allow_code=True on the client of {destination.client.name}, "
+                    "which lets that worker run any code here"
                 )
             for inner, module in model.get_submodule(path).named_modules(prefix=path):
                 _check_module(inner, module)

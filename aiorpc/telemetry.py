@@ -1,0 +1,90 @@
+"""OpenTelemetry spans for calls and handlers, joined by `traceparent`. Needs the `telemetry` extra."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+try:
+    from opentelemetry import context, propagate, trace
+except ImportError as error:
+    raise ImportError("telemetry needs opentelemetry-api; install aiorpc-torch[telemetry]") from error
+
+from aiorpc.concurrency.future import Future, add_listener, failure_of
+from aiorpc.errors import RemoteError
+from aiorpc.runtime import hooks
+from aiorpc.runtime.scope import Current, current_request
+
+__all__ = ["instrument", "uninstrument"]
+
+_tracer: trace.Tracer | None = None
+
+
+def instrument(tracer_provider: trace.TracerProvider | None = None) -> None:
+    """From now on, each call and each handler of this process has a span."""
+    global _tracer
+    uninstrument()
+    _tracer = trace.get_tracer("aiorpc", tracer_provider=tracer_provider)
+    hooks.on_call.append(_ON_CALL)
+    hooks.middleware.append(_around_handler)
+
+
+def uninstrument() -> None:
+    if _ON_CALL in hooks.on_call:
+        hooks.on_call.remove(_ON_CALL)
+        hooks.middleware.remove(_around_handler)
+
+
+def _on_call(call: Any) -> None:
+    if call.function is None or _tracer is None:
+        return
+    parent: Any = context.get_current()
+    if not trace.get_current_span(parent).get_span_context().is_valid:
+        # A batch runs for many callers, and counts as the first one's.
+        members = getattr(call.parent, "members", None)
+        given = call.fields.get("scope", {}).get("metadata", {})
+        parent = getattr(members[0], "span_context", parent) if members else propagate.extract(given, parent)
+    attributes = {"rpc.system": "aiorpc", "rpc.method": call.name, "server.address": call.connection.label}
+    span = _tracer.start_span(call.name, parent, trace.SpanKind.CLIENT, attributes)
+    propagate.inject(call.scope.setdefault("metadata", {}), trace.set_span_in_context(span, parent))
+    add_listener(call.future, lambda done: _end(span, done))
+
+
+def _end(span: trace.Span, done: Future[Any]) -> None:
+    if (error := failure_of(done)) is not None:
+        _mark_failed(span, error)
+    span.end()
+
+
+def _mark_failed(span: trace.Span, error: BaseException) -> None:
+    span.set_attribute(
+        "error.type", error.remote_type if isinstance(error, RemoteError) else type(error).__name__
+    )
+    span.set_status(trace.StatusCode.ERROR)
+
+
+async def _around_handler(call: Current, proceed: Callable[[], Awaitable[Any]]) -> Any:
+    assert _tracer is not None
+    name = call.function or "(code)"
+    attributes = {"rpc.system": "aiorpc", "rpc.method": name, "aiorpc.request_id": call.request_id}
+    if call.caller is not None:
+        attributes["aiorpc.caller"] = call.caller
+    parent = propagate.extract(call.metadata, context.Context())
+    span = _tracer.start_span(name, parent, trace.SpanKind.SERVER, attributes)
+    request: Any = current_request.get()
+    request.span_context = trace.set_span_in_context(span, parent)
+    token = context.attach(request.span_context)
+    try:
+        return await proceed()
+    except BaseException as error:
+        if not isinstance(error, asyncio.CancelledError):
+            span.record_exception(error)
+        _mark_failed(span, request.aborted or error)
+        raise
+    finally:
+        context.detach(token)
+        span.end()
+
+
+_ON_CALL = (lambda: True, _on_call)

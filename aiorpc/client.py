@@ -144,7 +144,6 @@ def twin_in_background(client: Client) -> Client:
     def make_endpoint() -> Endpoint:
         endpoint = Endpoint(loops.background(), RRef, own.options)
         endpoint.shares_main, endpoint.keeps_strides = own.shares_main, own.keeps_strides
-        endpoint.script = own.script
         return endpoint
 
     return Client(client._dialer.twin(make_endpoint), None, client._options)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 from aiorpc.client import Client, call_options_of, dialer_of
@@ -18,11 +18,14 @@ T = TypeVar("T")
 
 
 class _FirstCopy(Creation):
-    """Notes what in the value needs gradients."""
+    """Notes the script's code in the value, and what in it needs gradients."""
+
+    definitions: Sequence[Any] = ()
 
     has_modules = has_inputs = False
 
     def start(self, timeout: float | None = None, inherited: Modes | None = None) -> Future[Any]:
+        self.definitions = () if self.encoded is None else self.encoded.definitions
         if (encoded := self.encoded) is not None and self.grad:
             self.has_modules = bool(encoded.module_parameters)
             self.has_inputs = len(encoded.differentiable) > len(encoded.module_parameters)
@@ -53,7 +56,7 @@ def _start_copies(clients: list[Client], value: Any) -> list[RRef[Any]]:
     for index, client in enumerate(clients[1:]):
         if first.has_modules and not is_direct:
             client = client.with_options(grad=False)
-        refs.append(
-            client.remote(operator.getitem, (value if is_direct else refs[index // 2].by_value(),), 0)
-        )
+        # With the code, so that each worker has this process's variables for it.
+        parts = (value,) if is_direct else (refs[index // 2].by_value(), *first.definitions)
+        refs.append(client.remote(operator.getitem, parts, 0))
     return refs

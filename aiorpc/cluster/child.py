@@ -20,7 +20,7 @@ from aiorpc.autograd import gradients
 from aiorpc.client import add_peer
 from aiorpc.cluster import heaps, output
 from aiorpc.cluster.process import Sleeper, load_service, prepare_to_exit
-from aiorpc.codec import failures
+from aiorpc.codec import classes, failures
 from aiorpc.concurrency.future import run_on
 from aiorpc.lazy import numpy, torch
 from aiorpc.runtime import hooks
@@ -57,6 +57,9 @@ def forked(
     os.environ.update(env)
     if (threads := env.get("OMP_NUM_THREADS", "")).isdigit():  # The library has read it long ago.
         torch.set_num_threads(int(threads))
+    for value in list(vars(sys.modules["__main__"]).values()):
+        if issubclass(type(value), type) and value.__module__ == "__main__":
+            classes.is_original[value] = False  # It is a copy, and follows the parent's.
     # Each would otherwise draw its parent's numbers. `random` sees to itself.
     torch.seed()
     numpy.random.seed()

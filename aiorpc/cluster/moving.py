@@ -25,9 +25,9 @@ class MovingCall(Call):
 
     reply_size = 0
 
-    def __init__(self, balancer: Balancer, retries: int = 0) -> None:
-        """It runs again up to `retries` times if its connection is lost."""
-        self._retries = retries
+    def __init__(self, balancer: Balancer, retries: int | None = None) -> None:
+        """A map's call runs again up to `retries` times if its connection is lost."""
+        self._retries, self._is_of_map = retries or 0, retries is not None
         self._balancer = balancer
         self._replica = balancer.choose_any()
         self._snapshot = NOTHING
@@ -129,13 +129,22 @@ class MovingCall(Call):
             return False
         try:
             if not syllabus.survey.is_unchanged():
-                raise self._turned_away
+                syllabus = self._renewed(syllabus, self._turned_away)
             self.message = dataclasses.replace(self.message, size=self._own_size)
             teach(connection, syllabus, self.message)
         except Exception as error:
             super().fail(without_frames(error))
             return False
         return True
+
+    def _renewed(self, old: Syllabus, error: RpcError) -> Syllabus:
+        """A map's items are called at no particular moment, so one may take the variables as they are now."""
+        new = Syllabus(old.survey.roots) if self._is_of_map else None
+        if new is None or list(map(id, new.differentiable)) != list(map(id, old.differentiable)):
+            raise error
+        self.fields.update(new.fields)
+        self._syllabus = new
+        return new
 
 
 class MovingStream(MovingCall, StreamCall):

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from aiorpc.codec import failures
+from aiorpc.concurrency import modes
 from aiorpc.runtime.scope import current_request
 from aiorpc.v1 import exchange_pb2 as pb
 
@@ -44,7 +45,7 @@ def pack(plain: list[Any]) -> bytes:
 def run(function: Callable[[Any], Any], items: bytes) -> Any:
     """Stops early if it runs out of time, so that other workers can take the rest."""
     results: list[Any] = []
-    deadline = time.monotonic() + SECONDS
+    deadline, inherited = time.monotonic() + SECONDS, modes.current()
     for item in pickle.loads(items):
         try:
             result = function(item)
@@ -56,7 +57,7 @@ def run(function: Callable[[Any], Any], items: bytes) -> Any:
             if hasattr(type(result), "__await__"):
                 return _finish(results, result)
             return pack(results), [result], b"", False
-        if time.monotonic() > deadline:
+        if time.monotonic() > deadline or modes.current() != inherited:
             return pack(results), [], b"", False
     return pack(results), [], b"", True
 

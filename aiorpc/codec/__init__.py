@@ -1,7 +1,7 @@
 """Values to and from a value tree, a tensor table and buffers. No I/O happens here."""
 
 from aiorpc.codec.decoder import Decoder, decode_plain
-from aiorpc.codec.encoder import encode, encode_plain, encode_with, unsendable
+from aiorpc.codec.encoder import encode, encode_naming, encode_plain, encode_with, unsendable
 from aiorpc.codec.memory import Buffer
 from aiorpc.codec.structure import parse_if_quick
 from aiorpc.codec.types import Borrowed, Encoded, Options, Reference, borrow
@@ -16,6 +16,7 @@ __all__ = [
     "borrow",
     "decode_plain",
     "encode",
+    "encode_naming",
     "encode_plain",
     "encode_with",
     "parse_if_quick",

@@ -24,9 +24,9 @@ def with_key(args: tuple[Any, ...], key: str) -> tuple[Any, ...]:
     return (*args[:_KEY], key, *args[_KEY + 1 :])
 
 
-def separate_key(key: str, script: bytes) -> str:
+def separate_key(key: str, client: bytes) -> str:
     """Of a second copy, for another client of the same program."""
-    return f"{key}/{script.hex()}"
+    return f"{key}/{client.hex()}"
 
 
 def on_leaving(cls: type, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -35,12 +35,6 @@ def on_leaving(cls: type, args: tuple[Any, ...]) -> tuple[Any, ...]:
     if is_original.setdefault(cls, True):
         by_key[key] = cls
     return with_key(args, key)
-
-
-def is_from(cls: type, script: bytes) -> bool:
-    """Whether it is a copy of a class that this script has defined."""
-    keeper = keepers.get(cls)
-    return keeper is not None and keeper.is_author and keeper.script == script
 
 
 def find_or_make(make: Callable[..., type], *args: Any) -> type:

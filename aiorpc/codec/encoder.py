@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import enum
+import functools
 import itertools
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -84,6 +85,14 @@ def encode_with(make_pickler: pickling.MakePickler, value: Any, options: Options
     return encoder.encode(_Opaque(value))
 
 
+def encode_naming(ids: Collection[int], value: Any, options: Options) -> Encoded:
+    """The objects with these ids count among the `definitions`."""
+    kept: list[Any] = []
+    encoded = encode_with(functools.partial(pickling.SharingPickler, ids, kept), value, options)
+    encoded.definitions = kept
+    return encoded
+
+
 def encode_plain(value: Any) -> bytes:
     """For small internal values: no pickle, no refs, and everything in the payload."""
     encoded = encode(value, _PLAIN)
@@ -125,8 +134,8 @@ class _Encoder:
         table, encoded, pickle_row = self._table, Encoded(), 0
         self._write((value,), self._options.limits.max_depth + 1)
         if self._objects:
-            pickle_row = 1 + table.add_bytes(self._pickled())
-            encoded.definitions = self._kept or ()
+            pickle_row = 1 + table.add_bytes(self._pickled(ids := set[int]()))
+            encoded.definitions, encoded.pickled_ids = self._kept or (), ids
         with torch_private.ignoring_subclasses() if table.has_subclasses else contextlib.nullcontext():
             rows, pack, packed_bytes, packed_buffer = table.write()
         tree = {"nodes": bytes(self._nodes), "ints": self._ints, "floats": self._floats, "blobs": self._blobs}
@@ -145,12 +154,12 @@ class _Encoder:
             encoded.has_nested_gradient = table.has_nested_gradient
         return encoded
 
-    def _pickled(self) -> bytes:
+    def _pickled(self, ids: set[int]) -> bytes:
         objects, options = self._objects, self._options
         if len(objects) == 1 and (named := pickling.by_name(objects[0], options.shares_main)):
             return named
         make = self.make_pickler or pickling.pickler_for(options, self._kept)
-        return pickling.dumps(objects, self._table, self._add_ref, make)
+        return pickling.dumps(objects, self._table, self._add_ref, make, None if self._kept is None else ids)
 
     def _write(self, values: Any, depth: int) -> None:
         if depth < 0:

@@ -9,7 +9,7 @@ import pkgutil
 import sys
 import types
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import cloudpickle
@@ -39,10 +39,18 @@ MakePickler = Callable[[io.BytesIO, TableWriter, Callable[[Reference], int]], "P
 
 
 def dumps(
-    objects: list[Any], table: TableWriter, add_ref: Callable[[Reference], int], make: MakePickler
+    objects: list[Any],
+    table: TableWriter,
+    add_ref: Callable[[Reference], int],
+    make: MakePickler,
+    ids: set[int] | None = None,
 ) -> bytes:
+    """It adds those of all that it pickles to `ids`."""
     file = _BoundedFile(table)
-    make(file, table, add_ref).dump(objects)
+    pickler = make(file, table, add_ref)
+    pickler.dump(objects)
+    if ids is not None:
+        ids.update(pickler.memo.copy())
     return file.getvalue()
 
 
@@ -273,6 +281,23 @@ class _NamingPickler(Pickler):
             return super().reducer_override(obj)
         self._kept.append(obj)
         return kept_at, (len(self._kept) - 1,)
+
+
+class SharingPickler(_NamingPickler):
+    """Also names the objects with these ids."""
+
+    def __init__(self, ids: Collection[int], *rest: Any) -> None:
+        super().__init__(*rest)
+        self._ids = ids
+
+    def persistent_id(self, obj: Any) -> int | None:
+        if id(obj) not in self._ids:
+            return None
+        self._kept.append(obj)
+        return len(self._kept) - 1
+
+    def is_elsewhere(self, obj: Any) -> bool:
+        return id(obj) in self._ids
 
 
 class _AnsweringPickler(Pickler):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
 from aiorpc.codec.memory import Buffer
@@ -42,6 +42,7 @@ class Encoded:
     module_parameters: Sequence[torch.Tensor] = ()  # Those of `differentiable` that belong to modules.
     has_nested_gradient = False
     definitions: Sequence[Any] = ()  # The functions and classes that it names, for the receiver to keep.
+    pickled_ids: Set[int] = frozenset()  # If it has definitions, of all the objects in its pickle.
     kept_refs: Sequence[Any] = ()  # Those that the definitions reach.
 
     def __init__(self) -> None:

@@ -109,7 +109,7 @@ class Outbox:
                 defined = [weak() for weak in lesson.defines]
                 message.kept = [*defined, *lesson.uses]
                 fields = {
-                    "script": lesson.script,
+                    "sender": lesson.sender,
                     "numbers": [0 if version is None else version.number for version in defined],
                     "uses": [version.number for version in lesson.uses],
                 }
@@ -117,7 +117,8 @@ class Outbox:
                     raise LimitExceeded(
                         f"the code reaches {len(message.kept)} objects; pass some as arguments"
                     )
-                self.put({"id": self.refs.next_number(), "lesson": fields}, message, LAZILY)
+                lesson.number = self.refs.next_number()
+                self.put({"id": lesson.number, "lesson": fields}, message, LAZILY)
                 lesson.leave()
 
     def _add_refs(self, envelope: Envelope, rows: Sequence[RefRow], buffers: int) -> int:

@@ -39,7 +39,6 @@ class Host(Protocol):
 
     loop: Loop
     identity: pb.Identity
-    script: bytes
     limits: Limits
     lanes: tuple[str, ...]
     meters: dict[str, Meter]

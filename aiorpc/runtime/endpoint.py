@@ -80,7 +80,6 @@ class Endpoint:
         self.service = service or Catalog()
         self.executor = executor or jobs.shared_executor()
         self.identity = pb.Identity(id=os.urandom(16), name=process_name(), revision=REVISION)
-        self.script = os.urandom(16)  # See `Lesson.script`.
         self.meters = {lane: Meter() for lane in LANES}
         self.connections: set[Connection] = set()
         self.active: set[Any] = set()  # Unanswered, or still running after an early answer.
@@ -110,7 +109,7 @@ class Endpoint:
 
     def learn(self, connection: Connection, envelope: pb.Envelope) -> None:
         if connection.allow_code:
-            connection.library = connection.library or Library(connection, envelope.lesson.script)
+            connection.library = connection.library or Library(connection, envelope.lesson.sender)
             connection.library.add(envelope)
         else:  # The request that follows is refused.
             IncomingMessage(connection, envelope).abandon()

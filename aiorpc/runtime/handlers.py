@@ -348,7 +348,11 @@ class HandlerRequest(IncomingRequest):
         self.message = self.refs = None
         decoder = message.decoder(self.receiving)
         if self.loan is not None:
-            decoder.kept, decoder.linked = self.loan.begin()
+            try:
+                decoder.kept, decoder.linked = self.loan.begin()
+            except BaseException:
+                self.hooks = (*self.hooks, self.loan)
+                raise
         for hook in self.hooks:
             hook.on_arguments(self, decoder, refs)
         args, kwargs = decoder.value(refs, leaves=self.grad == pb.GRAD_MODE_UNLINKED), {}

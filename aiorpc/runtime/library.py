@@ -12,15 +12,15 @@ import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from aiorpc.codec import classes
 from aiorpc.concurrency.future import Future, add_listener, ignore_failure, reject, resolve
 from aiorpc.concurrency.jobs import off_the_loop
 from aiorpc.errors import ProtocolError
 from aiorpc.runtime.connection import Connection, Host
+from aiorpc.runtime.hooks import HandlerHook
 from aiorpc.runtime.messages import IncomingMessage
 from aiorpc.runtime.outgoing import Fetch
 from aiorpc.runtime.resolving import ResolvedRefs
-from aiorpc.scripting.guests import Assignment, Guest, KeptClass, Visit
+from aiorpc.scripting.guests import Assignment, Guest, KeptClass, Visit, current_visit
 from aiorpc.v1 import exchange_pb2 as pb
 
 _LEAST_PAUSE = 0.05
@@ -37,10 +37,13 @@ class _Entry:
 
 
 class _Lesson:
-    """It is read by the first request that needs it. If that fails, the next one tries again."""
+    """It is read by the first request that needs it. If that fails, its sender is told."""
 
-    def __init__(self, message: IncomingMessage, uses: list[_Entry], refs: ResolvedRefs | None) -> None:
-        self.message, self.uses, self.refs = message, uses, refs
+    def __init__(
+        self, number: int, message: IncomingMessage, uses: list[_Entry], refs: ResolvedRefs | None
+    ) -> None:
+        self.number, self.message, self.uses, self.refs = number, message, uses, refs
+        self.has_failed = False
         self.defines: list[tuple[int, weakref.ref[_Entry]]] = []
         self.complete: Future[None] = Future()
         ignore_failure(self.complete)
@@ -52,9 +55,9 @@ def _settle(future: Future[None], error: BaseException | None) -> None:
 
 
 class Library:
-    def __init__(self, connection: Connection, script: bytes) -> None:
+    def __init__(self, connection: Connection, sender: bytes) -> None:
         self._connection = connection
-        self._guest = Guest.of(script)
+        self._guest = Guest(sender)
         self._entries: dict[int, _Entry] = {}
         self._own_classes: weakref.WeakKeyDictionary[type, Any] = weakref.WeakKeyDictionary()
         self._reading = threading.RLock()
@@ -70,7 +73,10 @@ class Library:
         uses = self._find(envelope.lesson.uses, message)
         has_refs = message.refs and message.defect is None
         lesson = _Lesson(
-            message, uses, ResolvedRefs(connection, message, Fetch, 0, None, ()) if has_refs else None
+            envelope.id,
+            message,
+            uses,
+            ResolvedRefs(connection, message, Fetch, 0, None, ()) if has_refs else None,
         )
         for index, number in enumerate(envelope.lesson.numbers):
             if number:
@@ -97,6 +103,17 @@ class Library:
             message.wait_for(lesson.complete)
         return entries
 
+    def unread_lessons(self) -> list[int]:
+        """Those that have failed, and those that build on them."""
+        lessons = set(filter(None, map(_lesson_of, list(self._entries.values()))))
+        unread: set[_Lesson] = set()
+        for lesson in sorted(lessons, key=lambda each: each.number):
+            if lesson.has_failed or any(
+                each in unread or each.has_failed for each in filter(None, map(_lesson_of, lesson.uses))
+            ):
+                unread.add(lesson)
+        return [lesson.number for lesson in unread]
+
     def _close(self) -> None:
         self._connection.library = None
         self._entries.clear()
@@ -113,11 +130,16 @@ class Library:
     def _read(self, lesson: _Lesson) -> None:
         decoder = lesson.message.decoder(self._connection.receiving)
         decoder.kept = self.values_of(lesson.uses)
-        values = decoder.value([] if lesson.refs is None else lesson.refs.items(), leaves=True)
+        current_visit.get().reading = object()
+        try:
+            values = decoder.value([] if lesson.refs is None else lesson.refs.items(), leaves=True)
+        except BaseException:
+            lesson.has_failed = True
+            raise
         for index, weak in lesson.defines:
             if (entry := weak()) is not None:
                 entry.value, entry.lesson = values[index], None
-                if isinstance(entry.value, type) and classes.is_from(entry.value, self._guest.script):
+                if isinstance(entry.value, type) and self._guest.has_defined(entry.value):
                     self._own_classes[entry.value] = weak
 
 
@@ -126,10 +148,8 @@ def _is_still_kept(entries: Mapping[type, weakref.ref[_Entry]], cls: type) -> bo
     return cls in entries and entries[cls]() is not None
 
 
-class Loan:
+class Loan(HandlerHook):
     """What one request has named. It keeps that, whatever the sender releases meanwhile."""
-
-    __slots__ = ("_entries", "_library", "_outlives_call", "visit")
 
     def __init__(self, library: Library, visit: Visit, entries: list[_Entry], outlives_call: bool) -> None:
         self._library, self.visit, self._entries, self._outlives_call = library, visit, entries, outlives_call
@@ -143,6 +163,10 @@ class Loan:
                     each.may_outlive_calls = True
             visit.guest.begin(visit, assignments)
         return values, values[len(visit.numbers) :]
+
+    def on_reply(self, reply: dict[str, Any]) -> None:
+        """It is one of the request's hooks only if `begin` has raised."""
+        reply["unread_lessons"] = self._library.unread_lessons()
 
     def end(self) -> None:
         self.visit.guest.end(self.visit)

@@ -52,7 +52,7 @@ from aiorpc.runtime.scope import CallOptions, Parent, current_request
 from aiorpc.runtime.teaching import teach
 from aiorpc.scripting.lessons import Syllabus
 from aiorpc.scripting.shortcuts import syllabus_of
-from aiorpc.scripting.survey import CannotKeep
+from aiorpc.scripting.survey import CannotKeep, holds_any
 from aiorpc.v1 import exchange_pb2 as pb
 
 _RECORD, _UNLINKED = pb.GRAD_MODE_RECORD, pb.GRAD_MODE_UNLINKED
@@ -147,6 +147,10 @@ class Call(Request):
         """Returns another encoding if the code has to travel inside the message after all."""
         try:
             syllabus = syllabus_of(encoded.definitions)
+            if (data := syllabus.survey.data) and (data & encoded.pickled_ids or holds_any(value, data)):
+                # An argument is also one of the code's variables, and has to stay the same object.
+                encoded = codec.encode_naming(data, value, self.sending)
+                self.message, syllabus = to_message(encoded), Syllabus(encoded.definitions)
             encoded.differentiable += syllabus.differentiable
             encoded.kept_refs = syllabus.survey.refs
             teach(self.connection, syllabus, self.message)
@@ -261,6 +265,8 @@ class Call(Request):
             self.graph = RemoteRef(self.connection.refs, self.number)
         if reply.HasField("failure"):
             message.abandon()
+            if reply.unread_lessons and self.connection.teacher is not None:
+                self.connection.teacher.on_unread(set(reply.unread_lessons))
             self.fail(Failed(reply.failure))
         elif self.is_withdrawn:
             message.abandon()

@@ -17,7 +17,7 @@ def teach(connection: Connection, syllabus: Syllabus, message: Message) -> None:
 
 
 def _new_teacher(connection: Connection) -> Teacher:
-    fresh = Teacher(connection.endpoint.script, to_message, connection.outbox.release_kept)
+    fresh = Teacher(to_message, connection.outbox.release_kept)
     teacher = vars(connection).setdefault("teacher", fresh)  # In one step, since threads may race.
     add_listener(connection.ended, lambda _: teacher.close())
     return teacher

@@ -7,15 +7,15 @@ import functools
 import threading
 import types
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any
 
 from aiorpc import codec
 from aiorpc.codec import Encoded, Options, bytecode, classes, definitions, pickling
-from aiorpc.scripting import rebuilding
+from aiorpc.scripting import guests, rebuilding
 from aiorpc.scripting.sources import SourcePickler
 from aiorpc.scripting.survey import MISSING, Globals, Sight, Survey, Variable
-from aiorpc.scripting.versions import Version, Versions, reconcile, take_survey
+from aiorpc.scripting.versions import Version, Versions, reconcile, sender_id, take_survey
 
 _MODULE_NAMES = ("__name__", "__package__", "__path__", "__file__")
 _FUNCTION_ATTRIBUTES = (
@@ -45,12 +45,14 @@ class Syllabus:
 class Lesson:
     """It leaves ahead of the first request that needs it."""
 
-    script: bytes
+    sender: bytes
     defines: list[weakref.ref[Version]]
     uses: list[Version]
     after: list[Lesson]  # Those that have some of `uses`, and had not left.
     size: int
     message: Any  # None once it has left.
+    number: int = 0
+    is_unread: bool = False  # The worker has tried, and failed.
 
     def leave(self) -> None:
         self.message, self.defines, self.uses, self.after = None, [], [], []
@@ -59,10 +61,8 @@ class Lesson:
 class Teacher:
     """Any thread may use it."""
 
-    def __init__(
-        self, script: bytes, to_message: Callable[[Encoded], Any], release: Callable[[int], None]
-    ) -> None:
-        self._script, self._to_message, self._release = script, to_message, release
+    def __init__(self, to_message: Callable[[Encoded], Any], release: Callable[[int], None]) -> None:
+        self._to_message, self._release = to_message, release
         self._taught: dict[int, tuple[Lesson, weakref.ref[Version]]] = {}
         self._sent: set[int] = set()  # Some of those whose lessons have left.
         self._lock = threading.RLock()
@@ -80,7 +80,11 @@ class Teacher:
         """Of what the worker lacks."""
         taught = self._taught
         with self._lock:
-            lacking = [key for key, version in versions.items() if version.number not in taught]
+            lacking = [
+                key
+                for key, version in versions.items()
+                if version.number not in taught or taught[version.number][0].is_unread
+            ]
             if not lacking:
                 return None
             # Variables come first, so that the script's code can run as its objects are rebuilt.
@@ -93,7 +97,7 @@ class Teacher:
             fresh = [versions[sight.key] for sight in sights]
             defines = [weakref.ref(each, functools.partial(self._forget, each.number)) for each in fresh]
             lesson = Lesson(
-                self._script, defines, list(uses), self._unsent(uses), encoded.size, self._to_message(encoded)
+                sender_id(), defines, list(uses), self._unsent(uses), encoded.size, self._to_message(encoded)
             )
             taught.update((each.number, (lesson, watch)) for each, watch in zip(fresh, defines, strict=True))
             return lesson
@@ -102,6 +106,12 @@ class Teacher:
         """The lessons that have these versions, and have yet to leave."""
         lessons = [self._taught[version.number][0] for version in versions]
         return [lesson for lesson in dict.fromkeys(lessons) if lesson.message is not None]
+
+    def on_unread(self, numbers: Collection[int]) -> None:
+        """Later calls send again what they need of these lessons, without what they no longer reach."""
+        for lesson, _ in list(self._taught.values()):
+            lesson.is_unread |= lesson.number in numbers
+        self._sent.clear()
 
     def _forget(self, number: int, _: object) -> None:
         self._taught.pop(number, None)
@@ -158,7 +168,15 @@ class _LessonPickler(pickling.Pickler, SourcePickler):
             holder = holder.target, holder.content[5]
         value = () if variable.target is MISSING else (variable.target,)
         number = self._versions[variable.key].number
-        return rebuilding.assignment, (holder, variable.name, number, self._has_refs(variable), *value)
+        origin = guests.origin_of(variable.holder.target, variable.name, variable.target)
+        return rebuilding.assignment, (
+            holder,
+            variable.name,
+            number,
+            self._has_refs(variable),
+            origin,
+            *value,
+        )
 
     def _has_refs(self, variable: Variable) -> bool:
         reached = [variable.key] if self._survey.refs else []

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from aiorpc.codec import bytecode
-from aiorpc.scripting.guests import UNSET, Assignment, KeptClass, Namespace, current_visit
+from aiorpc.scripting.guests import UNSET, Assignment, KeptClass, Namespace, Origin, catch_up, current_visit
 
 
 def namespace(number: int, names: dict[str, Any]) -> Namespace:
@@ -45,8 +45,13 @@ def fill_class(target: type, assignments: list[Assignment]) -> None:
     """They took effect as they were read."""
 
 
-def assignment(holder: Any, name: str, number: int, has_refs: bool, value: Any = UNSET) -> Assignment:
+def assignment(
+    holder: Any, name: str, number: int, has_refs: bool, origin: Origin | None, value: Any = UNSET
+) -> Assignment:
     """It takes effect at once, since rebuilding the next object may run the script's code."""
-    made = Assignment(KeptClass(*holder) if type(holder) is tuple else holder, name, number, value, has_refs)
-    current_visit.get().guest.assign(made)
+    visit, holder = current_visit.get(), KeptClass(*holder) if type(holder) is tuple else holder
+    made = Assignment(holder, name, number, value, has_refs, visit.reading)
+    visit.guest.assign(made)
+    if origin is not None:
+        catch_up(made, origin)
     return made

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import itertools
+import sys
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
@@ -14,7 +15,7 @@ import numpy as np
 
 from aiorpc.codec import Reference, arrays, bytecode, definitions, pickling
 from aiorpc.containers import ATOMS
-from aiorpc.lazy import imported, torch, torch_private
+from aiorpc.lazy import imported, is_tensor, torch, torch_private
 from aiorpc.scripting import digests
 
 MISSING: Any = Ellipsis, "missing"  # The value of an empty cell, or of a variable that was deleted.
@@ -34,12 +35,13 @@ class CannotKeep(Exception):
 class Sight:
     """An object as the survey found it."""
 
-    __slots__ = ("children", "constants", "content", "key", "marks", "target")
+    __slots__ = ("children", "constants", "content", "key", "marks", "size", "target")
 
     def __init__(self, key: Hashable, target: Any) -> None:
         self.key, self.target = key, target
         self.marks = b""  # All of it but its children. They are equal only if nothing has changed.
         self.children: list[Hashable] = []
+        self.size = 0  # Roughly, without its children.
         self.constants: list[Any] = []  # Those whose ids are in the marks.
         self.content: Any = None  # Of a cell. For a class, how cloudpickle would rebuild it.
 
@@ -67,6 +69,7 @@ class Survey:
         self.variables: list[Variable] = []
         self.differentiable: list[Sight] = []
         self.refs: list[Any] = []
+        self.data: set[int] = set()  # The ids of what is neither code nor a ref.
         self._names_sent = names_sent
         self._hook_tables: set[int] = set()
         self._pending = list(self.sights.values())
@@ -101,7 +104,10 @@ class Survey:
             self._add(sight, marks, *self._parts_of(target))
             if issubclass(kind, Reference):
                 self.refs.append(target)
-            elif _needs_gradient(target):
+            elif kind not in definitions.FUNCTIONS:
+                self.data.add(id(target))
+                sight.size = target.nbytes if kind is np.ndarray else _bytes_in(target)
+            if _needs_gradient(target):
                 self.differentiable.append(sight)
         sight.marks = digests.of_marks(marks)
 
@@ -207,6 +213,26 @@ class Survey:
                 *(item for item in state.items() if id(item[1]) not in self._hook_tables)
             )
         return parts
+
+
+def holds_any(value: Any, ids: Collection[int]) -> bool:
+    """Looks through the built-in containers."""
+    pending, seen = [value], set()
+    for each in pending:
+        if id(each) in ids:
+            return True
+        if (type(each) is dict or type(each) in _CONTAINERS) and id(each) not in seen:
+            seen.add(id(each))
+            parts = itertools.chain(each, each.values()) if type(each) is dict else each
+            pending += (part for part in parts if type(part) not in ATOMS)
+    return False
+
+
+def _bytes_in(value: Any) -> int:
+    if not is_tensor(value) or not pickling.holds_own_data(value):
+        return sys.getsizeof(value, 0)
+    with torch_private.ignoring_subclasses():
+        return value.numel() * value.itemsize
 
 
 def content_of(cell: types.CellType) -> Any:

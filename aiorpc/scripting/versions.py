@@ -4,7 +4,8 @@ An object gets a new version when it has changed, or when anything that it holds
 from its unchanged parts, and a call that is running keeps the old one.
 
 The user's objects are not kept alive. One that takes no weak reference, such as a list, is known by its id
-and its contents for as long as something that is known holds it.
+and its contents for as long as something that is known holds it. Data that no code reaches any more is
+given up, apart from the latest, which the next lambda may well capture again.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ import sys
 import threading
 import types
 import weakref
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
@@ -25,11 +26,16 @@ from aiorpc.scripting.notebooks import Cells
 from aiorpc.scripting.survey import Globals, Sight, Survey, Variable
 
 _SMALL_BYTES = 1024
+_IDLE_BYTES = 64 << 20
 
 _numbers = itertools.count(1)
 _records: dict[Hashable, _Record] = {}
 _dead: deque[_Record] = deque()
+_orphans: list[_Record] = []  # They have just lost a parent. The survey under way may give them another.
+_idle: OrderedDict[_Record, tuple[int, int]] = OrderedDict()  # With its size, and when it fell idle.
+_idle_bytes = _surveys = 0
 _lock = threading.Lock()
+_sender_id = os.urandom(16)
 
 
 class Version:
@@ -47,9 +53,21 @@ Versions = dict[Hashable, Version]  # By the key of each sight.
 class _Record:
     """What the last survey saw of an object."""
 
-    __slots__ = ("cells", "children", "held", "key", "marks", "names", "parents", "version", "watch")
+    __slots__ = (
+        "cells",
+        "children",
+        "held",
+        "is_root",
+        "key",
+        "marks",
+        "names",
+        "parents",
+        "size",
+        "version",
+        "watch",
+    )
 
-    def __init__(self, sight: Sight) -> None:
+    def __init__(self, sight: Sight, is_data: bool) -> None:
         self.key = sight.key
         self.marks: bytes | None = None
         self.version: Version | None = None  # None if it is out of date.
@@ -61,6 +79,10 @@ class _Record:
         self.watch: weakref.ref[Any] | None = None
         if type(sight) is not Variable and type(owner := _owner_of(sight)).__weakrefoffset__:
             self.watch = weakref.ref(owner, functools.partial(_on_death, self))
+        self.is_root = type(sight) is Variable or (
+            self.watch is not None and not is_data
+        )  # It needs no parent.
+        self.size = 0
 
     def update(self, sight: Sight) -> None:
         children = list(map(_records.__getitem__, sight.children))
@@ -70,7 +92,7 @@ class _Record:
         # Holding an empty list tells it from another that would get its id, and costs nothing.
         is_slight = self.watch is None and not children and sys.getsizeof(sight.target) < _SMALL_BYTES
         self.held = sight.constants, sight.target if is_slight else None
-        self.marks = sight.marks
+        self.marks, self.size = sight.marks, sight.size + _SMALL_BYTES
         self._adopt(children)
 
     def expire(self) -> None:
@@ -85,21 +107,42 @@ class _Record:
             child.parents.add(self)
         for child in left:
             child.parents.discard(self)
-            if child.watch is None and not child.parents:
+            if not child.is_root:
                 _orphans.append(child)
+
+    def is_reached(self) -> bool:
+        """Counting parents is not enough, since containers may hold each other."""
+        pending, seen = [self], {self}
+        while pending:
+            if (record := pending.pop()).is_root or record in _idle:
+                return True
+            pending += (new := record.parents - seen)
+            seen |= new
+        return False
+
+    def total_size(self) -> int:
+        found, pending = {self}, [self]
+        for record in pending:
+            pending += (new := {each for each in record.children if not each.is_root} - found)
+            found |= new
+        return sum(record.size for record in found)
+
+    def forget_all(self) -> None:
+        """And the data that only it holds, which would otherwise fall idle in its turn."""
+        pending = [self]
+        for record in pending:
+            children = record.children
+            record.forget()
+            pending += (each for each in children if each.marks is not None and not each.is_reached())
 
     def forget(self) -> None:
         if _records.get(self.key) is self:
             del _records[self.key]
+            _wake(self)
             self.expire()
             self._adopt([])
-            self.held = self.watch = None
-            _orphans.extend(_records[self.key, name] for name in self.names)
-
-
-_orphans: list[
-    _Record
-] = []  # Records that nothing held a moment ago. The survey under way may hold them again.
+            self.held = self.watch = self.marks = None
+            _dead.extend(_records[self.key, name] for name in self.names)
 
 
 class _Token:
@@ -143,10 +186,11 @@ def _names_sent(holder: Hashable) -> Collection[str]:
 
 
 def _reconcile(survey: Survey) -> Versions:
-    sights = survey.sights
+    global _surveys
+    sights, _surveys = survey.sights, _surveys + 1
     new = [sight for key, sight in sights.items() if key not in _records]
     for sight in new:
-        _records[sight.key] = _Record(sight)
+        _records[sight.key] = _Record(sight, sight.key in survey.data)
     for sight in new:
         if type(sight) is Variable:
             _records[sight.holder.key].names.add(sight.name)
@@ -155,6 +199,8 @@ def _reconcile(survey: Survey) -> Versions:
     records = list(map(_records.__getitem__, sights))
     for record, sight in zip(records, sights.values(), strict=True):
         record.update(sight)
+        if record in _idle:
+            _wake(record)
     versions = {}
     for record in records:
         version = versions[record.key] = record.version or Version()
@@ -190,13 +236,33 @@ def _bury_dead() -> None:
     while _dead or _orphans:
         if _dead:
             _dead.popleft().forget()
-        elif not (orphan := _orphans.pop()).parents:
-            orphan.forget()
+        elif _records.get((orphan := _orphans.pop()).key) is orphan and not orphan.is_reached():
+            orphan.forget() if orphan.watch is None else _leave_idle(orphan)
+
+
+def _leave_idle(record: _Record) -> None:
+    global _idle_bytes
+    _idle[record] = size, _ = record.total_size(), _surveys
+    _idle_bytes += size
+    oldest, (_, since) = next(iter(_idle.items()))
+    while _idle_bytes > _IDLE_BYTES and since < _surveys:
+        oldest.forget_all()
+        oldest, (_, since) = next(iter(_idle.items()))
+
+
+def _wake(record: _Record) -> None:
+    global _idle_bytes
+    _idle_bytes -= _idle.pop(record, (0,))[0]
+
+
+def sender_id() -> bytes:
+    """Version numbers mean something only together with this."""
+    return _sender_id
 
 
 def _after_fork() -> None:
-    global _lock
-    _lock = threading.Lock()
+    global _lock, _sender_id
+    _lock, _sender_id = threading.Lock(), os.urandom(16)
 
 
 if hasattr(os, "register_at_fork"):

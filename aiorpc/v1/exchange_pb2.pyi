@@ -241,14 +241,14 @@ class Request(_message.Message):
     def __init__(self, operation: _Optional[_Union[Operation, str]] = ..., name: _Optional[str] = ..., target: _Optional[int] = ..., keywords: bool = ..., hold: _Optional[int] = ..., ref_id: _Optional[bytes] = ..., grad: _Optional[_Union[GradMode, str]] = ..., scope: _Optional[_Union[Scope, _Mapping]] = ..., backward: _Optional[_Union[Backward, _Mapping]] = ..., credit: _Optional[int] = ..., kept: _Optional[_Iterable[int]] = ..., linked: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Lesson(_message.Message):
-    __slots__ = ("script", "numbers", "uses")
-    SCRIPT_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("sender", "numbers", "uses")
+    SENDER_FIELD_NUMBER: _ClassVar[int]
     NUMBERS_FIELD_NUMBER: _ClassVar[int]
     USES_FIELD_NUMBER: _ClassVar[int]
-    script: bytes
+    sender: bytes
     numbers: _containers.RepeatedScalarFieldContainer[int]
     uses: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, script: _Optional[bytes] = ..., numbers: _Optional[_Iterable[int]] = ..., uses: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, sender: _Optional[bytes] = ..., numbers: _Optional[_Iterable[int]] = ..., uses: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Scope(_message.Message):
     __slots__ = ("timeout", "turns", "autocast", "context", "restricted", "trace", "origin", "autocast_uncached", "depth", "record_draws", "replay_draws", "metadata", "request_id")
@@ -309,18 +309,20 @@ class Backward(_message.Message):
     def __init__(self, pass_id: _Optional[bytes] = ..., accumulate: bool = ..., retain_graph: bool = ..., context: _Optional[int] = ..., parameters: bool = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("failure", "held", "grad_refused", "trace", "parameters_linked")
+    __slots__ = ("failure", "held", "grad_refused", "trace", "parameters_linked", "unread_lessons")
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
     GRAD_REFUSED_FIELD_NUMBER: _ClassVar[int]
     TRACE_FIELD_NUMBER: _ClassVar[int]
     PARAMETERS_LINKED_FIELD_NUMBER: _ClassVar[int]
+    UNREAD_LESSONS_FIELD_NUMBER: _ClassVar[int]
     failure: Failure
     held: bool
     grad_refused: bool
     trace: Trace
     parameters_linked: bool
-    def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ..., held: bool = ..., grad_refused: bool = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., parameters_linked: bool = ...) -> None: ...
+    unread_lessons: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ..., held: bool = ..., grad_refused: bool = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., parameters_linked: bool = ..., unread_lessons: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Item(_message.Message):
     __slots__ = ()

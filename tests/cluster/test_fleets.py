@@ -32,14 +32,18 @@ async def test_a_fleet_gets_its_workers_back_and_says_how_they_died(tmp_path):
         with pytest.raises(aiorpc.RefLost):
             await ref.to_here()
 
+        squares = []
+
         def square(n):
-            if n == 40 and not (tmp_path / "died").exists():
+            if n == 40 and squares is not None and not (tmp_path / "died").exists():
                 (tmp_path / "died").write_text(os.environ["SHARD"])
                 os.kill(os.getpid(), signal.SIGKILL)
             return n * n
 
         async with aiorpc.pool(fleet) as pool:
-            assert [n async for n in pool.map(square, range(99), retries=1)] == [n * n for n in range(99)]
+            async for result in pool.map(square, range(99), retries=1):
+                squares.append(result)  # A change of the function's variables does not stop a retry.
+            assert squares == [n * n for n in range(99)]
             await eventually(lambda: len(pool.live) == 2)
         spent = "ab".index((tmp_path / "died").read_text())
         for _ in range(2):  # The second call finds it dead.

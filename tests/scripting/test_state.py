@@ -356,3 +356,81 @@ async def test_methods_and_streams_share_the_state_of_functions(run, worker):
     actor = worker.remote(run.Actor)
     assert [await actor.call("step"), await worker.call(run.step)] == [1, 2]
     assert [n async for n in worker.stream(run.steps)] == [3]
+
+
+async def test_a_failed_call_does_not_spoil_the_code_for_later_ones(run, worker):
+    run("""
+        class Unreadable:
+            def __reduce__(self): return int, ("x",)
+        w, token = torch.ones((), requires_grad=True), Unreadable()
+        def helper(): return w * 2
+        def f(): return helper(), token
+    """)
+    with pytest.raises(aiorpc.SerializationError, match="invalid literal"):
+        await worker.call(run.f)
+    await aiorpc.backward(await worker.call(run.helper))
+    run.token = "mended"
+    assert (await worker.call(run.f), run.w.grad) == ((2, "mended"), 2)
+
+
+async def test_gradients_come_back_over_each_connection_of_a_pool(run, worker):
+    run("w = torch.ones((), requires_grad=True)\ndef f(): return w * 2")
+    async with aiorpc.pool([worker.address], connections=2, token=TOKEN, allow_code=True) as pool:
+        for _ in range(4):
+            await aiorpc.backward(await pool.call(run.f))
+    assert run.w.grad == 8
+
+
+async def test_changes_reach_a_class_by_way_of_a_peer_and_of_a_broadcast(run, workers):
+    run("""
+        scale = 1
+        class Model:
+            bias = 0
+            def run(self): return scale, self.bias
+        def inner(): return Model().run()
+        def outer(): return aiorpc.current().peers["worker1"].call(inner).wait()
+    """)
+    await asyncio.gather(*[each.call(run.inner) for each in workers])
+    assert await workers[0].call(run("scale, Model.bias = 2, 5").outer) == (2, 5)
+    refs = await aiorpc.broadcast(workers, run("scale, Model.bias = 3, 6").Model())
+    assert [await ref.call("run") for ref in refs] == [(3, 6)] * 3
+
+
+async def test_an_argument_that_is_also_a_variable_stays_the_same_object(run, worker):
+    run("""
+        MISSING, model, log = object(), torch.nn.Linear(1, 1), []
+        @dataclasses.dataclass
+        class Box: held: object
+        def check(value, box, layer, items, x):
+            assert value is box.held is MISSING and layer is model and items[0] is log
+            return layer(x)
+    """)
+    x = torch.ones(1, requires_grad=True)
+    await aiorpc.backward(
+        await worker.call(run.check, run.MISSING, run.Box(run.MISSING), run.model, [run.log], x)
+    )
+    assert (run.model.bias.grad, x.grad) == (1, run.model.weight[0])
+
+
+def entries_kept():
+    return len(aiorpc.current()._request.connection.library._entries)
+
+
+async def test_what_closures_have_captured_does_not_pile_up(worker, monkeypatch):
+    monkeypatch.setattr("aiorpc.scripting.versions._IDLE_BYTES", 1 << 16)
+    batches = list(torch.ones(100, 1 << 12))
+
+    def closure_of(batch):
+        tree = {"children": []}
+        tree["children"].append({"parent": tree})
+        return lambda: len(batch) + len(tree)
+
+    await worker.call(closure_of(batches[0]))
+    before = await worker.call(entries_kept)
+    for batch in batches:
+        await worker.call(closure_of(batch))
+
+    async def is_flat():
+        return await worker.call(entries_kept) < before + 20
+
+    await eventually(is_flat)

@@ -1,7 +1,9 @@
-"""aiorpc under load: small calls beside a large one, many calls, many clients, and peak memory."""
+"""aiorpc under load: too many calls, small ones beside a large one, many clients, and peak memory."""
 
 import argparse
+import asyncio
 import contextlib
+import functools
 import statistics
 import time
 from pathlib import Path
@@ -14,11 +16,19 @@ from benchmarks.harness import duration, print_table
 GIB = 1 << 30
 TOKEN = "benchmark"
 LANES = {"default": None, "tcp": ("grpc", "tcp"), "grpc": ("grpc",)}
+CONCURRENCY, WORK_SECONDS = 4, 0.04
 TINY = torch.ones(4)
 
 service = aiorpc.Service()
 service.expose(lambda value: value, name="echo")
 service.expose(lambda tensor: int(tensor[-1]), name="last")
+for name, max_queue in (("shedding", CONCURRENCY), ("queueing", None)):
+    service.expose(
+        lambda tensor: time.sleep(WORK_SECONDS) or float(tensor.sum()),
+        name=name,
+        concurrency=CONCURRENCY,
+        max_queue=max_queue,
+    )
 
 
 @service.expose
@@ -84,7 +94,49 @@ async def scaling(worker, rounds):
     print_table(["", "a call", "ratio"], rows)
 
 
-async def main(quick):
+async def offer(worker, name, rate, seconds):
+    """Calls arrive on schedule, whatever becomes of the earlier ones. Each brings 64 KiB."""
+    latencies, shed, pending, value = [], [], set(), torch.ones(1 << 14)
+    began, (idle, _) = time.perf_counter(), await worker.call("resident_bytes")
+
+    def note(asked, done):
+        pending.discard(done)
+        if not done.cancelled():
+            (shed if isinstance(done.exception(), aiorpc.Overloaded) else latencies).append(
+                time.perf_counter() - asked
+            )
+
+    for index in range(int(rate * seconds)):
+        await asyncio.sleep(began + index / rate - time.perf_counter())
+        pending.add(call := worker.call(name, value))
+        call.add_done_callback(functools.partial(note, time.perf_counter()))
+    for call in list(pending):
+        call.cancel()
+    _, peak = await worker.call("resident_bytes")
+    p99 = statistics.quantiles(latencies, n=100, method="inclusive")[98]
+    cells = [
+        duration(statistics.median(latencies)),
+        duration(p99),
+        duration(statistics.median(shed)) if shed else "",
+    ]
+    return [f"{len(latencies) / seconds:.0f}", *cells, f"{(peak - idle) / (1 << 20):.0f} MiB"]
+
+
+async def overload(seconds):
+    rows, capacity = [], CONCURRENCY / WORK_SECONDS
+    for name, times in (("shedding", 0.5), ("shedding", 1), ("shedding", 10), ("queueing", 10)):
+        async with aiorpc.spawn(1, "benchmarks.load:service", token=TOKEN) as (worker,):
+            await offer(worker, "shedding", capacity / 2, 0.5)
+            queue = CONCURRENCY if name == "shedding" else "none"
+            rows.append([f"{times}x", queue, *await offer(worker, name, times * capacity, seconds)])
+    print(f"A function that takes {duration(WORK_SECONDS)}, with concurrency={CONCURRENCY}:\n")
+    print_table(["load", "max_queue", "done a second", "median", "p99", "a refusal", "worker's growth"], rows)
+
+
+async def main(quick, only_overload):
+    await overload(1 if quick else 8)
+    if only_overload:
+        return
     large = torch.ones(GIB // 8 if quick else GIB, dtype=torch.uint8)
     rows = []
     for lane, lanes in LANES.items():
@@ -103,4 +155,5 @@ async def main(quick):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="smaller and shorter, to see that it runs")
-    aiorpc.run(main(parser.parse_args().quick))
+    parser.add_argument("--only-overload", action="store_true")
+    aiorpc.run(main(**vars(parser.parse_args())))

@@ -169,13 +169,11 @@ def _take_arguments(request: values.Request, context: Any, has_input: bool) -> t
 
 
 async def _further_items(context: Any) -> AsyncIterator[Any]:
+    """They have an end mark, since gRPC ends the requests of a cancelled call as those of a complete one."""
     while (data := await context.read()) is not grpc.aio.EOF:
-        try:
-            (item,) = values.Request(data).args
-        except (ValueError, SerializationError) as error:
-            raise Rejected(f"each further request has one item as its args: {error}") from None
-        yield item
-    # gRPC ends the requests of a cancelled call as it does those of a complete one.
-    await asyncio.sleep(0)
-    if context.cancelled() or context.done():
-        raise Disconnected("the caller has gone")
+        if not (args := values.Request(data).args):
+            return
+        if len(args) > 1:
+            raise Rejected(f"each further request has one item as its args, not {len(args)}")
+        yield args[0]
+    raise Rejected("the input has ended without its last request, which has no args", maybe_ran=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from typing import NamedTuple
 
-from aiorpc.concurrency.future import Future, resolve
+from aiorpc.concurrency.future import Future, finished, resolve
 from aiorpc.errors import Overloaded
 
 
@@ -20,6 +20,7 @@ class Gate:
 
     def __init__(self, name: str, capacity: Capacity) -> None:
         self._name, self._capacity = name, capacity
+        self.last_passage: Future[None] = finished(None)  # See `Guard._pass_gate`.
         self._running = 0
         self._waiting: OrderedDict[Future[None], None] = OrderedDict()
 

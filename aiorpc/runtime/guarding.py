@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from aiorpc.codec.failures import Failed
-from aiorpc.concurrency.future import Future, end_of, ignore_failure, resolve
+from aiorpc.concurrency.future import Future, add_listener, end_of, ignore_failure, resolve
 from aiorpc.concurrency.jobs import FutureJob
 from aiorpc.errors import RpcError
 from aiorpc.runtime.gates import Gate
@@ -43,6 +43,7 @@ class Guard:
         self.is_inside = True
         self._request, self._middleware, self._gate = request, middleware, gate
         self._place = _Place()
+        self._passages: tuple[Future[None], Future[None]] | None = None
         self._has_entered = self._was_called = False
         self._outcome: Any = None  # Of a stream that has run to its end.
         self._runtime_error: BaseException | None = None
@@ -85,8 +86,7 @@ class Guard:
         self._was_called = True
         try:
             if self._gate is not None:
-                await self._gate.enter()
-                self._has_entered = True
+                await self._pass_gate(self._gate)
             return await self._call(request)
         except Raised as raised:
             error = raised.error
@@ -97,6 +97,17 @@ class Guard:
             raise error
         finally:
             del error
+
+    async def _pass_gate(self, gate: Gate) -> None:
+        """It waits outside its line, so that later calls are shed at once. Its passage keeps the order."""
+        gate.check_room()
+        self._leave_line()
+        earlier, own = self._passages = gate.last_passage, Future[None]()
+        gate.last_passage = own
+        await gate.enter()
+        self._has_entered = True
+        if not earlier.done():
+            await end_of(earlier)
 
     async def _call(self, request: Any) -> Any:
         if request.is_async:
@@ -145,3 +156,7 @@ class Guard:
     def _leave_line(self) -> None:
         if self._place.line is not None:
             self._request.connection.lines.leave(self._place)
+        if self._passages is not None:
+            (earlier, own), self._passages = self._passages, None
+            post = self._request.connection.loop.post_later  # Or a long queue of them would recurse.
+            resolve(own) if earlier.done() else add_listener(earlier, lambda _: post(resolve, own))

@@ -67,8 +67,8 @@ class Target:
         grpc_setup.claim()
         target, options = self.address.grpc_target, list(self._options.items())
         if self._credentials is None:
-            return grpc_setup.unpatched(grpc.aio.insecure_channel)(target, options)
-        return grpc_setup.unpatched(grpc.aio.secure_channel)(target, self._credentials.get(), options)
+            return grpc_setup.channels.insecure_channel(target, options)
+        return grpc_setup.channels.secure_channel(target, self._credentials.get(), options)
 
     async def answers(self, dials: int, seconds: float) -> bool:
         """Whether whatever is behind the address runs, on so many dials.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import errno
-import importlib
 import logging
 import os
 import socket
@@ -23,8 +22,6 @@ from aiorpc.transport.interfaces import check_frame_size
 MAX_CALL_BYTES = 64 << 20
 """A request or response of `Call` and `Stream`, which cannot be cut into chunks."""
 
-# OpenTelemetry replaces `grpc.aio.server`, and its interceptor breaks handlers that write to a context.
-_make_server = importlib.import_module("grpc.aio._server").server
 _EOF = grpc.aio.EOF
 _OWN_METHODS = (f"[/{grpc_setup.SERVICE}/", "[/grpc.health.", "[/grpc.reflection.", "[/inference.")
 
@@ -63,7 +60,7 @@ def bind(
     }
     logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)
     if threads is None:
-        server = _make_server(options=list(options.items()))
+        server = grpc_setup.servers.server(options=list(options.items()))
         grpc_setup.forget_closed_loops()
     else:
         server = grpc.server(threads, options=list(options.items()))

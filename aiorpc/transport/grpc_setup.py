@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import codecs
 import gc
-import inspect
+import importlib
 import os
 import ssl
 import threading
@@ -30,6 +30,9 @@ with environment_defaults(_WITHOUT_FORK_SUPPORT):
 
 __all__ = ["grpc"]
 
+# OpenTelemetry replaces the factories in `grpc.aio`, with interceptors that cannot carry `Exchange`.
+channels, servers = map(importlib.import_module, ("grpc.aio._channel", "grpc.aio._server"))
+
 T = TypeVar("T")
 
 SERVICE = "aiorpc.v1.Worker"
@@ -52,12 +55,7 @@ def claim() -> None:
     if _used_by is None:
         _used_by = os.getpid()
         with environment_defaults(_WITHOUT_FORK_SUPPORT):
-            unpatched(grpc.insecure_channel)("unix:unused").close()  # Starts the core, and dials nothing.
-
-
-def unpatched(factory: T) -> T:
-    """OpenTelemetry wraps gRPC's factories. Its spans mean nothing for `Exchange`, which is no one call."""
-    return inspect.unwrap(factory)  # type: ignore[arg-type]
+            grpc.insecure_channel("unix:unused").close()  # Starts the core, and dials nothing.
 
 
 def has_been_used() -> bool:

@@ -2,12 +2,14 @@ import dataclasses
 import inspect
 import logging
 import sys
+from pathlib import Path
 
 import pytest
 
 import aiorpc
 from aiorpc.cli import worker
 from aiorpc.cli.parser import Parser, size
+from aiorpc.config import ServeOptions
 
 FLAGS = {
     "listen": "[::1]:9",
@@ -21,6 +23,9 @@ FLAGS = {
     "tcp-port": "7071",
     "max-connection-age": "600",
     "profile-operators": None,
+    "no-tracebacks": None,
+    "access-log": None,
+    "open-inference": None,
     "token-file": "token",
     "tls-cert": "c.pem",
     "tls-key": "k.pem",
@@ -42,7 +47,10 @@ SETTINGS = {
     "tcp_port": 7071,
     "max_connection_age": 600,
     "profile_operators": True,
-    "token": "secret",
+    "tracebacks": False,
+    "access_log": True,
+    "open_inference": True,
+    "token": Path("token"),
     "tls": aiorpc.Tls(**TLS),
     "limits": aiorpc.Limits(**{field.name: 7 for field in dataclasses.fields(aiorpc.Limits)}),
 }
@@ -74,7 +82,8 @@ def test_every_option_of_serve_has_a_flag():
 
 def test_every_flag_has_a_variable(monkeypatch):
     for flag, text in FLAGS.items():
-        monkeypatch.setenv(f"AIORPC_{flag.upper().replace('-', '_')}", text or "True")
+        name = flag.removeprefix("no-")
+        monkeypatch.setenv(f"AIORPC_{name.upper().replace('-', '_')}", text or str(name == flag))
     assert settings() == SETTINGS
 
 
@@ -100,7 +109,7 @@ def test_sizes_are_read_as_people_write_them():
 @pytest.mark.parametrize("ending", ["", "\n", "\r\n", " \n\n"])
 def test_a_token_file_is_read_as_editors_save_it(tmp_path, encoding, ending):
     (tmp_path / "token").write_bytes(f"secret{ending}".encode(encoding))
-    assert settings("--token-file", "token")["token"] == "secret"
+    assert ServeOptions(**settings("--token-file", "token")).own_token() == "secret"
 
 
 @pytest.mark.parametrize("text", ["", "\n", "secret\nother"])

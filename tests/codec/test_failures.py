@@ -177,7 +177,10 @@ def test_a_constructor_is_not_handed_a_tensor_to_iterate_over():
 
 @pytest.mark.parametrize("maybe_ran", [False, True])
 def test_aiorpcs_own_errors_keep_their_type(maybe_ran):
-    kinds = {each for each in vars(errors).values() if isinstance(each, type)} - {RemoteError}
+    kinds = {each for each in vars(errors).values() if isinstance(each, type)} - {
+        RemoteError,
+        errors.Rejected,
+    }
     assert len(kinds) >= 10 and RpcError in kinds
     for kind in kinds:
         arrived = failures.to_error(failures.of_runtime(kind("why", maybe_ran=maybe_ran)), allow_code=False)

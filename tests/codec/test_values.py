@@ -101,7 +101,7 @@ def test_an_array_of_objects_needs_code():
     ("value", "path"),
     [
         (object(), "value:"),
-        ({"batch": [1, (2, Colour.RED)]}, "value['batch'][1][1]:"),
+        ({"batch": [1, (2, slice(3))]}, "value['batch'][1][1]:"),
         ([torch.ones(1), Box({3: print})], "value[1].content[3]:"),
         ({range(2): 1}, "value.keys()[range(0, 2)]:"),
     ],

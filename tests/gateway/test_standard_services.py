@@ -50,4 +50,10 @@ async def test_reflection_describes_the_worker_to_those_with_the_token(serving, 
     assert (await failure(reflect(question).read())).code() == grpc.StatusCode.UNAUTHENTICATED
     (answer,) = [each async for each in reflect(question, metadata=AUTHORIZED)]
     file = FileDescriptorProto.FromString(answer.file_descriptor_response.file_descriptor_proto[0])
-    assert [method.name for method in file.service[0].method] == ["Exchange", "Call", "Stream"]
+    assert [method.name for method in file.service[0].method] == [
+        "Exchange",
+        "Call",
+        "Stream",
+        "CallWithInput",
+        "StreamWithInput",
+    ]

@@ -1,4 +1,4 @@
-"""MiniLM under 64 callers: a worker with a token, middleware and metrics, beside a plain `grpc.aio` server."""
+"""MiniLM under 64 callers: a worker with a token, middleware and metrics, beside plain `grpc.aio`."""
 
 import argparse
 import asyncio

@@ -46,6 +46,12 @@ async def test_the_embedding_daemon_gives_the_local_models_vectors():
                 await bad
             assert (await client.call("embed", [])).shape == (0, 384)
             assert (await client.call("embed_one", "word " * 1000)).shape == (384,)
+    app = runpy.run_path(EXAMPLES / "embed_app.py")["service"]
+    async with aiorpc.serve(app) as server, aiorpc.connect(server.address) as client:
+        calls = [client.with_options(metadata={"tenant": "a"}).call("embed", each) for each in everything]
+        torch.testing.assert_close(torch.stack(await asyncio.gather(*calls)), expected)
+        with pytest.raises(aiorpc.Rejected, match="tenant"):
+            await client.call("embed", "")
     scores = dict(zip(sentences, (expected[1:] @ expected[0]).tolist(), strict=False))
     rows = [line.split(maxsplit=1) for line in printed.splitlines()]
     assert [sentence for _, sentence in rows] == sorted(scores, key=scores.get, reverse=True)

@@ -11,7 +11,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
-import os
 import time
 
 import torch.distributed as dist
@@ -20,6 +19,7 @@ from aiorpc.cluster.trust import Member, Trust
 from aiorpc.errors import ProtocolError
 
 _READ_SECONDS = 10.0
+_PREFIX = "aiorpc/0"  # The same after a restart, since torchrun's nodes each count those by themselves.
 
 
 class MemberList:
@@ -32,8 +32,6 @@ class MemberList:
         self._me = me
         self._trust = trust
         self._length = 0
-        # torchrun may keep its store when it restarts the workers.
-        self._prefix = f"aiorpc/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
 
     def enter(self) -> None:
         self.read()
@@ -64,7 +62,7 @@ class MemberList:
             self.strike(self._me.id)
             if self.formed is not None and self._store is not None:
                 # The store ends with its host, which therefore stays until all have read the member list.
-                key, deadline = f"{self._prefix}/read/{self.formed[0].id}", time.monotonic() + _READ_SECONDS
+                key, deadline = f"{_PREFIX}/read/{self.formed[0].id}", time.monotonic() + _READ_SECONDS
                 readers = self._store.add(key, 1)
                 while self._is_host and readers < len(self.formed) and time.monotonic() < deadline:
                     time.sleep(0.005)
@@ -104,7 +102,7 @@ class MemberList:
 
     @property
     def _next_key(self) -> str:
-        return f"{self._prefix}/{self._length}"
+        return f"{_PREFIX}/{self._length}"
 
     def _append(self, entry: dict[str, object]) -> None:
         """Writes `entry` or, if another writer took the key, reads that one's."""

@@ -14,6 +14,7 @@ from aiorpc.addresses import Address
 
 _REQUEST_TIMEOUT = datetime.timedelta(seconds=30)
 _PROBE_SECONDS = 2.0
+_SIOCGIFADDR = 0x8915  # Linux's.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Place:
     """Of a TCP store, or the path of a file store."""
     rank: int | None
     world_size: int | None
+    interface: str = ""
+    """The network interface to listen on, if not the one that leads to the store."""
 
     @staticmethod
     def parse(init_method: str, rank: int | None, world_size: int | None) -> Place:
@@ -72,6 +75,8 @@ class Place:
 
     def default_addresses(self) -> tuple[str, str | None]:
         """Where to listen and what to advertise, so that whoever reaches the store reaches this process."""
+        if self.interface:
+            return str(Address(_address_of_interface(self.interface))), None
         host = self.address.host
         is_one_host = self.world_size == 1 or os.environ.get("LOCAL_WORLD_SIZE") == str(self.world_size)
         if is_one_host or (host and self.address.is_loopback):
@@ -103,6 +108,18 @@ class Place:
                 return probe.getsockname() != probe.getpeername()  # TCP lets a socket connect to itself.
         except OSError:
             return False
+
+
+def _address_of_interface(name: str) -> str:
+    import fcntl  # Not every system has it.
+
+    try:
+        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            answer = fcntl.ioctl(probe, _SIOCGIFADDR, os.fsencode(name).ljust(256, b"\0"))
+    except OSError:
+        known = ", ".join(each for _, each in socket.if_nameindex())
+        raise ValueError(f"there is no interface {name!r} with an IPv4 address; there are {known}") from None
+    return socket.inet_ntoa(answer[20:24])
 
 
 def _is_here(host: str) -> bool:

@@ -15,7 +15,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from aiorpc.codec import arrays, classes, definitions, jagged
+from aiorpc.codec import arrays, classes, definitions, jagged, torchscript
 from aiorpc.codec.table_reader import TableReader
 from aiorpc.codec.table_writer import TableWriter, warn_of_hooks
 from aiorpc.codec.types import Borrowed, Options, Reference
@@ -315,7 +315,9 @@ class _AnsweringPickler(Pickler):
 
 class _SameScriptPickler(Pickler):
     def reducer_override(self, obj: Any) -> Any:
-        return NotImplemented if _is_named_in_main(obj) else super().reducer_override(obj)
+        if _is_named_in_main(obj):
+            return NotImplemented
+        return torchscript.reduce(obj) or super().reducer_override(obj)
 
 
 def _is_named_in_main(obj: Any) -> bool:

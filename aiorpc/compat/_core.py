@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -63,7 +65,7 @@ def join(
     **options: Any,
 ) -> Group:
     """`where` is the init method, rank and world size. Refs arrive as `ref_type`."""
-    place = Place.parse(*where)
+    place = dataclasses.replace(Place.parse(*where), interface=os.environ.get("TP_SOCKET_IFNAME", "").strip())
     if place.rank is None:
         raise ValueError("init_rpc() needs a rank: pass rank=, or set RANK with init_method='env://'")
 

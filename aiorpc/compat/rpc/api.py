@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
+import sys
+import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from aiorpc.compat import _core, agent, calls, futures, handlers
+from aiorpc import Disconnected
+from aiorpc.compat import _core, agent, calls, collectives, futures, handlers
 from aiorpc.compat.agent import Agent, Destination, WorkerInfo
 from aiorpc.compat.rpc.constants import DEFAULT_SHUTDOWN_TIMEOUT, UNSET_RPC_TIMEOUT
 from aiorpc.compat.rpc.options import BackendType, TensorPipeRpcBackendOptions, check_timeout
@@ -14,6 +18,9 @@ from aiorpc.compat.rref import RRef, create
 
 Args = Iterable[Any] | None
 Kwargs = Mapping[str, Any] | None
+
+# A launcher reports the first process to fail. One that has raised takes this long to be gone.
+_EXIT_SECONDS = 2.0
 
 
 def is_available() -> bool:
@@ -58,9 +65,15 @@ def init_rpc(
 def shutdown(graceful: bool = True, timeout: float = DEFAULT_SHUTDOWN_TIMEOUT) -> None:
     """Leaves the group; if `graceful`, once all workers have called this and all work is done."""
     group = agent.current().group
-    closing = group.close((timeout or None) if graceful else 0)
+    closing, own_error = group.close((timeout or None) if graceful else 0), sys.exc_info()[1]
     try:
         closing.wait()
+    except Disconnected as error:
+        if own_error is not None:  # This is a `finally` block, and that error says more.
+            handlers.logger.warning("during shutdown: %s", error)
+            return
+        time.sleep(_EXIT_SECONDS)
+        raise
     finally:
         agent.active = None
         futures.give_back_wait_all()
@@ -121,6 +134,25 @@ def _is_current_rpc_agent_set() -> bool:
 
 def _set_rpc_timeout(timeout: float) -> None:
     agent.current().timeout = check_timeout(timeout)
+
+
+def _require_initialized(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        agent.current()
+        return function(*args, **kwargs)
+
+    return checked
+
+
+def _all_gather(
+    obj: Any, worker_names: Iterable[str] | None = None, timeout: float = UNSET_RPC_TIMEOUT
+) -> dict[str, Any]:
+    return collectives.all_gather(obj, worker_names, timeout)
+
+
+def _barrier(worker_names: Iterable[str]) -> None:
+    collectives.all_gather(None, worker_names, UNSET_RPC_TIMEOUT)
 
 
 def _wait_all_workers(timeout: float = DEFAULT_SHUTDOWN_TIMEOUT) -> None:

@@ -1,0 +1,97 @@
+"""Programs that import torch's own names, and are started by torch's own launchers."""
+
+import subprocess
+import sys
+import textwrap
+
+from tests.support import child_environment, free_port
+
+UNMODIFIED = """
+    import sys
+    import torch, torch.distributed.rpc as rpc, torch.multiprocessing as mp
+    from torch._C._distributed_rpc import _is_current_rpc_agent_set
+    from torch.distributed import autograd
+    from torch.distributed.nn import RemoteModule
+    from torch.distributed.optim import DistributedOptimizer
+
+    @torch.jit.script
+    def scaled(x: torch.Tensor, by: float = 2.0):
+        return x * by
+
+    @rpc.api._require_initialized
+    def meet(rank):
+        rpc.api._barrier(["w0", "w1"])
+        return [rpc.api._all_gather(rank + n) for n in (0, 10)]
+
+    def main(rank):
+        assert all("aiorpc" in each.__module__ for each in (rpc.RRef, RemoteModule, DistributedOptimizer))
+        rpc.init_rpc(f"w{rank}", rank=rank, world_size=2)
+        assert _is_current_rpc_agent_set() and meet(rank) == [{"w0": 0, "w1": 1}, {"w0": 10, "w1": 11}]
+        if rank == 1:
+            x = torch.ones(1, requires_grad=True)
+            with autograd.context() as context:
+                loss = rpc.rpc_sync("w0", scaled, (x,)) + rpc.rpc_sync("w0", scaled, (x, 3.0))
+                autograd.backward(context, [loss])
+                assert autograd.get_gradients(context)[x] == 5
+            assert rpc.rpc_sync("w0", torch.jit.script(torch.nn.ReLU()), (-x.detach(),)) == 0
+            raise KeyError("the rank's own error")
+        rpc.shutdown()
+
+    if __name__ == "__main__":
+        mp.spawn(main, nprocs=2)
+"""
+
+
+def test_a_script_and_its_children_run_unmodified_and_a_ranks_error_is_the_one_reported(tmp_path):
+    (tmp_path / "program.py").write_text(textwrap.dedent(UNMODIFIED))
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    environment = child_environment(**meeting, TP_SOCKET_IFNAME="lo", AIORPC_TOKEN="t")
+    command = [sys.executable, "-m", "aiorpc.compat", tmp_path / "program.py"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=110)
+    assert done.stderr.rstrip().endswith('''KeyError: "the rank's own error"'''), done.stderr
+
+
+RESTARTED = """
+    import os, pathlib, threading
+    from aiorpc.compat import rpc
+
+    rank, checkpoint = int(os.environ["RANK"]), pathlib.Path("checkpoint")
+    resumes = checkpoint.exists()
+    rpc.init_rpc(f"w{rank}")
+    if not resumes:
+        if rank == 1:
+            checkpoint.write_text("")
+            os._exit(1)
+        threading.Event().wait()  # Its agent restarts it without counting a failure.
+    restarts = os.environ["TORCHELASTIC_RESTART_COUNT"]
+    pathlib.Path(f"done{rank}").write_text(f"{restarts} {rpc.rpc_sync(1 - rank, abs, (-1,))}")
+    rpc.shutdown()
+"""
+
+
+def test_two_agents_meet_again_after_a_failure_on_one_node(tmp_path):
+    (tmp_path / "program.py").write_text(textwrap.dedent(RESTARTED))
+    command = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nnodes=2",
+        "--max-restarts=1",
+        "--rdzv-id=job",
+    ]
+    command += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
+    options = {
+        "cwd": tmp_path,
+        "env": child_environment(AIORPC_TOKEN="t"),
+        "stderr": subprocess.PIPE,
+        "text": True,
+    }
+    agents = [subprocess.Popen([*command, "program.py"], **options) for _ in range(2)]
+    try:
+        logs = [agent.communicate(timeout=100)[1] for agent in agents]
+    finally:
+        for agent in agents:
+            agent.terminate()  # Unlike a kill, this lets it end its rank.
+            agent.wait()
+    assert [agent.returncode for agent in agents] == [0, 0], logs
+    assert sorted(path.read_text() for path in tmp_path.glob("done*")) == ["0 1", "1 1"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import copy
 import dataclasses
 import functools
 import inspect
@@ -17,8 +18,7 @@ from typing import Any
 import numpy as np
 
 from aiorpc.concurrency import modes
-from aiorpc.concurrency.future import Future, add_listener, end_of, ignore_failure, reject, resolve
-from aiorpc.concurrency.gathering import all_done
+from aiorpc.concurrency.future import Future, add_listener, ignore_failure, reject, resolve
 from aiorpc.concurrency.jobs import FutureJob
 from aiorpc.concurrency.modes import Modes, WithModes
 from aiorpc.config import check_seconds
@@ -29,6 +29,8 @@ from aiorpc.runtime.handlers import HandlerRequest
 from aiorpc.runtime.incoming import IncomingRequest
 from aiorpc.runtime.scope import current_request
 from aiorpc.v1 import exchange_pb2 as pb
+
+_COPIED_DEPTH = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,12 +146,9 @@ class _Queue:
                 await self._fill(batched.batch)
                 if callers := self._take(batched.batch.max_size):
                     await _Run(callers).execute(batched)
-                in_middleware = [
-                    end_of(each.request.guard.finished) for each in callers if each.request.guard
-                ]
                 del callers
                 # The callers take their snapshots first: the next batch may reuse the results' memory.
-                await (all_done(in_middleware) if in_middleware else asyncio.sleep(0))
+                await asyncio.sleep(0)
         finally:
             self._task = None
 
@@ -240,6 +239,8 @@ class _Run(IncomingRequest):
         for caller, result in zip(self._callers, results, strict=True):
             if isinstance(result, BaseException):
                 reject(caller.future, result)
+            elif caller.request.guard is not None and caller.request.guard.has_middleware:
+                resolve(caller.future, _copied(result))  # It may hold that until the next batch has run.
             else:
                 resolve(caller.future, result)
         del results, result, caller  # An error's traceback holds this frame.
@@ -275,6 +276,21 @@ class _Run(IncomingRequest):
 
     def fail(self, error: BaseException) -> None:
         """Nobody is left to tell."""
+
+
+def _copied(value: Any, depth: int = _COPIED_DEPTH) -> Any:
+    kind = type(value)
+    if is_tensor(value):
+        return value.clone()
+    if kind is np.ndarray:
+        return value.copy()
+    if kind is dict and depth:
+        return {key: _copied(item, depth - 1) for key, item in value.items()}
+    if kind in (list, tuple) and depth:
+        return kind([_copied(item, depth - 1) for item in value])
+    return (
+        copy.deepcopy(value) if dataclasses.is_dataclass(kind) or isinstance(value, dict | tuple) else value
+    )
 
 
 def _callers_signature(name: str, function: Callable[..., Any]) -> inspect.Signature:

@@ -39,15 +39,16 @@ class Lifespans:
 
     async def _live(self) -> Exception | None:
         """Returns its error, since a `SystemExit` out of a task would stop the loop."""
-        before = set(self._catalog.by_name)
+        before, middleware = set(self._catalog.by_name), len(self._catalog.middleware)
         added: set[str] = set()
+        with_own = middleware
         try:
             async with contextlib.AsyncExitStack() as stack:
                 try:
                     for lifespan in self._catalog.lifespans:
                         await _enter(stack, lifespan)
                 finally:
-                    added = self._catalog.by_name.keys() - before
+                    added, with_own = self._catalog.by_name.keys() - before, len(self._catalog.middleware)
                 self._started.set()
                 # A loop that is ending cancels every task. The server still closes first, and then says so.
                 while not self._ending.is_set():
@@ -58,6 +59,7 @@ class Lifespans:
         except Exception as error:
             return error
         finally:
+            del self._catalog.middleware[middleware:with_own]
             for name in added:  # So that the service can be served again.
                 self._catalog.remove(name)
         return None

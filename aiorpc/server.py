@@ -130,7 +130,7 @@ class Server:
         logger.info("worker %s is listening on %s", self.name, self.address)
 
     def _drop_revoked_clients(self) -> None:
-        table = self._tokens.current()
+        self._gateway.drop_revoked(table := self._tokens.current())
         for session in list(self._sessions.values()):
             if not session.caller.is_in(table):
                 session.end.session.close(Unauthorized("the token is no longer valid"), is_fault=True)

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import functools
 import inspect
+import types
 import typing
-from collections.abc import Sequence
+from collections import abc
 from typing import Any
 
 from aiorpc.lazy import imported, torch
+
+_UNIONS = (typing.Union, types.UnionType)
+_COLUMNS = (list, tuple, abc.Sequence, abc.Collection, abc.Iterable)
 
 
 def callers_signature(handler: Any, *, is_batched: bool = False) -> inspect.Signature:
@@ -24,6 +28,18 @@ def callers_signature(handler: Any, *, is_batched: bool = False) -> inspect.Sign
     return inspect.Signature(parameters, return_annotation=_item_of(signature.return_annotation))
 
 
+def bare(annotation: Any) -> Any:
+    """Without `Annotated` and `| None`."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    others = [each for each in arguments if each is not type(None)]
+    if origin is typing.Annotated or (origin in _UNIONS and len(others) == 1):
+        return bare(others[0])
+    return annotation
+
+
 def _item_of(annotation: Any) -> Any:
-    is_list = typing.get_origin(annotation) in (list, Sequence) and typing.get_args(annotation)
-    return typing.get_args(annotation)[0] if is_list else inspect.Parameter.empty
+    column = bare(annotation)
+    if typing.get_origin(column) not in _COLUMNS or not typing.get_args(column):
+        return inspect.Parameter.empty
+    item = typing.get_args(column)[0]
+    return typing.Optional[item] if type(None) in typing.get_args(annotation) else item  # noqa: UP045

@@ -33,11 +33,14 @@ def parse_file(text: str, source: object) -> str | Named:
     text = text.strip()
     if not text:  # It would switch authentication off.
         raise ValueError(f"the token file {source} is empty")
-    if text.startswith("{") and ('"' in text or text == "{}"):
+    if text.startswith(("{", "[")):  # Broken JSON must not pass for a token that anyone could guess.
         try:
-            return json.loads(text, object_pairs_hook=_without_repeats)
+            named = json.loads(text, object_pairs_hook=_without_repeats)
         except ValueError as error:
             raise ValueError(f"the token file {source} is not a JSON object of names: {error}") from None
+        if not isinstance(named, dict):
+            raise ValueError(f"the token file {source} is a JSON list; give each token a name")
+        return named
     if not (text.isascii() and text.isprintable()):
         raise ValueError(
             f"the token file {source} must hold one line of printable ASCII, or a JSON object of names"
@@ -60,9 +63,11 @@ class Table:
     def __init__(self, given: str | Named | None) -> None:
         self.names: dict[bytes, str | None] = {}  # By each token's digest.
         self._first_of: dict[str | None, str] = {}
+        self.is_open = False  # Named tokens that are empty admit nobody.
         if not isinstance(given, Mapping):
             if token := resolve_token(given):
                 self._add(None, token)
+            self.is_open = not token
             return
         for name, tokens in given.items():
             if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= _LONGEST_NAME):
@@ -71,8 +76,6 @@ class Table:
                 if not isinstance(each, str) or not (token := resolve_token(each)):
                     raise ValueError(f"the token of {name!r} is empty, or is not a string")
                 self._add(name, token)
-        if not self.names:
-            raise ValueError("the named tokens are empty, so nobody could call")
 
     def _add(self, name: str | None, token: str) -> None:
         if (other := self.names.setdefault(digest(token), name)) != name:
@@ -89,6 +92,8 @@ class Tokens:
         self.path = Path(source).expanduser() if isinstance(source, os.PathLike) else None
         self._source = source
         self._table = Reloaded([self.path], self._load)
+        if not self.current().is_open and not self.current().names:
+            raise ValueError("the named tokens are empty, so nobody could call")
 
     def _load(self) -> Table:
         if (path := self.path) is None:

@@ -16,8 +16,10 @@ except ImportError as error:
 
 from aiorpc.errors import Rejected
 from aiorpc.runtime.inputs import Inflow
+from aiorpc.signatures import bare
 
-_CONFIG = pydantic.ConfigDict(arbitrary_types_allowed=True)  # A tensor is checked by its class.
+# A tensor is checked by its class.
+_CONFIG = pydantic.ConfigDict(arbitrary_types_allowed=True, revalidate_instances="always")
 _ITERATORS = (abc.Iterable, abc.Iterator, abc.AsyncIterable, abc.AsyncIterator)
 _MOST_PROBLEMS = 5
 
@@ -35,9 +37,11 @@ class Validator:
                 annotation = tuple[annotation, ...]  # type: ignore[valid-type]
             elif parameter.kind is parameter.VAR_KEYWORD:
                 annotation = dict[str, annotation]  # type: ignore[valid-type]
-            elif (typing.get_origin(annotation) or annotation) in _ITERATORS:
-                self._item_checks[parameter.name] = _check_of(next(iter(typing.get_args(annotation)), Any))
-                annotation = abc.Iterable
+            elif (kind := typing.get_origin(inner := bare(annotation)) or inner) in _ITERATORS:
+                item = next(iter(typing.get_args(inner)), Any)
+                self._item_checks[parameter.name] = kind, _check_of(item)
+                is_optional = type(None) in typing.get_args(annotation)
+                annotation = list[item] | None if is_optional else list[item]  # type: ignore[valid-type]
             self._checks[parameter.name] = _check_of(annotation)
 
     def __reduce__(self) -> Any:
@@ -59,15 +63,19 @@ class Validator:
         return bound.args, bound.kwargs
 
     def _converted(self, name: str, value: Any) -> Any:
-        if (check := self._item_checks.get(name)) is None:
-            return self._apply(self._checks[name], name, value)
-        convert = functools.partial(self._apply, check, f"an item of {name}")
+        kind, item_check = self._item_checks.get(name, (None, None))
         if isinstance(value, Inflow):
-            value.convert = convert
+            if kind is not None:
+                value.convert = functools.partial(self._apply, item_check, f"an item of {name}", has_run=True)
+            elif self._signature.parameters[name].annotation not in (inspect.Parameter.empty, Any, object):
+                raise Rejected(f"{self._name}(): {name} cannot be streamed, since it is not an iterator")
             return value
-        return iter([convert(item) for item in self._apply(self._checks[name], name, value)])
+        value = self._apply(self._checks[name], name, value)
+        if value is None or kind in (None, abc.Iterable):
+            return value
+        return iter(value) if kind is abc.Iterator else _one_by_one(value)
 
-    def _apply(self, check: Any, name: str, value: Any) -> Any:
+    def _apply(self, check: Any, name: str, value: Any, *, has_run: bool = False) -> Any:
         try:
             return check.validate_python((value,))[0]
         except pydantic.ValidationError as error:
@@ -75,7 +83,12 @@ class Validator:
         # The values stay out of the message: they may be large, or private.
         places = (name + "".join(f"[{step!r:.80}]" for step in each["loc"][1:]) for each in problems)
         told = "; ".join(f"{place}: {each['msg']}" for place, each in zip(places, problems, strict=True))
-        raise Rejected(f"{self._name}(): {told}")
+        raise Rejected(f"{self._name}(): {told}", maybe_ran=has_run)
+
+
+async def _one_by_one(items: list[Any]) -> abc.AsyncIterator[Any]:
+    for item in items:
+        yield item
 
 
 def _check_of(annotation: Any) -> Any:

@@ -148,7 +148,8 @@ def run(options: argparse.Namespace) -> None:
                 with _reporting("cannot start", service):
                     server = stack.enter_context(opening)
             except KeyboardInterrupt:
-                return
+                _on_stop_signal(signal.SIG_DFL)
+                process.exit_after_cancelled_start()
             _on_stop_signal(lambda number, _: stops.put(number))
             metrics = serve_metrics and serve_metrics(server, options.metrics)
         # A handler's own child processes must still die of SIGTERM.

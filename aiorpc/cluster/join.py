@@ -203,6 +203,8 @@ def join_at(
     if "peers" in options:
         raise TypeError("join() has no option 'peers': they are the members of the group")
     options = split_options("join", options)[0]
+    if not isinstance(options.get("token"), str | None):
+        raise TypeError("the members of a group share one token, which is a string")
     token = resolve_token(options.get("token"))
     options["token"] = token or ""
     is_guarded = token or options["insecure"] or getattr(options.get("tls"), "verify_clients", False)

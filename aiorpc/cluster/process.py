@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import atexit
 import contextlib
 import functools
@@ -25,6 +26,7 @@ from aiorpc.service import Service
 logger = logging.getLogger("aiorpc")
 
 _STRAY_SECONDS = 2.0
+_UNWINDING_SECONDS = 5.0
 
 _sleepers: list[Sleeper] = []
 
@@ -101,6 +103,18 @@ def prepare_to_exit(server: Server) -> None:
         timer = threading.Timer(_STRAY_SECONDS, _leave_strays)
         timer.daemon = True
         timer.start()
+
+
+def exit_after_cancelled_start() -> None:
+    """Lifespans get a moment to unwind. One that blocks the loop may still be inside torch after that."""
+
+    async def unwound() -> None:
+        if others := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(others)
+
+    with contextlib.suppress(TimeoutError):
+        run_on(loops.background(), unwound).wait(_UNWINDING_SECONDS)
+    _exit_now()
 
 
 def _strays() -> list[Any]:

@@ -24,7 +24,7 @@ from aiorpc.runtime.inputs import streamed
 from aiorpc.runtime.outgoing import Call
 from aiorpc.runtime.scope import CallOptions
 from aiorpc.runtime.stream import Stream, StreamCall
-from aiorpc.tokens import Tokens
+from aiorpc.tokens import Table, Tokens
 from aiorpc.transport import grpc_server
 from aiorpc.transport.grpc_setup import grpc
 from aiorpc.transport.streams import MemoryStream
@@ -77,6 +77,7 @@ class Gateway:
             worker.loop, worker.ref_type, Shared(token="", limits=worker.limits, lanes=_LANES)
         )
         self._connections: dict[str | None, Connection] = {}  # For each caller's name.
+        self._callers: dict[Any, grpc_server.Caller] = {}  # By the task of each RPC under way.
         self._tasks: list[asyncio.Task[None]] = []
 
     def methods(self) -> dict[str, Any]:
@@ -87,6 +88,11 @@ class Gateway:
             "CallWithInput": grpc.stream_unary_rpc_method_handler(self._call_with_input),
             "StreamWithInput": grpc.stream_stream_rpc_method_handler(self._stream_with_input),
         }
+
+    def drop_revoked(self, table: Table) -> None:
+        for task in [task for task, caller in self._callers.items() if not caller.is_in(table)]:
+            del self._callers[task]
+            task.cancel()
 
     async def close(self) -> None:
         """Comes after the worker's own close, which has answered every call and said goodbye."""
@@ -119,6 +125,7 @@ class Gateway:
         """Reads the request, counts it against the limits, and turns an error into a status."""
         caller = await grpc_server.authenticate(context, self._tokens)
         limits, size = self._worker.limits, 0
+        self._callers[task := asyncio.current_task()] = caller
         self.in_flight += 1
         self.idle.clear()
         try:
@@ -136,10 +143,15 @@ class Gateway:
             admission = Admission(functools.partial(self._connection, caller.name), context, data)
             del data
             yield admission
+        except asyncio.CancelledError:
+            if task in self._callers:
+                raise
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the token is no longer valid")
         except Exception as error:
             if not context.done():
                 await statuses.abort(context, error)
         finally:
+            self._callers.pop(task, None)
             self.in_flight -= 1
             self._bytes_in_flight -= size
             if not self.in_flight:

@@ -14,7 +14,6 @@ from google.protobuf.message import DecodeError
 from aiorpc.errors import NotFound, Rejected, SerializationError
 from aiorpc.gateway import inference_tensors, values
 from aiorpc.gateway.calls import Gateway
-from aiorpc.lazy import torch
 from aiorpc.runtime.endpoint import Endpoint
 from aiorpc.runtime.metadata import REQUEST_ID
 from aiorpc.signatures import callers_signature
@@ -81,11 +80,7 @@ class Inference:
             model = _parse(pb.InferenceModelName, admission.take_request())
             signature = self._signature_of(model.name, model.version)
             named = [each for each in signature.parameters.values() if not _is_variadic(each)]
-            result = signature.return_annotation
-            has_fields = typing.is_typeddict(result) or hasattr(result, "__dataclass_fields__")
-            outputs = typing.get_type_hints(result, include_extras=True) if has_fields else {_OUTPUT: result}
-            if (typing.get_origin(result) or result) is dict:
-                outputs = {}
+            outputs = _outputs_of(signature)
             return pb.InferenceModel(
                 name=model.name,
                 versions=[_VERSION],
@@ -97,10 +92,13 @@ class Inference:
     async def _infer(self, _requests: object, context: Any) -> bytes:
         async with self._gateway.admitted(context) as admission:
             request = _parse(pb.InferenceRequest, admission.take_request())
-            args, kwargs = _arguments(request, self._signature_of(request.model_name, request.model_version))
+            signature = self._signature_of(request.model_name, request.model_version)
+            args, kwargs = _arguments(request, signature)
             if request.id:
                 admission.metadata = ((REQUEST_ID, request.id), *admission.metadata)
-            return _response(request, await admission.call(request.model_name, args, kwargs))
+            return _response(
+                request, _outputs_of(signature), await admission.call(request.model_name, args, kwargs)
+            )
 
     def _signature_of(self, name: str, version: str) -> inspect.Signature:
         exposed, method = self._worker.service.find(name)
@@ -130,6 +128,17 @@ def _parse(kind: Any, data: bytes) -> Any:
 
 def _is_variadic(parameter: inspect.Parameter) -> bool:
     return parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+
+
+def _outputs_of(signature: inspect.Signature) -> dict[str, Any]:
+    """Their annotations, as far as the function declares them."""
+    result = signature.return_annotation
+    if typing.is_typeddict(result) or hasattr(result, "__dataclass_fields__"):
+        return typing.get_type_hints(result, include_extras=True)
+    if typing.get_origin(result) is tuple or hasattr(result, "_fields"):
+        parts = typing.get_args(result) or typing.get_type_hints(result, include_extras=True).values()
+        return {} if ... in parts else {f"{_OUTPUT}_{index}": each for index, each in enumerate(parts)}
+    return {} if (typing.get_origin(result) or result) in (dict, tuple) else {_OUTPUT: result}
 
 
 def _arguments(request: pb.InferenceRequest, signature: inspect.Signature) -> tuple[Any, dict[str, Any]]:
@@ -162,13 +171,13 @@ def _arguments(request: pb.InferenceRequest, signature: inspect.Signature) -> tu
     return args, given
 
 
-def _response(request: pb.InferenceRequest, result: Any) -> bytes:
+def _response(request: pb.InferenceRequest, annotations: dict[str, Any], result: Any) -> bytes:
     outputs = (
         {str(name): each for name, each in result.items()}
         if isinstance(result, Mapping)
         else {_OUTPUT: result}
     )
-    if type(result) is tuple and result and all(isinstance(each, torch.Tensor) for each in result):
+    if type(result) is tuple:
         outputs = {f"{_OUTPUT}_{index}": each for index, each in enumerate(result)}
     response = pb.InferenceResponse(model_name=request.model_name, model_version=_VERSION, id=request.id)
     present = [name for name, each in outputs.items() if each is not None]
@@ -177,7 +186,7 @@ def _response(request: pb.InferenceRequest, result: Any) -> bytes:
             raise Rejected(f"there is no output {name!r:.80}; there are {', '.join(present)}", maybe_ran=True)
         try:
             response.raw_output_contents.append(
-                inference_tensors.write(outputs[name], response.outputs.add(name=name))
+                inference_tensors.write(outputs[name], response.outputs.add(name=name), annotations.get(name))
             )
         except ValueError as error:
             raise SerializationError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import math
 import struct
 import typing
@@ -12,6 +13,7 @@ import numpy as np
 
 from aiorpc.gateway import tensors, values
 from aiorpc.lazy import torch, torch_private
+from aiorpc.signatures import bare
 from aiorpc.v1 import call_pb2
 from aiorpc.v1 import inference_pb2 as pb
 
@@ -53,7 +55,7 @@ def read(message: pb.InferenceTensor, raw: bytes | None, annotation: Any) -> Any
         )
         value: Any = tensors.read(call_pb2.Tensor(dtype=dtype, shape=shape, data=data))
         if leaf not in _SCALARS:
-            return value
+            return value.numpy() if leaf is np.ndarray and dtype != "bfloat16" else value
         _check_count(shape)
     else:
         _check_count(shape)
@@ -66,6 +68,10 @@ def read(message: pb.InferenceTensor, raw: bytes | None, annotation: Any) -> Any
     # Clients often send a column, or a batch of one.
     while leaf in _SCALARS and value.ndim > depth and 1 in value.shape:
         value = value.squeeze(max(axis for axis, length in enumerate(value.shape) if length == 1))
+    if leaf in _SCALARS and value.ndim != depth:
+        raise ValueError(
+            f"it takes {f'{depth} dimensions' if depth else 'one element'}, not the shape {shape}"
+        )
     return value.tolist()
 
 
@@ -76,10 +82,14 @@ def _check_count(shape: list[int]) -> None:
 
 def _leaf_of(annotation: Any) -> tuple[Any, int]:
     """What nested lists hold, and how many there are."""
-    depth = 0
-    while arguments := [each for each in typing.get_args(annotation) if each is not type(None)]:
-        depth += typing.get_origin(annotation) in (list, Sequence)
-        annotation = arguments[0]
+    depth, annotation = 0, bare(annotation)
+    while typing.get_origin(annotation) in (list, Sequence) and typing.get_args(annotation):
+        depth, annotation = depth + 1, bare(typing.get_args(annotation)[0])
+    if typing.get_origin(annotation) is typing.Literal:
+        annotation = type(typing.get_args(annotation)[0])
+    elif isinstance(annotation, enum.EnumMeta):
+        annotation = next((type(member.value) for member in list[Any](annotation)), None)
+    annotation = typing.get_origin(annotation) or annotation
     return annotation if isinstance(annotation, type) else None, depth
 
 
@@ -106,7 +116,7 @@ def _split(raw: bytes, count: int) -> list[bytes]:
     return items
 
 
-def write(value: Any, message: pb.InferenceTensor) -> bytes:
+def write(value: Any, message: pb.InferenceTensor, annotation: Any) -> bytes:
     """Fills in the datatype and the shape, and returns the raw contents."""
     if isinstance(value, list | tuple) and value and all(isinstance(each, torch.Tensor) for each in value):
         if len({(each.shape, each.dtype) for each in value}) > 1:
@@ -114,7 +124,9 @@ def write(value: Any, message: pb.InferenceTensor) -> bytes:
         value = torch.stack(list(value))
     if not isinstance(value, torch.Tensor):
         array = value if isinstance(value, np.ndarray) else np.array(value, object)
-        if array.size and all(isinstance(each, str | bytes) for each in array.flat):
+        if (array.size or _leaf_of(annotation)[0] in (str, bytes)) and all(
+            isinstance(each, str | bytes) for each in array.flat
+        ):
             message.datatype = "BYTES"
             message.shape.extend(array.shape)
             items = (each.encode() if isinstance(each, str) else each for each in array.flat)

@@ -6,6 +6,7 @@ It is a server of its own, on threads, because loading a model usually blocks th
 from __future__ import annotations
 
 import concurrent.futures
+import sys
 from typing import Any
 
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -44,5 +45,6 @@ class Starting:
         self._server.start()
 
     def close(self) -> None:
-        self._server.stop(_STOP_SECONDS).wait()
-        self._threads.shutdown()
+        if not sys.is_finalizing():  # Stopping starts a thread, which would then never run.
+            self._server.stop(_STOP_SECONDS).wait()
+            self._threads.shutdown()

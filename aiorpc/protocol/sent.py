@@ -71,6 +71,9 @@ class SentRequests:
     def __iter__(self) -> Iterator[Request]:
         return itertools.chain(self._in_flight.values(), self._backlog.values())
 
+    def find(self, number: int) -> Request | None:
+        return self._in_flight.get(number)
+
     def open(self, peer: pb.Hello) -> None:
         self._max_calls = peer.max_calls_in_flight or self._limits.max_calls_in_flight
         self._max_bytes = peer.max_buffered_bytes or self._limits.max_buffered_bytes

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import inspect
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 from aiorpc.errors import ALLOW_CODE, NotFound, Unauthorized
@@ -114,6 +114,12 @@ class Catalog:
             )
         exposed.check_method(method)
         return exposed
+
+    def check_passed(self, arguments: Iterable[object]) -> None:
+        """`by_value` would hand an exposed object out without middleware seeing a fetch."""
+        for exposed in filter(None, map(self.policy_of, arguments)) if self.middleware else ():
+            if exposed.kind == "object":
+                raise Unauthorized(f"{exposed.name!r} cannot be passed by_value(); pass the ref itself")
 
     def describe(self) -> list[dict[str, Any]]:
         return [

@@ -103,6 +103,7 @@ class Connection(Session):
         self.is_superseded = False  # Its worker is draining, and a proxy may lead new calls to another.
         self.lines = Lines(self.loop)
         self.decoding: dict[Hashable, Future[None]] = {}  # For each subject, the last async call that is.
+        self.turns: dict[Hashable, Future[None]] = {}  # For each subject, the last call in middleware.
         self._device_map = dict(device_map or {})
         self._set_options(self.allow_code if peer_allows_code is None else peer_allows_code)
 

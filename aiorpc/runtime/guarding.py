@@ -1,9 +1,8 @@
-"""Runs a handler inside middleware and a gate. A request that has neither never comes here."""
+"""Runs a handler inside middleware and a gate. A worker that has neither never comes here."""
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import contextvars
 import functools
 import inspect
@@ -13,6 +12,8 @@ from typing import Any
 from aiorpc.codec.failures import Failed
 from aiorpc.concurrency.future import Future, add_listener, end_of, ignore_failure, resolve
 from aiorpc.concurrency.jobs import FutureJob
+from aiorpc.concurrency.loops import Loop
+from aiorpc.concurrency.modes import WithModes
 from aiorpc.errors import RpcError
 from aiorpc.runtime.gates import Gate
 from aiorpc.runtime.ordering import ObjectLock
@@ -26,29 +27,41 @@ class Raised(Exception):
         self.error = error
 
 
-class _Place:
-    """Keeps a request's place in its line, or later calls on its object would overtake it in middleware."""
+class _Turn:
+    """Makes requests pass a point in the order in which they came, whatever else they wait for."""
 
-    line: Hashable = None
-    ready = False
+    def __init__(self, latest: dict[Hashable, Future[None]], key: Hashable, loop: Loop) -> None:
+        self._earlier, self._loop = latest.get(key), loop
+        own = self._own = latest[key] = Future[None]()
+        add_listener(own, lambda done: latest.pop(key) if latest.get(key) is done else None)
 
-    def go(self) -> None: ...
+    async def wait(self) -> None:
+        if self._earlier is not None and not self._earlier.done():
+            await end_of(self._earlier)
+
+    def end(self) -> None:
+        if self._earlier is None or self._earlier.done():
+            resolve(self._own)
+        else:  # Through the loop, or a long queue of them would recurse.
+            add_listener(self._earlier, lambda _: self._loop.post_later(resolve, self._own))
 
 
 class Guard:
     """On the loop, as the request's task."""
 
     def __init__(self, request: Any, middleware: Sequence[Callable[..., Any]], gate: Gate | None) -> None:
-        self.finished: Future[None] = Future()  # The result has had its snapshot taken.
+        self.has_middleware = bool(middleware)
         self.is_inside = True
+        self.token = b""  # Of its place in the gate.
+        self.unfinished: list[Future[Any]] = []  # Middleware may return before the handler has.
         self._request, self._middleware, self._gate = request, middleware, gate
-        self._place = _Place()
-        self._passages: tuple[Future[None], Future[None]] | None = None
-        self._has_entered = self._was_called = False
+        self._was_called = False
         self._outcome: Any = None  # Of a stream that has run to its end.
         self._runtime_error: BaseException | None = None
-        if request.line_key is not None:
-            request.connection.lines.hold(request.line_key, self._place)
+        connection = request.connection
+        self._turn = (
+            _Turn(connection.turns, request.order_key(), connection.loop) if request.has_subject else None
+        )
 
     async def run(self) -> Any:
         """Returns the request's `Outcome`."""
@@ -64,68 +77,71 @@ class Guard:
         return self._outcome or await request.complete(result)
 
     def close(self) -> None:
-        """When the task has ended, even if it never began."""
-        self._leave_line()
+        """When the task and all that is `unfinished` have ended, even if the task never began."""
+        self._end_turn()
         self._request.unlock()
-        if self._gate is not None and self._has_entered:
-            self._gate.leave()
-        resolve(self.finished)
+        if self._gate is not None and self.token:
+            self._gate.leave(self.token)
         self._request = self._runtime_error = None
+        self.unfinished.clear()
 
     async def _through(self, depth: int) -> Any:
+        if not self.is_inside:
+            raise RuntimeError("middleware may not call next() after it has returned")
         if depth == len(self._middleware):
             return await self._handle()
-        return await self._middleware[depth](
-            Current(self._request), functools.partial(self._through, depth + 1)
-        )
+        proceed = functools.partial(self._through, depth + 1)
+        return await self._middleware[depth](Current(self._request), proceed)
 
     async def _handle(self) -> Any:
-        request = self._request
-        if self._was_called or request is None:
-            raise RuntimeError("middleware may call next() once, and before it returns")
+        if self._was_called:
+            raise RuntimeError("middleware may call next() only once")
         self._was_called = True
+        self.unfinished.append(ended := Future[None]())
         try:
+            if self._turn is not None:
+                await self._turn.wait()
             if self._gate is not None:
                 await self._pass_gate(self._gate)
-            return await self._call(request)
+            return await self._call(self._request)
         except Raised as raised:
             error = raised.error
         except (RpcError, Failed) as own:
             self._runtime_error = own
             raise
+        finally:
+            self._end_turn()
+            resolve(ended)
         try:
             raise error
         finally:
             del error
 
     async def _pass_gate(self, gate: Gate) -> None:
-        """It waits outside its line, so that later calls are shed at once. Its passage keeps the order."""
+        """It trades its turn for one at the gate, so that later calls are shed at once."""
         gate.check_room()
-        self._leave_line()
-        earlier, own = self._passages = gate.last_passage, Future[None]()
-        gate.last_passage = own
-        await gate.enter()
-        self._has_entered = True
-        if not earlier.done():
-            await end_of(earlier)
+        self._end_turn()
+        turn = self._turn = _Turn(gate.turns, None, self._request.connection.loop)
+        self.token = await gate.enter()
+        await turn.wait()
 
     async def _call(self, request: Any) -> Any:
         if request.is_async:
-            self._leave_line()
-            result = await request.call_on_loop()
+            self._end_turn()
+            result, left_in = await request.call_on_loop(), None
         else:
-            result = await self._call_on_thread(request)
-        if not request.awaits_result:
+            result, left_in = await self._call_on_thread(request)
+        if not request.awaits_result or not (request.is_stream or inspect.isawaitable(result)):
             return result
-        if request.is_stream or inspect.isawaitable(result):
-            request.unlock()
-        if not request.is_stream:
-            return await request.awaited(result)
+        request.unlock()
+        rest = self._stream(request, result) if request.is_stream else request.awaited(result)
+        return await (rest if left_in is None else WithModes(rest, left_in))
+
+    async def _stream(self, request: Any, source: Any) -> None:
         try:
-            self._outcome = await request.complete(result)
+            self._outcome = await request.complete(source)
         finally:
             request.lock = None  # Each step has released its own.
-        return None
 
     async def _call_on_thread(self, request: Any) -> Any:
         """The object stays locked until the result's snapshot is taken."""
@@ -137,26 +153,21 @@ class Guard:
             request.lock.acquire(request.tokens)
         else:
             executor.submit(job, request.connection)
-        self._leave_line()
+        self._end_turn()
         try:
             await end_of(future)
-        except asyncio.CancelledError:
+            return future.value()
+        except asyncio.CancelledError as cancellation:
             if request.lock is not None and request.lock.withdraw():
                 request.lock = None
-            elif not executor.withdraw(job):
-                while not future.done():  # A thread cannot be interrupted, and keeps its place in the gate.
-                    with contextlib.suppress(asyncio.CancelledError):
-                        await end_of(future)
+            elif not executor.withdraw(job):  # A thread cannot be interrupted, and keeps its place.
+                self.unfinished.append(end_of(future))
+                request.tell_to_stop(request.aborted or type(cancellation)())
             raise
-        try:
-            return future.value()
         finally:
-            del future, job  # The error's traceback holds this frame.
+            del future, job  # An error's traceback holds this frame.
 
-    def _leave_line(self) -> None:
-        if self._place.line is not None:
-            self._request.connection.lines.leave(self._place)
-        if self._passages is not None:
-            (earlier, own), self._passages = self._passages, None
-            post = self._request.connection.loop.post_later  # Or a long queue of them would recurse.
-            resolve(own) if earlier.done() else add_listener(earlier, lambda _: post(resolve, own))
+    def _end_turn(self) -> None:
+        turn, self._turn = self._turn, None
+        if turn is not None:
+            turn.end()

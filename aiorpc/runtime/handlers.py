@@ -105,8 +105,9 @@ class HandlerRequest(IncomingRequest):
             if line in connection.lines.waiting or target.failure is not None:
                 return line
             self.subject = target.value
-        if self.subject is NO_SUBJECT:
-            return None
+        return None if self.subject is NO_SUBJECT else self.order_key()
+
+    def order_key(self) -> Hashable:
         # A method's nested calls keep their own order, but must not queue behind those that wait for it.
         reenters = self.tokens and ordering.may_reenter(self.subject, self.tokens)
         return self.scope.origin, id(self.subject), self.tokens[-1] if reenters else None
@@ -161,24 +162,29 @@ class HandlerRequest(IncomingRequest):
 
     def _make_guard(self) -> Guard | None:
         connection, exposed, gate = self.connection, self.exposed, None
-        if (
-            not self.is_guarded
-            or connection.twin is not None
-            or (exposed is not None and exposed.is_internal)
-        ):
-            return None
+        is_guarded = self.is_guarded and not (exposed is not None and exposed.is_internal)
+        if connection.twin is not None:
+            # A caller must not reach an exposed object by handing its ref to another handler.
+            self.on_behalf_of = getattr(connection.twin.sent.find(self.number), "parent", None)
+            is_guarded &= self.on_behalf_of is not None and exposed is not None
+        if not is_guarded:  # It still has to keep its place among the calls on its object.
+            return Guard(self, (), None) if self.has_subject else None
         endpoint = connection.endpoint
         middleware = [*hooks.middleware, *endpoint.service.middleware]
-        # A method's nested calls must not wait for the place that it has.
-        if exposed is not None and exposed.capacity and not ordering.may_reenter(self.subject, self.tokens):
-            gate = endpoint.gates.get(
-                key := id(exposed.target) if exposed.kind != "function" else id(exposed)
+        if exposed is not None and exposed.capacity:
+            key = id(exposed) if exposed.kind == "function" else id(exposed.target)
+            gate = endpoint.gates.get(key) or endpoint.gates.setdefault(
+                key, Gate(exposed.name, exposed.capacity)
             )
-            if gate is None:
-                gate = endpoint.gates[key] = Gate(exposed.name, exposed.capacity)
-            if not middleware:
+            if not gate.tokens.isdisjoint(self.tokens):
+                gate = None
+            elif not middleware:
                 gate.check_room()  # Before the cost of a task.
         return Guard(self, middleware, gate)
+
+    def lock_tokens(self) -> list[bytes]:
+        guard = self.guard
+        return [guard.token, *super().lock_tokens()] if guard and guard.token else super().lock_tokens()
 
     def interrupt(self) -> None:
         if self.task is not None:
@@ -254,16 +260,30 @@ class HandlerRequest(IncomingRequest):
 
     def _on_task_done(self, task: asyncio.Task[Any]) -> None:
         self.task = None
+        outcome = asyncio.CancelledError() if task.cancelled() else task.result()
         if self.guard is not None:
+            self.guard.is_inside = False
+            if not all(map(Future.done, self.guard.unfinished)):
+                self.finish(outcome, is_still_busy=True)
+                self._close_guard_when_idle(self.guard)
+                return
             self.guard.close()
-        self.finish(asyncio.CancelledError() if task.cancelled() else task.result())
+        self.finish(outcome)
 
-    def finish(self, outcome: Outcome | BaseException) -> None:
-        self.busy = False
+    def _close_guard_when_idle(self, guard: Guard) -> None:
+        if (work := next((each for each in guard.unfinished if not each.done()), None)) is not None:
+            add_listener(work, lambda _: self.connection.loop.post_later(self._close_guard_when_idle, guard))
+        else:
+            guard.close()
+            self.finish(Outcome())
+
+    def finish(self, outcome: Outcome | BaseException, is_still_busy: bool = False) -> None:
+        self.busy = is_still_busy
         if self.replied:
             if isinstance(outcome, BaseException):
                 outcome.__traceback__ = None
-            self.retire()
+            if not is_still_busy:
+                self.retire()
         elif isinstance(outcome, BaseException):
             if self.deadline is not None and time.monotonic() >= self.deadline:
                 self.time_out()  # A nested call has the same deadline, and its timer may have come first.
@@ -302,10 +322,10 @@ class HandlerRequest(IncomingRequest):
         if lock is not None:
             lock.release()
 
-    def call_on_thread(self) -> Any:
-        """For a guard, which has entered the scope."""
+    def call_on_thread(self) -> tuple[Any, Modes]:
+        """For a guard, which has entered the scope. Also returns the modes that the handler has left."""
         self.modes().impose()
-        return self.call_handler(*self.decode())
+        return self.call_handler(*self.decode()), modes.current()
 
     def _run_in_scope(self) -> None:
         loop = self.connection.loop
@@ -344,6 +364,8 @@ class HandlerRequest(IncomingRequest):
 
     def decode(self) -> Bound:
         message, refs = self.message, [] if self.refs is None else self.refs.items()
+        if refs and self.guard is not None and not self.trusted:
+            self.connection.endpoint.service.check_passed(refs)
         assert message is not None
         self.message = self.refs = None
         decoder = message.decoder(self.receiving)

@@ -43,7 +43,7 @@ class IncomingRequest:
     tokens: Sequence[bytes] = ()  # Of the locks that its callers hold.
     lock: ObjectLock | None = None
     line: Hashable = None  # That it is waiting in.
-    line_key: Hashable = None  # That it keeps its order in.
+    on_behalf_of: Any = None  # The request whose handler has made it, within this worker.
     members: Sequence[Any] = ()  # If it is a batch.
     _request_id = ""
     aborted: BaseException | None = None
@@ -67,11 +67,12 @@ class IncomingRequest:
 
     @property
     def metadata(self) -> Mapping[str, str]:
-        return MappingProxyType(dict(self.scope.metadata))
+        inherited = {} if self.on_behalf_of is None else self.on_behalf_of.metadata
+        return MappingProxyType({**inherited, **self.scope.metadata})
 
     @property
     def caller(self) -> str | None:
-        return self.connection.caller
+        return self.connection.caller if self.on_behalf_of is None else self.on_behalf_of.caller
 
     @property
     def request_id(self) -> str:
@@ -121,7 +122,7 @@ class IncomingRequest:
                     attach(self)
                 if self.scope is not NO_SCOPE and self.scope.HasField("timeout"):
                     self._start_timer(self.scope.timeout)
-            key = self.line_key = self.prepare(message)
+            key = self.prepare(message)
             if key is not None and (message.waits or key in connection.lines.waiting):
                 connection.lines.join(key, self)
             elif not message.waits:
@@ -164,9 +165,13 @@ class IncomingRequest:
             return
         self.aborted = error
         self.interrupt()
+        self.tell_to_stop(error)
+        self.fail(error)
+
+    def tell_to_stop(self, error: BaseException) -> None:
+        self.aborted = error
         for child in list(self._children or ()):
             self._abort_child(child)
-        self.fail(error)
 
     def on_session_end(self, reason: str) -> None:
         if self.result_ref is not None and self.ready and self.result_ref.is_shared:
@@ -233,7 +238,7 @@ class IncomingRequest:
         """Lets go of everything, since a task that the handler started may keep this object for long."""
         for hook in self.hooks:
             hook.close()
-        self.message = self.result_ref = self.lock = self.line_key = None
+        self.message = self.result_ref = self.lock = None
         self.hooks = ()
         endpoint = self.connection.endpoint
         endpoint.active.discard(self)

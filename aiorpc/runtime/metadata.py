@@ -13,13 +13,17 @@ BOUNDS = f"metadata has at most {MAX_ENTRIES} entries and {MAX_CHARACTERS} chara
 
 Pairs = tuple[tuple[str, str], ...]
 
+_TRACING = ("traceparent", "tracestate", "baggage")
 _KEY = re.compile(r"[0-9a-z_.-]+")
 
 
 def fits(metadata: Mapping[str, str]) -> bool:
-    if len(metadata) > MAX_ENTRIES:
+    """Tracing adds entries behind the caller's back, so those have an allowance of their own."""
+    if len(metadata) > MAX_ENTRIES + len(_TRACING):
         return False
-    return sum(len(key) + len(value) for key, value in metadata.items()) <= MAX_CHARACTERS
+    sizes = {key: len(key) + len(value) for key, value in metadata.items()}
+    tracing = sum(sizes.pop(key, 0) for key in _TRACING)
+    return len(sizes) <= MAX_ENTRIES and max(sum(sizes.values()), tracing) <= MAX_CHARACTERS
 
 
 def merged(earlier: Pairs, added: Mapping[str, str]) -> Pairs:

@@ -61,6 +61,7 @@ class Fetching(HandlerRequest):
         if (
             is_tensor
             and not self.is_guarded
+            and not self.connection.turns
             and value.is_cpu
             and value.numel() < _COPIED_ON_THE_LOOP // 8
             and not ordering.is_busy(value)

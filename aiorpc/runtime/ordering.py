@@ -34,11 +34,6 @@ class Lines:
         self.waiting.setdefault(key, OrderedDict())[request] = None
         request.line = key
 
-    def hold(self, key: Hashable, first: Waiting) -> None:
-        """Keeps the line from moving until `first` leaves."""
-        self.join(key, first)
-        self.waiting[key].move_to_end(first, last=False)
-
     def leave(self, request: Waiting) -> None:
         key, request.line = request.line, None
         del self.waiting[key][request]

@@ -113,20 +113,20 @@ class Caller(NamedTuple):
         return self.token_name or (self.certificate[0].decode(errors="replace") if self.certificate else None)
 
     def is_in(self, table: Table) -> bool:
-        return not table.names or table.names.get(self.token, "") == self.token_name
+        return table.is_open or table.names.get(self.token, "") == self.token_name
 
 
 async def authenticate(context: Any, tokens: Tokens) -> Caller:
     """Aborts the RPC unless it shows a token. Nothing has been read from it yet."""
-    names, certificate = tokens.current().names, tuple(context.peer_identities() or ())
-    if not names:
+    table, certificate = tokens.current(), tuple(context.peer_identities() or ())
+    if table.is_open:
         return Caller(b"", None, certificate)
     shown = next((value for key, value in context.invocation_metadata() if key == "authorization"), "")
     scheme, _, credential = shown.partition(" ")
-    if (key := digest(credential)) not in names or scheme.lower() != "bearer":
+    if (key := digest(credential)) not in table.names or scheme.lower() != "bearer":
         reason = "the token is wrong" if shown else "it needs a token (token= or AIORPC_TOKEN)"
         await context.abort(grpc.StatusCode.UNAUTHENTICATED, reason)
-    return Caller(key, names[key], certificate)
+    return Caller(key, table.names[key], certificate)
 
 
 class ServerStream:

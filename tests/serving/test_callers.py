@@ -9,7 +9,7 @@ import pytest
 
 import aiorpc
 from tests.gateway.conftest import failure, request
-from tests.support import eventually
+from tests.support import eventually, stat_reaches
 from tests.test_tls import Authority
 
 
@@ -88,17 +88,26 @@ def replace(path, text):
 
 async def test_a_token_file_is_followed_and_a_revoked_client_is_dropped(service, start, tmp_path, caplog):
     service.expose(who)
+    service.expose(lambda: asyncio.sleep(100), name="wait")
     replace(file := tmp_path / "tokens", '{"old": "t1"}')
     served = await start("t1", token=file)
-    replace(file, '{"old": ')
-    async with aiorpc.connect(served.server.address, token="t1") as client:
-        assert (await client.call("who"))[0] == "old" and "keeping the credentials" in caplog.text
+    stock = served.stub.Call(request("wait"), metadata=[("authorization", "Bearer t1")])
+    await stat_reaches(served.client, "calls_in_flight", 1)
+    for broken in ('{"old": ', "{", "[]", "{'a': 'b'}", ""):
+        replace(file, broken)
+        async with aiorpc.connect(served.server.address, token="t1") as client:
+            assert (await client.call("who"))[0] == "old" and "keeping the credentials" in caplog.text
     replace(file, '{"new": "t2"}')
     async with aiorpc.connect(served.server.address, token="t2") as client:
         await eventually(lambda: served.client._dialer.latest.closed)
         assert (await client.call("who"))[0] == "new"
     with pytest.raises(aiorpc.Unauthorized):
         await served.client.call("who")
+    assert (await failure(stock)).code().name == "UNAUTHENTICATED"
+    replace(file, "{ }")
+    for token in ("t2", "{ }", ""):
+        with pytest.raises(aiorpc.Unauthorized):
+            await aiorpc.connect(served.server.address, token=token)
 
 
 @pytest.mark.parametrize("tokens", [{}, {"a": ""}, {"a": None}, {"": "t"}, {"a": "t", "b": "t"}])

@@ -7,7 +7,7 @@ import dataclasses
 import datetime
 import enum
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import pydantic
 import pytest
@@ -247,3 +247,112 @@ async def test_arguments_are_converted_by_their_annotations(service, start):
 def test_bad_capacities_are_refused(service, options):
     with pytest.raises(ValueError, match=list(options)[-1]):
         service.expose(abs, **options)
+
+
+async def test_a_ref_leads_round_no_middleware(service, start):
+    service.expose(log := Log(), name="log")
+    service.expose(lambda value: value.entries, name="show")
+    service.expose(lambda ref: ref.call("add", 1), name="use")
+
+    @service.middleware
+    async def guard(call, next):
+        if call.function.startswith("log") and "key" not in call.metadata:
+            raise aiorpc.Rejected("no key")
+        return await next()
+
+    client = (await start()).client
+    with pytest.raises(aiorpc.Unauthorized, match="by_value"):
+        await client.call("show", client.ref("log").by_value())
+    with pytest.raises(aiorpc.RemoteError, match="no key"):
+        await client.call("use", client.ref("log"))
+    assert (
+        await client.with_options(metadata={"key": ""}).call("use", client.ref("log")) == log.entries == [1]
+    )
+
+
+@pytest.mark.parametrize("wrap", [lambda work: work, asyncio.shield], ids=["cancelled", "shielded"])
+async def test_middleware_may_give_up_on_a_thread_which_keeps_its_place(service, start, wrap):
+    release, entered, told = threading.Event(), threading.Event(), []
+
+    class Slow:
+        def __call__(self):
+            entered.set()
+            release.wait(30)
+            told.append(aiorpc.current().cancelled)
+
+    service.expose(Slow(), name="slow", concurrency=1, max_queue=0)
+
+    @service.middleware
+    async def impatient(call, next):
+        waiting = asyncio.ensure_future(wrap(next()))
+        await eventually(lambda: waiting.done() or entered.is_set())
+        entered.clear()
+        if waiting.cancel():
+            await asyncio.wait([waiting])
+            return "too slow"
+        return waiting.result()
+
+    client = (await start()).client
+    try:
+        assert await client.call("slow") == "too slow"
+        with pytest.raises(aiorpc.Overloaded):
+            await client.call("slow")
+    finally:
+        release.set()
+    await stat_reaches(client, "calls_in_flight", 0)
+    assert told == [wrap is not asyncio.shield]
+
+
+async def test_middleware_holds_up_neither_other_middleware_nor_the_next_batch(service, start):
+    arrived, all_here, second_is_done = [], asyncio.Event(), asyncio.Event()
+    service.expose(Log(), name="log")
+    service.expose(lambda x: x, name="batch", batch=aiorpc.Batch(1))
+
+    @service.middleware
+    async def meet(call, next):
+        arrived.append(call)
+        if len(arrived) == 3:
+            all_here.set()
+        await all_here.wait()
+        result = await next()
+        if result == "first":
+            await second_is_done.wait()
+        return result
+
+    client = (await start()).client
+    assert (await asyncio.gather(*[client.call("log.add", n) for n in range(3)]))[-1] == [0, 1, 2]
+    first = client.call("batch", "first")
+    assert await client.call("batch", "second") == "second"
+    second_is_done.set()
+    await first
+
+
+async def test_a_calls_own_callback_needs_no_place(service, start):
+    class Tree:
+        async def depth(self, me, n):
+            return n and 1 + await me.call("depth", me, n - 1)
+
+    service.expose(Tree(), name="tree", concurrency=1)
+    tree = (await start()).client.ref("tree")
+    assert await tree.call("depth", tree, 3) == 3
+
+
+async def test_lists_and_optional_streams_are_checked_too(service, start):
+    def twice(numbers: Iterable[int] | None):
+        return numbers and [sum(numbers), sum(numbers)]
+
+    def scaled(x: list[int], by: list[int] | None = None):
+        return [each * (factor or 1) for each, factor in zip(x, by, strict=True)]
+
+    service.expose(twice, validate=True)
+    service.expose(scaled, validate=True, batch=aiorpc.Batch())
+    client = (await start()).client
+    assert [await client.call("twice", ["1", 2]), await client.call("twice", None)] == [[3, 3], None]
+    assert [await client.call("scaled", 2), await client.call("scaled", 2, "3")] == [2, 6]
+    for name, *args in (
+        ("twice", aiorpc.streamed(["x"])),
+        ("scaled", 1, "x"),
+        ("scaled", aiorpc.streamed([1])),
+    ):
+        with pytest.raises(aiorpc.Rejected):
+            await client.call(name, *args)

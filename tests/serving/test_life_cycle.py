@@ -79,7 +79,7 @@ async def test_a_failed_start_leaves_the_earlier_lifespans_and_frees_the_port(se
 
 
 APP = """
-    import os, sys, aiorpc
+    import asyncio, os, sys, aiorpc
 
     async def make():
         service = aiorpc.Service()
@@ -87,7 +87,12 @@ APP = """
         @service.lifespan
         async def lifespan():
             service.expose(lambda: os.environ["WEIGHTS"] and 1 / 0, name="model")
-            os.environ["WEIGHTS"]
+            if os.environ["WEIGHTS"] == "endless":
+                try:
+                    print("loading", flush=True)
+                    await asyncio.Future()
+                finally:
+                    print("gave up")
             yield
             print("cleaned up", file=sys.stderr)
 
@@ -111,3 +116,16 @@ def test_the_daemon_takes_a_factory_logs_its_calls_and_says_why_it_cannot_start(
     assert status == 0 and "request_id=r1" in log and "1 / 0" in log and log.endswith("cleaned up\n")
     assert '\n{"time": ' in log
     assert failing.returncode == 1 and complaint.endswith("cannot start: KeyError: 'WEIGHTS'\n")
+
+
+def test_a_signal_during_the_start_unwinds_the_lifespan(tmp_path):
+    (tmp_path / "app.py").write_text(textwrap.dedent(APP))
+    command = [sys.executable, "-m", "aiorpc", "worker", "app:make", "--listen", ":0"]
+    options = {"cwd": tmp_path, "env": child_environment(WEIGHTS="endless"), "text": True}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, **options) as worker:
+        try:
+            assert worker.stdout.readline() == "loading\n"
+            worker.terminate()
+            assert (worker.wait(PATIENCE), worker.stdout.read()) == (0, "gave up\n")
+        finally:
+            worker.kill()

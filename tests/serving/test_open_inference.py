@@ -1,7 +1,7 @@
 """With Triton's own client, whose schema is loaded beside ours."""
 
 import concurrent.futures
-from typing import Annotated, TypedDict
+from typing import Annotated, Literal, TypedDict
 
 import ml_dtypes
 import numpy as np
@@ -24,7 +24,7 @@ class Scores(TypedDict):
     labels: list[str]
 
 
-def classify(texts: list[str], k: int = 1, suffix: str = "") -> Scores:
+def classify(texts: list[str], k: int = 1, suffix: Literal["", "!"] = "") -> Scores:
     call = aiorpc.current()
     return {
         "scores": torch.ones(len(texts), k),
@@ -112,6 +112,8 @@ def test_annotations_parameters_and_chosen_outputs(client):
     result = client.infer("classify", given, **options)
     assert [each.decode() for each in result.as_numpy("labels")] == ["é!", "b!", "team", "r"]
     assert (result.as_numpy("scores").shape, result.get_response().id) == ((2, 2), "r")
+    with pytest.raises(triton.InferenceServerException, match="'k': it takes one element"):
+        client.infer("classify", [given[0], *inputs(k=np.array([1, 2]))], **options)
     only = client.infer("classify", given, outputs=[triton.InferRequestedOutput("scores")], **options)
     assert only.as_numpy("labels") is None
     assert client.infer("module", inputs(input=np.ones(1)), headers=HEADERS).as_numpy("output") == [1]

@@ -154,7 +154,8 @@ class Call(Request):
             encoded.differentiable += syllabus.differentiable
             encoded.kept_refs = syllabus.survey.refs
             teach(self.connection, syllabus, self.message)
-            if self.connection.peer is None:  # It may turn out to be of an earlier release.
+            # It may turn out to be of the first release, or have done so while this thread was encoding.
+            if (peer := self.connection.peer) is None or not peer.identity.revision:
                 whole = codec.encode(value, self.sending, name, first=encoded.differentiable)
                 if len(whole.differentiable) != len(encoded.differentiable):
                     raise CannotKeep

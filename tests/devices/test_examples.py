@@ -32,6 +32,7 @@ async def test_the_demo(workers, device):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.heavy
 async def test_distilgpt2(worker_service, device):
     batches = oracles.gpt2_batches()
     async with aiorpc.spawn(2, worker_service) as workers:  # Not the shared ones, which would stay large.

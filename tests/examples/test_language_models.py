@@ -28,6 +28,7 @@ def embed_here(sentences):
     return torch.nn.functional.normalize(torch.stack([each.mean(dim=0) for each in states]), dim=1)
 
 
+@pytest.mark.heavy
 async def test_the_embedding_daemon_gives_the_local_models_vectors():
     query = "How do I bake bread?"
     sentences = runpy.run_path(EXAMPLES / "embed_client.py")["SENTENCES"]
@@ -68,6 +69,7 @@ def generate_here(prompt, max_tokens):
     return tokenizer.decode(tokens[0])
 
 
+@pytest.mark.heavy
 async def test_the_generating_daemon_streams_the_local_models_text(capsys):
     english, japanese = "The best way to learn a language is", "猫猫猫猫猫"
     expected = [generate_here(english, 8), generate_here(japanese, 6)]

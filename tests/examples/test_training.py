@@ -38,6 +38,7 @@ async def test_fsdp_saves_what_it_has_learnt(workers, tmp_path):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.heavy
 async def test_split_distilgpt2_matches_one_process_across_a_resume(tmp_path):
     example, checkpoint = finetune_gpt2, tmp_path / "run.pt"
     batches = oracles.gpt2_batches()

@@ -56,6 +56,7 @@ async def test_the_client_keeps_to_the_rest_of_the_protocol():
         await asyncio.to_thread(run, "node", ROOT / "tests/languages/client.test.mjs", server.address)
 
 
+@pytest.mark.heavy
 def test_distilgpt2_streams_the_same_text_to_node_and_to_python():
     prompt = "The best way to learn a language is"
     with daemon("generate_worker:service", cwd=EXAMPLES, AIORPC_TOKEN=TOKEN) as worker:

@@ -149,6 +149,7 @@ def test_an_encoder_and_a_decoder(plain_workers):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.heavy
 def test_smollm2_generates_the_same_text():
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

@@ -215,6 +215,7 @@ async def test_a_gradient_reaches_a_borrowed_tensor(client):
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.heavy
 async def test_a_tensor_of_more_than_two_gib_arrives_whole(lane):
     size = 2560 * MIB
     if psutil.virtual_memory().available < 2 * size:

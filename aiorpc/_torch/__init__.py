@@ -293,6 +293,10 @@ def saved_tensors(node: Any) -> Iterator[Saved]:
         )
 
 
+def has_saved(node: Any) -> bool:
+    return next(saved_tensors(node), None) is not None
+
+
 @functools.lru_cache(maxsize=4096)
 def _saved_attributes(kind: Any) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]

@@ -12,7 +12,7 @@ from aiorpc.autograd.nodes import Token, refusal
 from aiorpc.autograd.passes import mirrored
 from aiorpc.codec import Decoder, Encoded
 from aiorpc.protocol.owned import OwnedValue
-from aiorpc.protocol.refs import RefTable
+from aiorpc.protocol.refs import RefTable, RemoteRef
 from aiorpc.runtime.handlers import NO_SUBJECT, HandlerRequest, Outcome
 from aiorpc.runtime.handles import Handle
 from aiorpc.runtime.hooks import HandlerHook
@@ -64,6 +64,7 @@ class _InCheckpoint(HandlerHook):
 
 class _Recording(HandlerHook):
     _inputs: Inputs | None = None
+    _holds_arguments = False
     _is_refused = False  # Its arguments need gradients, and it was not exposed for them.
 
     def around_steps(self, request: HandlerRequest) -> Any:
@@ -76,6 +77,11 @@ class _Recording(HandlerHook):
             rows = decoder.differentiable_rows(module_parameters=True)
             linked = decoder.differentiable_rows(module_parameters=False)
             self._inputs = Inputs(decoder.table.tensors, rows, linked, decoder.linked)
+            if self._inputs.rows and request.connection.refs.peer.revision:
+                plain.watch_passes()
+                hold = RemoteRef(request.connection.refs, request.number)
+                self._inputs.lead_to(hold, are_gradients=request.fields.operation == pb.OPERATION_WAVE)
+                self._holds_arguments = True
         elif not request.allows_grad and (decoder.table.marked or decoder.linked or refs):
             rows = decoder.differentiable_rows(module_parameters=True)
             self._is_refused = bool(rows or decoder.linked) or deposits.requires_grad(refs)
@@ -100,9 +106,19 @@ class _Recording(HandlerHook):
             outcome.kept = None if token is None else self._graph(request, [token], kept.id)
         elif encoded is not None and (encoded.differentiable or encoded.refs):
             self._record_result(request, outcome, encoded)
+        self.close()
+        if isinstance(graph := outcome.kept, Graph):
+            reach = {"carried": graph.reach.is_carried, "open_refs": graph.reach.open_refs}
+            outcome.reply = {"reach": reach, **(outcome.reply or {})}
+
+    def on_reply(self, reply: dict[str, Any]) -> None:
+        if self._holds_arguments:
+            reply["arguments_held"] = True
 
     def close(self) -> None:
-        self._inputs = None
+        if (inputs := self._inputs) is not None:
+            self._inputs = None
+            inputs.end_call()
 
     def _record_result(self, request: HandlerRequest, outcome: Outcome, encoded: Encoded) -> None:
         encoded.check_gradients()
@@ -146,4 +162,6 @@ class _Recording(HandlerHook):
         is_callback = (
             request.depth > 0 or request.connection.is_client or (target is not None and target.is_given)
         )
-        return Graph(self._inputs, outputs, ref_id, parameters, is_callback=is_callback)
+        return Graph(
+            self._inputs, outputs, ref_id, parameters, is_callback=is_callback, tied=request.fields.tied
+        )

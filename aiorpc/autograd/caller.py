@@ -41,16 +41,21 @@ def on_history(call: Call) -> None:
         for ref in (*encoded.refs, *encoded.kept_refs):
             if ref.__handle__.token:
                 tokens.append(ref.__handle__.token)
+    if tokens:
+        call.fields["tied"] = [token.ref_id for token in tokens]
     if isinstance(call, Creation):
-        _tie_to_ref(call, RecordedCall(inputs, tokens))
+        _tie_to_ref(call, recorded := RecordedCall(inputs, tokens))
     elif inputs or tokens:
-        call.hooks = (*call.hooks, _Results(inputs, tokens))
+        call.hooks = (*call.hooks, _Results(recorded := RecordedCall(inputs, tokens), tokens))
+    else:
+        return
+    call.arguments = recorded.middle
 
 
 def on_recorded(call: Call) -> None:
     """The callee may have parameters, and so a graph, though the call had nothing to differentiate."""
     if call.grad == pb.GRAD_MODE_RECORD and _Results not in map(type, call.hooks):
-        call.hooks = (*call.hooks, _Results((), ()))
+        call.hooks = (*call.hooks, _Results(RecordedCall((), ()), ()))
 
 
 def on_share(handle: Handle, value: Any) -> Any:
@@ -62,9 +67,9 @@ def on_share(handle: Handle, value: Any) -> Any:
 
 
 class _Results(CallHook):
-    def __init__(self, inputs: Sequence[torch.Tensor], tokens: Sequence[Token]) -> None:
+    def __init__(self, recorded: RecordedCall, tokens: Sequence[Token]) -> None:
         self._tokens = tokens
-        self._recorded = RecordedCall(inputs, tokens)
+        self._recorded = recorded
 
     def read(self, call: Call, message: IncomingMessage, refs: list[Any], reply: pb.Reply | None) -> Any:
         link, options = self._recorded.link, call.connection.receiving
@@ -79,13 +84,13 @@ class _Results(CallHook):
             if reply.grad_refused:
                 link.refusal = refusal(call.name)
             else:
-                link.graph = _graph_of(call, link)
+                self._recorded.graph = _graph_of(call, link)
             self._attach(
                 decoder,
                 [ref for ref, row in zip(refs, message.refs, strict=True) if row.token] if refs else [],
             )
             if reply.parameters_linked and call.graph is not None:
-                mirrors.link(decoder.module_parameters(), RemoteParameters(call.graph, call.name))
+                mirrors.link(decoder.module_parameters(), RemoteParameters(call))
             return decoder.value(refs)
 
     def _pass_tokens_on(self, refs: list[Any]) -> None:
@@ -120,7 +125,7 @@ class _Results(CallHook):
 def _tie_to_ref(creation: Creation, recorded: RecordedCall) -> None:
     link = recorded.link
     pending: Future[Any] = Future(creation.connection.loop)
-    link.graph = pending
+    recorded.graph = pending
     token = creation.result.token = Token(creation.new_ref.id, recorded=recorded)
 
     def on_created(done: Future[None]) -> None:
@@ -138,7 +143,9 @@ def _tie_to_ref(creation: Creation, recorded: RecordedCall) -> None:
 def _graph_of(call: Call, link: CallLink) -> CalleeGraph | None:
     plain.watch_passes()
     link.runs_code = call.function is not None
-    return None if call.graph is None else CalleeGraph(call.graph, link.inputs, call.name)
+    if (reach := call.reach) is not None and (reach.carried or reach.open_refs):
+        link.set_reach(reach.carried, reach.open_refs)
+    return None if call.graph is None else CalleeGraph(call.graph, link.inputs, call.name, reach is not None)
 
 
 def follow_draws(call: Call) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from aiorpc.autograd import gradients, sharing
+from aiorpc.autograd import gradients, reach, sharing
 from aiorpc.autograd.graph import Inputs
 from aiorpc.autograd.nodes import Token, guard_shared_memory
 from aiorpc.autograd.passes import ANCHOR, Grads, Run, empty, recording
@@ -61,7 +61,8 @@ def cut(
     with recording():
         token = _Claim.apply(ref_id, ANCHOR, *sources.values())
         detached = [tensor.detach() for tensor in sources.values()]
-        aliases = dict(zip(sources, _Deposit.apply(ref_id, detached, ANCHOR) if sources else (), strict=True))
+        deposited = _Deposit.apply(_Cut(ref_id, token, is_result), detached, ANCHOR) if sources else ()
+        aliases = dict(zip(sources, deposited, strict=True))
     if to_replace:
         replace_in(
             objects,
@@ -153,24 +154,40 @@ def has_data(grads: Grads) -> bool:
     return any(map(torch.numel, filter(_is_given, grads)))
 
 
+class _Cut(reach.Boundary):
+    """It keeps the value's history, for a consumer that is not tied to the producer."""
+
+    __slots__ = ("ref_id", "token")
+
+    may_be_shared = True
+
+    def __init__(self, ref_id: bytes, token: torch.Tensor, is_result: bool) -> None:
+        self.ref_id, self.token = ref_id, token
+        if is_result:  # Otherwise this process's own code has the original.
+            reach.loose_ends.add(self)
+
+    def add_to(self, found: reach.Reach) -> None:
+        found.open_refs |= {self.ref_id}
+        found.include(reach.of_node(self.token.grad_fn))
+
+
 class _Deposit(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, ref_id: bytes, aliases: list[torch.Tensor], _anchor: torch.Tensor) -> Any:
-        ctx.ref_id = ref_id
+    def forward(ctx: Any, cut: _Cut, aliases: list[torch.Tensor], _anchor: torch.Tensor) -> Any:
+        ctx.boundary = cut
         ctx.set_materialize_grads(False)
         return guard_shared_memory(aliases)
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
         if not gradients.are_all_none(grads):
-            run = Run.current()
+            ref_id, run = ctx.boundary.ref_id, Run.current()
             with run.ledger.lock:
-                sums, count = run.ledger.deposits.get(ctx.ref_id, ([None] * len(grads), 0))
-                run.ledger.deposits[ctx.ref_id] = (
-                    list(map(gradients.add, sums, grads)),
-                    count + has_data(grads),
-                )
-            run.balance[ctx.ref_id] += has_data(grads)
+                sums, count = run.ledger.deposits.get(ref_id, ([None] * len(grads), 0))
+                run.ledger.deposits[ref_id] = list(map(gradients.add, sums, grads)), count + has_data(grads)
+            run.balance[ref_id] += has_data(grads)
+            if run.waves is not None:
+                run.waves.claim_later(ref_id, ctx.boundary.token)
         return None, None, None
 
 

@@ -32,9 +32,13 @@ class Gradients:
         self._lock = threading.Lock()
         self._sums: dict[torch.Tensor, torch.Tensor] = {}
 
-    def absorb(self, found: dict[torch.Tensor, torch.Tensor | None]) -> None:
+    def absorb(self, found: dict[torch.Tensor, torch.Tensor | None], keeps_history: bool = False) -> None:
         """Adds and empties `found`. A gradient whose memory has no other user is kept without a copy."""
-        aliases = {leaf: gradient.detach() for leaf, gradient in found.items() if gradient is not None}
+        aliases = {
+            leaf: gradient.clone() if keeps_history else gradient.detach()
+            for leaf, gradient in found.items()
+            if gradient is not None
+        }
         found.clear()
         for leaf, alias in aliases.items():
             with self._lock:
@@ -108,10 +112,12 @@ def of_context(context_id: int) -> Gradients:
 node_of_edge = operator.itemgetter(0)
 
 
+def nodes_of(roots: Sequence[Root]) -> list[Any]:
+    return [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
+
+
 def nodes_under(roots: Sequence[Root]) -> list[Any]:
-    pending: list[Any] = []
-    for root in roots:
-        pending.append(root.grad_fn if isinstance(root, torch.Tensor) else root.node)
+    pending = nodes_of(roots)
     seen: dict[Any, None] = {None: None}
     while pending:
         node = pending.pop()
@@ -121,9 +127,13 @@ def nodes_under(roots: Sequence[Root]) -> list[Any]:
     return list(seen)[1:]
 
 
-def leaves_under(roots: Sequence[Root]) -> list[torch.Tensor]:
+def accumulators_under(roots: Sequence[Root]) -> list[Any]:
+    return [node for node in nodes_under(roots) if hasattr(node, "variable")]
+
+
+def leaves_of(roots: Sequence[Root], accumulators: list[Any]) -> list[torch.Tensor]:
     leaves = [root for root in roots if isinstance(root, torch.Tensor) and root.grad_fn is None]
-    leaves += [node.variable for node in nodes_under(roots) if hasattr(node, "variable")]
+    leaves += [node.variable for node in accumulators]
     return list(dict.fromkeys(leaves))
 
 

@@ -6,29 +6,42 @@ import functools
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.autograd.graph import get_gradient_edge
 
-from aiorpc.autograd import saved_tensors, sharing, successors
-from aiorpc.autograd.gradients import Root, add, moved, nodes_under
+from aiorpc import _torch
+from aiorpc.autograd import reach, saved_tensors, sharing, successors
+from aiorpc.autograd.gradients import (
+    Root,
+    accumulators_under,
+    add,
+    are_all_none,
+    data_parallel_parameters,
+    moved,
+    nodes_under,
+)
 from aiorpc.autograd.nodes import guard_shared_memory
-from aiorpc.autograd.passes import ANCHOR, Grads, Pass, Run, mirrored, recording
+from aiorpc.autograd.passes import ANCHOR, Grads, Ledger, Pass, Run, Waves, mirrored, recording
+from aiorpc.protocol.refs import RemoteRef
 
 live_graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
 
 # Those that may be part of a call that this process made.
 _callbacks: weakref.WeakSet[Graph] = weakref.WeakSet()
 
+_lenders: weakref.WeakSet[Inputs] = weakref.WeakSet()
+_LENDER = "aiorpc.lender"
+
 _lock = threading.Lock()
 
 
-class Inputs:
+class Inputs(reach.Boundary):
     """A call's differentiable arguments. Making this links them, in the list of `tensors`."""
 
-    __slots__ = ("__weakref__", "call", "leaves", "linked_rows", "rows")
+    __slots__ = ("_are_gradients", "_history", "_pins", "call", "leaves", "linked_rows", "rows")
 
     def __init__(
         self, tensors: list[Any], rows: list[int], linked_rows: list[int], kept: Sequence[Any] = ()
@@ -38,6 +51,9 @@ class Inputs:
         So do the tensors that are `kept` between calls. They count as further rows.
         """
         self.call = object()
+        self._history: RemoteRef | None = None
+        self._are_gradients = False
+        self._pins: list[Any] | None = None
         self.rows, self.linked_rows = rows, linked_rows
         self.leaves = {tensors[row]: row for row in set(self.rows).difference(self.linked_rows)}
         if kept:
@@ -51,15 +67,52 @@ class Inputs:
             successors.follow(leaf, functools.partial(_add_leaf, weakref.ref(self), row))
         if self.linked_rows:
             with recording():
-                linked = _Arguments.apply(self.call, [tensors[row] for row in self.linked_rows], ANCHOR)
+                linked = _Arguments.apply(self, [tensors[row] for row in self.linked_rows], ANCHOR)
             for row, tensor in zip(self.linked_rows, linked, strict=True):
                 tensors[row] = tensor
+
+    def lead_to(self, history: RemoteRef, *, are_gradients: bool) -> None:
+        """The caller keeps that for as long as anything here is computed from the arguments."""
+        self._history, self._are_gradients = history, are_gradients
+        reach.loose_ends.add(self)
+        if self.leaves:
+            _lenders.add(self)
+            self._pins = []
+            self._lend([leaf.requires_grad_() for leaf in self.leaves])  # The decoder would do so later.
+
+    def add_leaf(self, leaf: torch.Tensor, row: int) -> None:
+        self.leaves[leaf] = row
+        self._lend([leaf])
+
+    def _lend(self, leaves: list[torch.Tensor]) -> None:
+        """A leaf's accumulator, and so this note, lasts only while a graph uses it."""
+        if (pins := self._pins) is not None:
+            for node in accumulators_under(_torch.pin_accumulators(leaves)):
+                node.metadata[_LENDER] = self
+                pins.append(node)
+
+    def end_call(self) -> None:
+        """From here on, a module that the handler has kept is a plain copy."""
+        self._pins = None
+
+    @property
+    def has_caller(self) -> bool:
+        return self._history is not None and not self._history.table.connection.closed
+
+    def add_to(self, found: reach.Reach) -> None:
+        found.has_arguments = True
+        found.is_carried |= self._are_gradients
+
+    def send(self, waves: Waves, by_row: Mapping[int, torch.Tensor | None]) -> None:
+        if self._history is None:
+            raise RuntimeError(_OUT_OF_REACH)
+        waves.post(self._history, list(map(by_row.get, self.rows)))
 
     def leading_here(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Those of `tensors` that were computed from the arguments."""
         leaves, users, pending = self.leaves, defaultdict(list), []
         for node in nodes_under(tensors):
-            if getattr(node, "call", None) is self.call or getattr(node, "variable", None) in leaves:
+            if reach.boundary_of(node) is self or getattr(node, "variable", None) in leaves:
                 pending.append(node)
             for source, _ in node.next_functions:
                 users[source].append(node)
@@ -73,7 +126,16 @@ class Inputs:
 
 def _add_leaf(owner: weakref.ref[Inputs], row: int, leaf: torch.Tensor) -> None:
     if (inputs := owner()) is not None:
-        inputs.leaves[leaf] = row
+        inputs.add_leaf(leaf, row)
+
+
+def lenders_of(accumulators: Sequence[Any]) -> dict[torch.Tensor, Inputs]:
+    """The leaves that are copies of a caller's, and have been in some graph ever since its call."""
+    if not _lenders:
+        return {}
+    found = {node.variable: node.metadata[_LENDER] for node in accumulators if _LENDER in node.metadata}
+    replicated = set(data_parallel_parameters(list(found))) if found else ()  # DDP keeps the accumulators.
+    return {leaf: each for leaf, each in found.items() if each.has_caller and leaf not in replicated}
 
 
 class Graph:
@@ -81,13 +143,15 @@ class Graph:
 
     __slots__ = (
         "__weakref__",
+        "_accumulators",
         "_call",
         "_devices",
-        "_inputs",
         "_parameters",
         "_passed_on",
         "_ref_id",
         "_roots",
+        "inputs",
+        "reach",
     )
 
     def __init__(
@@ -98,13 +162,14 @@ class Graph:
         parameters: Sequence[torch.Tensor | None] = (),
         *,
         is_callback: bool = False,
+        tied: Collection[bytes] = (),
     ) -> None:
         """`parameters` are those of the result's modules. The gradients of their copies come back here.
 
-        None stands for one that takes none.
+        None stands for one that takes none. The caller has the producers of the `tied` refs in its graph.
         """
         self._call = inputs.call if inputs else object()
-        self._inputs = inputs if outputs else None
+        self.inputs = inputs if outputs else None
         self._ref_id = ref_id  # If the call made a ref, whose token is the one output.
         self._devices = [output.device for output in outputs]
         # A copy does not keep its original alive, unless that is itself a copy and has to pass gradients on.
@@ -112,6 +177,9 @@ class Graph:
         self._passed_on = [each for each in parameters if each is not None and each in mirrored]
         with recording():
             self._roots: list[Root] | None = [_root(output) for output in outputs] or None
+        self.reach, self._accumulators = reach.of_call(self._roots or (), inputs, tied)
+        if _lenders and lenders_of(self._accumulators or ()).keys() - (inputs.leaves if inputs else ()):
+            self.reach.is_carried = True
         live_graphs.add(self)
         if is_callback:
             with _lock:
@@ -135,34 +203,48 @@ class Graph:
     def _live_parameters(self) -> list[torch.Tensor | None]:
         return [None if each is None else each() for each in self._parameters]
 
-    def backward(self, pass_: Pass, seeds: Grads) -> tuple[Grads, Run]:
-        """Returns the gradients of the inputs, or an empty list if there are none."""
-        inputs, roots = self._inputs, self._roots
-        run = Run(pass_, self._call)
-        if self._ref_id and self._ref_id not in run.ledger.deposits:
-            return [], run
-        if roots is None:
+    def seeds_for_outputs(self, seeds: Grads, ledger: Ledger) -> list[tuple[Root, torch.Tensor]]:
+        if self._ref_id and self._ref_id not in ledger.deposits:
+            return []
+        if (roots := self._roots) is None:
             raise RuntimeError(SPENT)
         if len(seeds) != len(roots):
             raise ValueError(f"the call has {len(roots)} differentiable outputs, not {len(seeds)}")
-        used = [index for index, seed in enumerate(seeds) if seed is not None]
-        if not used:
+        return [pair for pair in zip(roots, moved(seeds, self._devices), strict=True) if pair[1] is not None]
+
+    def seeds_for_parameters(self, seeds: Grads) -> dict[torch.Tensor, torch.Tensor]:
+        return {
+            parameter: seed.to(parameter.device)
+            for parameter, seed in zip(self._live_parameters(), seeds, strict=True)
+            if parameter is not None and parameter.requires_grad and seed is not None
+        }
+
+    def stop_watching(self) -> None:
+        """No later pass needs it."""
+        saved_tensors.unwatch(self)
+        sharing.remove_user(self)
+
+    def backward(self, pass_: Pass, seeds: Grads) -> tuple[Grads, Run]:
+        """Returns the gradients of the inputs, or an empty list if there are none."""
+        inputs, run = self.inputs, Run(pass_, self._call)
+        if not (due := self.seeds_for_outputs(seeds, run.ledger)):
             return [], run
-        seeds = moved(seeds, self._devices)
         # Outputs that this pass left alone may still get a pass of their own, as they could locally.
-        if not pass_.retain_graph and len(used) == len(roots):
-            self._inputs = self._roots = None
+        is_whole = len(due) == len(seeds)
+        accumulators = self._accumulators if is_whole else None
+        if is_whole and not pass_.retain_graph:
+            self.inputs = self._roots = self._accumulators = None
         leaves = dict(inputs.leaves) if inputs else {}
         with run.ledger.lock:
             run.ledger.of_calls.append(run)
         try:
-            found = run.execute([roots[at] for at in used], [seeds[at] for at in used], list(leaves))
+            roots, used = zip(*due, strict=True)
+            found = run.execute(roots, used, list(leaves), accumulators)
         finally:
             with run.ledger.lock:
                 run.ledger.of_calls.remove(run)
             if self._roots is None:
-                saved_tensors.unwatch(self)
-                sharing.remove_user(self)
+                self.stop_watching()
                 if not self._parameters:
                     live_graphs.discard(self)
         if inputs is None:
@@ -176,12 +258,7 @@ class Graph:
     def backward_to_parameters(self, pass_: Pass, seeds: Grads) -> tuple[Grads, Run]:
         """Adds what the copies of the result's parameters got. Any number of passes may."""
         run = Run(pass_, object())
-        due = {
-            parameter: seed.to(parameter.device)
-            for parameter, seed in zip(self._live_parameters(), seeds, strict=True)
-            if parameter is not None and parameter.requires_grad and seed is not None
-        }
-        if due:
+        if due := self.seeds_for_parameters(seeds):
             run.execute(list(due), list(due.values()))
         return [], run
 
@@ -208,6 +285,11 @@ SPENT = (
     "Trying to backward through a call a second time, but the worker has freed its graph. "
     "Pass retain_graph=True to the first backward."
 )
+_OUT_OF_REACH = (
+    "backward reached the arguments of a call that it did not come through, and cannot go on from there: a "
+    "process on the way runs an older aiorpc, or the pass is that of a reentrant checkpoint, a DataParallel "
+    "or Pipeline.forward_backward. Detach what is kept from one call to the next, or pass it as an RRef."
+)
 
 
 def _root(output: torch.Tensor) -> Root:
@@ -216,23 +298,23 @@ def _root(output: torch.Tensor) -> Root:
 
 class _Arguments(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: object, tensors: list[torch.Tensor], _anchor: torch.Tensor) -> Any:
-        ctx.call = call
+    def forward(ctx: Any, inputs: Inputs, tensors: list[torch.Tensor], _anchor: torch.Tensor) -> Any:
+        ctx.boundary = inputs
         ctx.set_materialize_grads(False)
         return guard_shared_memory(tensors)
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
-        run = Run.current()
+        if are_all_none(grads):
+            return None, None, None
+        inputs, run = ctx.boundary, Run.current()
+        if run.waves is not None:
+            inputs.send(run.waves, dict(zip(inputs.linked_rows, grads, strict=True)))
+            return None, None, None
         with run.ledger.lock:
             # If this is a callback, the call's own run is waiting for it.
-            own = next((each for each in (run, *run.ledger.of_calls) if each.call is ctx.call), None)
-            if own is not None:
-                own.input_grads = list(map(add, own.input_grads, grads)) if own.input_grads else grads
-        if own is None and any(grad is not None for grad in grads):
-            raise RuntimeError(
-                "backward reached the arguments of a call that it did not come through. State that carries "
-                "a graph from one call to the next must travel as an RRef. If the arguments need no "
-                "gradient, detach them or send them with with_options(grad=False)."
-            )
+            own = next((each for each in (run, *run.ledger.of_calls) if each.call is inputs.call), None)
+            if own is None:
+                raise RuntimeError(_OUT_OF_REACH)
+            own.input_grads = list(map(add, own.input_grads, grads)) if own.input_grads else grads
         return None, None, None

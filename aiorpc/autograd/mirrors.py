@@ -42,4 +42,4 @@ def _collect(
         return
     grads = run.for_originals.setdefault(originals, [None] * count)
     # A copy, since `.grad` may take this one's memory over, and add to it.
-    grads[index] = gradients.add(grads[index], grad.detach().clone())
+    grads[index] = gradients.add(grads[index], grad.clone())

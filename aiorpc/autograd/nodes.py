@@ -20,10 +20,15 @@ from torch.autograd.graph import GradientEdge
 from aiorpc import _torch
 from aiorpc.autograd.gradients import are_all_none, moved, node_of_edge, nodes_under
 from aiorpc.autograd.passes import ANCHOR, RemoteGraph, Run, empty, recording
+from aiorpc.autograd.reach import Boundary, Reach, loose_ends
 from aiorpc.concurrency.future import Future
 
 _START_PRIORITY = 1 << 62
 _LEAST_ORDINARY_PRIORITY = 256
+_NO_HIGHER_ORDER = (
+    "create_graph=True cannot cross this call: its worker runs an older aiorpc, or the pass has started "
+    "inside another, as that of a reentrant checkpoint does"
+)
 
 # Held while nodes that were put off are being built.
 _building = threading.RLock()
@@ -71,29 +76,40 @@ class Token:
             return self._tensor
 
 
-class CallLink:
-    """What the two nodes share. It refers to neither, so that they form no cycle."""
+class CallLink(Boundary):
+    """What the two nodes share. It refers to neither, nor to the callee, which may hold on to `_Finish`."""
 
-    __slots__ = ("depth", "devices", "graph", "inputs", "refusal", "runs_code", "tied")
+    __slots__ = ("depth", "devices", "inputs", "reach", "refusal", "runs_code", "tied")
 
     def __init__(self, devices: list[torch.device]) -> None:
         self.devices = devices  # Of the inputs.
         self.inputs = len(devices)
         self.runs_code = True  # Unlike a fetch, and so may call back.
         self.tied: list[bytes] = []
-        self.graph: RemoteGraph | Future[RemoteGraph | None] | None = None  # A future for a creation.
+        self.reach: Reach | None = None
         self.refusal: str | None = None
         self.depth: int | None = None
 
+    def set_reach(self, is_carried: bool, open_refs: Sequence[bytes]) -> None:
+        reach = Reach()
+        reach.is_carried, reach.open_refs = is_carried, frozenset(open_refs)
+        self.reach = reach
+        loose_ends.add(self)
+
+    def add_to(self, reach: Reach) -> None:
+        reach.has_calls = True
+        reach.include(self.reach)
+
 
 class RecordedCall:
-    __slots__ = ("_middle", "link", "tokens")
+    __slots__ = ("graph", "link", "middle", "tokens")
 
     def __init__(self, inputs: Sequence[torch.Tensor], tokens: Sequence[Token]) -> None:
         self.link = CallLink(list(map(_device_of, inputs)))
         self.tokens = tokens
+        self.graph: RemoteGraph | Future[RemoteGraph | None] | None = None  # A future for a creation.
         # Now, because an in-place operation may give an input another history before the reply comes.
-        self._middle = self._make_middle(inputs) if inputs else None
+        self.middle = self._make_middle(inputs) if inputs else None
 
     def attach(self, outputs: list[torch.Tensor], *, tokens: int) -> Sequence[torch.Tensor]:
         """Returns `outputs`, which nobody else may have seen, as results of the call, and then tokens."""
@@ -101,10 +117,10 @@ class RecordedCall:
             outrank_finishes()
         for _ in range(tokens):
             outputs.append(empty())
-        if self._middle is None:
-            self._middle = self._make_middle(())
+        if self.middle is None:
+            self.middle = self._make_middle(())
         with recording():
-            attached = _Start.apply(self.link, outputs, self._middle)
+            attached = _Start.apply(self, outputs, self.middle)
         _torch.set_priority(attached[0].grad_fn, _START_PRIORITY)
         return attached
 
@@ -147,8 +163,8 @@ def guard_shared_memory(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, 
 
 class _Start(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, link: CallLink, outputs: list[torch.Tensor], _middle: torch.Tensor) -> Any:
-        ctx.link = link
+    def forward(ctx: Any, call: RecordedCall, outputs: list[torch.Tensor], _middle: torch.Tensor) -> Any:
+        ctx.link, ctx.graph = call.link, call.graph
         ctx.set_materialize_grads(False)
         return guard_shared_memory(outputs)
 
@@ -160,16 +176,18 @@ class _Start(torch.autograd.Function):
         try:
             if link.refusal is not None:
                 raise RuntimeError(link.refusal)
-            if torch.is_grad_enabled():
-                raise RuntimeError(
-                    "create_graph=True cannot cross a call. Take higher-order gradients inside one handler."
-                )
-            graph = link.graph.wait() if isinstance(link.graph, Future) else link.graph
+            graph = ctx.graph.wait() if isinstance(ctx.graph, Future) else ctx.graph
             run.check_not_stopped()
             if graph is not None:
                 finish = ctx.next_functions[0][0]
                 _torch.set_priority(finish, _depth(finish))
-                run.start(link, graph.backward(run.pass_, grads))
+                if run.waves is not None and graph.for_waves is not None and run.waves.has(ctx):
+                    run.waves.post(graph.for_waves, grads)
+                    run.waves.expect(link)
+                elif torch.is_grad_enabled():
+                    raise RuntimeError(_NO_HIGHER_ORDER)
+                else:
+                    run.start(link, graph.backward(run.pass_, grads))
         except BaseException:
             run.wait_for_started()
             raise
@@ -190,16 +208,19 @@ class _Start(torch.autograd.Function):
 class _Finish(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, link: CallLink, *_inputs: torch.Tensor) -> torch.Tensor:
-        ctx.link = ctx.finishes = link
+        ctx.finishes = ctx.boundary = link
         ctx.set_materialize_grads(False)
         return empty()
 
     @staticmethod
     def backward(ctx: Any, _grad: torch.Tensor | None) -> Any:
-        link, run = ctx.link, Run.current()
-        if link not in run.started:
+        link, run = ctx.finishes, Run.current()
+        if link in run.started:
+            grads = run.collect(run.result_of(link))
+        elif run.waves is not None:
+            grads = run.waves.take(link)
+        else:
             return (None,) * (2 + link.inputs + len(link.tied))
-        grads = run.collect(run.result_of(link))
         grads = moved(grads, link.devices) if grads else [None] * link.inputs
         return None, None, *grads, *[empty()] * len(link.tied)
 

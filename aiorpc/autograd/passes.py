@@ -25,6 +25,7 @@ from aiorpc.autograd import exclusion, fence, gradients, saved_tensors, sharing
 from aiorpc.autograd.gradients import Gradients, Root
 from aiorpc.concurrency.future import Future
 from aiorpc.errors import RefLost
+from aiorpc.protocol.refs import RemoteRef
 
 Grads = Sequence[torch.Tensor | None]
 
@@ -77,7 +78,25 @@ class Returned(NamedTuple):
     hold: object
 
 
+class Waves(Protocol):
+    """What nodes need of a pass that goes in `waves`."""
+
+    def has(self, node: Any) -> bool: ...
+
+    def post(self, hold: RemoteRef, grads: Grads, is_for_parameters: bool = False) -> None: ...
+
+    def claim_later(self, ref_id: bytes, token: torch.Tensor) -> None: ...
+
+    def expect(self, link: object) -> None: ...
+
+    def take(self, link: object) -> Grads: ...
+
+
 class RemoteGraph(Protocol):
+    @property
+    def for_waves(self) -> RemoteRef | None:
+        """The hold that they go to. None if an older release is in the way."""
+
     def backward(self, pass_: Pass, grads: Grads) -> Future[Returned]: ...
 
 
@@ -85,6 +104,9 @@ class Originals(Protocol):
     """The parameters that some mirrored ones are copies of."""
 
     are_gone: bool
+
+    @property
+    def graph(self) -> RemoteGraph: ...
 
     @property
     def are_out_of_reach(self) -> bool: ...
@@ -107,6 +129,8 @@ class Ledger:
         self.of_calls: list[Run] = []  # The runs that are in a call's graph at the moment.
         self.started: list[dict[object, Future[Any]]] = []  # Of each run.
         self.is_stopped = pass_id in _stopped
+        self.arrived: dict[Any, tuple[Any, Grads]] = {}  # By waves, and not yet run.
+        self.has_runner = False
 
     def __del__(self) -> None:
         if self.deposits:
@@ -158,8 +182,11 @@ def plain_pass(*, has_inputs: bool) -> Iterator[None]:
 
 
 class Run:
-    def __init__(self, pass_: Pass, call: object = None) -> None:
+    waves: Waves | None = None
+
+    def __init__(self, pass_: Pass, call: object = None, *, create_graph: bool = False) -> None:
         self.pass_ = pass_
+        self.create_graph = create_graph
         self.ahead: list[Future[Any]] = []  # Optimizer calls that a plain pass has yet to wait for.
         self.call = call  # Identifies the call whose graph this runs. The root of a pass has none.
         self.input_grads: Grads = ()
@@ -273,45 +300,82 @@ class Run:
         due, self.for_originals = self.for_originals, {}
         for originals, grads in due.items():
             self.check_not_stopped()
-            self.start(originals, originals.add(self.pass_, grads, self.ahead))
-        for originals in due:
+            if self.waves is not None and (hold := originals.graph.for_waves) is not None:
+                self.waves.post(hold, grads, True)
+            else:
+                self.start(originals, originals.add(self.pass_, grads, self.ahead))
+        for originals in due.keys() & self.started.keys():
             self.collect(self.result_of(originals))
 
-    def execute(self, roots: Sequence[Root], seeds: Grads, borrowed: Sequence[torch.Tensor] = ()) -> Grads:
-        """Runs the engine. The gradients of `borrowed`, which stand for the caller's leaves, are returned."""
+    def execute(
+        self,
+        roots: Sequence[Root],
+        seeds: Grads,
+        borrowed: Sequence[torch.Tensor] = (),
+        accumulators: list[Any] | None = None,
+        *,
+        prunes: bool = False,
+    ) -> Grads:
+        """Runs the engine. The gradients of `borrowed`, which stand for the caller's leaves, are returned.
+
+        `accumulators` are those under `roots`, if they are known. With `prunes`, only the nodes run that lead
+        to what `grad()` asks for.
+        """
+        if accumulators is None:
+            accumulators = gradients.accumulators_under(roots)
         if not self.pass_.accumulate:
             self.ledger.wanted += borrowed  # A callback may reach them too.
-            sums, wanted = self.ledger.found, dict.fromkeys(self.ledger.wanted)
-            copies = [leaf for leaf in gradients.leaves_under(roots) if leaf in mirrored] if mirrored else []
-            caught = self._capture(roots, seeds, list(dict.fromkeys([*wanted, *copies])))
-            caught = {leaf: caught[leaf] for leaf in wanted}
+            sums, wanted = self.ledger.found, list(dict.fromkeys(self.ledger.wanted))
+            copies = [leaf for leaf in gradients.leaves_of(roots, accumulators) if leaf in mirrored]
+            caught = self._capture(roots, seeds, wanted, [] if prunes else [*copies, ANCHOR])
         elif self.gradients is not None:
             sums = self.gradients
-            leaves = [leaf for leaf in gradients.leaves_under(roots) if leaf is not ANCHOR]
+            leaves = [leaf for leaf in gradients.leaves_of(roots, accumulators) if leaf is not ANCHOR]
             if replicated := gradients.data_parallel_parameters(leaves):
-                caught = self._accumulate(roots, seeds, list(dict.fromkeys([*leaves, *replicated])))
+                apart = list(dict.fromkeys([*leaves, *replicated]))
+                caught = self._accumulate(roots, seeds, accumulators, apart)
             else:
-                caught = self._capture(roots, seeds, leaves)
+                caught = self._capture(roots, seeds, leaves, [ANCHOR])
+            if self.waves is not None:  # The context may have gradients for them that are meant to stay.
+                lent = [caught.pop(leaf, None) for leaf in borrowed]
+                sums.absorb(caught, self.create_graph)
+                return lent
         else:
-            caught = self._accumulate(roots, seeds, borrowed)
+            caught = self._accumulate(roots, seeds, accumulators, borrowed)
             return list(map(caught.__getitem__, borrowed))
-        sums.absorb(caught)
+        sums.absorb(caught, self.create_graph)
         return [sums.take(leaf) for leaf in borrowed]
 
-    def _accumulate(self, roots: Any, seeds: Any, apart: Sequence[torch.Tensor]) -> dict[torch.Tensor, Any]:
+    def accumulate(self, found: dict[torch.Tensor, torch.Tensor | None]) -> None:
+        """Adds gradients where the engine would have put them."""
+        if self.gradients is not None:
+            self.gradients.absorb(found, self.create_graph)
+            return
+        for tensor, gradient in found.items():
+            if gradient is not None and not tensor.retains_grad:  # Or the engine has added it already.
+                tensor.grad = (
+                    gradient.clone() if tensor.grad is None else gradients.add(tensor.grad, gradient)
+                )
+
+    def _accumulate(
+        self, roots: Any, seeds: Any, accumulators: list[Any], apart: Sequence[torch.Tensor]
+    ) -> dict[torch.Tensor, Any]:
         # Nothing can interrupt the engine from outside, and a hook cannot safely be added once it runs.
-        for node in gradients.nodes_under(roots):
-            if hasattr(node, "variable") and _refuse_if_stopped not in node.metadata:
+        for node in accumulators:
+            if _refuse_if_stopped not in node.metadata:
                 node.metadata[_refuse_if_stopped] = node.register_prehook(_refuse_if_stopped)
         diverting: Any = gradients.diverted(apart) if apart else contextlib.nullcontext({})
         with diverting as caught, self.running(roots):
-            torch.autograd.backward(roots, seeds, retain_graph=self.pass_.retain_graph)
+            torch.autograd.backward(roots, seeds, self.pass_.retain_graph, self.create_graph)
         return caught
 
-    def _capture(self, roots: Any, seeds: Any, leaves: list[torch.Tensor]) -> dict[torch.Tensor, Any]:
+    def _capture(
+        self, roots: Any, seeds: Any, leaves: list[torch.Tensor], others: list[torch.Tensor]
+    ) -> dict[torch.Tensor, Any]:
+        """Asking for the `others` makes the engine run what leads to them."""
         with self.running(roots):
             found = torch.autograd.grad(
-                roots, [*leaves, ANCHOR], seeds, retain_graph=self.pass_.retain_graph, allow_unused=True
+                roots, leaves + others, seeds, self.pass_.retain_graph, self.create_graph, allow_unused=True
             )
         return dict(zip(leaves, found, strict=False))
 

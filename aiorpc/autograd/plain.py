@@ -10,7 +10,7 @@ import torch
 
 from aiorpc._torch import patches
 from aiorpc.autograd import roots as ours
-from aiorpc.autograd import sharing
+from aiorpc.autograd import sharing, waves
 from aiorpc.autograd.gradients import Root, nodes_under
 from aiorpc.autograd.graph import reached_by_callbacks
 from aiorpc.autograd.passes import ANCHOR, Run, mirrored, plain_pass
@@ -29,10 +29,11 @@ def _run(
     arguments = roots, seeds, retain_graph, create_graph, inputs, allow_unreachable
     if Run.is_running():
         return engine(*arguments, accumulate_grad=accumulate_grad)
+    in_waves, _ = waves.are_needed(roots, has_inputs=bool(inputs), create_graph=create_graph)
     # The engine would skip the calls that lead to these inputs only by calling back.
-    if inputs and reached_by_callbacks(roots, inputs):
+    if in_waves or (inputs and reached_by_callbacks(roots, inputs)):
         if accumulate_grad:
-            return ours.backward_pass(0, roots, seeds, retain_graph, create_graph, inputs)()
+            return ours.backward_pass(0, roots, seeds, retain_graph, create_graph, inputs or None)()
         return ours.grad_pass(roots, inputs, seeds, retain_graph, create_graph, allow_unreachable)()
     retain_graph = retain_graph or (sharing.is_needed_later(roots) and _has_calls(roots))
     # A device's thread knows nothing of this one: neither its handler, nor that it is an event loop's.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -47,6 +47,11 @@ class CalleeGraph(NamedTuple):
     ref: RemoteRef
     inputs: int
     name: str
+    takes_waves: bool = False
+
+    @property
+    def for_waves(self) -> RemoteRef | None:
+        return self.ref if self.takes_waves else None
 
     def backward(self, pass_: Pass, grads: Grads) -> Future[Returned]:
         self.ref.table.connection.loop.refuse_to_block()
@@ -55,6 +60,7 @@ class CalleeGraph(NamedTuple):
 
 class LostGraph(NamedTuple):
     reason: str
+    for_waves: None = None
 
     def backward(self, pass_: Pass, grads: Grads) -> NoReturn:
         raise RefLost(f"backward cannot reach the call that made a ref: {self.reason}", maybe_ran=True)
@@ -63,11 +69,12 @@ class LostGraph(NamedTuple):
 class RemoteParameters:
     """The parameters, at their owner, of the modules in a call's result."""
 
-    def __init__(self, ref: RemoteRef, name: str) -> None:
-        self.graph = CalleeGraph(ref, 0, name)
+    def __init__(self, call: Call) -> None:
+        assert call.graph is not None
+        self.graph = CalleeGraph(call.graph, 0, call.name, call.reach is not None)
         self.are_gone = False
         self.unawaited: Callable[[], Any] = lambda: None  # The last request that a loop did not wait for.
-        self._connection = ref.table.connection
+        self._connection = call.graph.table.connection
 
     @property
     def are_out_of_reach(self) -> bool:
@@ -86,17 +93,25 @@ def announce_stop(pass_id: bytes) -> None:
         connection.loop.post(connection.outbox.put, {"cancel": {"pass_id": pass_id}})
 
 
+def _settings_of(pass_: Pass) -> dict[str, Any]:
+    return {
+        "pass_id": pass_.id,
+        "accumulate": pass_.accumulate,
+        "retain_graph": pass_.retain_graph,
+        "context": pass_.context,
+    }
+
+
+def check_seeds(seeds: object) -> None:
+    if type(seeds) is not list or not _SEED_TYPES.issuperset(map(type, seeds)):
+        raise SerializationError("the gradients of a backward pass are not a list of tensors and None")
+
+
 class Backward(Call):
     kind = "backward"
 
     def __init__(self, graph: CalleeGraph, pass_: Pass, grads: Grads) -> None:
-        settings = {
-            "pass_id": pass_.id,
-            "accumulate": pass_.accumulate,
-            "retain_graph": pass_.retain_graph,
-            "context": pass_.context,
-        }
-        fields = {"operation": pb.OPERATION_BACKWARD, "backward": settings}
+        fields = {"operation": pb.OPERATION_BACKWARD, "backward": _settings_of(pass_)}
         super().__init__(graph.ref.table.connection, fields, graph.ref)
         self.function, self._inputs = graph.name, graph.inputs
         self._only_tokens = not deposits.has_data(grads)
@@ -119,6 +134,22 @@ class Backward(Call):
             resolve(self.future, _NO_GRADIENTS)
         else:
             reject(self.future, RuntimeError(SPENT))
+
+
+class Wave(Backward):
+    """Gradients for some holds on one connection; see `waves`."""
+
+    def __init__(self, entries: Sequence[tuple[Any, bool, Grads]], pass_: Pass, create_graph: bool) -> None:
+        holds = self.keeps = [hold for hold, _, _ in entries]
+        settings = {"holds": [hold.number for hold in holds], "create_graph": create_graph}
+        fields = {"operation": pb.OPERATION_WAVE, "backward": _settings_of(pass_) | settings}
+        Call.__init__(self, holds[0].table.connection, fields)
+        self.function, self._inputs, self._only_tokens = "wave", 0, False
+        encoded = codec.encode([(flag, list(grads)) for _, flag, grads in entries], self.sending, "gradients")
+        self.message = to_message(encoded)
+        if create_graph:
+            self.grad = fields["grad"] = pb.GRAD_MODE_RECORD
+            self.encoded, self.has_history = encoded, True
 
 
 class BackwardToParameters(Backward):
@@ -193,16 +224,24 @@ class BackwardHandler(HandlerRequest):
     def modes(self) -> Modes:
         return GRAD
 
-    def decode(self) -> Bound:
-        message, settings, self.message = self.message, self.fields.backward, None
+    def pass_(self) -> Pass:
+        settings = self.fields.backward
+        return Pass(settings.pass_id, settings.accumulate, settings.retain_graph, settings.context)
+
+    def read_payload(self) -> Any:
+        message, self.message = self.message, None
         assert message is not None
-        seeds = message.decoder(self.receiving).value(())
-        if type(seeds) is not list or not _SEED_TYPES.issuperset(map(type, seeds)):
-            raise SerializationError("the gradients of a backward pass are not a list of tensors and None")
-        pass_ = Pass(settings.pass_id, settings.accumulate, settings.retain_graph, settings.context)
+        decoder = message.decoder(self.receiving)
+        for hook in self.hooks:
+            hook.on_arguments(self, decoder, [])
+        return decoder.value(())
+
+    def decode(self) -> Bound:
+        check_seeds(seeds := self.read_payload())
+        graph, is_for_parameters = self._graph, self.fields.backward.parameters
         return (
-            self._graph.backward_to_parameters if settings.parameters else self._graph.backward,
-            (pass_, seeds),
+            graph.backward_to_parameters if is_for_parameters else graph.backward,
+            (self.pass_(), seeds),
             {},
         )
 

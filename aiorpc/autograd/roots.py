@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.graph import GradientEdge
 
-from aiorpc.autograd import fence, gradients
+from aiorpc.autograd import fence, gradients, waves
 from aiorpc.autograd.graph import reached_by_callbacks
-from aiorpc.autograd.passes import ANCHOR, Pass, Run, context_holds, give_up
+from aiorpc.autograd.passes import ANCHOR, Pass, Run, context_holds, give_up, recording
 from aiorpc.concurrency.future import Future, add_listener
 from aiorpc.concurrency.jobs import in_thread
 
 Tensors = torch.Tensor | Sequence[torch.Tensor | GradientEdge]
 Seeds = torch.Tensor | Sequence[torch.Tensor | None] | None
+Found = list[torch.Tensor | None]
 
 
 class Prepared(NamedTuple):
@@ -69,23 +70,14 @@ def backward_pass(
     roots = _as_list(tensors)
     wanted = None if inputs is None else _as_list(inputs)
 
-    def work(run: Run) -> None:
-        if wanted is None:
-            run.execute(roots, grad_tensors)  # type: ignore[arg-type]
-            return
-        found = dict(zip(wanted, _gradients_of(run, roots, wanted, grad_tensors), strict=True))
-        if run.gradients is not None:
-            run.gradients.absorb(found)
-            return
-        for tensor, gradient in found.items():
-            if gradient is not None and not tensor.retains_grad:  # Or the engine has added it already.
-                tensor.grad = (
-                    gradient.clone() if tensor.grad is None else gradients.add(tensor.grad, gradient)
-                )
+    def finish(run: Run, found: Found) -> None:
+        if wanted is not None:
+            by_tensor = dict(zip(wanted, found, strict=True))
+            found.clear()  # A context copies a gradient that something else refers to.
+            run.accumulate(by_tensor)
 
-    return _prepared(
-        Pass(os.urandom(16), inputs is None, bool(retain_graph), context_id), roots, create_graph, work
-    )
+    pass_ = _new_pass(inputs is None, retain_graph, create_graph, context_id)
+    return _prepared(pass_, roots, grad_tensors, wanted, create_graph, finish)
 
 
 def grad(
@@ -117,41 +109,34 @@ def grad_pass(
 ) -> Prepared:
     roots, wanted = _as_list(outputs), _as_list(inputs)
 
-    def work(run: Run) -> tuple[torch.Tensor | None, ...]:
-        found = _gradients_of(run, roots, wanted, grad_outputs)
+    def finish(_: Run, found: Found) -> tuple[torch.Tensor | None, ...]:
         for index, gradient in enumerate(found):
             if gradient is None and materialize_grads:
-                found[index] = torch.zeros_like(wanted[index])
+                found[index] = torch.zeros_like(wanted[index], requires_grad=create_graph)
             elif gradient is None and not allow_unused:
                 raise RuntimeError(f"input {index} was not used in the graph; pass allow_unused=True")
         return tuple(found)
 
-    return _prepared(Pass(os.urandom(16), False, bool(retain_graph)), roots, create_graph, work)
+    pass_ = _new_pass(False, retain_graph, create_graph)
+    return _prepared(pass_, roots, grad_outputs, wanted, create_graph, finish)
 
 
-def _gradients_of(run: Run, roots: Any, wanted: list[torch.Tensor], seeds: Any) -> list[torch.Tensor | None]:
-    run.ledger.wanted = reached_by_callbacks(roots, wanted)
-    # A callback may lie behind any call, so then they all have to run.
-    targets = [*wanted, ANCHOR] if run.ledger.wanted else wanted
-    with run.running(roots):
-        found = torch.autograd.grad(
-            roots, targets, seeds, retain_graph=run.pass_.retain_graph, allow_unused=True
-        )
-    return [
-        gradients.add(here, run.ledger.found.get(each)) for each, here in zip(wanted, found, strict=False)
-    ]
+def _new_pass(accumulate: bool, retain_graph: bool | None, create_graph: bool, context_id: int = 0) -> Pass:
+    retain_graph = create_graph if retain_graph is None else retain_graph
+    return Pass(os.urandom(16), accumulate, bool(retain_graph), context_id)
 
 
 def _prepared(
-    pass_: Pass, roots: list[torch.Tensor], create_graph: bool, work: Callable[[Run], Any]
+    pass_: Pass,
+    roots: list[Any],
+    seeds: Any,
+    wanted: list[Any] | None,
+    create_graph: bool,
+    finish: Callable[[Run, Found], Any],
 ) -> Prepared:
     ahead = fence.ahead_of(pass_.context)
 
     def run_pass() -> Any:
-        if create_graph:
-            raise RuntimeError(
-                "create_graph=True cannot cross a call. Take higher-order gradients inside one handler."
-            )
         for index, root in enumerate(roots):
             if isinstance(root, torch.Tensor) and not root.requires_grad:
                 raise RuntimeError(
@@ -159,9 +144,20 @@ def _prepared(
                     "that with grad=True, and call it outside no_grad and without grad=False."
                 )
         fence.wait_for(ahead)
-        run = Run(pass_)
+        in_waves, is_hidden = waves.are_needed(
+            roots, has_inputs=wanted is not None, create_graph=create_graph
+        )
+        runner = waves.Runner(pass_, create_graph) if in_waves else None
+        run = runner.run if runner else Run(pass_, create_graph=create_graph)
         try:
-            result = work(run)
+            with recording():
+                if runner is None:
+                    found = _run_in_order(run, roots, seeds, wanted)
+                else:
+                    prunes = wanted is not None and not (is_hidden or reached_by_callbacks(roots, wanted))
+                    runner.start(roots, seeds, wanted, prunes)
+                    found = list(map(run.ledger.found.get, wanted or ()))
+                result = finish(run, found)
         finally:
             context_holds.get(pass_.context, []).extend(run.holds)
             run.holds = []
@@ -169,6 +165,22 @@ def _prepared(
         return result
 
     return Prepared(pass_.id, run_pass)
+
+
+def _run_in_order(run: Run, roots: Any, seeds: Any, wanted: list[torch.Tensor] | None) -> Found:
+    if wanted is None:
+        run.execute(roots, seeds)
+        return []
+    run.ledger.wanted = reached_by_callbacks(roots, wanted)
+    # A callback may lie behind any call, so then they all have to run.
+    targets = [*wanted, ANCHOR] if run.ledger.wanted else wanted
+    with run.running(roots):
+        found = torch.autograd.grad(
+            roots, targets, seeds, run.pass_.retain_graph, run.create_graph, allow_unused=True
+        )
+    return [
+        gradients.add(here, run.ledger.found.get(each)) for each, here in zip(wanted, found, strict=False)
+    ]
 
 
 def _as_list(tensors: Tensors) -> list[Any]:

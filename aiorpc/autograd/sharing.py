@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from aiorpc.autograd.gradients import Root, nodes_under
 
-_MARK = "aiorpc.shared"
+MARK = "aiorpc.shared"
 
 _lock = threading.Lock()
 _uncut = WeakIdKeyDictionary()  # While there are none, no graph has to be searched.
@@ -28,7 +28,7 @@ def mark(tensors: Iterable[torch.Tensor]) -> None:
     _uncut.update(dict.fromkeys(tensors))
     for node in nodes_under(tensors):
         if not hasattr(node, "variable"):
-            node.metadata[_MARK] = True
+            node.metadata[MARK] = True
 
 
 def any_is_marked() -> bool:
@@ -36,7 +36,7 @@ def any_is_marked() -> bool:
 
 
 def add_user(graph: object, call: object, roots: Sequence[Root]) -> None:
-    if _uncut and (nodes := {node for node in nodes_under(roots) if _MARK in node.metadata}):
+    if _uncut and (nodes := {node for node in nodes_under(roots) if MARK in node.metadata}):
         with _lock:
             _users[graph] = call, nodes
 

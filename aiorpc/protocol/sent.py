@@ -26,6 +26,7 @@ class Request:
     message = NOTHING
     target: RemoteRef | None = None  # The value or graph that it acts on.
     new_ref: RemoteRef | None = None  # The one that it makes.
+    arguments: object = None  # Their history, which the receiver may hold on to; see `Reply.arguments_held`.
     rank = 1  # Twice its depth, and one more unless it is a stream; see `Scope.depth`.
     is_barrier = False  # Whether later requests wait for its reply.
     is_withdrawn = False  # Any thread may set it.
@@ -120,6 +121,8 @@ class SentRequests:
             return
         # It stays in the table until this is through: a broken reply ends the session, and so the request.
         request.answered = True
+        if request.arguments is not None and not envelope.reply.arguments_held:
+            self._outbox.refs.graphs.pop(request.number, None)
         request.on_reply(envelope)
         if self._in_flight.pop(request.number, None) is not None:
             self._bytes_in_flight -= request.size
@@ -185,6 +188,8 @@ class SentRequests:
             del self._in_flight[request.number]
             _refuse(request, error.with_traceback(None))
             return
+        if request.arguments is not None:
+            self._outbox.refs.graphs[request.number] = request.arguments
         request.is_queued, request.size, request.message = True, message.size, NOTHING
         self._bytes_in_flight += message.size
         self._ranks_in_flight[request.rank] += 1

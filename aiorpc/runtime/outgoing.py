@@ -69,6 +69,7 @@ class Call(Request):
     has_history = False  # Whether anything in it may lead into an autograd graph.
     parent: Parent | None = None
     graph: RemoteRef | None = None  # What the callee has kept for it.
+    reach: pb.Reach | None = None  # Of that graph.
     keeps: object = None  # Its release must not overtake the request.
     hooks: Sequence[CallHook] = ()
     timer: Alarm | None = None
@@ -264,6 +265,7 @@ class Call(Request):
             hook.on_reply(reply, message.size)
         if reply.held:
             self.graph = RemoteRef(self.connection.refs, self.number)
+            self.reach = reply.reach if reply.HasField("reach") else None
         if reply.HasField("failure"):
             message.abandon()
             if reply.unread_lessons and self.connection.teacher is not None:

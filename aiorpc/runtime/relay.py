@@ -28,7 +28,12 @@ class _Forwarded(StreamCall):
     reads_items = False
 
     def receive(self, message: IncomingMessage, reply: pb.Reply) -> None:
-        self.flags = {"grad_refused": reply.grad_refused, "parameters_linked": reply.parameters_linked}
+        self.flags = {
+            "grad_refused": reply.grad_refused,
+            "parameters_linked": reply.parameters_linked,
+            "arguments_held": reply.arguments_held,
+            "reach": self.reach,
+        }
         self.when_ready(message, self.reader_of(message))
 
     def reader_of(self, message: IncomingMessage) -> Any:
@@ -73,6 +78,8 @@ class Relaying(IncomingRequest):
         call.deadline = self.deadline
         call.rank = int(self.fields.operation != pb.OPERATION_STREAM)
         call.nest_under(self)
+        if self.fields.grad == pb.GRAD_MODE_RECORD and self.connection.refs.peer.revision:
+            call.arguments = RemoteRef(self.connection.refs, self.number)
         if self.scope.HasField("draws"):
             self._pass_draws_on(call)
         if self._placeholder is not None:
@@ -105,6 +112,7 @@ class Relaying(IncomingRequest):
             "name": request.name[:1024],
             "keywords": request.keywords,
             "grad": request.grad,
+            "tied": request.tied,
             "credit": request.credit + self._early_credit,
             "scope": {
                 "turns": self.tokens,

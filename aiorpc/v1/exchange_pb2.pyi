@@ -19,6 +19,7 @@ class Operation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     OPERATION_BACKWARD: _ClassVar[Operation]
     OPERATION_STATS: _ClassVar[Operation]
     OPERATION_DESCRIBE: _ClassVar[Operation]
+    OPERATION_WAVE: _ClassVar[Operation]
 
 class GradMode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -57,6 +58,7 @@ OPERATION_AWAIT: Operation
 OPERATION_BACKWARD: Operation
 OPERATION_STATS: Operation
 OPERATION_DESCRIBE: Operation
+OPERATION_WAVE: Operation
 GRAD_MODE_UNSPECIFIED: GradMode
 GRAD_MODE_RECORD: GradMode
 GRAD_MODE_UNLINKED: GradMode
@@ -213,7 +215,7 @@ class Goodbye(_message.Message):
     def __init__(self, closing: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("operation", "name", "target", "keywords", "hold", "ref_id", "grad", "scope", "backward", "credit", "kept", "linked")
+    __slots__ = ("operation", "name", "target", "keywords", "hold", "ref_id", "grad", "scope", "backward", "credit", "kept", "linked", "tied")
     OPERATION_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     TARGET_FIELD_NUMBER: _ClassVar[int]
@@ -226,6 +228,7 @@ class Request(_message.Message):
     CREDIT_FIELD_NUMBER: _ClassVar[int]
     KEPT_FIELD_NUMBER: _ClassVar[int]
     LINKED_FIELD_NUMBER: _ClassVar[int]
+    TIED_FIELD_NUMBER: _ClassVar[int]
     operation: Operation
     name: str
     target: int
@@ -238,7 +241,8 @@ class Request(_message.Message):
     credit: int
     kept: _containers.RepeatedScalarFieldContainer[int]
     linked: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, operation: _Optional[_Union[Operation, str]] = ..., name: _Optional[str] = ..., target: _Optional[int] = ..., keywords: bool = ..., hold: _Optional[int] = ..., ref_id: _Optional[bytes] = ..., grad: _Optional[_Union[GradMode, str]] = ..., scope: _Optional[_Union[Scope, _Mapping]] = ..., backward: _Optional[_Union[Backward, _Mapping]] = ..., credit: _Optional[int] = ..., kept: _Optional[_Iterable[int]] = ..., linked: _Optional[_Iterable[int]] = ...) -> None: ...
+    tied: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, operation: _Optional[_Union[Operation, str]] = ..., name: _Optional[str] = ..., target: _Optional[int] = ..., keywords: bool = ..., hold: _Optional[int] = ..., ref_id: _Optional[bytes] = ..., grad: _Optional[_Union[GradMode, str]] = ..., scope: _Optional[_Union[Scope, _Mapping]] = ..., backward: _Optional[_Union[Backward, _Mapping]] = ..., credit: _Optional[int] = ..., kept: _Optional[_Iterable[int]] = ..., linked: _Optional[_Iterable[int]] = ..., tied: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Lesson(_message.Message):
     __slots__ = ("sender", "numbers", "uses")
@@ -295,34 +299,50 @@ class Scope(_message.Message):
     def __init__(self, timeout: _Optional[float] = ..., turns: _Optional[_Iterable[bytes]] = ..., autocast: _Optional[_Mapping[str, str]] = ..., context: _Optional[int] = ..., restricted: bool = ..., trace: _Optional[_Union[TraceLevel, str]] = ..., origin: _Optional[int] = ..., autocast_uncached: bool = ..., depth: _Optional[int] = ..., record_draws: _Optional[int] = ..., replay_draws: _Optional[int] = ..., metadata: _Optional[_Mapping[str, str]] = ..., request_id: _Optional[str] = ...) -> None: ...
 
 class Backward(_message.Message):
-    __slots__ = ("pass_id", "accumulate", "retain_graph", "context", "parameters")
+    __slots__ = ("pass_id", "accumulate", "retain_graph", "context", "parameters", "holds", "create_graph")
     PASS_ID_FIELD_NUMBER: _ClassVar[int]
     ACCUMULATE_FIELD_NUMBER: _ClassVar[int]
     RETAIN_GRAPH_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
     PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    HOLDS_FIELD_NUMBER: _ClassVar[int]
+    CREATE_GRAPH_FIELD_NUMBER: _ClassVar[int]
     pass_id: bytes
     accumulate: bool
     retain_graph: bool
     context: int
     parameters: bool
-    def __init__(self, pass_id: _Optional[bytes] = ..., accumulate: bool = ..., retain_graph: bool = ..., context: _Optional[int] = ..., parameters: bool = ...) -> None: ...
+    holds: _containers.RepeatedScalarFieldContainer[int]
+    create_graph: bool
+    def __init__(self, pass_id: _Optional[bytes] = ..., accumulate: bool = ..., retain_graph: bool = ..., context: _Optional[int] = ..., parameters: bool = ..., holds: _Optional[_Iterable[int]] = ..., create_graph: bool = ...) -> None: ...
+
+class Reach(_message.Message):
+    __slots__ = ("carried", "open_refs")
+    CARRIED_FIELD_NUMBER: _ClassVar[int]
+    OPEN_REFS_FIELD_NUMBER: _ClassVar[int]
+    carried: bool
+    open_refs: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, carried: bool = ..., open_refs: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("failure", "held", "grad_refused", "trace", "parameters_linked", "unread_lessons")
+    __slots__ = ("failure", "held", "grad_refused", "trace", "parameters_linked", "unread_lessons", "arguments_held", "reach")
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
     GRAD_REFUSED_FIELD_NUMBER: _ClassVar[int]
     TRACE_FIELD_NUMBER: _ClassVar[int]
     PARAMETERS_LINKED_FIELD_NUMBER: _ClassVar[int]
     UNREAD_LESSONS_FIELD_NUMBER: _ClassVar[int]
+    ARGUMENTS_HELD_FIELD_NUMBER: _ClassVar[int]
+    REACH_FIELD_NUMBER: _ClassVar[int]
     failure: Failure
     held: bool
     grad_refused: bool
     trace: Trace
     parameters_linked: bool
     unread_lessons: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ..., held: bool = ..., grad_refused: bool = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., parameters_linked: bool = ..., unread_lessons: _Optional[_Iterable[int]] = ...) -> None: ...
+    arguments_held: bool
+    reach: Reach
+    def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ..., held: bool = ..., grad_refused: bool = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., parameters_linked: bool = ..., unread_lessons: _Optional[_Iterable[int]] = ..., arguments_held: bool = ..., reach: _Optional[_Union[Reach, _Mapping]] = ...) -> None: ...
 
 class Item(_message.Message):
     __slots__ = ()

@@ -132,12 +132,30 @@ class Scale(nn.Module):
     def __init__(self, start, device):
         super().__init__()
         self.weight = nn.Parameter(torch.linspace(start, 2, SHAPE[1]).to(device) + 0.5)
+        self.shelf = {}
 
     def forward(self, *task):
         return self.scale(apply(*task))
 
     def scale(self, tensor):
         return tensor * self.weight.to(tensor.device)
+
+    def __getstate__(self):
+        return super().__getstate__() | {"shelf": {}}
+
+    def store(self, key, is_returned, *task):
+        self.shelf[key] = self(*task)
+        return self.shelf[key] * 1 if is_returned else None
+
+    def store_as_it_is(self, key, value):
+        self.shelf[key] = value
+
+    def stored(self, key):
+        return fetched(self.shelf[key]) * 1
+
+
+def store_on(module, key, value):
+    module.call("store_as_it_is", key, value).wait()
 
 
 def gradient_of(module):
@@ -152,6 +170,7 @@ class Program:
         self.workers, self.devices = workers, devices
         # torch allows the reentrant checkpoint only in a pass that fills every `.grad`.
         self.is_reentrant = rng.random() < 0.3
+        self.keeps_state = not self.is_reentrant and rng.random() < 0.5
         self.functions = FUNCTIONS + [reentered] * 2 * self.is_reentrant
         generator = torch.Generator().manual_seed(seed)
         data = [torch.randn(SHAPE, generator=generator).to(rng.choice(devices)) for _ in range(4)]
@@ -176,7 +195,7 @@ class Program:
         function, device = rng.choice(self.functions), rng.choice(self.devices)
         worker, peer = rng.sample(self.workers, 2)
         task = function, device, {"a": self.as_argument(a), "b": (self.as_argument(b),)}
-        module, their_module = rng.choice(self.modules)
+        (module, their_module), key = rng.choice(self.modules), len(self.values)
 
         def task_here():
             return function, device, {"a": fetched(a), "b": (fetched(b),)}
@@ -184,7 +203,7 @@ class Program:
         def finish(tensor):
             return tensor
 
-        match rng.randrange(21):
+        match rng.randrange(28 if self.keeps_state else 21):
             case 0:
                 ours = apply(*task_here())
             case 1:
@@ -229,6 +248,24 @@ class Program:
                 ours = worker.call(
                     apply_to_own_copy, function, device, {"a": fetched(a) * 1, "b": task[2]["b"]}
                 ).wait()
+            case 21 | 22 | 23 as kind:
+                module.call("store", key, kind > 21, *task).wait()
+                ours = module.remote("stored", key) if kind == 23 else module.call("stored", key).wait()
+                finish = their_module.scale
+            case 24:
+                returned = module.call("store", key, True, *task).wait()
+                ours, finish = (returned + module.call("stored", key).wait()) / 2, their_module.scale
+            case 25:
+                module.call("store_as_it_is", key, worker.remote(apply, *task)).wait()
+                ours = module.call("stored", key).wait()
+            case 26:
+                peer.call(store_on, module, key, worker.remote(apply, *task).by_value()).wait()
+                ours = module.remote("stored", key)
+            case 27:
+                own, finish = self.own_module[0], self.own_module[1].scale
+                holder = worker.remote(Scale, 0, device)
+                holder.call(lambda it, own, *task: it.store_as_it_is(0, own(*task)), own, *task).wait()
+                ours = holder.call("stored", 0).wait()
             case kind:
                 ours = self.checkpoint_around(module, peer, kind == 19, *task_here())
                 finish = lambda y: their_module.scale(y).sin()  # noqa: E731
@@ -266,10 +303,19 @@ class Program:
             else:
                 same(our, their)
 
+    def penalized(self, roots):
+        """Each root, plus a function of its gradients."""
+        for side, root in enumerate(roots):
+            leaves = [pair[side] for pair in self.leaves]
+            slopes = torch.autograd.grad(root, leaves, create_graph=True, allow_unused=True)
+            yield root + sum(each.tanh().sum().cpu() for each in slopes if each is not None)
+
     def check_pass(self, retain_graph):
         ours, theirs = self.roots()
         if not isinstance(theirs, torch.Tensor):
             return
+        if not self.is_reentrant and self.random.random() < 0.3:
+            ours, theirs = self.penalized([ours, theirs])
         our_leaves, their_leaves = zip(*self.leaves, strict=True)
         if not self.is_reentrant:
             options = {"retain_graph": True, "allow_unused": True}
@@ -297,6 +343,8 @@ def check(workers, seed, devices):
         program.step()
     program.check_pass(retain_graph=True)
     program.check_pass(retain_graph=False)
+    for module, _ in program.modules:
+        module.call(lambda it: it.shelf.clear()).wait()  # Refs on each other's shelves would be a cycle.
 
 
 def check_all(workers, seeds, devices=("cpu",)):

@@ -412,30 +412,6 @@ async def test_an_error_in_backward_reaches_the_caller_and_leaves_no_deposit(wor
     same(x.grad, gradient(lambda tensor: tensor.exp().sin()))
 
 
-class Recurrent:
-    def remember(self, x):
-        self.state = x.sin()
-
-    def recall(self, x):
-        return self.state * x
-
-
-async def test_state_that_carries_a_graph_between_calls_raises(workers):
-    cell = workers[0].remote(Recurrent)
-    await cell.call("remember", leaf(0))
-    with pytest.raises(RuntimeError, match="must travel as an RRef"):
-        await aiorpc.backward((await cell.call("recall", leaf(1))).sum())
-
-
-def test_create_graph_raises(plain_workers):
-    x = leaf()
-    loss = plain_workers[0].call(torch.sin, x).wait().sum()
-    with pytest.raises(RuntimeError, match="create_graph"):
-        torch.autograd.grad(loss, x, create_graph=True)
-    with pytest.raises(RuntimeError, match="create_graph"):
-        aiorpc.backward(loss, create_graph=True).wait()
-
-
 async def test_backward_needs_a_name_exposed_with_grad(lane):
     service = aiorpc.Service()
     service.expose(lambda x: x.sin(), name="open", grad=True)

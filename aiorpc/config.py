@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from aiorpc.addresses import Address
-from aiorpc.lazy import has_torch, torch
+from aiorpc.lazy import has_torch, torch, torch_private
 from aiorpc.limits import Limits
 from aiorpc.tls import Tls
 from aiorpc.tokens import Source, Tokens
@@ -247,7 +247,7 @@ def _device_name(device: Any) -> str:
     try:
         if isinstance(device, int):
             # A client without an accelerator can still mean the worker's.
-            accelerator = torch.accelerator.current_accelerator()
+            accelerator = torch_private.accelerator()
             parsed = torch.device("cuda" if accelerator is None else accelerator.type, device)
         else:
             parsed = torch.device(device)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -10,9 +11,13 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 from torch.autograd import forward_ad
-from torch.autograd.graph import Node
+from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 from torch.utils import _pytree
 from torch.utils.weak import WeakIdKeyDictionary
+
+from aiorpc._torch.saved import has_saved, saved_tensors
+
+__all__ = ["has_saved", "saved_tensors"]
 
 CPU = torch.device("cpu")
 
@@ -39,6 +44,8 @@ backward_pass_is_whole: Callable[[], bool] = torch.autograd._is_checkpoint_valid
 
 def _autocast_devices() -> list[str]:
     """A custom backend is "privateuseone" here, which torch accepts whatever name it has been given."""
+    if not hasattr(torch._C, "_autocast_supported_devices"):
+        return ["cpu", "cuda", "mps", "xpu", "ipu", "hpu", "xla", "privateuseone"]
     custom = torch._C._get_privateuse1_backend_name()
     return ["privateuseone" if kind == custom else kind for kind in torch._C._autocast_supported_devices()]
 
@@ -47,6 +54,8 @@ _DEFAULT_AUTOCAST = {
     kind: torch.bfloat16 if kind in ("cpu", "hpu", "maia", "xla") else torch.float16
     for kind in _autocast_devices()
 }
+# `is_any_autocast_enabled` leaves these out.
+UNCHECKED_AUTOCAST = tuple(kind for kind in ("mps", "maia") if kind in _DEFAULT_AUTOCAST)
 
 
 def autocast_dtypes() -> dict[str, str]:
@@ -74,16 +83,59 @@ def after_backward_pass(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def accelerator() -> torch.device | None:
+    """The one that torch was built for."""
+    try:
+        return torch.accelerator.current_accelerator()
+    except RuntimeError:  # torch 2.6, without one.
+        return None
+
+
+@contextlib.contextmanager
+def on_device(index: int | None) -> Iterator[None]:
+    """Makes that the accelerator's current device. None changes nothing."""
+    if index is None:
+        yield
+    elif hasattr(torch.accelerator, "device_index"):
+        with torch.accelerator.device_index(index):
+            yield
+    else:
+        outer = torch.accelerator.current_device_index()
+        torch.accelerator.set_device_index(index)
+        try:
+            yield
+        finally:
+            torch.accelerator.set_device_index(outer)
+
+
 def current_device_if_started() -> torch.device | None:
     """The accelerator's. Asking one that has not been used would start it, and take memory there."""
-    accelerator = torch.accelerator.current_accelerator()
-    if accelerator is None or not getattr(torch.get_device_module(accelerator), "_initialized", False):
+    kind = accelerator()
+    if kind is None or not getattr(torch.get_device_module(kind), "_initialized", False):
         return None
-    return torch.device(accelerator.type, torch.accelerator.current_device_index())
+    return torch.device(kind.type, torch.accelerator.current_device_index())
 
 
-def tensors_using(storage: torch.UntypedStorage) -> int:
-    return torch._C._storage_Use_Count(storage._cdata) - 1  # Less `storage` itself.
+def has_one_user(storage: torch.UntypedStorage) -> bool:
+    """Whether one tensor alone is known to use it. An older torch counts only in a build for CUDA."""
+    count = getattr(torch._C, "_storage_Use_Count", None)
+    return count is not None and count(storage._cdata) == 2  # `storage` itself is the other.
+
+
+def edge_of(tensor: torch.Tensor) -> GradientEdge:
+    """It keeps the tensor's history alive, and not its data."""
+    if "ownership_token" not in GradientEdge._fields and isinstance(tensor.grad_fn, torch._C._FunctionBase):
+        with ignoring_subclasses():  # In an older torch, a custom function's object does not own its node.
+            tensor = tensor.view_as(tensor)
+    return get_gradient_edge(tensor)
+
+
+def save_script(module: Any, file: Any) -> None:
+    torch.jit._serialization.save(module, file)  # A newer torch has it by this name alone.
+
+
+def load_script(file: Any) -> Any:
+    return torch.jit._serialization.load(file)
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -254,49 +306,3 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor:
 
 def is_reentrant_checkpoint(node: Any) -> bool:
     return getattr(node, "_forward_cls", None) is torch.utils.checkpoint.CheckpointFunction
-
-
-class Saved:
-    """A tensor that a node has saved for its backward."""
-
-    def __init__(self, raw: Any) -> None:
-        self.register_hooks = raw.register_hooks
-        self._raw = raw
-
-    @property
-    def tensor(self) -> torch.Tensor | None:
-        """None if it has been freed, or hooks have it."""
-        return self._raw.data if self._raw.unpack_hook is None else None
-
-    @property
-    def is_recomputed(self) -> bool:
-        return getattr(self._raw.unpack_hook, "__module__", None) == torch.utils.checkpoint.__name__
-
-    def is_intact(self) -> bool:
-        """Whether it has not been changed in place since."""
-        try:
-            self._raw.unpack()
-        except RuntimeError:
-            return False
-        return True
-
-
-def saved_tensors(node: Any) -> Iterator[Saved]:
-    kind: Any = type(node)
-    for name in _saved_attributes(kind):
-        try:
-            found = getattr(node, name)
-        except RuntimeError:  # The node has run and freed them.
-            continue
-        yield from (
-            Saved(raw) for raw in (found if isinstance(found, tuple) else (found,)) if raw is not None
-        )
-
-
-def has_saved(node: Any) -> bool:
-    return next(saved_tensors(node), None) is not None
-
-
-@functools.lru_cache(maxsize=4096)
-def _saved_attributes(kind: Any) -> list[str]:
-    return [name for name in dir(kind) if name.startswith("_raw_saved_")]

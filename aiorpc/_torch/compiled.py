@@ -9,19 +9,47 @@ from typing import Any
 
 import torch
 
+_frames: Any = torch._C._dynamo.eval_frame
+_SKIPS_CALLEES = hasattr(_frames, "set_code_exec_strategy")  # From torch 2.7.
+
 
 def keep_out_of(*entrances: Any) -> None:
     """Makes these functions, and the methods of these classes, breaks in a compiled graph.
 
     Unlike `torch.compiler.disable`, it adds no wrapper to each call, and does not import the compiler.
     """
-    frames = torch._C._dynamo.eval_frame
-    skip_all = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
     for entrance in entrances:
-        for member in vars(entrance).values() if isinstance(entrance, type) else [entrance]:
+        for name, member in list(vars(entrance).items()) if isinstance(entrance, type) else [("", entrance)]:
             if inspect.isfunction(function := getattr(member, "fget", member)):
-                vars(function)["_torchdynamo_disable"] = True
-                frames.set_code_exec_strategy(function.__code__, skip_all)
+                _skip(function)
+                if name and member is function and not _SKIPS_CALLEES:
+                    setattr(entrance, name, _skip(_without_compiler(function)))
+
+
+def _skip(function: Any) -> Any:
+    vars(function)["_torchdynamo_disable"] = True
+    if _SKIPS_CALLEES:
+        skip_all = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
+        _frames.set_code_exec_strategy(function.__code__, skip_all)
+    else:
+        _frames.skip_code(function.__code__)
+    return function
+
+
+def _without_compiler(function: Any) -> Any:
+    if inspect.iscoroutinefunction(function):
+        return function
+
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        outer = _frames.set_eval_frame(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _frames.set_eval_frame(outer)
+            del args, kwargs  # A future holds its error, whose traceback holds this frame.
+
+    return run
 
 
 def recipe(function: Any) -> tuple[Callable[..., Any], Any] | None:

@@ -48,7 +48,10 @@ def wrap_checkpoints(forward: Callable[[Any], AbstractContextManager[Callable[[A
     `forward(args)` surrounds the first run, and gives a decorator for the function that is run again.
     """
     module: Any = torch.utils.checkpoint
-    reentrant, stepwise = module.CheckpointFunction.forward, module._checkpoint_without_reentrant_generator
+    name = "_checkpoint_without_reentrant_generator"
+    has_named_settings = hasattr(module, f"{name}_impl")  # A newer torch, in which the other only calls this.
+    name += "_impl" * has_named_settings
+    reentrant, stepwise = module.CheckpointFunction.forward, getattr(module, name)
 
     @functools.wraps(reentrant)
     def run_reentrant(ctx: Any, function: Any, preserve_rng_state: bool, *args: Any) -> Any:
@@ -59,16 +62,27 @@ def wrap_checkpoints(forward: Callable[[Any], AbstractContextManager[Callable[[A
         ctx.run_function = for_recomputing(function)
         return outputs
 
-    @functools.wraps(stepwise)
-    def run_stepwise(fn: Any, preserve_rng_state: bool = True, *args: Any, **kwargs: Any) -> Generator[Any]:
-        if not preserve_rng_state or not torch.is_grad_enabled() or _is_compiling():
-            yield from stepwise(fn, preserve_rng_state, *args, **kwargs)
+    def steps(start: Callable[[Any, bool], Any], fn: Any, preserves: bool, arguments: Any) -> Generator[Any]:
+        if not preserves or not torch.is_grad_enabled() or _is_compiling():
+            yield from start(fn, preserves)
             return
-        with forward((args, kwargs)) as for_recomputing:
-            yield from stepwise(for_recomputing(fn), False, *args, **kwargs)
+        with forward(arguments) as for_recomputing:
+            yield from start(for_recomputing(fn), False)
+
+    def by_position(fn: Any, preserve_rng_state: bool = True, *args: Any, **kwargs: Any) -> Generator[Any]:
+        def start(fn: Any, preserves: bool) -> Any:
+            return stepwise(fn, preserves, *args, **kwargs)
+
+        return steps(start, fn, preserve_rng_state, (args, kwargs))
+
+    def by_name(fn: Any, *arguments: Any, preserve_rng_state: bool = True, **settings: Any) -> Generator[Any]:
+        def start(fn: Any, preserves: bool) -> Any:
+            return stepwise(fn, *arguments, preserve_rng_state=preserves, **settings)
+
+        return steps(start, fn, preserve_rng_state, arguments)
 
     module.CheckpointFunction.forward = staticmethod(run_reentrant)
-    module._checkpoint_without_reentrant_generator = run_stepwise
+    setattr(module, name, functools.update_wrapper(by_name if has_named_settings else by_position, stepwise))
 
 
 def is_in_unwrapped_checkpoint() -> bool:

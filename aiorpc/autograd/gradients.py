@@ -73,7 +73,7 @@ def _is_spare(tensor: torch.Tensor) -> bool:
         return False
     storage = tensor.untyped_storage()
     # One that cannot be resized is somebody else's memory, such as NumPy's.
-    return storage.resizable() and storage.nbytes() == tensor.nbytes and _torch.tensors_using(storage) == 1
+    return storage.resizable() and storage.nbytes() == tensor.nbytes and _torch.has_one_user(storage)
 
 
 def add(one: torch.Tensor | None, other: torch.Tensor | None) -> Any:

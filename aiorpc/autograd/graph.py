@@ -10,7 +10,6 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.autograd.graph import get_gradient_edge
 
 from aiorpc import _torch
 from aiorpc.autograd import reach, saved_tensors, sharing, successors
@@ -293,7 +292,7 @@ _OUT_OF_REACH = (
 
 
 def _root(output: torch.Tensor) -> Root:
-    return get_gradient_edge(output) if output.layout is torch.strided and output.grad_fn else output
+    return _torch.edge_of(output) if output.layout is torch.strided and output.grad_fn else output
 
 
 class _Arguments(torch.autograd.Function):

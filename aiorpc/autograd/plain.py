@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from aiorpc import _torch
 from aiorpc._torch import patches
 from aiorpc.autograd import roots as ours
 from aiorpc.autograd import sharing, waves
@@ -25,7 +26,9 @@ def _run(
     inputs: Sequence[Any],
     allow_unreachable: bool,
     accumulate_grad: bool,
+    **newer: Any,
 ) -> Any:
+    engine = functools.partial(engine, **newer)
     arguments = roots, seeds, retain_graph, create_graph, inputs, allow_unreachable
     if Run.is_running():
         return engine(*arguments, accumulate_grad=accumulate_grad)
@@ -37,9 +40,7 @@ def _run(
         return ours.grad_pass(roots, inputs, seeds, retain_graph, create_graph, allow_unreachable)()
     retain_graph = retain_graph or (sharing.is_needed_later(roots) and _has_calls(roots))
     # A device's thread knows nothing of this one: neither its handler, nor that it is an event loop's.
-    threads = torch.autograd.is_multithreading_enabled() and not (
-        torch.accelerator.current_accelerator() and _has_calls(roots)
-    )
+    threads = torch.autograd.is_multithreading_enabled() and not (_torch.accelerator() and _has_calls(roots))
     with torch.autograd.set_multithreading_enabled(threads), plain_pass(has_inputs=bool(inputs)):
         return engine(roots, seeds, retain_graph, *arguments[3:], accumulate_grad=accumulate_grad)
 

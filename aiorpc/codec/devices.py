@@ -8,7 +8,7 @@ import numpy as np
 
 from aiorpc.codec.memory import Buffer
 from aiorpc.codec.specs import span_of
-from aiorpc.lazy import torch
+from aiorpc.lazy import torch, torch_private
 
 # Pinned memory cannot be swapped out, and torch keeps what it has pinned. So data passes through in pieces.
 _STAGING_BYTES = 8 << 20
@@ -61,7 +61,7 @@ def _copy(target: torch.Tensor, source: torch.Tensor, device: torch.device) -> N
     if len(source) < _STAGED_FROM or device.type == "mps" or not _is_accelerator(device):
         target.copy_(source)
         return
-    with torch.accelerator.device_index(device.index):  # Pinning would otherwise start up device 0.
+    with torch_private.on_device(device.index):  # Pinning would otherwise start up device 0.
         staging = torch.empty(
             min(len(source), _STAGING_BYTES), dtype=torch.uint8, device="cpu", pin_memory=True
         )
@@ -74,5 +74,5 @@ def _pieces(size: int) -> Iterator[slice]:
 
 
 def _is_accelerator(device: torch.device) -> bool:
-    accelerator = torch.accelerator.current_accelerator()
+    accelerator = torch_private.accelerator()
     return accelerator is not None and accelerator.type == device.type

@@ -6,7 +6,7 @@ import functools
 import io
 from typing import Any
 
-from aiorpc.lazy import torch
+from aiorpc.lazy import torch, torch_private
 
 
 def reduce(obj: Any) -> Any:
@@ -19,7 +19,7 @@ def reduce(obj: Any) -> Any:
         return _Function, (_saved_function(obj), obj.name, defaults)
     if not issubclass(type(obj), torch.jit.ScriptModule):
         return None
-    torch.jit.save(obj, file := io.BytesIO())
+    torch_private.save_script(obj, file := io.BytesIO())
     return _module, (file.getvalue(),)
 
 
@@ -29,7 +29,7 @@ def _saved_function(function: Any) -> bytes:
 
 
 def _module(data: bytes) -> Any:
-    return torch.jit.load(io.BytesIO(data))
+    return torch_private.load_script(io.BytesIO(data))
 
 
 _forward_of = functools.lru_cache(maxsize=256)(_module)

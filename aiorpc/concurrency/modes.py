@@ -34,11 +34,8 @@ GRAD, NO_GRAD = Modes(True), Modes(False)
 def current() -> Modes:
     if not imported("torch"):
         return NO_GRAD
-    # torch's own check leaves two device types out.
-    is_casting = (
-        torch_private.is_any_autocast_enabled()
-        or torch.is_autocast_enabled("mps")
-        or torch.is_autocast_enabled("maia")
+    is_casting = torch_private.is_any_autocast_enabled() or any(
+        map(torch.is_autocast_enabled, torch_private.UNCHECKED_AUTOCAST)
     )
     if is_casting or not torch.is_autocast_cache_enabled():
         return Modes(

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from aiorpc import _torch
 from aiorpc._torch import distributed as torch_distributed
 from aiorpc.autograd import saved_tensors
 from aiorpc.autograd.passes import Grads, Pass, Run, empty
@@ -106,7 +107,7 @@ class Replica:
     def perform(self, generation: int, number: int, task: str, args: Sequence[Any]) -> tuple[Any, int]:
         """Returns the task's result, and how many operations the group has had from this replica."""
         device = self._device
-        on_device = torch.accelerator.device_index(None if device.type == "cpu" else device.index)
+        on_device = _torch.on_device(None if device.type == "cpu" else device.index)
         # Two groups that each held a worker's last thread would wait for each other.
         with blocking(), on_device, self._aborting_if_cancelled(generation):
             self._join(generation)

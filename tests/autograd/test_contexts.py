@@ -63,7 +63,7 @@ async def test_a_context_copies_a_gradient_only_if_something_else_uses_it(lane, 
         await aiorpc.backward((3 * x).sum(), inputs=[x] * listings or None)
         gradient = context.gradients()[x]
     same(gradient, torch.full([4], 3.0))
-    assert (gradient.data_ptr() == seen[0]) == (held is None)
+    assert (gradient.data_ptr() == seen[0]) == (held is None and hasattr(torch._C, "_storage_Use_Count"))
 
 
 @pytest.mark.parametrize("shape", [(4,), (2, 2)], ids=["one tensor", "views"])

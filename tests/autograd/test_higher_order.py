@@ -97,6 +97,7 @@ def test_training_with_a_penalty(plain_workers):
             losses[-1].backward()
             optimizer.step()
         same(*losses)
+    ours.zero_grad().wait()
 
 
 def adapted_loss(weights, forward, support, query):

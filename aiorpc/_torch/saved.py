@@ -1,0 +1,107 @@
+"""The tensors that a node has saved for its backward."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+
+_CHECKPOINT = torch.utils.checkpoint.__name__
+
+
+class Saved:
+    def __init__(self, raw: Any, node: Any, name: str, index: int | None) -> None:
+        self._raw, self._node, self._name, self._index = raw, node, name, index
+
+    @property
+    def tensor(self) -> torch.Tensor | None:
+        """None if it has been freed, or hooks have it."""
+        return self._raw.data if self._raw.unpack_hook is None else None
+
+    @property
+    def is_recomputed(self) -> bool:
+        return getattr(self._raw.unpack_hook, "__module__", None) == _CHECKPOINT
+
+    def is_intact(self) -> bool:
+        """Whether it has not been changed in place since."""
+        try:
+            self._raw.unpack()
+        except RuntimeError:
+            return False
+        return True
+
+    def register_hooks(self, pack: Callable[..., Any], unpack: Callable[..., Any]) -> None:
+        self._raw.register_hooks(pack, unpack)
+
+
+class _WouldRecompute(Exception):
+    pass
+
+
+def _stop_checkpoints(frame: FrameType, event: str, _: object) -> None:
+    if event == "call" and frame.f_globals.get("__name__") == _CHECKPOINT:
+        raise _WouldRecompute
+
+
+class _OpaqueSaved(Saved):
+    """An older torch shows one only by unpacking it, and does not say whether hooks have it."""
+
+    @functools.cached_property
+    def _unpacked(self) -> Any:
+        is_custom = isinstance(self._node, torch._C._FunctionBase)
+        name, profiler = "saved_tensors" if is_custom else self._name.removeprefix("_raw"), sys.getprofile()
+        sys.setprofile(_stop_checkpoints)
+        try:
+            found = getattr(self._node, name)
+        except _WouldRecompute:
+            return _WouldRecompute
+        except RuntimeError:
+            return None
+        finally:
+            sys.setprofile(profiler)
+        return found if self._index is None else found[self._index]
+
+    @property
+    def tensor(self) -> torch.Tensor | None:
+        return None if self.is_recomputed else self._unpacked
+
+    @property
+    def is_recomputed(self) -> bool:
+        return self._unpacked is _WouldRecompute
+
+    def is_intact(self) -> bool:
+        return self.tensor is not None
+
+    def register_hooks(self, pack: Callable[..., Any], unpack: Callable[..., Any]) -> None:
+        with contextlib.suppress(RuntimeError):  # It has some.
+            super().register_hooks(pack, unpack)
+
+
+_Kind = Saved if hasattr(torch._C._autograd.SavedTensor, "unpack_hook") else _OpaqueSaved
+
+
+def saved_tensors(node: Any) -> Iterator[Saved]:
+    kind: Any = type(node)
+    for name in _saved_attributes(kind):
+        try:
+            found = getattr(node, name)
+        except RuntimeError:  # The node has run and freed them.
+            continue
+        for index, raw in enumerate(found) if isinstance(found, tuple) else [(None, found)]:
+            if raw is not None:
+                yield _Kind(raw, node, name, index)
+
+
+def has_saved(node: Any) -> bool:
+    return next(saved_tensors(node), None) is not None
+
+
+@functools.lru_cache(maxsize=4096)
+def _saved_attributes(kind: Any) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]

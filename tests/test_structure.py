@@ -33,7 +33,7 @@ LAZY = ("aiorpc.lazy", "aiorpc._torch")
 # Python gives these an underscore, but documents them.
 DOCUMENTED = {"_replace", "_exit", "_run_exitfuncs", "_get_running_loop"}
 # torch RPC has these, so compat exports them.
-EXPORTED = {"_is_current_rpc_agent_set", "_set_rpc_timeout"}
+EXPORTED = {"_get_current_rpc_agent", "_is_current_rpc_agent_set", "_set_rpc_timeout"}
 
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(

@@ -45,13 +45,18 @@ class Agent:
             raise ValueError(f"a worker is given by its name, rank or WorkerInfo, not by {to!r}")
         known = self._known.get(to)
         if known is None or _core.rank_of(self.group, known.name) != known.id:
-            ranks = ((name, _core.rank_of(self.group, name)) for name in self.group.names)
-            workers = [WorkerInfo(name, rank) for name, rank in ranks if rank is not None]
-            self._known = {key: each for each in workers for key in (each.name, each.id)}
+            self._known = {key: each for each in self.get_worker_infos() for key in (each.name, each.id)}
             known = self._known.get(to)
         if known is None:
             raise self._unknown(to)
         return known
+
+    def get_worker_info(self, name: str | int | None = None) -> WorkerInfo:
+        return self.me if name is None else self.worker(name)
+
+    def get_worker_infos(self) -> list[WorkerInfo]:
+        ranks = ((name, _core.rank_of(self.group, name)) for name in self.group.names)
+        return [WorkerInfo(name, rank) for name, rank in ranks if rank is not None]
 
     def client(self, worker: WorkerInfo, timeout: float) -> Client:
         try:

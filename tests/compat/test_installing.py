@@ -9,7 +9,7 @@ from tests.support import child_environment, free_port
 UNMODIFIED = """
     import sys
     import torch, torch.distributed.rpc as rpc, torch.multiprocessing as mp
-    from torch._C._distributed_rpc import _is_current_rpc_agent_set
+    from torch._C._distributed_rpc import PyRRef, _is_current_rpc_agent_set
     from torch.distributed import autograd
     from torch.distributed.nn import RemoteModule
     from torch.distributed.optim import DistributedOptimizer
@@ -20,7 +20,8 @@ UNMODIFIED = """
 
     @rpc.api._require_initialized
     def meet(rank):
-        rpc.api._barrier(["w0", "w1"])
+        assert isinstance(PyRRef(0), rpc.RRef)
+        rpc.api._barrier([each.name for each in rpc._get_current_rpc_agent().get_worker_infos()])
         return [rpc.api._all_gather(rank + n) for n in (0, 10)]
 
     def main(rank):

@@ -3,6 +3,7 @@
 from aiorpc.compat.agent import WorkerInfo
 from aiorpc.compat.rpc import api, constants, functions, options
 from aiorpc.compat.rpc.api import (
+    _get_current_rpc_agent,
     _is_current_rpc_agent_set,
     _set_rpc_timeout,
     get_rpc_timeout,
@@ -26,6 +27,7 @@ __all__ = [
     "RpcBackendOptions",
     "TensorPipeRpcBackendOptions",
     "WorkerInfo",
+    "_get_current_rpc_agent",
     "_is_current_rpc_agent_set",
     "_set_rpc_timeout",
     "api",

@@ -83,8 +83,7 @@ def shutdown(graceful: bool = True, timeout: float = DEFAULT_SHUTDOWN_TIMEOUT) -
 
 def get_worker_info(worker_name: str | None = None) -> WorkerInfo:
     """That of the named worker, or of this one."""
-    current = agent.current()
-    return current.me if worker_name is None else current.worker(worker_name)
+    return agent.current().get_worker_info(worker_name)
 
 
 def get_rpc_timeout() -> float:
@@ -130,6 +129,10 @@ def remote(
 
 def _is_current_rpc_agent_set() -> bool:
     return agent.active is not None
+
+
+def _get_current_rpc_agent() -> Agent:
+    return agent.current()
 
 
 def _set_rpc_timeout(timeout: float) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 from torch.autograd import forward_ad
-from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
+from torch.autograd.graph import GradientEdge, Node
 from torch.utils import _pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -122,12 +123,16 @@ def has_one_user(storage: torch.UntypedStorage) -> bool:
     return count is not None and count(storage._cdata) == 2  # `storage` itself is the other.
 
 
-def edge_of(tensor: torch.Tensor) -> GradientEdge:
-    """It keeps the tensor's history alive, and not its data."""
-    if "ownership_token" not in GradientEdge._fields and isinstance(tensor.grad_fn, torch._C._FunctionBase):
-        with ignoring_subclasses():  # In an older torch, a custom function's object does not own its node.
-            tensor = tensor.view_as(tensor)
-    return get_gradient_edge(tensor)
+def private_edge(tensor: torch.Tensor) -> GradientEdge:
+    """To a new node that passes its gradient on. It keeps the tensor's history alive, and not its data."""
+    with ignoring_subclasses():
+        return GradientEdge(tensor[...].grad_fn, 0)
+
+
+def zeros_for(edge: GradientEdge) -> torch.Tensor:
+    """A gradient that the edge takes, without the memory."""
+    like = edge.node._input_metadata[edge.output_nr]
+    return torch.zeros((), dtype=like.dtype, device=like.device).expand(like.shape)
 
 
 def save_script(module: Any, file: Any) -> None:
@@ -197,6 +202,22 @@ def pin_accumulators(tensors: Iterable[object]) -> list[torch.Tensor]:
 
 # Of a custom function's node. Among the nodes that are ready, the engine runs the highest first.
 set_priority: Callable[[Any, int], None] = vars(torch._C._FunctionBase)["_set_sequence_nr"]
+priority_of: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
+
+
+def set_priority_of_any(node: Any, priority: int) -> None:
+    node._set_sequence_nr(priority)
+
+
+def node_hooks(node: Any) -> tuple[list[Any], list[Any]]:
+    """The Python hooks that run before it, and after. Only a handle leads to their tables."""
+    tables = node.metadata.get(node_hooks)
+    if tables is None:
+        tables = node.metadata[node_hooks] = []
+        for handle in node.register_prehook(len), node.register_hook(len):
+            tables.append(handle.hooks_dict_ref())
+            handle.remove()
+    return list(tables[0].values()), list(tables[1].values())
 
 
 def tensor_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:

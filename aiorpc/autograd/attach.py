@@ -1,7 +1,7 @@
 """Importing this attaches autograd to the runtime's hooks."""
 
 from aiorpc._torch import compiled
-from aiorpc.autograd import callee, caller, gradients, nodes, passes, randomness, requests, roots, waves
+from aiorpc.autograd import callee, caller, gradients, nodes, passes, plan_steps, randomness, requests, roots
 from aiorpc.autograd.graph import live_graphs
 from aiorpc.client import Client
 from aiorpc.concurrency.future import Future
@@ -23,6 +23,5 @@ hooks.on_recorded.append(caller.on_recorded)
 hooks.on_share.append(caller.on_share)
 hooks.on_request.append(callee.on_request)
 hooks.on_notice.append(lambda cancel: passes.stop(cancel.pass_id))
-hooks.operations[pb.OPERATION_BACKWARD] = requests.BackwardHandler
-hooks.operations[pb.OPERATION_WAVE] = waves.WaveHandler
+hooks.operations[pb.OPERATION_BACKWARD] = plan_steps.handler_for
 hooks.counters["graphs"] = live_graphs.__len__

@@ -80,7 +80,11 @@ class _Recording(HandlerHook):
             if self._inputs.rows and request.connection.refs.peer.revision:
                 plain.watch_passes()
                 hold = RemoteRef(request.connection.refs, request.number)
-                self._inputs.lead_to(hold, are_gradients=request.fields.operation == pb.OPERATION_WAVE)
+                self._inputs.lead_to(
+                    hold,
+                    request.fields.derived,
+                    are_gradients=request.fields.operation == pb.OPERATION_BACKWARD,
+                )
                 self._holds_arguments = True
         elif not request.allows_grad and (decoder.table.marked or decoder.linked or refs):
             rows = decoder.differentiable_rows(module_parameters=True)

@@ -38,6 +38,8 @@ def on_history(call: Call) -> None:
     if encoded is not None:
         encoded.check_gradients()
         inputs = encoded.differentiable
+        if encoded.definitions or encoded.module_parameters:
+            call.fields["derived"] = [at for at, each in enumerate(inputs) if each.grad_fn]
         for ref in (*encoded.refs, *encoded.kept_refs):
             if ref.__handle__.token:
                 tokens.append(ref.__handle__.token)

@@ -61,7 +61,7 @@ def cut(
     with recording():
         token = _Claim.apply(ref_id, ANCHOR, *sources.values())
         detached = [tensor.detach() for tensor in sources.values()]
-        deposited = _Deposit.apply(_Cut(ref_id, token, is_result), detached, ANCHOR) if sources else ()
+        deposited = _Deposit.apply(Cut(ref_id, token, is_result), detached, ANCHOR) if sources else ()
         aliases = dict(zip(sources, deposited, strict=True))
     if to_replace:
         replace_in(
@@ -154,15 +154,15 @@ def has_data(grads: Grads) -> bool:
     return any(map(torch.numel, filter(_is_given, grads)))
 
 
-class _Cut(reach.Boundary):
+class Cut(reach.Boundary):
     """It keeps the value's history, for a consumer that is not tied to the producer."""
 
-    __slots__ = ("ref_id", "token")
+    __slots__ = ("made", "ref_id", "token")
 
     may_be_shared = True
 
     def __init__(self, ref_id: bytes, token: torch.Tensor, is_result: bool) -> None:
-        self.ref_id, self.token = ref_id, token
+        self.ref_id, self.token, self.made = ref_id, token, reach.now()
         if is_result:  # Otherwise this process's own code has the original.
             reach.loose_ends.add(self)
 
@@ -173,7 +173,7 @@ class _Cut(reach.Boundary):
 
 class _Deposit(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, cut: _Cut, aliases: list[torch.Tensor], _anchor: torch.Tensor) -> Any:
+    def forward(ctx: Any, cut: Cut, aliases: list[torch.Tensor], _anchor: torch.Tensor) -> Any:
         ctx.boundary = cut
         ctx.set_materialize_grads(False)
         return guard_shared_memory(aliases)
@@ -186,8 +186,6 @@ class _Deposit(torch.autograd.Function):
                 sums, count = run.ledger.deposits.get(ref_id, ([None] * len(grads), 0))
                 run.ledger.deposits[ref_id] = list(map(gradients.add, sums, grads)), count + has_data(grads)
             run.balance[ref_id] += has_data(grads)
-            if run.waves is not None:
-                run.waves.claim_later(ref_id, ctx.boundary.token)
         return None, None, None
 
 

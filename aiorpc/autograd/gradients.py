@@ -8,7 +8,8 @@ import operator
 import threading
 import types
 import weakref
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from aiorpc._torch import patches
 from aiorpc.concurrency.executor import blocking
 
 Root = torch.Tensor | GradientEdge
+Hooks = dict[torch.Tensor, tuple[list[Any], list[Any]]]  # Before and after each leaf's accumulator node.
 
 # The id of the gradient context that this task or handler runs in, or 0.
 ambient_context: contextvars.ContextVar[int] = contextvars.ContextVar("aiorpc.context", default=0)
@@ -46,6 +48,17 @@ class Gradients:
                 # The engine may hand one tensor to several leaves.
                 must_copy = earlier is None and not _is_spare(alias)
                 self._sums[leaf] = alias.clone() if must_copy else add(earlier, alias)
+
+    def absorb_through(self, hooks: Hooks, found: dict[torch.Tensor, Any], keeps_history: bool) -> None:
+        """Takes the leaves that have `hooks` out of `found`, and runs those as their accumulators would."""
+        for leaf, (before, after) in hooks.items():
+            if (grads := (found.pop(leaf, None),))[0] is None:
+                continue
+            for hook in before:
+                grads = hook(grads) or grads
+            self.absorb({leaf: grads[0]}, keeps_history)
+            for hook in after:
+                hook((), grads)
 
     def get(self, leaf: torch.Tensor) -> torch.Tensor | None:
         return self._sums.get(leaf)
@@ -127,8 +140,36 @@ def nodes_under(roots: Sequence[Root]) -> list[Any]:
     return list(seen)[1:]
 
 
+def nodes_above(roots: Sequence[Root], is_goal: Callable[[Any], bool]) -> set[Any]:
+    """The nodes under `roots` that have a goal under them."""
+    users, pending, found = defaultdict(list), [], set()
+    for node in nodes_under(roots):
+        if is_goal(node):
+            pending.append(node)
+        for source, _ in node.next_functions:
+            users[source].append(node)
+    while pending:
+        new = users.pop(pending.pop(), [])
+        found.update(new)
+        pending += new
+    return found
+
+
+def nodes_leading_to(roots: Sequence[Root], wanted: Sequence[Root]) -> set[Any]:
+    """Those that `torch.autograd.grad` runs."""
+    nodes, leaves = set(nodes_of(wanted)), {each for each in wanted if isinstance(each, torch.Tensor)}
+    return nodes_above(roots, lambda node: node in nodes or getattr(node, "variable", None) in leaves)
+
+
 def accumulators_under(roots: Sequence[Root]) -> list[Any]:
     return [node for node in nodes_under(roots) if hasattr(node, "variable")]
+
+
+def hooks_of(accumulators: list[Any], but_for: Sequence[torch.Tensor]) -> Hooks:
+    found = {node.variable: _torch.node_hooks(node) for node in accumulators}
+    for leaf in but_for:
+        found.pop(leaf, None)
+    return {leaf: hooks for leaf, hooks in found.items() if any(hooks)}
 
 
 def leaves_of(roots: Sequence[Root], accumulators: list[Any]) -> list[torch.Tensor]:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
-from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -20,10 +19,11 @@ from aiorpc.autograd.gradients import (
     are_all_none,
     data_parallel_parameters,
     moved,
+    nodes_above,
     nodes_under,
 )
 from aiorpc.autograd.nodes import guard_shared_memory
-from aiorpc.autograd.passes import ANCHOR, Grads, Ledger, Pass, Run, Waves, mirrored, recording
+from aiorpc.autograd.passes import ANCHOR, Grads, Ledger, Pass, Run, mirrored, recording
 from aiorpc.protocol.refs import RemoteRef
 
 live_graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
@@ -40,7 +40,7 @@ _lock = threading.Lock()
 class Inputs(reach.Boundary):
     """A call's differentiable arguments. Making this links them, in the list of `tensors`."""
 
-    __slots__ = ("_are_gradients", "_history", "_pins", "call", "leaves", "linked_rows", "rows")
+    __slots__ = ("_are_gradients", "_derived", "_pins", "call", "history", "leaves", "linked_rows", "rows")
 
     def __init__(
         self, tensors: list[Any], rows: list[int], linked_rows: list[int], kept: Sequence[Any] = ()
@@ -50,7 +50,8 @@ class Inputs(reach.Boundary):
         So do the tensors that are `kept` between calls. They count as further rows.
         """
         self.call = object()
-        self._history: RemoteRef | None = None
+        self.history: RemoteRef | None = None
+        self._derived: Collection[int] = ()
         self._are_gradients = False
         self._pins: list[Any] | None = None
         self.rows, self.linked_rows = rows, linked_rows
@@ -70,9 +71,14 @@ class Inputs(reach.Boundary):
             for row, tensor in zip(self.linked_rows, linked, strict=True):
                 tensors[row] = tensor
 
-    def lead_to(self, history: RemoteRef, *, are_gradients: bool) -> None:
-        """The caller keeps that for as long as anything here is computed from the arguments."""
-        self._history, self._are_gradients = history, are_gradients
+    def lead_to(self, history: RemoteRef, derived: Sequence[int], *, are_gradients: bool) -> None:
+        """The caller keeps that for as long as anything here is computed from the arguments.
+
+        `derived` are the positions of those that are no leaves there.
+        """
+        self.history, self._are_gradients = history, are_gradients
+        if derived:
+            self._derived = {self.rows[at] for at in derived if at < len(self.rows)}
         reach.loose_ends.add(self)
         if self.leaves:
             _lenders.add(self)
@@ -87,8 +93,13 @@ class Inputs(reach.Boundary):
         """A leaf's accumulator, and so this note, lasts only while a graph uses it."""
         if (pins := self._pins) is not None:
             for node in accumulators_under(_torch.pin_accumulators(leaves)):
-                node.metadata[_LENDER] = self
+                # In a plan, the call that waits for the leaf's gradient has to be older than all its uses.
+                if _LENDER not in node.metadata or not self.stands_for_history(node.variable):
+                    node.metadata[_LENDER] = self
                 pins.append(node)
+
+    def stands_for_history(self, leaf: torch.Tensor) -> bool:
+        return self.leaves.get(leaf) in self._derived
 
     def end_call(self) -> None:
         """From here on, a module that the handler has kept is a plain copy."""
@@ -96,31 +107,21 @@ class Inputs(reach.Boundary):
 
     @property
     def has_caller(self) -> bool:
-        return self._history is not None and not self._history.table.connection.closed
+        return self.history is not None and not self.history.table.connection.closed
 
     def add_to(self, found: reach.Reach) -> None:
         found.has_arguments = True
         found.is_carried |= self._are_gradients
 
-    def send(self, waves: Waves, by_row: Mapping[int, torch.Tensor | None]) -> None:
-        if self._history is None:
-            raise RuntimeError(_OUT_OF_REACH)
-        waves.post(self._history, list(map(by_row.get, self.rows)))
-
     def leading_here(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Those of `tensors` that were computed from the arguments."""
-        leaves, users, pending = self.leaves, defaultdict(list), []
-        for node in nodes_under(tensors):
-            if reach.boundary_of(node) is self or getattr(node, "variable", None) in leaves:
-                pending.append(node)
-            for source, _ in node.next_functions:
-                users[source].append(node)
-        reached = set(pending)
-        while pending:
-            new = users.pop(pending.pop(), [])
-            reached.update(new)
-            pending += new
-        return [tensor for tensor in tensors if tensor.grad_fn in reached]
+        leaves = self.leaves
+
+        def is_argument(node: Any) -> bool:
+            return reach.boundary_of(node) is self or getattr(node, "variable", None) in leaves
+
+        reached = nodes_above(tensors, is_argument)
+        return [tensor for tensor in tensors if tensor.grad_fn in reached or is_argument(tensor.grad_fn)]
 
 
 def _add_leaf(owner: weakref.ref[Inputs], row: int, leaf: torch.Tensor) -> None:
@@ -144,12 +145,13 @@ class Graph:
         "__weakref__",
         "_accumulators",
         "_call",
-        "_devices",
         "_parameters",
         "_passed_on",
         "_ref_id",
         "_roots",
+        "devices",
         "inputs",
+        "made",
         "reach",
     )
 
@@ -170,7 +172,8 @@ class Graph:
         self._call = inputs.call if inputs else object()
         self.inputs = inputs if outputs else None
         self._ref_id = ref_id  # If the call made a ref, whose token is the one output.
-        self._devices = [output.device for output in outputs]
+        self.devices = [output.device for output in outputs]
+        self.made = reach.now()
         # A copy does not keep its original alive, unless that is itself a copy and has to pass gradients on.
         self._parameters = [None if each is None else weakref.ref(each) for each in parameters]
         self._passed_on = [each for each in parameters if each is not None and each in mirrored]
@@ -202,31 +205,39 @@ class Graph:
     def _live_parameters(self) -> list[torch.Tensor | None]:
         return [None if each is None else each() for each in self._parameters]
 
-    def seeds_for_outputs(self, seeds: Grads, ledger: Ledger) -> list[tuple[Root, torch.Tensor]]:
+    def _seeds_for_outputs(self, seeds: Grads, ledger: Ledger) -> list[tuple[Root, torch.Tensor]]:
         if self._ref_id and self._ref_id not in ledger.deposits:
             return []
         if (roots := self._roots) is None:
             raise RuntimeError(SPENT)
         if len(seeds) != len(roots):
             raise ValueError(f"the call has {len(roots)} differentiable outputs, not {len(seeds)}")
-        return [pair for pair in zip(roots, moved(seeds, self._devices), strict=True) if pair[1] is not None]
+        return [pair for pair in zip(roots, moved(seeds, self.devices), strict=True) if pair[1] is not None]
 
-    def seeds_for_parameters(self, seeds: Grads) -> dict[torch.Tensor, torch.Tensor]:
+    def _seeds_for_parameters(self, seeds: Grads) -> dict[torch.Tensor, torch.Tensor]:
         return {
             parameter: seed.to(parameter.device)
             for parameter, seed in zip(self._live_parameters(), seeds, strict=True)
             if parameter is not None and parameter.requires_grad and seed is not None
         }
 
-    def stop_watching(self) -> None:
+    def root(self, index: int) -> Root:
+        if (roots := self._roots) is None:
+            raise RuntimeError(SPENT)
+        return roots[index]
+
+    def use_up(self) -> None:
         """No later pass needs it."""
+        self.inputs = self._roots = self._accumulators = None
         saved_tensors.unwatch(self)
         sharing.remove_user(self)
+        if not self._parameters:
+            live_graphs.discard(self)
 
     def backward(self, pass_: Pass, seeds: Grads) -> tuple[Grads, Run]:
         """Returns the gradients of the inputs, or an empty list if there are none."""
         inputs, run = self.inputs, Run(pass_, self._call)
-        if not (due := self.seeds_for_outputs(seeds, run.ledger)):
+        if not (due := self._seeds_for_outputs(seeds, run.ledger)):
             return [], run
         # Outputs that this pass left alone may still get a pass of their own, as they could locally.
         is_whole = len(due) == len(seeds)
@@ -243,9 +254,7 @@ class Graph:
             with run.ledger.lock:
                 run.ledger.of_calls.remove(run)
             if self._roots is None:
-                self.stop_watching()
-                if not self._parameters:
-                    live_graphs.discard(self)
+                self.use_up()
         if inputs is None:
             return [], run
         by_row = dict(zip(inputs.linked_rows, run.input_grads, strict=False))
@@ -254,10 +263,10 @@ class Graph:
             by_row[row] = add(by_row.get(row), grad)
         return [by_row.get(row) for row in inputs.rows], run
 
-    def backward_to_parameters(self, pass_: Pass, seeds: Grads) -> tuple[Grads, Run]:
+    def backward_to_parameters(self, pass_: Pass, seeds: Grads, create_graph: bool) -> tuple[Grads, Run]:
         """Adds what the copies of the result's parameters got. Any number of passes may."""
-        run = Run(pass_, object())
-        if due := self.seeds_for_parameters(seeds):
+        run = Run(pass_, object(), create_graph=create_graph)
+        if due := self._seeds_for_parameters(seeds):
             run.execute(list(due), list(due.values()))
         return [], run
 
@@ -284,7 +293,7 @@ SPENT = (
     "Trying to backward through a call a second time, but the worker has freed its graph. "
     "Pass retain_graph=True to the first backward."
 )
-_OUT_OF_REACH = (
+OUT_OF_REACH = (
     "backward reached the arguments of a call that it did not come through, and cannot go on from there: a "
     "process on the way runs an older aiorpc, or the pass is that of a reentrant checkpoint, a DataParallel "
     "or Pipeline.forward_backward. Detach what is kept from one call to the next, or pass it as an RRef."
@@ -292,7 +301,8 @@ _OUT_OF_REACH = (
 
 
 def _root(output: torch.Tensor) -> Root:
-    return _torch.edge_of(output) if output.layout is torch.strided and output.grad_fn else output
+    """An edge has a node of its own, at which a planned pass can wait."""
+    return _torch.private_edge(output) if output.layout is torch.strided and output.grad_fn else output
 
 
 class _Arguments(torch.autograd.Function):
@@ -304,16 +314,15 @@ class _Arguments(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
-        if are_all_none(grads):
-            return None, None, None
         inputs, run = ctx.boundary, Run.current()
-        if run.waves is not None:
-            inputs.send(run.waves, dict(zip(inputs.linked_rows, grads, strict=True)))
+        if run.plan is not None:
+            run.plan.send_to_arguments(inputs, dict(zip(inputs.linked_rows, grads, strict=True)))
+        if run.plan is not None or are_all_none(grads):
             return None, None, None
         with run.ledger.lock:
             # If this is a callback, the call's own run is waiting for it.
             own = next((each for each in (run, *run.ledger.of_calls) if each.call is inputs.call), None)
             if own is None:
-                raise RuntimeError(_OUT_OF_REACH)
+                raise RuntimeError(OUT_OF_REACH)
             own.input_grads = list(map(add, own.input_grads, grads)) if own.input_grads else grads
         return None, None, None

@@ -20,7 +20,7 @@ from torch.autograd.graph import GradientEdge
 from aiorpc import _torch
 from aiorpc.autograd.gradients import are_all_none, moved, node_of_edge, nodes_under
 from aiorpc.autograd.passes import ANCHOR, RemoteGraph, Run, empty, recording
-from aiorpc.autograd.reach import Boundary, Reach, loose_ends
+from aiorpc.autograd.reach import Boundary, Reach, loose_ends, now
 from aiorpc.concurrency.future import Future
 
 _START_PRIORITY = 1 << 62
@@ -79,11 +79,12 @@ class Token:
 class CallLink(Boundary):
     """What the two nodes share. It refers to neither, nor to the callee, which may hold on to `_Finish`."""
 
-    __slots__ = ("depth", "devices", "inputs", "reach", "refusal", "runs_code", "tied")
+    __slots__ = ("depth", "devices", "inputs", "made", "reach", "refusal", "runs_code", "tied")
 
     def __init__(self, devices: list[torch.device]) -> None:
         self.devices = devices  # Of the inputs.
         self.inputs = len(devices)
+        self.made = now()
         self.runs_code = True  # Unlike a fetch, and so may call back.
         self.tied: list[bytes] = []
         self.reach: Reach | None = None
@@ -171,6 +172,8 @@ class _Start(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
         link, run = ctx.link, Run.current()
+        if run.plan is not None and run.plan.send_to_results(link, grads):
+            return None, None, None
         if are_all_none(grads):
             return None, None, None
         try:
@@ -178,16 +181,16 @@ class _Start(torch.autograd.Function):
                 raise RuntimeError(link.refusal)
             graph = ctx.graph.wait() if isinstance(ctx.graph, Future) else ctx.graph
             run.check_not_stopped()
+            finish = ctx.next_functions[0][0]
+            is_planned = run.plan is not None and run.plan.has(finish)
+            if is_planned and graph is not ctx.graph and getattr(graph, "for_plans", None):
+                return None, None, None  # A creation, whose producer is in the plan if the value is.
             if graph is not None:
-                finish = ctx.next_functions[0][0]
-                _torch.set_priority(finish, _depth(finish))
-                if run.waves is not None and graph.for_waves is not None and run.waves.has(ctx):
-                    run.waves.post(graph.for_waves, grads)
-                    run.waves.expect(link)
-                elif torch.is_grad_enabled():
+                if torch.is_grad_enabled():
                     raise RuntimeError(_NO_HIGHER_ORDER)
-                else:
-                    run.start(link, graph.backward(run.pass_, grads))
+                if not is_planned:
+                    _torch.set_priority(finish, _depth(finish))
+                run.start(link, graph.backward(run.pass_, grads))
         except BaseException:
             run.wait_for_started()
             raise
@@ -217,8 +220,8 @@ class _Finish(torch.autograd.Function):
         link, run = ctx.finishes, Run.current()
         if link in run.started:
             grads = run.collect(run.result_of(link))
-        elif run.waves is not None:
-            grads = run.waves.take(link)
+        elif run.plan is not None:
+            grads = run.plan.receive(link)
         else:
             return (None,) * (2 + link.inputs + len(link.tied))
         grads = moved(grads, link.devices) if grads else [None] * link.inputs

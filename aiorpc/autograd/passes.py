@@ -25,7 +25,6 @@ from aiorpc.autograd import exclusion, fence, gradients, saved_tensors, sharing
 from aiorpc.autograd.gradients import Gradients, Root
 from aiorpc.concurrency.future import Future
 from aiorpc.errors import RefLost
-from aiorpc.protocol.refs import RemoteRef
 
 Grads = Sequence[torch.Tensor | None]
 
@@ -78,25 +77,19 @@ class Returned(NamedTuple):
     hold: object
 
 
-class Waves(Protocol):
-    """What nodes need of a pass that goes in `waves`."""
+class Planned(Protocol):
+    """What nodes need of a pass that has a plan; see `plans`."""
 
     def has(self, node: Any) -> bool: ...
 
-    def post(self, hold: RemoteRef, grads: Grads, is_for_parameters: bool = False) -> None: ...
+    def send_to_results(self, link: Any, grads: Grads) -> bool: ...
 
-    def claim_later(self, ref_id: bytes, token: torch.Tensor) -> None: ...
+    def send_to_arguments(self, inputs: Any, by_row: dict[int, torch.Tensor | None]) -> None: ...
 
-    def expect(self, link: object) -> None: ...
-
-    def take(self, link: object) -> Grads: ...
+    def receive(self, link: Any) -> Grads: ...
 
 
 class RemoteGraph(Protocol):
-    @property
-    def for_waves(self) -> RemoteRef | None:
-        """The hold that they go to. None if an older release is in the way."""
-
     def backward(self, pass_: Pass, grads: Grads) -> Future[Returned]: ...
 
 
@@ -106,12 +99,9 @@ class Originals(Protocol):
     are_gone: bool
 
     @property
-    def graph(self) -> RemoteGraph: ...
-
-    @property
     def are_out_of_reach(self) -> bool: ...
 
-    def add(self, pass_: Pass, grads: Grads, after: list[Future[Any]]) -> Future[Returned]: ...
+    def add(self, run: Run, grads: Grads) -> Future[Returned]: ...
 
 
 # Passes whose ledger went with gradients still in it. One that comes back has lost a connection on the way.
@@ -129,8 +119,6 @@ class Ledger:
         self.of_calls: list[Run] = []  # The runs that are in a call's graph at the moment.
         self.started: list[dict[object, Future[Any]]] = []  # Of each run.
         self.is_stopped = pass_id in _stopped
-        self.arrived: dict[Any, tuple[Any, Grads]] = {}  # By waves, and not yet run.
-        self.has_runner = False
 
     def __del__(self) -> None:
         if self.deposits:
@@ -182,7 +170,9 @@ def plain_pass(*, has_inputs: bool) -> Iterator[None]:
 
 
 class Run:
-    waves: Waves | None = None
+    plan: Planned | None = None
+    engines = 0  # More than one inside a reentrant checkpoint.
+    _set_aside: dict[int, torch.Tensor | None] | None = None  # By the id of a leaf.
 
     def __init__(self, pass_: Pass, call: object = None, *, create_graph: bool = False) -> None:
         self.pass_ = pass_
@@ -228,6 +218,14 @@ class Run:
         if run.ahead and behind_optimizers:
             fence.wait_for(run.ahead)
         return run
+
+    @property
+    def is_current(self) -> bool:
+        return _this_thread.run is self
+
+    @property
+    def is_nested(self) -> bool:
+        return self.engines > 1
 
     @property
     def has_state_to_keep(self) -> bool:
@@ -300,11 +298,8 @@ class Run:
         due, self.for_originals = self.for_originals, {}
         for originals, grads in due.items():
             self.check_not_stopped()
-            if self.waves is not None and (hold := originals.graph.for_waves) is not None:
-                self.waves.post(hold, grads, True)
-            else:
-                self.start(originals, originals.add(self.pass_, grads, self.ahead))
-        for originals in due.keys() & self.started.keys():
+            self.start(originals, originals.add(self, grads))
+        for originals in due:
             self.collect(self.result_of(originals))
 
     def execute(
@@ -315,6 +310,7 @@ class Run:
         accumulators: list[Any] | None = None,
         *,
         prunes: bool = False,
+        is_planned: bool = False,
     ) -> Grads:
         """Runs the engine. The gradients of `borrowed`, which stand for the caller's leaves, are returned.
 
@@ -336,10 +332,14 @@ class Run:
                 caught = self._accumulate(roots, seeds, accumulators, apart)
             else:
                 caught = self._capture(roots, seeds, leaves, [ANCHOR])
-            if self.waves is not None:  # The context may have gradients for them that are meant to stay.
+                if hooked := gradients.hooks_of(accumulators, borrowed):
+                    sums.absorb_through(hooked, caught, self.create_graph)
+            if is_planned:  # The context may have gradients for them that are meant to stay.
                 lent = [caught.pop(leaf, None) for leaf in borrowed]
                 sums.absorb(caught, self.create_graph)
                 return lent
+        elif is_planned:
+            return self._accumulate_but_for(borrowed, roots, seeds, accumulators)
         else:
             caught = self._accumulate(roots, seeds, accumulators, borrowed)
             return list(map(caught.__getitem__, borrowed))
@@ -369,6 +369,23 @@ class Run:
             torch.autograd.backward(roots, seeds, self.pass_.retain_graph, self.create_graph)
         return caught
 
+    def _accumulate_but_for(
+        self, leaves: Sequence[torch.Tensor], roots: Any, seeds: Any, accumulators: list[Any]
+    ) -> Grads:
+        """Unlike `diverted` it locks nothing, for which two plans could wait in opposite orders."""
+        pins = _torch.pin_accumulators(leaves)
+        for node in gradients.accumulators_under(pins):
+            if _set_aside not in node.metadata:
+                node.metadata[_set_aside] = node.register_prehook(
+                    functools.partial(_set_aside, id(node.variable))
+                )
+        found = self._set_aside = dict.fromkeys(map(id, leaves))
+        try:
+            self._accumulate(roots, seeds, accumulators, ())
+        finally:
+            self._set_aside = None
+        return [found[id(leaf)] for leaf in leaves]
+
     def _capture(
         self, roots: Any, seeds: Any, leaves: list[torch.Tensor], others: list[torch.Tensor]
     ) -> dict[torch.Tensor, Any]:
@@ -388,6 +405,14 @@ class Run:
                 "as an argument of each call that uses it, in the process that created it; use "
                 "retain_graph=True if an earlier pass went through it; or detach the value."
             )
+
+
+def _set_aside(leaf_id: int, grads: Grads) -> tuple[None] | None:
+    run = _this_thread.run
+    if run is None or run._set_aside is None or leaf_id not in run._set_aside:
+        return None
+    run._set_aside[leaf_id] = gradients.add(run._set_aside[leaf_id], grads[0])
+    return (None,)
 
 
 def _refuse_if_stopped(_grads: object) -> None:

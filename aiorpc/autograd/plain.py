@@ -10,8 +10,8 @@ import torch
 
 from aiorpc import _torch
 from aiorpc._torch import patches
+from aiorpc.autograd import plans, sharing
 from aiorpc.autograd import roots as ours
-from aiorpc.autograd import sharing, waves
 from aiorpc.autograd.gradients import Root, nodes_under
 from aiorpc.autograd.graph import reached_by_callbacks
 from aiorpc.autograd.passes import ANCHOR, Run, mirrored, plain_pass
@@ -31,10 +31,15 @@ def _run(
     engine = functools.partial(engine, **newer)
     arguments = roots, seeds, retain_graph, create_graph, inputs, allow_unreachable
     if Run.is_running():
-        return engine(*arguments, accumulate_grad=accumulate_grad)
-    in_waves, _ = waves.are_needed(roots, has_inputs=bool(inputs), create_graph=create_graph)
+        run = Run.current()
+        run.engines += 1
+        try:
+            return engine(*arguments, accumulate_grad=accumulate_grad)
+        finally:
+            run.engines -= 1
+    is_planned, _ = plans.is_needed(roots, has_inputs=bool(inputs), create_graph=create_graph)
     # The engine would skip the calls that lead to these inputs only by calling back.
-    if in_waves or (inputs and reached_by_callbacks(roots, inputs)):
+    if is_planned or (inputs and reached_by_callbacks(roots, inputs)):
         if accumulate_grad:
             return ours.backward_pass(0, roots, seeds, retain_graph, create_graph, inputs or None)()
         return ours.grad_pass(roots, inputs, seeds, retain_graph, create_graph, allow_unreachable)()

@@ -1,11 +1,12 @@
 """Finds out whether a graph leads into other calls than those that its process has tied it to.
 
 It does when a worker keeps a tensor or a ref from one call and uses it in another. No process then knows the
-order of the calls' backwards, so the pass has to go in `waves`.
+order of the calls' backwards, so the pass needs a plan; see `plans`.
 """
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -16,7 +17,9 @@ from aiorpc.autograd.gradients import Root, node_of_edge, nodes_of
 
 _MARK = "aiorpc.reach"
 
-# The boundaries that could make a pass go in waves. While there are none, a root's graph is not searched.
+now = itertools.count().__next__  # Tells which of two things in this process was made first.
+
+# The boundaries that could make a pass need a plan. While there are none, a root's graph is not searched.
 loose_ends: weakref.WeakSet[Boundary] = weakref.WeakSet()
 
 

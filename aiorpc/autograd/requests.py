@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -12,7 +12,7 @@ import torch
 from aiorpc import codec
 from aiorpc.autograd import deposits, fence, gradients, passes
 from aiorpc.autograd.graph import SPENT, Graph
-from aiorpc.autograd.passes import Grads, Pass, Returned
+from aiorpc.autograd.passes import Grads, Pass, Returned, Run
 from aiorpc.codec.failures import Failed
 from aiorpc.concurrency.future import (
     Future,
@@ -47,11 +47,12 @@ class CalleeGraph(NamedTuple):
     ref: RemoteRef
     inputs: int
     name: str
-    takes_waves: bool = False
+    takes_plans: bool = False
 
     @property
-    def for_waves(self) -> RemoteRef | None:
-        return self.ref if self.takes_waves else None
+    def for_plans(self) -> RemoteRef | None:
+        """None if an older release is in the way."""
+        return self.ref if self.takes_plans else None
 
     def backward(self, pass_: Pass, grads: Grads) -> Future[Returned]:
         self.ref.table.connection.loop.refuse_to_block()
@@ -60,7 +61,6 @@ class CalleeGraph(NamedTuple):
 
 class LostGraph(NamedTuple):
     reason: str
-    for_waves: None = None
 
     def backward(self, pass_: Pass, grads: Grads) -> NoReturn:
         raise RefLost(f"backward cannot reach the call that made a ref: {self.reason}", maybe_ran=True)
@@ -80,11 +80,13 @@ class RemoteParameters:
     def are_out_of_reach(self) -> bool:
         return self._connection.closed or self._connection.loop.forked
 
-    def add(self, pass_: Pass, grads: Grads, after: list[Future[Any]]) -> Future[Returned]:
+    def add(self, run: Run, grads: Grads) -> Future[Returned]:
         if self._connection.loop.would_block_itself():
-            return UnawaitedBackward(self, pass_, grads).start_after(after)
-        fence.wait_for(after)
-        return BackwardToParameters(self, pass_, grads).start()
+            return UnawaitedBackward(self, run.pass_, grads, False).start_after(run.ahead)
+        fence.wait_for(run.ahead)
+        return BackwardToParameters(
+            self, run.pass_, grads, run.create_graph and self.graph.takes_plans
+        ).start()
 
 
 def announce_stop(pass_id: bytes) -> None:
@@ -102,6 +104,10 @@ def _settings_of(pass_: Pass) -> dict[str, Any]:
     }
 
 
+def _is_not_found(error: BaseException) -> bool:
+    return isinstance(error, Failed) and error.failure.kind == pb.FAILURE_KIND_NOT_FOUND
+
+
 def check_seeds(seeds: object) -> None:
     if type(seeds) is not list or not _SEED_TYPES.issuperset(map(type, seeds)):
         raise SerializationError("the gradients of a backward pass are not a list of tensors and None")
@@ -110,15 +116,19 @@ def check_seeds(seeds: object) -> None:
 class Backward(Call):
     kind = "backward"
 
-    def __init__(self, graph: CalleeGraph, pass_: Pass, grads: Grads) -> None:
-        fields = {"operation": pb.OPERATION_BACKWARD, "backward": _settings_of(pass_)}
+    def __init__(self, graph: CalleeGraph, pass_: Pass, grads: Grads, **settings: Any) -> None:
+        fields = {"operation": pb.OPERATION_BACKWARD, "backward": _settings_of(pass_) | settings}
         super().__init__(graph.ref.table.connection, fields, graph.ref)
         self.function, self._inputs = graph.name, graph.inputs
-        self._only_tokens = not deposits.has_data(grads)
+        self._only_tokens = not settings and not deposits.has_data(grads)
         self.take(grads)
 
     def take(self, grads: Grads) -> None:
-        self.message = to_message(codec.encode(list(grads), self.sending, "gradients"))
+        encoded = codec.encode(list(grads), self.sending, "gradients")
+        self.message = to_message(encoded)
+        if encoded.differentiable and self.fields["backward"].get("create_graph"):
+            self.grad = self.fields["grad"] = pb.GRAD_MODE_RECORD
+            self.encoded, self.has_history = encoded, True
 
     def read(self, message: IncomingMessage, refs: ResolvedRefs | None, reply: pb.Reply | None) -> Returned:
         match message.decoder(self.connection.receiving).value(()):
@@ -127,7 +137,7 @@ class Backward(Call):
         raise ProtocolError("the result of a backward pass has the wrong shape")
 
     def fail(self, error: BaseException) -> None:
-        if not (isinstance(error, Failed) and error.failure.kind == pb.FAILURE_KIND_NOT_FOUND):
+        if not _is_not_found(error):
             super().fail(error)
         elif self._only_tokens:
             # The ref may have had no gradient this time. If it had one, the pass's balance will show it.
@@ -136,30 +146,33 @@ class Backward(Call):
             reject(self.future, RuntimeError(SPENT))
 
 
-class Wave(Backward):
-    """Gradients for some holds on one connection; see `waves`."""
+class PlanStep(Backward):
+    """A message of a planned pass; see `plans`."""
 
-    def __init__(self, entries: Sequence[tuple[Any, bool, Grads]], pass_: Pass, create_graph: bool) -> None:
-        holds = self.keeps = [hold for hold, _, _ in entries]
-        settings = {"holds": [hold.number for hold in holds], "create_graph": create_graph}
-        fields = {"operation": pb.OPERATION_WAVE, "backward": _settings_of(pass_) | settings}
-        Call.__init__(self, holds[0].table.connection, fields)
-        self.function, self._inputs, self._only_tokens = "wave", 0, False
-        encoded = codec.encode([(flag, list(grads)) for _, flag, grads in entries], self.sending, "gradients")
-        self.message = to_message(encoded)
-        if create_graph:
-            self.grad = fields["grad"] = pb.GRAD_MODE_RECORD
-            self.encoded, self.has_history = encoded, True
+    def __init__(self, hold: RemoteRef, pass_: Pass, stage: int, payload: Any, create_graph: bool) -> None:
+        super().__init__(CalleeGraph(hold, 0, "plan"), pass_, payload, stage=stage, create_graph=create_graph)
+        self._stage = stage
+
+    def send(self) -> Future[Any]:
+        if self._stage == pb.STAGE_DELIVER:  # A run waits for it, and may have taken the last credit.
+            self.scope["depth"] = self.scope.get("depth", 0) + 1
+            self.rank += 2
+        return super().send()
+
+    def fail(self, error: BaseException) -> None:
+        if self._stage == pb.STAGE_ANNOUNCE and _is_not_found(error):
+            resolve(self.future, None)
+        else:
+            Call.fail(self, error)
 
 
 class BackwardToParameters(Backward):
-    def __init__(self, originals: RemoteParameters, pass_: Pass, grads: Grads) -> None:
-        super().__init__(originals.graph, pass_, grads)
-        self.fields["backward"]["parameters"] = True
+    def __init__(self, originals: RemoteParameters, pass_: Pass, grads: Grads, create_graph: bool) -> None:
+        super().__init__(originals.graph, pass_, grads, parameters=True, create_graph=create_graph)
         self._originals = originals
 
     def fail(self, error: BaseException) -> None:
-        if isinstance(error, Failed) and error.failure.kind == pb.FAILURE_KIND_NOT_FOUND:
+        if _is_not_found(error):
             self._originals.are_gone = True
             resolve(self.future, _NO_GRADIENTS)
         else:
@@ -238,12 +251,9 @@ class BackwardHandler(HandlerRequest):
 
     def decode(self) -> Bound:
         check_seeds(seeds := self.read_payload())
-        graph, is_for_parameters = self._graph, self.fields.backward.parameters
-        return (
-            graph.backward_to_parameters if is_for_parameters else graph.backward,
-            (self.pass_(), seeds),
-            {},
-        )
+        if (settings := self.fields.backward).parameters:
+            return self._graph.backward_to_parameters, (self.pass_(), seeds, settings.create_graph), {}
+        return self._graph.backward, (self.pass_(), seeds), {}
 
     def pack(self, result: Any, later: bool = False) -> Outcome:
         grads, run = result

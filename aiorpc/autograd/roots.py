@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.graph import GradientEdge
 
-from aiorpc.autograd import fence, gradients, waves
+from aiorpc.autograd import fence, gradients, plans
 from aiorpc.autograd.graph import reached_by_callbacks
 from aiorpc.autograd.passes import ANCHOR, Pass, Run, context_holds, give_up, recording
 from aiorpc.concurrency.future import Future, add_listener
@@ -144,18 +144,18 @@ def _prepared(
                     "that with grad=True, and call it outside no_grad and without grad=False."
                 )
         fence.wait_for(ahead)
-        in_waves, is_hidden = waves.are_needed(
+        is_planned, is_hidden = plans.is_needed(
             roots, has_inputs=wanted is not None, create_graph=create_graph
         )
-        runner = waves.Runner(pass_, create_graph) if in_waves else None
-        run = runner.run if runner else Run(pass_, create_graph=create_graph)
+        plan = plans.join(pass_, create_graph)[0] if is_planned else None
+        run = plan.run if plan else Run(pass_, create_graph=create_graph)
         try:
             with recording():
-                if runner is None:
+                if plan is None:
                     found = _run_in_order(run, roots, seeds, wanted)
                 else:
                     prunes = wanted is not None and not (is_hidden or reached_by_callbacks(roots, wanted))
-                    runner.start(roots, seeds, wanted, prunes)
+                    plan.lead(roots, seeds, wanted, prunes)
                     found = list(map(run.ledger.found.get, wanted or ()))
                 result = finish(run, found)
         finally:

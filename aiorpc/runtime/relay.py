@@ -113,6 +113,7 @@ class Relaying(IncomingRequest):
             "keywords": request.keywords,
             "grad": request.grad,
             "tied": request.tied,
+            "derived": request.derived,
             "credit": request.credit + self._early_credit,
             "scope": {
                 "turns": self.tokens,

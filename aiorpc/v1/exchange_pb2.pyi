@@ -19,13 +19,20 @@ class Operation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     OPERATION_BACKWARD: _ClassVar[Operation]
     OPERATION_STATS: _ClassVar[Operation]
     OPERATION_DESCRIBE: _ClassVar[Operation]
-    OPERATION_WAVE: _ClassVar[Operation]
 
 class GradMode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     GRAD_MODE_UNSPECIFIED: _ClassVar[GradMode]
     GRAD_MODE_RECORD: _ClassVar[GradMode]
     GRAD_MODE_UNLINKED: _ClassVar[GradMode]
+
+class Stage(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    STAGE_UNSPECIFIED: _ClassVar[Stage]
+    STAGE_ANNOUNCE: _ClassVar[Stage]
+    STAGE_RUN: _ClassVar[Stage]
+    STAGE_DELIVER: _ClassVar[Stage]
+    STAGE_LATE: _ClassVar[Stage]
 
 class FailureKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -58,10 +65,14 @@ OPERATION_AWAIT: Operation
 OPERATION_BACKWARD: Operation
 OPERATION_STATS: Operation
 OPERATION_DESCRIBE: Operation
-OPERATION_WAVE: Operation
 GRAD_MODE_UNSPECIFIED: GradMode
 GRAD_MODE_RECORD: GradMode
 GRAD_MODE_UNLINKED: GradMode
+STAGE_UNSPECIFIED: Stage
+STAGE_ANNOUNCE: Stage
+STAGE_RUN: Stage
+STAGE_DELIVER: Stage
+STAGE_LATE: Stage
 FAILURE_KIND_UNSPECIFIED: FailureKind
 FAILURE_KIND_REMOTE: FailureKind
 FAILURE_KIND_NOT_FOUND: FailureKind
@@ -215,7 +226,7 @@ class Goodbye(_message.Message):
     def __init__(self, closing: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("operation", "name", "target", "keywords", "hold", "ref_id", "grad", "scope", "backward", "credit", "kept", "linked", "tied")
+    __slots__ = ("operation", "name", "target", "keywords", "hold", "ref_id", "grad", "scope", "backward", "credit", "kept", "linked", "tied", "derived")
     OPERATION_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     TARGET_FIELD_NUMBER: _ClassVar[int]
@@ -229,6 +240,7 @@ class Request(_message.Message):
     KEPT_FIELD_NUMBER: _ClassVar[int]
     LINKED_FIELD_NUMBER: _ClassVar[int]
     TIED_FIELD_NUMBER: _ClassVar[int]
+    DERIVED_FIELD_NUMBER: _ClassVar[int]
     operation: Operation
     name: str
     target: int
@@ -242,7 +254,8 @@ class Request(_message.Message):
     kept: _containers.RepeatedScalarFieldContainer[int]
     linked: _containers.RepeatedScalarFieldContainer[int]
     tied: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, operation: _Optional[_Union[Operation, str]] = ..., name: _Optional[str] = ..., target: _Optional[int] = ..., keywords: bool = ..., hold: _Optional[int] = ..., ref_id: _Optional[bytes] = ..., grad: _Optional[_Union[GradMode, str]] = ..., scope: _Optional[_Union[Scope, _Mapping]] = ..., backward: _Optional[_Union[Backward, _Mapping]] = ..., credit: _Optional[int] = ..., kept: _Optional[_Iterable[int]] = ..., linked: _Optional[_Iterable[int]] = ..., tied: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    derived: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, operation: _Optional[_Union[Operation, str]] = ..., name: _Optional[str] = ..., target: _Optional[int] = ..., keywords: bool = ..., hold: _Optional[int] = ..., ref_id: _Optional[bytes] = ..., grad: _Optional[_Union[GradMode, str]] = ..., scope: _Optional[_Union[Scope, _Mapping]] = ..., backward: _Optional[_Union[Backward, _Mapping]] = ..., credit: _Optional[int] = ..., kept: _Optional[_Iterable[int]] = ..., linked: _Optional[_Iterable[int]] = ..., tied: _Optional[_Iterable[bytes]] = ..., derived: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Lesson(_message.Message):
     __slots__ = ("sender", "numbers", "uses")
@@ -299,22 +312,22 @@ class Scope(_message.Message):
     def __init__(self, timeout: _Optional[float] = ..., turns: _Optional[_Iterable[bytes]] = ..., autocast: _Optional[_Mapping[str, str]] = ..., context: _Optional[int] = ..., restricted: bool = ..., trace: _Optional[_Union[TraceLevel, str]] = ..., origin: _Optional[int] = ..., autocast_uncached: bool = ..., depth: _Optional[int] = ..., record_draws: _Optional[int] = ..., replay_draws: _Optional[int] = ..., metadata: _Optional[_Mapping[str, str]] = ..., request_id: _Optional[str] = ...) -> None: ...
 
 class Backward(_message.Message):
-    __slots__ = ("pass_id", "accumulate", "retain_graph", "context", "parameters", "holds", "create_graph")
+    __slots__ = ("pass_id", "accumulate", "retain_graph", "context", "parameters", "stage", "create_graph")
     PASS_ID_FIELD_NUMBER: _ClassVar[int]
     ACCUMULATE_FIELD_NUMBER: _ClassVar[int]
     RETAIN_GRAPH_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
     PARAMETERS_FIELD_NUMBER: _ClassVar[int]
-    HOLDS_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
     CREATE_GRAPH_FIELD_NUMBER: _ClassVar[int]
     pass_id: bytes
     accumulate: bool
     retain_graph: bool
     context: int
     parameters: bool
-    holds: _containers.RepeatedScalarFieldContainer[int]
+    stage: Stage
     create_graph: bool
-    def __init__(self, pass_id: _Optional[bytes] = ..., accumulate: bool = ..., retain_graph: bool = ..., context: _Optional[int] = ..., parameters: bool = ..., holds: _Optional[_Iterable[int]] = ..., create_graph: bool = ...) -> None: ...
+    def __init__(self, pass_id: _Optional[bytes] = ..., accumulate: bool = ..., retain_graph: bool = ..., context: _Optional[int] = ..., parameters: bool = ..., stage: _Optional[_Union[Stage, str]] = ..., create_graph: bool = ...) -> None: ...
 
 class Reach(_message.Message):
     __slots__ = ("carried", "open_refs")

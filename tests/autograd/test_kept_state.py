@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import os
 import queue
 import weakref
 
@@ -137,8 +138,67 @@ def test_a_recurrent_state_trains_as_in_one_process(plain_workers, layers, feeds
     same(
         [ref.call(gradients_of).wait() for ref in refs], list(map(gradients_of, theirs)), rtol=1e-3, atol=1e-3
     )
-    runs = max(ref.call(getattr, "backwards").wait() for ref in refs) / (2 * steps)
-    assert runs <= (steps if feeds_back else layers)  # Of each step's backward.
+    assert {ref.call(getattr, "backwards").wait() for ref in refs} == {2 * steps}
+
+
+class ClippingCell(Cell):
+    def forward(self, x):
+        result = super().forward(x)
+        self.state.register_hook(lambda grad: grad.clamp(-0.01, 0.01))
+        return result
+
+
+def test_a_hook_sees_the_whole_gradient_of_a_state(plain_workers):
+    refs = [plain_workers[index].remote(ClippingCell, index) for index in range(2)]
+    x, y = (batch(0).requires_grad_() for _ in range(2))
+    theirs = [ClippingCell(0), ClippingCell(1)]
+    unrolled([lambda x, ref=ref: ref.call("forward", x).wait() for ref in refs], x, 5, True).backward()
+    unrolled(theirs, y, 5, True).backward()
+    same(x.grad, y.grad)
+
+
+async def test_a_closure_over_a_result_gets_its_gradient_once(workers):
+    shelf, x, seen = workers[0].remote(Shelf), leaf(), []
+    hidden = await workers[1].call(torch.exp, x)
+    hidden.grad_fn.register_prehook(seen.append)
+    await shelf.call(lambda shelf: shelf.put(hidden))
+    weight = await shelf.call("weigh", 1)
+    await aiorpc.backward(
+        await workers[0].call(lambda weight: (weight * hidden).sum(), weight) + hidden.sum()
+    )
+    same(x.grad, gradient(lambda x: x.exp().sin().sum() * x.exp() + x.exp()))
+    assert len(seen) == 1
+
+
+async def test_passes_that_overlap_and_share_a_closure(workers):
+    x = leaf()
+
+    async def run():
+        shelves = [each.remote(Shelf) for each in workers[:2]]
+        await shelves[0].call(lambda shelf: shelf.put(x))
+        await shelves[1].call(lambda shelf, y: shelf.put(x * y), await shelves[0].call("weigh", 1))
+        await aiorpc.backward(await shelves[1].call("weigh", 1))
+
+    await asyncio.gather(*[run() for _ in range(8)])
+    same(x.grad, 8 * gradient(lambda x: (x * x.sin().sum()).sin()), rtol=1e-3, atol=1e-3)
+
+
+def test_a_handlers_reentrant_checkpoint_may_use_an_argument_that_is_no_input(plain_workers):
+    def put(shelf, x, y):
+        shelf.kept = checkpoint(lambda x: x * y, x.sin(), use_reentrant=True)
+
+    shelf, x, y = plain_workers[0].remote(Shelf), leaf(0), leaf(1)
+    shelf.call(put, x, y.exp()).wait()
+    shelf.call("weigh", 1).wait().backward()
+    same([x.grad, y.grad], [x.cos() * y.exp(), x.sin() * y.exp()])
+
+
+async def test_one_call_in_flight_is_enough():
+    async with aiorpc.spawn(1, limits=aiorpc.Limits(max_calls_in_flight=1)) as (worker,):
+        shelf, x = worker.remote(Shelf), leaf()
+        await shelf.call("put", x)
+        await aiorpc.backward(await shelf.call("weigh", 1))
+    same(x.grad, x.cos())
 
 
 def test_a_state_that_was_not_detached_raises_in_the_next_step(plain_workers):
@@ -216,3 +276,19 @@ async def test_the_callers_history_lasts_as_long_as_the_worker_needs_it(workers)
     assert watched() is not None
     await shelf.call("keep", None)
     await eventually(lambda: watched() is None, "the release of the history")
+
+
+async def test_a_worker_that_dies_in_the_pass_fails_it_and_the_others_go_on(workers):
+    def put_and_doom(shelf, x):
+        shelf.put(x)
+        shelf.kept.register_hook(lambda _: os._exit(1))
+
+    async with aiorpc.spawn(1) as (doomed,):
+        first, second, x = workers[0].remote(Shelf), doomed.remote(Shelf), leaf()
+        await first.call("put", x)
+        await second.call(put_and_doom, await first.call("weigh", 1))
+        with pytest.raises(aiorpc.Disconnected):
+            await aiorpc.backward(await second.call("weigh", 1))
+    assert x.grad is None
+    await aiorpc.backward(await first.call("weigh", 1))
+    same(x.grad, x.cos())

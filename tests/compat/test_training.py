@@ -185,3 +185,53 @@ def test_a_backward_pass_does_not_take_on_its_callers_modes():
             assert torch.is_autocast_enabled("cpu") and not torch.is_grad_enabled()
         found = autograd.get_gradients(context)[weight]
     assert torch.equal(found, expected) and not found.is_inference()
+
+
+def hook_accumulator(module):
+    weight, seen = module.local_value().weight, []
+    node = torch.autograd.graph.get_gradient_edge(weight).node
+    node.register_prehook(lambda grads: (grads[0] * 2,))
+    node.register_hook(lambda *_: seen.append(autograd.get_gradients(*context_of_step)[weight].clone()))
+    module.local_value().hooked = node, seen
+
+
+context_of_step = []
+
+
+def seen_by_hook(module):
+    return module.local_value().hooked[1]
+
+
+def note_context(context):
+    context_of_step[:] = [context]
+
+
+@in_group
+def test_hooks_on_an_accumulator_node_run_in_a_context():
+    module = rpc.remote("b", layer, (0,))
+    rpc.rpc_sync("b", hook_accumulator, (module,))
+    with autograd.context() as context:
+        rpc.rpc_sync("b", note_context, (context,))
+        autograd.backward(context, [module.rpc_sync().forward(torch.ones(3)).sum()])
+        (seen,) = rpc.rpc_sync("b", seen_by_hook, (module,))
+    assert seen.tolist() == [[2] * 3] * 3
+
+
+def train_shared(modules, steps):
+    parameters = [each for module in modules for each in module.remote_parameters()]
+    optimizer = DistributedOptimizer(torch.optim.SGD, parameters, lr=0.01)
+    for _ in range(steps):
+        with autograd.context() as context:
+            hidden = modules[0](torch.ones(3, requires_grad=True))
+            # The gradient of the last bias is 1, whatever the other trainer has done.
+            autograd.backward(context, [modules[1](hidden.tanh()).sum()])
+            optimizer.step(context)
+
+
+@in_group
+def test_two_trainers_share_the_modules_of_a_parameter_server():
+    modules = [RemoteModule("a/cpu", layer, (seed,)) for seed in range(2)]
+    for trainer in [rpc.rpc_async(name, train_shared, (modules, 50)) for name in "bc"]:
+        trainer.wait()
+    bias = modules[1].get_module_rref().local_value().bias
+    torch.testing.assert_close(bias, layer(1).bias - 100 * 0.01, atol=1e-4, rtol=0)

@@ -7,13 +7,13 @@ import dataclasses
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 import aiorpc
-from aiorpc.autograd import gradients, roots
+from aiorpc.autograd import gradients, roots, saved_tensors, updates
 from aiorpc.autograd.gradients import ambient_context
 from aiorpc.cluster.join import Group, also_wait_for, join_at, rank_of
 from aiorpc.cluster.store import Place
@@ -222,11 +222,12 @@ def visiting(context_id: int) -> Iterator[list[object]]:
                 del _visitors[context_id], roots.context_holds[context_id]
 
 
-@contextlib.contextmanager
-def gradients_in_place(context_id: int, parameters: Sequence[torch.Tensor]) -> Iterator[None]:
-    """Puts a context's gradients in `.grad` for the length of the block, keeping other contexts out."""
-    found = gradients_of(context_id)
-    with gradients.diverted(parameters):
-        for parameter in parameters:
-            parameter.grad = found.get(parameter)
-        yield
+def note_optimizer(optimizer: object) -> None:
+    saved_tensors.add_updater(optimizer, None)
+
+
+def step(context_id: int, optimizer: torch.optim.Optimizer) -> None:
+    parameters = list(dict.fromkeys(each for group in optimizer.param_groups for each in group["params"]))
+    with updates.with_gradients_of(context_id, parameters):
+        updates.preserve([each for each in parameters if each.grad is not None], context_id)
+        optimizer.step()

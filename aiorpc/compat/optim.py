@@ -42,14 +42,13 @@ class DistributedOptimizer:
 def _build(
     optimizer_class: Callable[..., Any], rrefs: list[rpc.RRef[Any]], args: Any, kwargs: dict[str, Any]
 ) -> rpc.RRef[Any]:
-    return rpc.RRef(optimizer_class([rref.local_value() for rref in rrefs], *args, **kwargs))
+    optimizer = optimizer_class([rref.local_value() for rref in rrefs], *args, **kwargs)
+    _core.note_optimizer(optimizer)
+    return rpc.RRef(optimizer)
 
 
 def _step(rref: rpc.RRef[torch.optim.Optimizer], context_id: int) -> None:
-    optimizer = rref.local_value()
-    parameters = dict.fromkeys(each for group in optimizer.param_groups for each in group["params"])
-    with _core.gradients_in_place(context_id, list(parameters)):
-        optimizer.step()
+    _core.step(context_id, rref.local_value())
 
 
 def _call_all(func: Callable[..., Any], arguments: dict[rpc.WorkerInfo, tuple[Any, ...]]) -> list[Any]:

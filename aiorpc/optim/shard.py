@@ -6,12 +6,12 @@ import contextlib
 import copy
 import os
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from aiorpc.autograd import exclusion, gradients, passes, saved_tensors
+from aiorpc.autograd import exclusion, gradients, saved_tensors, updates
 from aiorpc.optim.settings import Place, Settings, Written, changed_since, fingerprints, settings_of
 
 Key = tuple[bytes, int]  # A process and a parameter in it.
@@ -64,7 +64,7 @@ class Shard:
     def step(self, context_id: int, changes: Sequence[Settings]) -> Written | None:
         before = self._apply(changes)
         with self._gradients_of(context_id):
-            self._preserve([parameter for parameter in self._own if parameter.grad is not None], context_id)
+            updates.preserve([parameter for parameter in self._own if parameter.grad is not None], context_id)
             self._optimizer.step()
         return self._written_since(before)
 
@@ -84,7 +84,7 @@ class Shard:
         before = self._apply(changes)
         with exclusion.updating():
             if hasattr(self._optimizer, mode):
-                self._preserve(self._own, 0)
+                updates.preserve(self._own, 0)
                 getattr(self._optimizer, mode)()
         return self._written_since(before)
 
@@ -175,7 +175,7 @@ class Shard:
         parameter = self._by_id[key[1]]
         if value is not None:
             with exclusion.updating():
-                self._preserve([parameter], context_id)
+                updates.preserve([parameter], context_id)
                 parameter.detach().copy_(value)
 
     def _apply(self, changes: Sequence[Settings]) -> dict[Place, Any]:
@@ -190,28 +190,8 @@ class Shard:
             return None
         return {(at, name): groups[at][name] for at, name in changed_since(before, now)}
 
-    def _preserve(self, parameters: list[torch.Tensor], context_id: int) -> None:
-        # Another trainer in this process may have used the parameters in its own code, outside any call.
-        saved_tensors.preserve(parameters, everywhere=bool(passes.context_holds.keys() - {context_id}))
-
     def _gradients_of(self, context_id: int) -> contextlib.AbstractContextManager[None]:
-        """For the block, which no backward pass interrupts, a context's gradients are in `.grad`."""
-        return self._swapping_in(context_id) if context_id else exclusion.updating()
-
-    @contextlib.contextmanager
-    def _swapping_in(self, context_id: int) -> Iterator[None]:
-        with exclusion.updating():
-            apart = gradients.of_context(context_id)
-            before = [parameter.grad for parameter in self._all]
-            try:
-                for parameter in self._all:
-                    parameter.grad = apart.get(parameter)
-                yield
-                for parameter in self._all:
-                    apart.set(parameter, parameter.grad)
-            finally:
-                for parameter, gradient in zip(self._all, before, strict=True):
-                    parameter.grad = gradient
+        return updates.with_gradients_of(context_id, self._all)
 
 
 def _values_of(grad: torch.Tensor) -> torch.Tensor:

@@ -231,7 +231,8 @@ def train_shared(modules, steps):
 @in_group
 def test_two_trainers_share_the_modules_of_a_parameter_server():
     modules = [RemoteModule("a/cpu", layer, (seed,)) for seed in range(2)]
+    bias = modules[1].get_module_rref().local_value().bias
+    expected = bias.detach() - 100 * 0.01
     for trainer in [rpc.rpc_async(name, train_shared, (modules, 50)) for name in "bc"]:
         trainer.wait()
-    bias = modules[1].get_module_rref().local_value().bias
-    torch.testing.assert_close(bias, layer(1).bias - 100 * 0.01, atol=1e-4, rtol=0)
+    torch.testing.assert_close(bias, expected, atol=1e-4, rtol=0)

@@ -222,11 +222,17 @@ def visiting(context_id: int) -> Iterator[list[object]]:
                 del _visitors[context_id], roots.context_holds[context_id]
 
 
-def note_optimizer(optimizer: object) -> None:
+def expect_other_trainers(optimizer: object) -> None:
+    """From now on a step may come in the middle of a forward here. Being ready for that slows handlers."""
     saved_tensors.add_updater(optimizer, None)
 
 
-def step(context_id: int, optimizer: torch.optim.Optimizer) -> None:
+def has_several_open() -> bool:
+    return len(roots.context_holds) > 1
+
+
+def step(optimizer: torch.optim.Optimizer) -> None:
+    context_id = ambient_context.get()
     parameters = list(dict.fromkeys(each for group in optimizer.param_groups for each in group["params"]))
     with updates.with_gradients_of(context_id, parameters):
         updates.preserve([each for each in parameters if each.grad is not None], context_id)

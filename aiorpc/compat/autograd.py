@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import itertools
 import secrets
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -20,6 +22,11 @@ _RANK_SHIFT = 48
 _numbers = itertools.count(1 + secrets.randbits(_RANK_SHIFT - 1))
 
 
+# Each value is called once with its key before a context opens: the next one, or the first beside another.
+on_next_context: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
+on_overlap: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
+
+
 def is_available() -> bool:
     return True
 
@@ -31,7 +38,18 @@ class context:
         if _core.ambient_context.get():
             raise RuntimeError("this thread is already inside an autograd context")
         self._context = _core.new_context(agent.current().me.id << _RANK_SHIFT | next(_numbers))
-        return self._context.__enter__().id
+        self._context.__enter__()
+        try:
+            for listeners in (
+                (on_next_context, on_overlap) if _core.has_several_open() else (on_next_context,)
+            ):
+                for key, listener in list(listeners.items()) if listeners else ():
+                    listener(key)
+                    listeners.pop(key, None)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self._context.id
 
     def __exit__(self, *_: object) -> None:
         self._context.__exit__()

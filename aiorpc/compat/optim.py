@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import threading
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,6 +14,9 @@ from aiorpc.compat import _core, autograd, calls, rpc
 from aiorpc.compat.agent import UNSET_TIMEOUT
 
 __all__ = ["DistributedOptimizer"]
+
+_parameters_of: weakref.WeakKeyDictionary[Any, set[torch.Tensor]] = weakref.WeakKeyDictionary()
+_lock = threading.Lock()
 
 
 class DistributedOptimizer:
@@ -32,23 +37,46 @@ class DistributedOptimizer:
         self.remote_optimizers = _call_all(
             _build, {owner: (optimizer_class, rrefs, args, kwargs) for owner, rrefs in by_owner.items()}
         )
+        autograd.on_overlap[self] = DistributedOptimizer._share
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Another trainer has been given it."""
+        vars(self).update(state)
+        autograd.on_next_context[self] = DistributedOptimizer._share
+
+    def _share(self) -> None:
+        with contextlib.suppress(Exception):  # A step will report it.
+            self._call_each(_share)
+
+    def _call_each(self, func: Callable[..., Any]) -> None:
+        with torch.no_grad():
+            _call_all(func, {each.owner(): (each,) for each in self.remote_optimizers})
 
     def step(self, context_id: int) -> None:
         """Steps every worker's optimizer with the context's gradients. Steps on one parameter take turns."""
-        autograd.check_open(context_id)
-        _call_all(_step, {each.owner(): (each, context_id) for each in self.remote_optimizers})
+        with autograd.inside(context_id):
+            self._call_each(_step)
 
 
 def _build(
     optimizer_class: Callable[..., Any], rrefs: list[rpc.RRef[Any]], args: Any, kwargs: dict[str, Any]
 ) -> rpc.RRef[Any]:
-    optimizer = optimizer_class([rref.local_value() for rref in rrefs], *args, **kwargs)
-    _core.note_optimizer(optimizer)
+    parameters = [rref.local_value() for rref in rrefs]
+    optimizer = optimizer_class(parameters, *args, **kwargs)
+    with _lock:
+        own = set(parameters)
+        if any(not own.isdisjoint(others) for others in _parameters_of.values()):
+            _core.expect_other_trainers(optimizer)
+        _parameters_of[optimizer] = own
     return rpc.RRef(optimizer)
 
 
-def _step(rref: rpc.RRef[torch.optim.Optimizer], context_id: int) -> None:
-    _core.step(context_id, rref.local_value())
+def _share(rref: rpc.RRef[torch.optim.Optimizer]) -> None:
+    _core.expect_other_trainers(rref.local_value())
+
+
+def _step(rref: rpc.RRef[torch.optim.Optimizer]) -> None:
+    _core.step(rref.local_value())
 
 
 def _call_all(func: Callable[..., Any], arguments: dict[rpc.WorkerInfo, tuple[Any, ...]]) -> list[Any]:

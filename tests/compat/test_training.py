@@ -217,10 +217,14 @@ def test_hooks_on_an_accumulator_node_run_in_a_context():
     assert seen.tolist() == [[2] * 3] * 3
 
 
-def train_shared(modules, steps):
+def optimizer_for(modules):
     parameters = [each for module in modules for each in module.remote_parameters()]
-    optimizer = DistributedOptimizer(torch.optim.SGD, parameters, lr=0.01)
-    for _ in range(steps):
+    return DistributedOptimizer(torch.optim.SGD, parameters, lr=0.01)
+
+
+def train_shared(modules, optimizer):
+    optimizer = optimizer or optimizer_for(modules)
+    for _ in range(30):
         with autograd.context() as context:
             hidden = modules[0](torch.ones(3, requires_grad=True))
             # The gradient of the last bias is 1, whatever the other trainer has done.
@@ -230,9 +234,24 @@ def train_shared(modules, steps):
 
 @in_group
 def test_two_trainers_share_the_modules_of_a_parameter_server():
-    modules = [RemoteModule("a/cpu", layer, (seed,)) for seed in range(2)]
-    bias = modules[1].get_module_rref().local_value().bias
-    expected = bias.detach() - 100 * 0.01
-    for trainer in [rpc.rpc_async(name, train_shared, (modules, 50)) for name in "bc"]:
-        trainer.wait()
-    torch.testing.assert_close(bias, expected, atol=1e-4, rtol=0)
+    for server, trainers, has_one_optimizer in ("a", "bc", False), ("b", "cc", True), ("c", "ab", True):
+        modules = [RemoteModule(f"{server}/cpu", layer, (seed,)) for seed in range(2)]
+        before = modules[1].get_module_rref().to_here().bias.detach().clone()
+        optimizer = optimizer_for(modules) if has_one_optimizer else None
+        for trainer in [rpc.rpc_async(name, train_shared, (modules, optimizer)) for name in trainers]:
+            trainer.wait()
+        torch.testing.assert_close(modules[1].get_module_rref().to_here().bias, before - 60 * 0.01)
+
+
+def slope(module, x):
+    return torch.func.grad(lambda x: module.local_value()(x).sum())(x)
+
+
+@in_group
+def test_a_lone_trainers_handlers_may_use_function_transforms():
+    module = RemoteModule("b/cpu", layer, (0,))
+    optimizer = optimizer_for([module])
+    with autograd.context() as context:
+        found = rpc.rpc_sync("b", slope, (module.get_module_rref(), torch.ones(3)))
+        optimizer.step(context)
+    torch.testing.assert_close(found, layer(0).weight.sum(0))

@@ -157,3 +157,65 @@ def test_a_signal_after_a_worker_has_stopped_writes_to_no_file(tmp_path):
     """
     run_python(script)
     assert {each.read_bytes() for each in tmp_path.iterdir()} == {b""}
+
+
+def torch_built_without(*parts):
+    """The start of a script. torch asks its extension module what it was built with."""
+    return f"""
+        import importlib.machinery, os
+
+        def leave_out(loader, module, load=importlib.machinery.ExtensionFileLoader.exec_module):
+            load(loader, module)
+            for part in {parts} if module.__name__ == "torch._C" else ():
+                vars(module).pop(f"_{{part}}_init", None)
+
+        importlib.machinery.ExtensionFileLoader.exec_module = leave_out
+        import torch
+    """
+
+
+def test_compat_stands_in_for_an_rpc_that_torch_lacks(tmp_path):
+    script = f"""
+        assert not torch.distributed.rpc.is_available()
+        import aiorpc.compat
+        aiorpc.compat.install()
+        from torch.distributed import autograd, rpc
+        from torch.distributed.nn import RemoteModule
+        from torch.distributed.optim import DistributedOptimizer
+
+        options = rpc.TensorPipeRpcBackendOptions(init_method="file://{tmp_path}/store")
+        rpc.init_rpc("a", rank=0, world_size=1, rpc_backend_options=options)
+        module = RemoteModule("a", torch.nn.Linear, (1, 1))
+        optimizer = DistributedOptimizer(torch.optim.SGD, module.remote_parameters(), lr=1)
+        with autograd.context() as context:
+            autograd.backward(context, [before := module(torch.zeros(1))])
+            optimizer.step(context)
+        print(round((before - module(torch.zeros(1))).item()))
+        rpc.shutdown()
+    """
+    start = torch_built_without("rpc", "dist_autograd", "faulty_agent") + "    import torch.distributed.rpc"
+    assert run_python(start + script).strip() == "1"
+
+
+def test_a_system_without_fork_and_a_torch_without_distributed():
+    script = """
+        import concurrent.futures.thread
+        del os.fork, os.register_at_fork
+        import aiorpc, aiorpc.cli.worker
+
+        assert not torch.distributed.is_available()
+        with aiorpc.serve(aiorpc.Service(), allow_code=True, token="t") as server:
+            with aiorpc.connect(server.address, allow_code=True, token="t") as client:
+                module = aiorpc.nn.RemoteModule.create(client, torch.nn.Linear, (1, 1)).wait()
+                optimizer = aiorpc.optim.DistributedOptimizer.create(torch.optim.SGD, [module], lr=1).wait()
+                before = module(torch.zeros(1)).wait()
+                before.backward()
+                optimizer.step().wait()
+                print(round((before - module(torch.zeros(1)).wait()).item()), callable(aiorpc.spawn))
+        try:
+            aiorpc.join("a", rank=0, world_size=1).wait()
+        except RuntimeError as error:
+            print(error)
+    """
+    start = torch_built_without("c10d", "rpc", "dist_autograd", "faulty_agent")
+    assert run_python(start + script).startswith("1 True\na group needs torch.distributed")

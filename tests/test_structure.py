@@ -8,7 +8,7 @@ import pytest
 from tests.support import ROOT
 
 LAYERS = [
-    "errors limits containers addresses tls v1 lazy files",
+    "errors limits containers addresses tls v1 lazy files forking",
     "tokens signatures",
     "config _torch",
     "concurrency",

@@ -126,7 +126,8 @@ def has_one_user(storage: torch.UntypedStorage) -> bool:
 def private_edge(tensor: torch.Tensor) -> GradientEdge:
     """To a new node that passes its gradient on. It keeps the tensor's history alive, and not its data."""
     with ignoring_subclasses():
-        return GradientEdge(tensor[...].grad_fn, 0)
+        node: Any = tensor[...].grad_fn
+    return GradientEdge(node, 0)
 
 
 def zeros_for(edge: GradientEdge) -> torch.Tensor:

@@ -11,17 +11,27 @@ import sys
 import uuid
 from datetime import timedelta
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNormBase
 from torch.nn.parallel import DistributedDataParallel
 
-__all__ = ["BatchNormBase"]
+if TYPE_CHECKING or dist.is_available():
+    from torch.distributed import GradBucket, Work
+else:
+    GradBucket = Work = object
+
+__all__ = ["BatchNormBase", "GradBucket", "Work"]
 
 # Unlike `torch.compiler.disable`, it does not import the compiler until the function is called.
 never_compiled = torch._disable_dynamo
+
+
+def require(feature: str) -> None:
+    if not dist.is_available():
+        raise RuntimeError(f"{feature} needs torch.distributed, which this build of torch does not have")
 
 
 def private_group(

@@ -14,7 +14,6 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator
@@ -25,6 +24,7 @@ import torch
 from aiorpc import _torch
 from aiorpc._torch import patches
 from aiorpc.concurrency import executor, loops
+from aiorpc.forking import on_fork
 
 _CPU = torch.device("cpu")
 
@@ -269,5 +269,4 @@ def _after_fork() -> None:
     _drawing.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+on_fork(after_in_child=_after_fork)

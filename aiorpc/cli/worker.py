@@ -48,6 +48,7 @@ from aiorpc.cli.parser import (
 )
 from aiorpc.cluster import heaps, output
 from aiorpc.config import DEFAULT_GRACE, ServeOptions, Shared
+from aiorpc.forking import on_fork
 from aiorpc.lazy import module
 
 logger = logging.getLogger("aiorpc")
@@ -153,7 +154,7 @@ def run(options: argparse.Namespace) -> None:
             _on_stop_signal(lambda number, _: stops.put(number))
             metrics = serve_metrics and serve_metrics(server, options.metrics)
         # A handler's own child processes must still die of SIGTERM.
-        os.register_at_fork(after_in_child=lambda: _on_stop_signal(signal.SIG_DFL))
+        on_fork(after_in_child=lambda: _on_stop_signal(signal.SIG_DFL))
         print(f"listening on {server.address}", flush=True)
         if metrics:
             stack.callback(metrics.close)

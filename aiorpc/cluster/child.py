@@ -22,6 +22,7 @@ from aiorpc.cluster import heaps, output
 from aiorpc.cluster.process import Sleeper, load_service, prepare_to_exit
 from aiorpc.codec import classes, failures
 from aiorpc.concurrency.future import run_on
+from aiorpc.forking import on_fork
 from aiorpc.lazy import numpy, torch
 from aiorpc.runtime import hooks
 from aiorpc.runtime.endpoint import Endpoint
@@ -93,7 +94,7 @@ def run(pipe: Connection, parent: int, settings: tuple[Any, dict[str, Any]] | No
     endpoint = endpoint_of(server)
     signal.signal(signal.SIGTERM, lambda *_: endpoint.loop.post_later(server.close))
     # A process that a handler forks would inherit that, and so outlive its `terminate()`.
-    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    on_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     try:
         pipe.send(server.address)
         peers = pipe.recv()

@@ -10,6 +10,7 @@ from urllib.parse import parse_qsl, urlparse
 
 import torch.distributed as dist
 
+from aiorpc._torch import distributed as torch_distributed
 from aiorpc.addresses import Address
 
 _REQUEST_TIMEOUT = datetime.timedelta(seconds=30)
@@ -30,6 +31,7 @@ class Place:
 
     @staticmethod
     def parse(init_method: str, rank: int | None, world_size: int | None) -> Place:
+        torch_distributed.require("a group")
         if not isinstance(init_method, str):
             raise TypeError(f"init_method is a URL such as 'env://', not {init_method!r}")
         url = urlparse(init_method)

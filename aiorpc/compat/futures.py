@@ -9,7 +9,6 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import copy
-import os
 import threading
 from collections.abc import Callable, Generator, Iterable
 from typing import Any, TypeVar
@@ -18,6 +17,7 @@ import torch
 
 import aiorpc
 from aiorpc.compat import _core
+from aiorpc.forking import on_fork
 
 T = TypeVar("T")
 S = TypeVar("S")
@@ -198,5 +198,4 @@ def _start_afresh() -> None:
 
 
 _start_afresh()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_afresh)
+on_fork(after_in_child=_start_afresh)

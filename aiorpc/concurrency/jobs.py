@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextvars
-import os
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
@@ -12,6 +11,7 @@ from aiorpc.concurrency.future import Future, reject, resolve
 from aiorpc.concurrency.modes import Modes
 from aiorpc.config import DEFAULT_THREADS
 from aiorpc.errors import Overloaded
+from aiorpc.forking import on_fork
 from aiorpc.limits import Limits
 
 T = TypeVar("T")
@@ -67,5 +67,4 @@ def in_thread(work: Callable[[], T], executor: str = "aiorpc-local") -> Future[T
     return future
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_executors.clear)
+on_fork(after_in_child=_executors.clear)

@@ -13,7 +13,6 @@ import contextlib
 import functools
 import inspect
 import operator
-import os
 import threading
 import time
 import weakref
@@ -24,7 +23,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from aiorpc._torch.distributed import finished_work, never_compiled
+from aiorpc._torch.distributed import Work, finished_work, never_compiled
+from aiorpc.forking import on_fork
 from aiorpc.nn import batches
 
 _UNUSED_TAG = 0x7FFF_FFFF
@@ -32,8 +32,7 @@ _THREAD_NAME = "aiorpc-gloo"
 _EXIT_SECONDS = 1.0
 
 _groups: weakref.WeakSet[AbortableGroup] = weakref.WeakSet()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_groups.clear)  # Their connections are the parent's.
+on_fork(after_in_child=_groups.clear)  # Their connections are the parent's.
 
 
 def wrap(group: dist.ProcessGroup, device: torch.device) -> dist.ProcessGroup:
@@ -140,7 +139,7 @@ class _Outcome:
             self.settled.set_result((result, failure))
 
 
-class _Operation(dist.Work):
+class _Operation(Work):
     def __init__(self, work: dist.Work, group: AbortableGroup) -> None:
         super().__init__()
         self._plain = work

@@ -94,6 +94,7 @@ class Membership:
 
 def serve_store(host: str) -> tuple[dist.Store, tuple[str, int]]:
     """Also returns its address. Left to itself, the store would listen on every interface."""
+    torch_distributed.require("a process group")
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     address = host, listener.getsockname()[1]
     store = dist.TCPStore(

@@ -32,6 +32,7 @@ class Rank:
     """The group ends with this object, and so with the caller that holds it."""
 
     def __init__(self, rank: int, addresses: Sequence[str], backend: str | None) -> None:
+        torch_distributed.require("process_group")
         if backend is not None and not dist.is_backend_available(backend):
             raise ValueError(f"the torch of rank {rank} has no backend {backend!r}")
         self._rank, self._size, self._backend = rank, len(addresses), backend

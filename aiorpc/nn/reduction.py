@@ -62,7 +62,9 @@ def wrap(
     return ddp
 
 
-def _average_in_two_steps(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+def _average_in_two_steps(
+    state: Any, bucket: torch_distributed.GradBucket
+) -> torch.futures.Future[torch.Tensor]:
     group, factor = state
     rest = group.size() / factor
     summed = group.allreduce([bucket.buffer().div_(factor)]).get_future()

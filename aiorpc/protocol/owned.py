@@ -8,6 +8,7 @@ from typing import Any
 
 from aiorpc.concurrency.future import Future, resolve
 from aiorpc.errors import ProtocolError
+from aiorpc.forking import on_fork
 from aiorpc.v1 import exchange_pb2 as pb
 
 ID_BYTES = 16
@@ -88,5 +89,4 @@ class OwnerTable:
 
 # One table for the process, since an `RRef(value)` belongs to no particular endpoint.
 owned = OwnerTable()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=owned.disown_all)
+on_fork(after_in_child=owned.disown_all)

@@ -22,6 +22,7 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 from aiorpc.codec import Reference
+from aiorpc.forking import on_fork
 from aiorpc.scripting.notebooks import Cells
 from aiorpc.scripting.survey import Globals, Sight, Survey, Variable
 
@@ -265,5 +266,4 @@ def _after_fork() -> None:
     _lock, _sender_id = threading.Lock(), os.urandom(16)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+on_fork(after_in_child=_after_fork)

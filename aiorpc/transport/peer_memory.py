@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from aiorpc.codec import Buffer
 from aiorpc.errors import ProtocolError
+from aiorpc.forking import on_fork
 from aiorpc.transport.memfd import Mapping
 from aiorpc.transport.pools import PAGE
 
@@ -97,7 +98,4 @@ def _after_fork_in_parent() -> None:
         os.close(_forking.pop().write_end)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_forking.clear
-    )
+on_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_forking.clear)

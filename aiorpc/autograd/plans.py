@@ -136,11 +136,12 @@ class Plan:
             survey.only = None
             survey.nodes.clear()
             survey.walk([*self._own_roots, *survey.roots])
-        ignore_failure(self._inbox.setdefault(entrance_of(target), Future()))
+        if is_new := (entrance := entrance_of(target)) not in self._inbox:
+            ignore_failure(self._inbox.setdefault(entrance, Future()))
         if isinstance(target, Graph):
             self._lent |= dict.fromkeys(target.inputs.leaves, target.inputs) if target.inputs else {}
             survey.enter_results(target, outputs)
-        else:
+        elif is_new:
             survey.enter_arguments(target)
 
     def _announce_exits(self, survey: Survey) -> None:

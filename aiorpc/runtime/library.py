@@ -14,7 +14,8 @@ from typing import Any
 
 from aiorpc.concurrency.future import Future, add_listener, ignore_failure, reject, resolve
 from aiorpc.concurrency.jobs import off_the_loop
-from aiorpc.errors import ProtocolError
+from aiorpc.errors import ProtocolError, SerializationError
+from aiorpc.lazy import is_tensor
 from aiorpc.runtime.connection import Connection, Host
 from aiorpc.runtime.hooks import HandlerHook
 from aiorpc.runtime.messages import IncomingMessage
@@ -133,6 +134,8 @@ class Library:
         current_visit.get().reading = object()
         try:
             values = decoder.value([] if lesson.refs is None else lesson.refs.items(), leaves=True)
+            if type(values) is not list or any(index >= len(values) for index, _ in lesson.defines):
+                raise SerializationError("a lesson is not a list with an object for each of its numbers")
         except BaseException:
             lesson.has_failed = True
             raise
@@ -157,12 +160,14 @@ class Loan(HandlerHook):
     def begin(self) -> tuple[list[Any], list[Any]]:
         """Brings the variables up to date. Returns the kept objects, and the linked tensors."""
         values, visit = self._library.values_of(self._entries), self.visit
+        if not all(map(is_tensor, linked := values[len(visit.numbers) :])):
+            raise SerializationError("a request links gradients to an object that is not a tensor")
         if assignments := [each for each in values if type(each) is Assignment]:
             if self._outlives_call or KeptClass in [type(each.holder) for each in assignments]:
                 for each in assignments:
                     each.may_outlive_calls = True
             visit.guest.begin(visit, assignments)
-        return values, values[len(visit.numbers) :]
+        return values, linked
 
     def on_reply(self, reply: dict[str, Any]) -> None:
         """It is one of the request's hooks only if `begin` has raised."""

@@ -26,6 +26,11 @@ async def count():
 
 
 @service.expose
+async def consume(items):
+    return [each async for each in items]
+
+
+@service.expose
 async def fail():
     raise OSError(2, "no such thing", "name")
 
@@ -90,4 +95,15 @@ async def gradients(client):
     await aiorpc.backward(result, torch.ones(2))
 
 
-SCRIPTS = [calls, failures, buffers, streams, refs, gradients]
+async def plans(client):
+    x = torch.ones(2, requires_grad=True)
+    (slope,) = await aiorpc.grad(await client.call("square", x), x, torch.ones(2), create_graph=True)
+    await aiorpc.backward(slope, torch.ones(2))
+
+
+async def metadata_and_input(client):
+    tagged = client.with_options(metadata={"x-request-id": "a", "tenant": "b"})
+    await tagged.call("consume", aiorpc.streamed(range(3)))
+
+
+SCRIPTS = [calls, failures, buffers, streams, refs, gradients, plans, metadata_and_input]

@@ -43,9 +43,9 @@ _NO_DESCRIPTOR = 2**31 - 1
 class _Side(MemoryStream):
     """A connection and its end of a link, with a record of what it wrote."""
 
-    def __init__(self, incoming, outgoing, *, is_client, lanes=None, limits=_LIMITS):
+    def __init__(self, incoming, outgoing, *, is_client, lanes=None, limits=_LIMITS, allow_code=False):
         super().__init__(incoming, outgoing)
-        options = Shared(token="", limits=limits, lanes=lanes)
+        options = Shared(token="", limits=limits, lanes=lanes, allow_code=allow_code)
         self.endpoint = Endpoint(loops.nearest(), RRef, options, service=catalog_of(service))
         self.connection = Connection(self.endpoint, is_client=is_client, label="the fuzzer")
         self.written = []
@@ -55,10 +55,10 @@ class _Side(MemoryStream):
         self.written.append(frame)
         await super().write(frame)
 
-    async def run_script(self, script):
+    async def run_script(self, script, large=256):
         connection = self.connection
         await connection.opened
-        connection.sending = dataclasses.replace(connection.sending, large=256)  # Keeps the seeds short.
+        connection.sending = dataclasses.replace(connection.sending, large=large)  # Keeps the seeds short.
         dialer = types.SimpleNamespace(
             connection=lambda: connection,
             endpoint=self.endpoint,
@@ -74,20 +74,26 @@ class _Side(MemoryStream):
         await self.running
 
 
+async def record(script, lanes, allow_code=False):
+    """Returns the frames of the client and those of the worker."""
+    there, back = asyncio.Queue(), asyncio.Queue()
+    client = _Side(back, there, is_client=True, lanes=lanes, allow_code=allow_code)
+    worker = _Side(there, back, is_client=False, lanes=lanes, allow_code=allow_code)
+    await worker.connection.opened
+    worker.connection.sending = dataclasses.replace(worker.connection.sending, large=256)
+    await asyncio.wait_for(client.run_script(script, large=1 << 16 if allow_code else 256), PATIENCE)
+    await client.close()
+    await worker.close()
+    return client.written, worker.written
+
+
 async def seeds():
     found = []
     for number, script in enumerate(SCRIPTS):
         # With the Unix socket, only the handshake is recorded.
         for lanes in [("grpc", "shm"), ("grpc",)] + [None] * (number == 0):
-            there, back = asyncio.Queue(), asyncio.Queue()
-            client = _Side(back, there, is_client=True, lanes=lanes)
-            worker = _Side(there, back, is_client=False, lanes=lanes)
-            await worker.connection.opened
-            worker.connection.sending = dataclasses.replace(worker.connection.sending, large=256)
-            await asyncio.wait_for(client.run_script(script), PATIENCE)
-            await client.close()
-            await worker.close()
-            found += [[bytes([0, number]), *client.written], [bytes([1, number]), *worker.written]]
+            sent, answered = await record(script, lanes)
+            found += [[bytes([0, number]), *sent], [bytes([1, number]), *answered]]
     return found
 
 
@@ -98,14 +104,14 @@ def mutate(random, parts):
     return [header, *frames]
 
 
-async def check(parts, limits=_LIMITS):
+async def check(parts, limits=_LIMITS, allow_code=False):
     """Returns the envelopes that the connection wrote."""
     header, *frames = parts or [b""]
     role, script = (header + b"\0\0")[:2]
     tables = len(owned), len(live_graphs)
-    with _logged_errors() as errors:
+    with logged_errors() as errors:
         written = await asyncio.wait_for(
-            _feed(frames, bool(role % 2), SCRIPTS[script % len(SCRIPTS)], limits), PATIENCE
+            _feed(frames, bool(role % 2), SCRIPTS[script % len(SCRIPTS)], limits, allow_code), PATIENCE
         )
 
         def is_clean():
@@ -115,16 +121,16 @@ async def check(parts, limits=_LIMITS):
 
         await eventually(is_clean, "the release of the connection's refs and graphs")
     assert not errors, errors[0]
-    envelopes = _envelopes(written)
+    envelopes = envelopes_of(written)
     replies = [each for each in envelopes if each.HasField("reply")]
-    asked = collections.Counter(each.id for each in _envelopes(frames) if each.HasField("request"))
+    asked = collections.Counter(each.id for each in envelopes_of(frames) if each.HasField("request"))
     assert not collections.Counter(each.id for each in replies) - asked, "a request was answered twice"
     return envelopes
 
 
-async def _feed(frames, is_client, script, limits):
+async def _feed(frames, is_client, script, limits, allow_code):
     incoming = asyncio.Queue()
-    side = _Side(incoming, asyncio.Queue(), is_client=is_client, limits=limits)
+    side = _Side(incoming, asyncio.Queue(), is_client=is_client, limits=limits, allow_code=allow_code)
     calling = asyncio.create_task(side.run_script(script) if is_client else asyncio.sleep(0))
     role = "worker" if is_client else "client"
     descriptor = _NO_DESCRIPTOR
@@ -171,7 +177,7 @@ def _offering_only(data, descriptor):
     return frame.SerializeToString() if offers else data
 
 
-def _envelopes(frames):
+def envelopes_of(frames):
     envelopes = []
     for frame in frames:
         with contextlib.suppress(DecodeError):
@@ -180,7 +186,7 @@ def _envelopes(frames):
 
 
 @contextlib.contextmanager
-def _logged_errors():
+def logged_errors():
     """Keeps the log quiet. An error in it is a fault of ours, unless it reports a failure nobody awaited."""
     errors = []
 

@@ -22,9 +22,11 @@ _NUMBERS = [
     *(2**n + d for n in (16, 31, 32, 40, 62, 63, 64) for d in (-1, 0)),
 ]
 _FLOATS = [0.0, -1.0, 1e-9, 1.0, 1e300, math.inf, math.nan]
+_DATATYPES = ["BOOL", "INT8", "UINT16", "INT64", "UINT64", "FP16", "BF16", "FP32", "FP64", "BYTES", ""]
 _WORDS = [
     *("", "cpu", "meta", "cuda:0", "cuda:-1", "mkldnn", "x" * 300, "\0"),
     *("echo", "square", "count", "fail", "Counter", "shared", "shared.add", "add", "__class__"),
+    *("x", "k", "mode", "output", "output_0", "1"),
     *("builtins", "torch", "os", "SyntaxError", "OSError", "SystemExit", "ExceptionGroup"),
     *("<f4", "O", "|V0", "<U0", "<U3", "i4,i4", "(2,3)f8", "M8[ns]", "S99999999999", "T"),
 ]
@@ -97,7 +99,11 @@ def _mutate_message(random, message):
         if random.random() < 0.04:
             message.ClearField(field.name)
         elif field.message_type and field.message_type.GetOptions().map_entry:
-            value[random.choice(_WORDS[:6])] = random.choice(_WORDS[:6] + list(DTYPES))
+            key = random.choice([*value, *_WORDS[:8], "k", "mode", "x", "x-request-id"])
+            if field.message_type.fields_by_name["value"].message_type:
+                _mutate_message(random, value[key])
+            else:
+                value[key] = random.choice(_WORDS[:8] + list(DTYPES))
         elif field.is_repeated:
             _mutate_repeated(random, field, value)
         elif field.message_type:
@@ -113,7 +119,9 @@ def _mutate_repeated(random, field, values):
         items = [type(each).FromString(each.SerializeToString()) for each in values or [values.add()]]
         mutate_list(random, items, lambda item: _mutate_message(random, item))
     else:
-        items = list(values) or [b"" if field.type == FieldDescriptor.TYPE_BYTES else 0]
+        items = list(values) or [
+            {FieldDescriptor.TYPE_BYTES: b"", FieldDescriptor.TYPE_STRING: ""}.get(field.type, 0)
+        ]
         mutate_list(random, items, lambda item: _mutate_scalar(random, field, item))
     del values[:]
     values.extend(items)
@@ -125,12 +133,12 @@ def _mutate_scalar(random, field, value):
     match field.type:
         case FieldDescriptor.TYPE_BOOL:
             return not value
-        case FieldDescriptor.TYPE_DOUBLE:
+        case FieldDescriptor.TYPE_DOUBLE | FieldDescriptor.TYPE_FLOAT:
             return random.choice(_FLOATS)
         case FieldDescriptor.TYPE_ENUM:
             return random.randint(0, len(field.enum_type.values))
         case FieldDescriptor.TYPE_STRING:
-            return random.choice(list(DTYPES) if field.name == "dtype" else _WORDS)
+            return random.choice({"dtype": list(DTYPES), "datatype": _DATATYPES}.get(field.name, _WORDS))
         case FieldDescriptor.TYPE_BYTES if field.name == "blobs" and random.random() < 0.5:
             return random.choice(_WORDS).encode()
         case FieldDescriptor.TYPE_BYTES:

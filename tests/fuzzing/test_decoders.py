@@ -4,7 +4,7 @@ from random import Random
 
 import pytest
 
-from tests.fuzzing import frames, values
+from tests.fuzzing import frames, lessons, sessions, stock, values
 
 
 def damaged(target, seeds, count):
@@ -33,3 +33,26 @@ async def test_damaged_frames_end_in_replies_or_a_goodbye_and_leave_nothing():
                     (body, any(each.HasField("failure") for each in (envelope.reply, envelope.goodbye)))
                 )
     assert {("reply", False), ("reply", True), ("item", False), ("goodbye", True)} <= outcomes
+
+
+async def test_damaged_lessons_end_in_replies_or_a_goodbye_and_leave_nothing():
+    seeds = await lessons.seeds()
+    replies = [each.reply for each in await lessons.check(seeds[0]) if each.HasField("reply")]
+    assert len(replies) == 7 and not any(each.HasField("failure") for each in replies)
+    ends = [(await lessons.check(parts))[-1] for parts in damaged(lessons, seeds, 40)]
+    assert any("no lesson has brought" in each.goodbye.failure.message for each in ends)
+
+
+@pytest.mark.filterwarnings("ignore")
+async def test_a_damaged_stock_request_gets_a_status_that_says_why():
+    async with stock.checker() as check:
+        assert {await check(parts) for parts in stock.seeds()} == {"OK"}
+        statuses = {await check(parts) for parts in damaged(stock, stock.seeds(), 300)}
+    assert {"OK", "INVALID_ARGUMENT", "NOT_FOUND"} <= statuses
+
+
+async def test_a_damaged_session_harms_no_other():
+    async with sessions.checker() as check:
+        assert await check(sessions.seeds()[0]) == {"hello", "resume"}
+        for parts in damaged(sessions, sessions.seeds(), 60):
+            await check(parts)

@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parent.parent
 TOKEN = "token-of-the-tests"
@@ -19,6 +20,9 @@ PATIENCE = 30.0
 LANES = {"shm": None, "grpc": ("grpc",), "unix": ("grpc", "unix"), "tcp": ("grpc", "tcp")}
 
 # For a test, or as a module's `pytestmark`.
+needs_fsdp_on_cpu = pytest.mark.skipif(
+    not hasattr(torch.cpu.Stream, "record_event"), reason="this torch runs FSDP2 only on accelerators"
+)
 both_lanes = pytest.mark.parametrize("lane", ["shm", "grpc"])
 
 

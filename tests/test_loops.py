@@ -2,6 +2,8 @@ import asyncio
 import contextvars
 import threading
 
+import pytest
+
 import aiorpc
 from aiorpc.concurrency import loops
 from aiorpc.concurrency.future import run_on
@@ -9,6 +11,8 @@ from tests.support import PATIENCE, eventually
 
 
 def test_run_uses_uvloop():
+    pytest.importorskip("uvloop")
+
     async def loop_module():
         return type(asyncio.get_running_loop()).__module__
 

@@ -11,6 +11,7 @@ import torch
 
 _frames: Any = torch._C._dynamo.eval_frame
 _SKIPS_CALLEES = hasattr(_frames, "set_code_exec_strategy")  # From torch 2.7.
+_TO_BACKEND = "_torchdynamo_orig_backend", "_torchdynamo_orig_callable"  # The second in an older torch.
 
 
 def keep_out_of(*entrances: Any) -> None:
@@ -52,9 +53,16 @@ def _without_compiler(function: Any) -> Any:
     return run
 
 
+def _is_from_compiler(function: Any) -> bool:
+    """`functools.wraps` copies the compiler's marks to a function of anyone's."""
+    if hasattr(function, "_torchdynamo_wrapper_id"):
+        return function._torchdynamo_wrapper_id == id(function)
+    return getattr(function, "__globals__", {}).get("__name__") == "torch._dynamo.eval_frame"
+
+
 def recipe(function: Any) -> tuple[Callable[..., Any], Any] | None:
     """If the compiler wrapped this function: what wraps one alike, and the function inside."""
-    if getattr(function, "_torchdynamo_wrapper_id", None) != id(function):
+    if not hasattr(function, "_torchdynamo_orig_callable") or not _is_from_compiler(function):
         return None
     inner = function._torchdynamo_orig_callable
     if getattr(function, "_torchdynamo_disable", False):
@@ -62,9 +70,12 @@ def recipe(function: Any) -> tuple[Callable[..., Any], Any] | None:
         return functools.partial(torch.compiler.disable, recursive=recursive), inner
     context = inspect.getclosurevars(function).nonlocals["self"]
     backend = context.callback
-    while hasattr(backend, "_torchdynamo_orig_backend"):
-        backend = backend._torchdynamo_orig_backend
-    options = {"fullgraph": context.fullgraph, "dynamic": context._dynamic}
+    while link := next((name for name in _TO_BACKEND if hasattr(backend, name)), None):
+        backend = getattr(backend, link)
+    options = {
+        "fullgraph": getattr(context, "fullgraph", False),
+        "dynamic": getattr(context, "_dynamic", None),
+    }
     if isinstance(backend, torch._TorchCompileInductorWrapper):
         options["options"] = backend.config
     elif isinstance(backend, torch._TorchCompileWrapper):

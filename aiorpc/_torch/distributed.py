@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dis
 import json
+import socket
 import sys
 import uuid
 from datetime import timedelta
@@ -28,19 +29,37 @@ __all__ = ["BatchNormBase", "GradBucket", "Work"]
 # Unlike `torch.compiler.disable`, it does not import the compiler until the function is called.
 never_compiled = torch._disable_dynamo
 
+# torch 2.6 does not keep the `Work` of a Python group alive, and its C++ then waits for ever on what is left.
+WORKS_TO_KEEP = 8 if torch.__version__ < "2.7" else 0
+
 
 def require(feature: str) -> None:
     if not dist.is_available():
         raise RuntimeError(f"{feature} needs torch.distributed, which this build of torch does not have")
 
 
+def store_on(listener: socket.socket, address: tuple[str, int], timeout: timedelta) -> dist.Store:
+    has_libuv = torch.__version__ >= "2.8"  # An older one cannot take a socket over.
+    return dist.TCPStore(
+        *address, is_master=True, timeout=timeout, master_listen_fd=listener.detach(), use_libuv=has_libuv
+    )
+
+
 def private_group(
-    store: dist.Store, rank: int, size: int, host: str | None, device: torch.device, timeout: timedelta
+    store: dist.Store,
+    rank: int,
+    size: int,
+    host: str | None,
+    device: torch.device,
+    timeouts: tuple[timedelta, timedelta],
 ) -> dist.ProcessGroup:
     """A group that stands by itself, where `new_group` would need the default one.
 
-    Gloo listens on `host`, or without one where `GLOO_SOCKET_IFNAME` says.
+    Gloo listens on `host`, or without one where `GLOO_SOCKET_IFNAME` says. The `timeouts` are for connecting
+    and for each collective. An older torch has only one, and takes the second.
     """
+    has_both = hasattr(dist.ProcessGroup, "set_timeout")
+    timeout = timeouts[not has_both]
     kinds = dist.ProcessGroup.BackendType
     group: Any = dist.ProcessGroup(store, rank, size)
     gloo_class: Any = dist.ProcessGroupGloo
@@ -58,7 +77,17 @@ def private_group(
         group._register_backend(torch.device("cuda"), kinds.NCCL, nccl)
     group._set_default_backend(kinds.NCCL if device.type == "cuda" else kinds.GLOO)
     group._set_group_name(f"aiorpc-{uuid.uuid4()}")
+    if has_both:
+        group.set_timeout(timeouts[1])
     return group
+
+
+def abort(group: Any) -> None:
+    if hasattr(group, "abort"):
+        group.abort()
+    else:  # In an older torch only NCCL's backend has it.
+        for backend in map(group._get_backend, group._device_types):
+            getattr(backend, "abort", lambda: None)()
 
 
 def finished_work(result: Any) -> dist.Work:

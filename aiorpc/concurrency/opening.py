@@ -161,11 +161,18 @@ def _close_at_exit() -> None:
     global _registered_in
     if _registered_in != os.getpid():
         _registered_in = os.getpid()
-        atexit.register(_close_all)
-        # A child of multiprocessing leaves without running atexit.
-        multiprocessing.util.Finalize(None, _close_all, exitpriority=1)
+        multiprocessing.util.Finalize(None, _close_unless_atexit_will, exitpriority=1)
 
 
+def _close_unless_atexit_will() -> None:
+    """A forked child of multiprocessing never gets there. A spawned one first waits for its own children."""
+    has_children = not all(each.daemon for each in multiprocessing.active_children())
+    if has_children or multiprocessing.get_start_method(allow_none=True) != "spawn":
+        _close_all()
+
+
+# On import, so that it comes after the program's own handlers. One of them may be a graceful shutdown.
+@atexit.register
 def _close_all() -> None:
     live = [each for each in reversed(list(_open)) if each.loop.raw.is_running() and not each.loop.forked]
     for lifetime in live:

@@ -16,6 +16,7 @@ import operator
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -23,6 +24,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from aiorpc._torch import distributed as torch_distributed
 from aiorpc._torch.distributed import Work, finished_work, never_compiled
 from aiorpc.forking import on_fork
 from aiorpc.nn import batches
@@ -41,15 +43,23 @@ def wrap(group: dist.ProcessGroup, device: torch.device) -> dist.ProcessGroup:
 
 
 def abort(group: dist.ProcessGroup) -> None:
-    group.abort()
+    torch_distributed.abort(group)
     if not isinstance(group, AbortableGroup):
         close_gloo_connections(group)
 
 
+def is_in_collective(group: dist.ProcessGroup) -> bool:
+    if isinstance(group, AbortableGroup):  # Not every torch records Gloo's operations.
+        return group.is_in_collective()
+    return torch_distributed.is_in_collective(group)
+
+
 def retire(group: dist.ProcessGroup) -> None:
     """For a group that has had its last use. Freeing it would wait for what a job has left pending."""
-    if isinstance(group, AbortableGroup) and group._unfinished and not group._is_aborted:
-        group.abort()
+    if isinstance(group, AbortableGroup):
+        group._recent.clear()
+        if group._unfinished and not group._is_aborted:
+            group.abort()
 
 
 def close_gloo_connections(group: dist.ProcessGroup) -> None:
@@ -68,6 +78,7 @@ class AbortableGroup(dist.ProcessGroup):
         dist.ProcessGroup.__init__(self, plain.rank(), plain.size())  # type: ignore[call-arg]
         self._plain = plain
         self._unfinished: set[_Outcome] = set()
+        self._recent: deque[_Operation] = deque(maxlen=torch_distributed.WORKS_TO_KEEP)
         self._is_aborted = False
         _groups.add(self)
 
@@ -77,12 +88,17 @@ class AbortableGroup(dist.ProcessGroup):
         for outcome in self._unfinished.copy():
             outcome.give_up(self._plain)
 
+    def is_in_collective(self) -> bool:
+        return any(outcome.is_collective for outcome in self._unfinished.copy())
+
     @never_compiled
     def _forward(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         if not all(tensor.is_cpu for tensor in batches.tensors_of((args, kwargs))):
             return self._through_host(name, args, kwargs)
         result = getattr(self._plain, name)(*args, **kwargs)
-        return _Operation(result, self) if isinstance(result, dist.Work) else result
+        if isinstance(result, dist.Work):
+            self._recent.append(result := _Operation(result, self))
+        return result
 
     def _through_host(self, name: str, args: Any, kwargs: Any) -> dist.Work:
         """For an accelerator that Gloo does not know. The operation is over when this returns."""
@@ -103,6 +119,8 @@ class AbortableGroup(dist.ProcessGroup):
 
 class _Outcome:
     """Gloo's threads hold this. It must not lead to the group, which joins them when it is freed."""
+
+    is_collective = False
 
     def __init__(self, unfinished: set[_Outcome]) -> None:
         # A failure is kept as its message, since a stored exception would form a cycle with its waiter.
@@ -150,6 +168,7 @@ class _Operation(Work):
         except RuntimeError:  # Sends and receives have none.
             return
         self._outcome = group._new_outcome()
+        self._outcome.is_collective = True
         future.add_done_callback(functools.partial(self._outcome.record, torch.Future.value))
 
     @never_compiled

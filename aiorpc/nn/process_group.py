@@ -58,9 +58,8 @@ class Membership:
         self.check(generation)
         host = None if "GLOO_SOCKET_IFNAME" in os.environ else self._host
         group = torch_distributed.private_group(
-            store, self.rank, self.size, host, self._device, MEETING_TIMEOUT
+            store, self.rank, self.size, host, self._device, (MEETING_TIMEOUT, _COLLECTIVE_TIMEOUT)
         )
-        group.set_timeout(_COLLECTIVE_TIMEOUT)
         group = abortable.wrap(group, self._device)
         torch_distributed.remember(group)
         self.leave()
@@ -89,7 +88,7 @@ class Membership:
 
     def is_in_collective(self) -> bool:
         group = self.group
-        return group is not None and torch_distributed.is_in_collective(group)
+        return group is not None and abortable.is_in_collective(group)
 
 
 def serve_store(host: str) -> tuple[dist.Store, tuple[str, int]]:
@@ -97,9 +96,7 @@ def serve_store(host: str) -> tuple[dist.Store, tuple[str, int]]:
     torch_distributed.require("a process group")
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     address = host, listener.getsockname()[1]
-    store = dist.TCPStore(
-        *address, is_master=True, timeout=MEETING_TIMEOUT, master_listen_fd=listener.detach()
-    )
+    store = torch_distributed.store_on(listener, address, MEETING_TIMEOUT)
     return store, address
 
 

@@ -95,7 +95,7 @@ def _abort_groups() -> None:
     for group, backends in torch_distributed.registered_groups().items():
         if "gloo" in backends:
             abortable.close_gloo_connections(group)
-        group.abort()
+        torch_distributed.abort(group)
 
 
 def _end_groups() -> None:

@@ -38,7 +38,8 @@ class SyncBatchNorm(BatchNormBase):
         *,
         bias: bool = True,
     ) -> None:
-        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype, bias=bias)
+        newer = {} if bias else {"bias": False}  # An older torch has no such argument.
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype, **newer)
         self.process_group = process_group
 
     def __getstate__(self) -> dict[str, Any]:

@@ -117,6 +117,8 @@ async def test_closing_does_not_wait_for_a_handler_that_never_returns():
 @both_methods
 async def test_workers_die_with_their_parent(method):
     source = f"""
+        import warnings
+        warnings.filterwarnings("ignore", ".*multi-threaded, use of fork")
         with aiorpc.spawn(1, start_method={method!r}) as workers:
             pid = workers[0].call(os.getpid).wait()
             if (bystander := os.fork()) == 0:  # It inherits the pipe, which therefore stays open.

@@ -13,8 +13,9 @@ UNMODIFIED = """
     from torch.distributed import autograd
     from torch.distributed.nn import RemoteModule
     from torch.distributed.optim import DistributedOptimizer
+    from torch.jit._script import script  # A newer torch has it by this name alone.
 
-    @torch.jit.script
+    @script
     def scaled(x: torch.Tensor, by: float = 2.0):
         return x * by
 
@@ -34,7 +35,7 @@ UNMODIFIED = """
                 loss = rpc.rpc_sync("w0", scaled, (x,)) + rpc.rpc_sync("w0", scaled, (x, 3.0))
                 autograd.backward(context, [loss])
                 assert autograd.get_gradients(context)[x] == 5
-            assert rpc.rpc_sync("w0", torch.jit.script(torch.nn.ReLU()), (-x.detach(),)) == 0
+            assert rpc.rpc_sync("w0", script(torch.nn.ReLU()), (-x.detach(),)) == 0
             raise KeyError("the rank's own error")
         rpc.shutdown()
 
@@ -96,3 +97,34 @@ def test_two_agents_meet_again_after_a_failure_on_one_node(tmp_path):
             agent.wait()
     assert [agent.returncode for agent in agents] == [0, 0], logs
     assert sorted(path.read_text() for path in tmp_path.glob("done*")) == ["0 1", "1 1"]
+
+
+SHUTS_DOWN_AT_EXIT = """
+    import atexit, sys, threading
+    import torch.multiprocessing as mp
+    from aiorpc.compat import rpc
+
+    is_leaving = threading.Event()
+
+    def answer():
+        assert is_leaving.wait(30)
+        return 42
+
+    def main(rank, store):
+        atexit.register(rpc.shutdown)
+        atexit.register(is_leaving.set)
+        options = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{store}")
+        rpc.init_rpc(f"w{rank}", rank=rank, world_size=2, rpc_backend_options=options)
+        if rank == 0:
+            print(rpc.rpc_sync("w1", answer))
+
+    if __name__ == "__main__":
+        mp.spawn(main, sys.argv[1:], nprocs=2)
+"""
+
+
+def test_a_rank_serves_until_its_own_exit_handler_shuts_it_down(tmp_path):
+    (tmp_path / "program.py").write_text(textwrap.dedent(SHUTS_DOWN_AT_EXIT))
+    command = [sys.executable, tmp_path / "program.py", tmp_path / "store"]
+    done = subprocess.run(command, env=child_environment(), capture_output=True, text=True, timeout=100)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "42\n", "")

@@ -6,6 +6,7 @@ import torch
 import aiorpc
 from docs.examples import finetune_gpt2, parameter_server, sharded_fsdp, split_training
 from tests.examples import oracles
+from tests.support import needs_fsdp_on_cpu
 
 
 async def test_the_demo_learns_the_digits(workers, capsys):
@@ -22,6 +23,7 @@ async def test_trainers_share_a_sharded_sparse_embedding(workers):
     assert before > math.log(parameter_server.WORDS) > unigram > after
 
 
+@needs_fsdp_on_cpu
 async def test_fsdp_saves_what_it_has_learnt(workers, tmp_path):
     import torch.distributed.checkpoint as dcp
 

@@ -114,7 +114,7 @@ async def test_a_failed_forward_loses_no_accumulated_gradients(workers):
     group, oracle = await replicate(workers, mlp())
     with group.no_sync():
         await step_both(group, oracle, batch(5))
-    await failure_of(group(batch(5, 3)), RuntimeError, "replica . on worker.: mat1 and mat2")
+    await failure_of(group(batch(5, 3)), RuntimeError, "replica . on worker.: .*mat1 and mat2")
     await step_both(group, oracle, batch(5))
     await assert_same_gradients(group, oracle)
 

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import aiorpc
 from tests.nn.models import batch
-from tests.support import TOKEN, eventually
+from tests.support import TOKEN, eventually, needs_fsdp_on_cpu
 
 
 def model():
@@ -66,7 +66,9 @@ def with_tensor_parallelism(_folder):
     return whole(train(module, torch.optim.Adam(module.parameters(), lr=0.1)))
 
 
-@pytest.mark.parametrize("job", [with_fsdp, with_zero, with_tensor_parallelism])
+@pytest.mark.parametrize(
+    "job", [pytest.param(with_fsdp, marks=needs_fsdp_on_cpu), with_zero, with_tensor_parallelism]
+)
 async def test_torchs_parallelisms_train_as_one_process(workers, tmp_path, job):
     local = model()
     train(local, torch.optim.Adam(local.parameters(), lr=0.1))

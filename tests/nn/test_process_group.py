@@ -32,6 +32,9 @@ def use_every_collective(ddp, rank, world_size):
     return {name: [float(each) for each in values] for name, values in found.items()}
 
 
+@pytest.mark.skipif(
+    torch.__version__ < "2.8", reason="its Gloo lacks some, and others need the default group"
+)
 async def test_the_collectives_give_their_results(workers):
     group, _ = await replicate(workers, mlp())
     assert (await group.run(use_every_collective))[0] == {

@@ -97,10 +97,10 @@ def test_hidden_states_and_attentions(halves):
 def test_gradient_checkpointing(everything, when, use_reentrant):
     theirs, options = llama(), {"use_reentrant": use_reentrant}
     if when == "before":
-        theirs.activation_checkpointing_enable(options)
+        enable_checkpointing(theirs, options)
     ours = split(llama() if when == "after" else copy.deepcopy(theirs), everything).wait()
     for model in (ours, theirs) if when == "after" else ():
-        model.activation_checkpointing_enable(options)
+        enable_checkpointing(model, options)
     assert_trains_alike(ours, theirs, **CLOSE)
 
 
@@ -177,3 +177,8 @@ def test_a_checkpoint_with_other_names_is_loaded_or_refused(halves, tmp_path, fa
             split(model, halves, checkpoint=tmp_path).wait()
         saved.save_pretrained(tmp_path, save_original_format=False)
     assert_close(split(model, halves, checkpoint=tmp_path).wait().state_dict(), saved.state_dict())
+
+
+def enable_checkpointing(model, options):
+    """By the name that this release of transformers has for it."""
+    (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)(options)

@@ -3,16 +3,17 @@
 import concurrent.futures
 from typing import Annotated, Literal, TypedDict
 
-import ml_dtypes
 import numpy as np
 import pytest
 import torch
-import tritonclient.grpc as triton
-from tritonclient.grpc import service_pb2, service_pb2_grpc
-from tritonclient.utils import np_to_triton_dtype
 
 import aiorpc
 from aiorpc.transport.grpc_setup import grpc
+
+triton = pytest.importorskip("tritonclient.grpc")  # It does not install beside the oldest dependencies.
+ml_dtypes = pytest.importorskip("ml_dtypes")
+service_pb2, service_pb2_grpc = triton.service_pb2, triton.service_pb2_grpc
+np_to_triton_dtype = pytest.importorskip("tritonclient.utils").np_to_triton_dtype
 
 HEADERS = {"authorization": "Bearer t"}
 NUMBERS = ["bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))]

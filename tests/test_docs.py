@@ -8,10 +8,16 @@ from tests.runtime.processes import running
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def programs_in(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
 PROGRAMS = [
     pytest.param(source, id=f"{page.stem}-{index}")
     for page in PAGES
-    for index, source in enumerate(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S), 1)
+    for index, source in enumerate(programs_in(page), 1)
 ]
 
 # Forked workers behave the same, and need not import torch again.
@@ -25,13 +31,17 @@ runpy.run_path("program.py", run_name="__main__")
 """
 
 
-@pytest.mark.parametrize("source", PROGRAMS)
-async def test_a_program_in_the_manual_runs(source, tmp_path):
+async def run_program(source, tmp_path):
     (tmp_path / "program.py").write_text(source)
     spawns_first = len(re.findall(r"aiorpc\.(spawn|serve|connect|join|pool)\(", source)) == 1
     async with running(_PRELUDE.format(forks=spawns_first, folder=str(tmp_path))) as process:
         assert await process.ended() == 0, process.stderr
         assert "Traceback" not in process.stderr
+
+
+@pytest.mark.parametrize("source", PROGRAMS)
+async def test_a_program_in_the_manual_runs(source, tmp_path):
+    await run_program(source, tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -5,11 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
-from tests.support import ROOT, TOKEN, child_environment
-
-RELEASES = ["0849574"]
+from tests.releases.trees import python_of
+from tests.support import ROOT, TOKEN
 
 _HOST = f"""
 import sys, aiorpc
@@ -17,10 +14,6 @@ with aiorpc.spawn(2, token={TOKEN!r}, start_method="fork") as workers:
     print(*(worker.address for worker in workers), flush=True)
     sys.stdin.read()
 """
-
-
-def python_of(tree):
-    return {"cwd": tree, "env": child_environment(PYTHONPATH=str(tree)), "text": True}
 
 
 @contextlib.contextmanager
@@ -31,14 +24,9 @@ def two_workers(tree):
     assert host.returncode == 0
 
 
-@pytest.mark.parametrize("release", RELEASES)
-def test_any_client_works_with_any_workers(release, tmp_path):
-    archive = subprocess.run(["git", "archive", release, "aiorpc"], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"this checkout's history lacks {release}")
-    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=tmp_path, check=True)
-    with two_workers(tmp_path) as old, two_workers(ROOT) as new:
-        for client, workers in [(tmp_path, new), (ROOT, old), (ROOT, [old[0], new[0]])]:
+def test_any_client_works_with_any_workers(released):
+    with two_workers(released) as old, two_workers(ROOT) as new:
+        for client, workers in [(released, new), (ROOT, old), (ROOT, [old[0], new[0]])]:
             addresses, trees = zip(*workers, strict=True)
             command = [sys.executable, Path(__file__).with_name("program.py"), TOKEN, *addresses]
             done = subprocess.run(command, capture_output=True, timeout=100, **python_of(client))

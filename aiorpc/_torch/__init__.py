@@ -16,9 +16,9 @@ from torch.autograd.graph import GradientEdge, Node
 from torch.utils import _pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
-from aiorpc._torch.saved import has_saved, saved_tensors
+from aiorpc._torch.saved import saved_tensors
 
-__all__ = ["has_saved", "saved_tensors"]
+__all__ = ["saved_tensors"]
 
 CPU = torch.device("cpu")
 
@@ -226,6 +226,12 @@ def tensor_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
     if not before and not after:
         return []
     return [*(before or {}).values(), *(after or {}).values()]
+
+
+def run_post_accumulate_hooks(tensor: torch.Tensor) -> None:
+    with torch.no_grad():
+        for hook in list((tensor._post_accumulate_grad_hooks or {}).values()):
+            hook(tensor)
 
 
 class _Hooks(OrderedDict[int, Any]):

@@ -98,10 +98,6 @@ def saved_tensors(node: Any) -> Iterator[Saved]:
                 yield _Kind(raw, node, name, index)
 
 
-def has_saved(node: Any) -> bool:
-    return next(saved_tensors(node), None) is not None
-
-
 @functools.lru_cache(maxsize=4096)
 def _saved_attributes(kind: Any) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]

@@ -9,6 +9,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from aiorpc import _torch
 from aiorpc.autograd import reach, saved_tensors, sharing, successors
@@ -34,13 +35,17 @@ _callbacks: weakref.WeakSet[Graph] = weakref.WeakSet()
 _lenders: weakref.WeakSet[Inputs] = weakref.WeakSet()
 _LENDER = "aiorpc.lender"
 
+# Copies of tensors that have a history at a caller, each with the first call that brought it. In a plan, the
+# call that waits for a gradient has to be older than all uses of it.
+_derived = WeakIdKeyDictionary()
+
 _lock = threading.Lock()
 
 
 class Inputs(reach.Boundary):
     """A call's differentiable arguments. Making this links them, in the list of `tensors`."""
 
-    __slots__ = ("_are_gradients", "_derived", "_pins", "call", "history", "leaves", "linked_rows", "rows")
+    __slots__ = ("_are_gradients", "_pins", "call", "history", "leaves", "linked_rows", "rows")
 
     def __init__(
         self, tensors: list[Any], rows: list[int], linked_rows: list[int], kept: Sequence[Any] = ()
@@ -51,11 +56,10 @@ class Inputs(reach.Boundary):
         """
         self.call = object()
         self.history: RemoteRef | None = None
-        self._derived: Collection[int] = ()
         self._are_gradients = False
         self._pins: list[Any] | None = None
         self.rows, self.linked_rows = rows, linked_rows
-        self.leaves = {tensors[row]: row for row in set(self.rows).difference(self.linked_rows)}
+        self.leaves: Any = {tensors[row]: row for row in set(self.rows).difference(self.linked_rows)}
         if kept:
             self.rows = [*rows, *range(len(tensors), len(tensors) + len(kept))]
             self.leaves.update(
@@ -77,8 +81,11 @@ class Inputs(reach.Boundary):
         `derived` are the positions of those that are no leaves there.
         """
         self.history, self._are_gradients = history, are_gradients
-        if derived:
-            self._derived = {self.rows[at] for at in derived if at < len(self.rows)}
+        rows = {self.rows[at] for at in derived if at < len(self.rows)} if derived else ()
+        if copies := [leaf for leaf, row in self.leaves.items() if row in rows] if rows else ():
+            self.leaves = WeakIdKeyDictionary(self.leaves)  # Or the note would keep its own tensor alive.
+            for leaf in copies:
+                _derived.setdefault(leaf, self)
         reach.loose_ends.add(self)
         if self.leaves:
             _lenders.add(self)
@@ -93,13 +100,8 @@ class Inputs(reach.Boundary):
         """A leaf's accumulator, and so this note, lasts only while a graph uses it."""
         if (pins := self._pins) is not None:
             for node in accumulators_under(_torch.pin_accumulators(leaves)):
-                # In a plan, the call that waits for the leaf's gradient has to be older than all its uses.
-                if _LENDER not in node.metadata or not self.stands_for_history(node.variable):
-                    node.metadata[_LENDER] = self
+                node.metadata[_LENDER] = self
                 pins.append(node)
-
-    def stands_for_history(self, leaf: torch.Tensor) -> bool:
-        return self.leaves.get(leaf) in self._derived
 
     def end_call(self) -> None:
         """From here on, a module that the handler has kept is a plain copy."""
@@ -111,6 +113,7 @@ class Inputs(reach.Boundary):
 
     def add_to(self, found: reach.Reach) -> None:
         found.has_arguments = True
+        found.has_caller |= self.has_caller
         found.is_carried |= self._are_gradients
 
     def leading_here(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -129,11 +132,21 @@ def _add_leaf(owner: weakref.ref[Inputs], row: int, leaf: torch.Tensor) -> None:
         inputs.add_leaf(leaf, row)
 
 
+stands_for_history = _derived.__contains__
+
+
 def lenders_of(accumulators: Sequence[Any]) -> dict[torch.Tensor, Inputs]:
-    """The leaves that are copies of a caller's, and have been in some graph ever since its call."""
+    """The leaves that are copies of a caller's tensors.
+
+    A copy of a leaf counts only if it has been in some graph ever since its call.
+    """
     if not _lenders:
         return {}
     found = {node.variable: node.metadata[_LENDER] for node in accumulators if _LENDER in node.metadata}
+    if _derived:
+        found |= {
+            node.variable: _derived[node.variable] for node in accumulators if node.variable in _derived
+        }
     replicated = set(data_parallel_parameters(list(found))) if found else ()  # DDP keeps the accumulators.
     return {leaf: each for leaf, each in found.items() if each.has_caller and leaf not in replicated}
 
@@ -147,6 +160,7 @@ class Graph:
         "_call",
         "_parameters",
         "_passed_on",
+        "_pins",
         "_ref_id",
         "_roots",
         "devices",
@@ -180,11 +194,13 @@ class Graph:
         with recording():
             self._roots: list[Root] | None = [_root(output) for output in outputs] or None
         self.reach, self._accumulators = reach.of_call(self._roots or (), inputs, tied)
-        if _lenders and lenders_of(self._accumulators or ()).keys() - (inputs.leaves if inputs else ()):
-            self.reach.is_carried = True
-        live_graphs.add(self)
-        if is_callback:
-            with _lock:
+        if _lenders:
+            self._pins = _torch.pin_accumulators(outputs)  # An output may be a lent leaf itself.
+            lent = lenders_of([*(self._accumulators or ()), *accumulators_under(self._pins)])
+            self.reach.is_carried |= any(inputs is None or leaf not in inputs.leaves for leaf in lent)
+        with _lock:
+            live_graphs.add(self)
+            if is_callback:
                 _callbacks.add(self)
         if self._roots is not None:
             saved_tensors.watch(self, self._roots)
@@ -229,10 +245,12 @@ class Graph:
     def use_up(self) -> None:
         """No later pass needs it."""
         self.inputs = self._roots = self._accumulators = None
+        self._pins = []
         saved_tensors.unwatch(self)
         sharing.remove_user(self)
         if not self._parameters:
-            live_graphs.discard(self)
+            with _lock:
+                live_graphs.discard(self)
 
     def backward(self, pass_: Pass, seeds: Grads) -> tuple[Grads, Run]:
         """Returns the gradients of the inputs, or an empty list if there are none."""
@@ -244,7 +262,7 @@ class Graph:
         accumulators = self._accumulators if is_whole else None
         if is_whole and not pass_.retain_graph:
             self.inputs = self._roots = self._accumulators = None
-        leaves = dict(inputs.leaves) if inputs else {}
+        leaves = dict(inputs.leaves.items()) if inputs else {}
         with run.ledger.lock:
             run.ledger.of_calls.append(run)
         try:
@@ -273,10 +291,21 @@ class Graph:
 
 def reached_by_callbacks(roots: Sequence[Root], tensors: Sequence[Any]) -> list[torch.Tensor]:
     """Those of `tensors` that a call under `roots` may have used by calling back into this process."""
-    if not _callbacks:
+    reached = _reached_by(_callbacks, tensors)
+    calls = (node.finishes for node in nodes_under(roots) if hasattr(node, "finishes")) if reached else ()
+    return reached if any(call.runs_code for call in calls) else []
+
+
+def any_is_in_a_result(tensors: Sequence[Any]) -> bool:
+    """Then a later call's arguments may have been computed from it."""
+    return bool(_reached_by(live_graphs, tensors))
+
+
+def _reached_by(among: weakref.WeakSet[Graph], tensors: Sequence[Any]) -> list[torch.Tensor]:
+    if not among:
         return []
     with _lock:
-        graphs = list(_callbacks)
+        graphs = list(among)
     theirs = [root for graph in graphs for root in graph._roots or ()]
     theirs += [each for graph in graphs for each in graph._live_parameters() if each is not None]
     nodes = set(nodes_under(theirs))
@@ -284,9 +313,7 @@ def reached_by_callbacks(roots: Sequence[Root], tensors: Sequence[Any]) -> list[
         root for root in theirs if isinstance(root, torch.Tensor)
     }
     tensors = [each for each in dict.fromkeys(tensors) if isinstance(each, torch.Tensor)]
-    reached = [each for each in tensors if each in leaves or each.grad_fn in nodes]
-    calls = (node.finishes for node in nodes_under(roots) if hasattr(node, "finishes"))
-    return reached if reached and any(call.runs_code for call in calls) else []
+    return [each for each in tensors if each in leaves or each.grad_fn in nodes]
 
 
 SPENT = (

@@ -79,12 +79,13 @@ class Token:
 class CallLink(Boundary):
     """What the two nodes share. It refers to neither, nor to the callee, which may hold on to `_Finish`."""
 
-    __slots__ = ("depth", "devices", "inputs", "made", "reach", "refusal", "runs_code", "tied")
+    __slots__ = ("depth", "devices", "inputs", "is_gate", "made", "reach", "refusal", "runs_code", "tied")
 
     def __init__(self, devices: list[torch.device]) -> None:
         self.devices = devices  # Of the inputs.
         self.inputs = len(devices)
         self.made = now()
+        self.is_gate = False  # Then a plan has ranked its `_Finish`, and may be running.
         self.runs_code = True  # Unlike a fetch, and so may call back.
         self.tied: list[bytes] = []
         self.reach: Reach | None = None
@@ -188,7 +189,7 @@ class _Start(torch.autograd.Function):
             if graph is not None:
                 if torch.is_grad_enabled():
                     raise RuntimeError(_NO_HIGHER_ORDER)
-                if not is_planned:
+                if not link.is_gate:
                     _torch.set_priority(finish, _depth(finish))
                 run.start(link, graph.backward(run.pass_, grads))
         except BaseException:

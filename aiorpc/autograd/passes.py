@@ -356,6 +356,7 @@ class Run:
                 tensor.grad = (
                     gradient.clone() if tensor.grad is None else gradients.add(tensor.grad, gradient)
                 )
+                _torch.run_post_accumulate_hooks(tensor)
 
     def _accumulate(
         self, roots: Any, seeds: Any, accumulators: list[Any], apart: Sequence[torch.Tensor]

@@ -37,7 +37,7 @@ def _run(
             return engine(*arguments, accumulate_grad=accumulate_grad)
         finally:
             run.engines -= 1
-    is_planned, _ = plans.is_needed(roots, has_inputs=bool(inputs), create_graph=create_graph)
+    is_planned, _ = plans.is_needed(roots, inputs, create_graph)
     # The engine would skip the calls that lead to these inputs only by calling back.
     if is_planned or (inputs and reached_by_callbacks(roots, inputs)):
         if accumulate_grad:

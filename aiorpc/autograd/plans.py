@@ -19,9 +19,10 @@ from typing import Any
 
 import torch
 
+from aiorpc import _torch
 from aiorpc.autograd import gradients, passes, reach
 from aiorpc.autograd.gradients import Root
-from aiorpc.autograd.graph import OUT_OF_REACH, Graph, Inputs, lenders_of, live_graphs
+from aiorpc.autograd.graph import OUT_OF_REACH, Graph, Inputs, any_is_in_a_result, lenders_of, live_graphs
 from aiorpc.autograd.nodes import CallLink
 from aiorpc.autograd.passes import Grads, Pass, Run, mirrored
 from aiorpc.autograd.requests import PlanStep
@@ -47,19 +48,19 @@ _plans: weakref.WeakValueDictionary[bytes, Plan] = weakref.WeakValueDictionary()
 _lock = threading.Lock()
 
 
-def is_needed(roots: Sequence[Root], *, has_inputs: bool, create_graph: bool) -> tuple[bool, bool]:
-    """Whether a pass needs a plan, and whether a call may lead back to its inputs unseen."""
+def is_needed(roots: Sequence[Root], wanted: Sequence[Any] | None, create_graph: bool) -> tuple[bool, bool]:
+    """Whether a pass needs a plan, and whether a call may lead back to what is `wanted` unseen."""
     if not (create_graph or reach.loose_ends or live_graphs):
         return False, False
     found, accumulators = reach.of_pass(roots)
     is_hidden = found.is_carried or (found.is_shared and found.has_calls)
-    # A handler's `grad` ends at its arguments and at the refs that it was given.
-    if not has_inputs or current_request.get() is None:
-        is_hidden |= bool(found.open_refs)
-    if not has_inputs:
-        is_hidden |= found.has_arguments or (
-            create_graph and any(each.variable in mirrored for each in accumulators)
-        )
+    if not wanted:
+        is_hidden |= bool(found.open_refs) or found.has_arguments
+        is_hidden |= create_graph and any(each.variable in mirrored for each in accumulators)
+    elif found.open_refs and current_request.get() is None:
+        is_hidden = True
+    elif found.has_caller or found.open_refs:
+        is_hidden = is_hidden or any_is_in_a_result(wanted)
     return is_hidden or (create_graph and found.has_calls), is_hidden
 
 
@@ -95,6 +96,7 @@ class Plan:
         self._children: list[RemoteRef] = []  # The plans that this one has caused.
         self._lent: dict[torch.Tensor, Inputs] = {}
         self._for_arguments: dict[Inputs, ByRow] = defaultdict(dict)
+        self._held_back: dict[torch.Tensor, torch.Tensor | None] = {}
         self._nodes: set[Any] = set()
         self._sources: dict[Inputs, set[Any]] = {}
 
@@ -106,7 +108,21 @@ class Plan:
             self._survey.only = gradients.nodes_leading_to(roots, wanted or ())
         self._survey.walk(roots)
         self._complete(self._survey)
+        self._hold_back_hooked_leaves(self._survey, [*roots, *self._survey.roots])
         self.execute(roots, [seeds] if isinstance(seeds, torch.Tensor) else seeds or [None] * len(roots))
+
+    def _hold_back_hooked_leaves(self, survey: Survey, roots: list[Root]) -> None:
+        """So that their hooks see late gradients too. Only the root can tell when no more will come."""
+        leaves = gradients.leaves_of(roots, gradients.accumulators_under(roots))
+        hooked = [*filter(_torch.tensor_hooks, leaves), *gradients.data_parallel_parameters(leaves)]
+        self._held_back = dict.fromkeys(set(leaves).intersection(hooked).difference(*survey.sources.values()))
+        for leaf in self._held_back:
+            survey.hold_back(leaf, functools.partial(self._take_late, leaf))
+
+    def _take_late(self, leaf: torch.Tensor) -> torch.Tensor | None:
+        self._wait_for_replies()
+        with self._lock:
+            return self._held_back.pop(leaf)
 
     # Announcing.
 
@@ -139,7 +155,7 @@ class Plan:
         if is_new := (entrance := entrance_of(target)) not in self._inbox:
             ignore_failure(self._inbox.setdefault(entrance, Future()))
         if isinstance(target, Graph):
-            self._lent |= dict.fromkeys(target.inputs.leaves, target.inputs) if target.inputs else {}
+            self._lent |= dict.fromkeys(target.inputs.leaves.keys(), target.inputs) if target.inputs else {}
             survey.enter_results(target, outputs)
         elif is_new:
             survey.enter_arguments(target)
@@ -170,14 +186,11 @@ class Plan:
             survey, self._survey = self._survey, None
         if survey is None:
             raise NotFound("the backward pass has begun")
-        end = self._inbox[None] = Future()  # Like a gate, it fails as soon as any request does.
-        ignore_failure(end)
         try:
             for child in self._children:
                 self._send(child, pb.STAGE_RUN, ())
             self._run_engine(survey, [*roots, *survey.roots], [*seeds, *survey.seeds])
-            add_listener(all_done([end_of(each) for each in self._sent]), lambda _: resolve(end))
-            end.wait()
+            self._wait_for_replies()
             for future in self._sent:
                 self.run.collect(future.value())
         except BaseException:
@@ -185,10 +198,18 @@ class Plan:
             (passes.give_up if self.run.call is None else passes.stop)(self._pass.id)
             raise
         finally:
-            self.run.plan, self._own_roots, self._nodes = None, (), set()
+            self.run.plan, self._own_roots, self._nodes, self._held_back = None, (), set(), {}
             for each in self._inbox, self._sent, self._exits, self._sources, self._for_arguments:
                 each.clear()
         return [], self.run
+
+    def _wait_for_replies(self) -> None:
+        """Like a gate, it fails as soon as any request does."""
+        end = self._inbox[None] = Future()
+        for future in filter(has_failed, self._sent):
+            copy_outcome(future, end)
+        add_listener(all_done([end_of(each) for each in self._sent]), lambda _: resolve(end))
+        end.wait()
 
     def _run_engine(self, survey: Survey, roots: list[Root], seeds: Grads) -> None:
         self.run.plan, self._nodes, self._sources = self, survey.nodes, survey.sources
@@ -242,6 +263,11 @@ class Plan:
         due: Any = [(edge[0], grad) for edge, grad in zip(edges, grads, strict=False) if grad is not None]
         if not all(hasattr(node, "variable") for node, _ in due):
             raise RuntimeError(_TOO_LATE)
+        with self._lock:
+            for node, grad in due:
+                if node.variable in self._held_back:
+                    self._held_back[node.variable] = gradients.add(self._held_back[node.variable], grad)
+            due = [(node, grad) for node, grad in due if node.variable not in self._held_back]
         if due:
             lent = lenders_of([node for node, _ in due])
             late = self._execute_lending(run, [each.variable for each, _ in due], [g for _, g in due], lent)

@@ -11,13 +11,12 @@ import weakref
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from aiorpc import _torch
 from aiorpc.autograd import sharing
 from aiorpc.autograd.gradients import Root, node_of_edge, nodes_of
 
 _MARK = "aiorpc.reach"
 
-now = itertools.count().__next__  # Tells which of two things in this process was made first.
+now = itertools.count(1).__next__  # Tells which of two things in this process was made first.
 
 # The boundaries that could make a pass need a plan. While there are none, a root's graph is not searched.
 loose_ends: weakref.WeakSet[Boundary] = weakref.WeakSet()
@@ -26,12 +25,13 @@ loose_ends: weakref.WeakSet[Boundary] = weakref.WeakSet()
 class Reach:
     """What lies under some roots."""
 
-    __slots__ = ("has_arguments", "has_calls", "is_carried", "is_shared", "open_refs")
+    __slots__ = ("has_arguments", "has_caller", "has_calls", "is_carried", "is_shared", "open_refs")
 
     def __init__(self) -> None:
         self.has_calls = False
         self.has_arguments = False  # Of another call than the one that is being recorded.
-        self.is_shared = False  # Some of it is in another call's graph too, and could run only once.
+        self.has_caller = False  # Whom gradients for those can be sent to.
+        self.is_shared = False  # Some of it is in another call's graph too, and must run only once.
         self.is_carried = False  # One of those two holds for a call under it.
         self.open_refs: frozenset[bytes] = frozenset()  # Their producers may not be in the graph.
 
@@ -93,9 +93,9 @@ def _search(roots: Sequence[Root], own: Boundary | None, *, marks: bool) -> tupl
             boundary.add_to(reach)
         notes = node.metadata
         if (boundary is None or not boundary.may_be_shared) and sharing.MARK not in notes:
-            if (earlier := notes.get(_MARK)) is not None:
-                reach.is_shared |= earlier.is_carried or boundary is not None or _torch.has_saved(node)
-                if marks and reach.is_shared:
+            if _MARK in notes:
+                reach.is_shared = True
+                if marks:
                     continue  # Or each step of a recurrence would search all the earlier ones.
             if marks:
                 notes[_MARK] = reach

@@ -144,9 +144,7 @@ def _prepared(
                     "that with grad=True, and call it outside no_grad and without grad=False."
                 )
         fence.wait_for(ahead)
-        is_planned, is_hidden = plans.is_needed(
-            roots, has_inputs=wanted is not None, create_graph=create_graph
-        )
+        is_planned, is_hidden = plans.is_needed(roots, wanted, create_graph)
         plan = plans.join(pass_, create_graph)[0] if is_planned else None
         run = plan.run if plan else Run(pass_, create_graph=create_graph)
         try:

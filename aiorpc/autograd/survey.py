@@ -13,7 +13,7 @@ from aiorpc import _torch
 from aiorpc.autograd import reach
 from aiorpc.autograd.deposits import Cut
 from aiorpc.autograd.gradients import Root
-from aiorpc.autograd.graph import Graph, Inputs, lenders_of
+from aiorpc.autograd.graph import Graph, Inputs, lenders_of, stands_for_history
 from aiorpc.autograd.nodes import CallLink
 from aiorpc.autograd.passes import Run, empty
 from aiorpc.protocol.refs import RemoteRef
@@ -67,6 +67,13 @@ class Survey:
     def enter_arguments(self, middle: torch.Tensor) -> None:
         self._add_root(middle, empty())
 
+    def hold_back(self, leaf: torch.Tensor, receive: Callable[[], torch.Tensor | None]) -> None:
+        """Makes the leaf wait for one more gradient, after all other gates."""
+        _pins = _torch.pin_accumulators([leaf])
+        self.roots.append(root := _Gate.apply(receive, leaf))
+        self.seeds.append(empty())
+        _torch.set_priority(root.grad_fn, 0)
+
     def _add_root(self, root: Root, seed: torch.Tensor) -> None:
         self.roots.append(root)
         self.seeds.append(seed)
@@ -99,13 +106,12 @@ class Survey:
         boundary = reach.boundary_of(node)
         if hasattr(node, "variable"):
             self.accumulators.append(node)
-            lender = lenders_of([node]).get(node.variable)
-            if lender is not None and lender.stands_for_history(node.variable):
+            if stands_for_history(node.variable) and (lender := lenders_of([node]).get(node.variable)):
                 self._reach_arguments(lender, node.variable)
         elif isinstance(boundary, Inputs):
             self._reach_arguments(boundary, None)
         elif isinstance(boundary, CallLink):
-            self._gates[node] = boundary.made
+            self._gates[node], boundary.is_gate = boundary.made, True
         elif isinstance(boundary, Cut):
             self._gates[boundary.token.grad_fn] = boundary.made
             self.roots.append(boundary.token)

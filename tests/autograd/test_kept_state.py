@@ -292,3 +292,63 @@ async def test_a_worker_that_dies_in_the_pass_fails_it_and_the_others_go_on(work
     assert x.grad is None
     await aiorpc.backward(await first.call("weigh", 1))
     same(x.grad, x.cos())
+
+
+def clipped(tensor):
+    tensor.register_hook(torch.utils.hooks.unserializable_hook(lambda grad: grad.clamp(-1, 1)))
+    return tensor
+
+
+@pytest.mark.parametrize("way", ["attribute", "callback", "ref", "result"])
+async def test_a_captured_tensor_that_is_kept_as_it_is_leads_to_its_history(workers, way):
+    shelf, x = workers[0].remote(Shelf), leaf()
+    hidden = x.exp()
+    if way == "attribute":
+        await shelf.call(lambda shelf: shelf.keep(hidden))
+        loss = await shelf.call("weigh", 1)
+    elif way == "callback":
+        await shelf.call("keep", lambda: hidden.sum())
+        loss = await shelf.call(lambda shelf: shelf.kept())
+    elif way == "ref":
+        loss = (await workers[0].remote(lambda: hidden).to_here()).sum()
+    else:
+        await shelf.call("put", x)
+        loss = (await workers[0].call(lambda: hidden)).sum() + await shelf.call("weigh", 0)
+    await aiorpc.backward(loss)
+    same(x.grad, x.exp())
+
+
+async def test_a_captured_leafs_hook_sees_its_whole_gradient(workers):
+    shelf, x = workers[0].remote(Shelf), clipped(leaf())
+    await shelf.call(lambda shelf: shelf.put(x))
+    await aiorpc.backward(await shelf.call("weigh", 1) + x.sum())
+    same(x.grad, (x.cos() + 1).clamp(-1, 1))
+    (slope,) = await aiorpc.grad(await workers[0].call(lambda: x.sin().sum()) + x.sum(), x, create_graph=True)
+    same(slope, x.grad)
+
+
+async def test_a_workers_own_history_runs_once_for_two_calls(workers):
+    def prepare(shelf):
+        shelf.weight = leaf()
+        shelf.keep(clipped(shelf.weight + 1))
+
+    shelf = workers[0].remote(Shelf)
+    await shelf.call(prepare)
+    await aiorpc.backward(await shelf.call("weigh", 0.8) + await shelf.call("weigh", 0.8))
+    same(await shelf.call(lambda shelf: shelf.weight.grad), torch.ones_like(leaf()))
+
+
+async def test_a_handlers_grad_follows_a_result_that_came_back_as_an_argument(workers):
+    shelf = workers[0].remote(Shelf)
+    await shelf.call(lambda shelf: shelf.keep(leaf()))
+    result = await shelf.call(lambda shelf: shelf.kept.exp())
+    (found,) = await shelf.call(lambda shelf, y: torch.autograd.grad(shelf.weigh(y), shelf.kept), result)
+    same(found, gradient(lambda x: x * x.exp()))
+
+
+async def test_backward_with_inputs_runs_their_hooks(workers):
+    shelf, x, seen = workers[0].remote(Shelf), leaf(), []
+    x.register_post_accumulate_grad_hook(lambda x: seen.append(x.grad.clone()))
+    await shelf.call("put", x * 1)
+    await aiorpc.backward(await shelf.call("weigh", 1), inputs=[x])
+    same(seen, [x.cos()])

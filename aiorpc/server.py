@@ -19,7 +19,7 @@ from aiorpc.concurrency.gathering import all_done
 from aiorpc.concurrency.opening import Lifetime, Opening
 from aiorpc.config import DEFAULT_GRACE, DEFAULT_THREADS, ServeOptions, check_seconds, takes
 from aiorpc.errors import Disconnected, Unauthorized
-from aiorpc.gateway import Gateway, Health, Inference, Starting, add_reflection
+from aiorpc.gateway import INFERENCE_SERVICE, Gateway, Health, Inference, Starting, add_reflection
 from aiorpc.lifespans import Lifespans
 from aiorpc.limits import Limits
 from aiorpc.rref import RRef
@@ -63,7 +63,7 @@ class Server:
         self._sessions: dict[bytes, _Session] = {}  # By the digest of each one's secret.
         self._tcp: TcpListener | None = None
         self._gateway = Gateway(endpoint, self._tokens)
-        self._health = Health()
+        self._health = Health(endpoint.limits.max_connections)
 
     def __repr__(self) -> str:
         return f"<aiorpc.Server on {self.address}>"
@@ -116,7 +116,7 @@ class Server:
         if options.open_inference:
             self._grpc.add_generic_rpc_handlers([Inference(endpoint, self._gateway).handler()])
         add_reflection(self._grpc, self._tokens)
-        await self._health.start(self._grpc)
+        self._health.start(self._grpc, [INFERENCE_SERVICE] if options.open_inference else [])
         await self._grpc.start()
         if "tcp" in endpoint.lanes and tcp.AVAILABLE and not bound.path:
             try:
@@ -184,7 +184,7 @@ class Server:
                 connection.peer.resumable.follows_goodbye if connection.peer else not connection.is_client
             )
         try:
-            await self._health.drain()
+            self._health.drain()
             if not self._lifetime.abrupt:
                 tasks = [asyncio.create_task(self._drain()), asyncio.create_task(self._hurry.wait())]
                 await asyncio.wait(tasks, timeout=self._grace, return_when=asyncio.FIRST_COMPLETED)

@@ -11,12 +11,15 @@ try:
 except ImportError as error:
     raise ImportError("telemetry needs opentelemetry-api; install aiorpc-torch[telemetry]") from error
 
+from aiorpc.addresses import Address
 from aiorpc.concurrency.future import Future, add_listener, failure_of
 from aiorpc.errors import RemoteError
 from aiorpc.runtime import hooks
 from aiorpc.runtime.scope import Current, current_request
 
 __all__ = ["instrument", "uninstrument"]
+
+_SYSTEM = {"rpc.system.name": "aiorpc", "rpc.system": "aiorpc"}  # The second is the older convention.
 
 _tracer: trace.Tracer | None = None
 
@@ -45,10 +48,21 @@ def _on_call(call: Any) -> None:
         members = getattr(call.parent, "members", None)
         given = call.fields.get("scope", {}).get("metadata", {})
         parent = getattr(members[0], "span_context", parent) if members else propagate.extract(given, parent)
-    attributes = {"rpc.system": "aiorpc", "rpc.method": call.name, "server.address": call.connection.label}
+    attributes = {**_SYSTEM, "rpc.method": call.name, **_server_of(call.connection)}
     span = _tracer.start_span(call.name, parent, trace.SpanKind.CLIENT, attributes)
     propagate.inject(call.scope.setdefault("metadata", {}), trace.set_span_in_context(span, parent))
     add_listener(call.future, lambda done: _end(span, done))
+
+
+def _server_of(connection: Any) -> dict[str, Any]:
+    if not connection.address:  # A call back to a client, or to this process.
+        return {}
+    address = Address.parse(connection.address)
+    return (
+        {"server.address": address.path}
+        if address.path
+        else {"server.address": address.host, "server.port": address.port}
+    )
 
 
 def _end(span: trace.Span, done: Future[Any]) -> None:
@@ -67,7 +81,7 @@ def _mark_failed(span: trace.Span, error: BaseException) -> None:
 async def _around_handler(call: Current, proceed: Callable[[], Awaitable[Any]]) -> Any:
     assert _tracer is not None
     name = call.function or "(code)"
-    attributes = {"rpc.system": "aiorpc", "rpc.method": name, "aiorpc.request_id": call.request_id}
+    attributes = {**_SYSTEM, "rpc.method": name, "aiorpc.request_id": call.request_id}
     if call.caller is not None:
         attributes["aiorpc.caller"] = call.caller
     parent = propagate.extract(call.metadata, context.Context())

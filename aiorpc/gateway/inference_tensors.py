@@ -122,6 +122,8 @@ def write(value: Any, message: pb.InferenceTensor, annotation: Any) -> bytes:
         if len({(each.shape, each.dtype) for each in value}) > 1:
             raise ValueError("its tensors differ in shape or dtype")
         value = torch.stack(list(value))
+    if _leaf_of(annotation)[0] in _SCALARS and not isinstance(value, torch.Tensor | np.ndarray):
+        value = _as_declared(value, describe("", annotation))
     if not isinstance(value, torch.Tensor):
         array = value if isinstance(value, np.ndarray) else np.array(value, object)
         if (array.size or _leaf_of(annotation)[0] in (str, bytes)) and all(
@@ -141,11 +143,24 @@ def write(value: Any, message: pb.InferenceTensor, annotation: Any) -> bytes:
     return plain.data
 
 
+def _as_declared(value: Any, declared: pb.InferenceTensor) -> Any:
+    """Python's values have no datatype of their own, and a client goes by the model's metadata."""
+    value = value if isinstance(value, list | tuple) else [value]
+    if not (dtype := _DATATYPES[declared.datatype][0]):
+        return value
+    found = tensors.of_array(np.asarray(value))
+    cast = found.to(torch_private.DTYPES[dtype])
+    if not cast.is_floating_point() and cast.tolist() != found.tolist():
+        raise ValueError(f"it does not fit in {declared.datatype}")
+    return cast
+
+
 def describe(name: str, annotation: Any) -> pb.InferenceTensor:
     """An annotation such as `Annotated[torch.Tensor, "FP32", (-1, 3)]` says what a bare tensor does not."""
     leaf, depth = _leaf_of(annotation)
     datatype, shape = _SCALARS.get(leaf, "FP32"), [-1] * depth or [1 if leaf in _SCALARS else -1]
-    for extra in getattr(annotation, "__metadata__", ()):
+    optional = typing.get_args(annotation) if type(None) in typing.get_args(annotation) else ()
+    for extra in (extra for each in (annotation, *optional) for extra in getattr(each, "__metadata__", ())):
         if isinstance(extra, str) and extra in _DATATYPES:
             datatype = extra
         elif isinstance(extra, tuple):

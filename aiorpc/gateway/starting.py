@@ -14,7 +14,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from aiorpc.addresses import Address
 from aiorpc.config import ServeOptions
 from aiorpc.gateway.health import LIVENESS, READINESS
-from aiorpc.gateway.inference import while_starting
+from aiorpc.gateway.inference import SERVICE, while_starting
 from aiorpc.transport import grpc_server
 from aiorpc.transport.grpc_setup import STARTING, grpc
 
@@ -37,7 +37,7 @@ class Starting:
         )
         servicer = health.HealthServicer()
         servicer.set(LIVENESS, health_pb2.HealthCheckResponse.SERVING)
-        for name in READINESS:
+        for name in (*READINESS, *[SERVICE] * options.open_inference):
             servicer.set(name, health_pb2.HealthCheckResponse.NOT_SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(servicer, self._server)
         early = [while_starting()] if options.open_inference else []

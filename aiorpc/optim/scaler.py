@@ -43,10 +43,11 @@ class GradScaler:
         # Since the last update, for each optimizer: whether each shard overflowed, and whether any did.
         self._overflows: dict[DistributedOptimizer, tuple[list[Any], Future[bool]]] = {}
         self._stepped: set[DistributedOptimizer] = set()
+        self._contexts: dict[DistributedOptimizer, int] = {}  # In which each was unscaled.
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy can scale a loss on a worker."""
-        return vars(self) | {"_overflows": {}, "_stepped": set()}
+        return vars(self) | {"_overflows": {}, "_stepped": set(), "_contexts": {}}
 
     def scale(self, outputs: Any) -> Any:
         """Multiplies a tensor, or those in a container, by the scale."""
@@ -55,14 +56,17 @@ class GradScaler:
         scale = torch.tensor(self._state["scale"], dtype=torch.float32, device="cpu")
         return batches.map_tensors(lambda output: output * scale, outputs)
 
-    def unscale_(self, optimizer: DistributedOptimizer) -> Future[None]:
+    def unscale_(
+        self, optimizer: DistributedOptimizer, context: contexts.Context | None = None
+    ) -> Future[None]:
         """Divides the gradients by the scale, so that they can be clipped. It need not be awaited."""
         _check(optimizer)
         if not self._enabled:
             return finished(None)
         if optimizer in self._overflows:
             raise RuntimeError("the optimizer's gradients have been unscaled since the last update()")
-        self._overflows[optimizer] = unscale(optimizer, self._inverse(), None)
+        self._overflows[optimizer] = unscale(optimizer, self._inverse(), context)
+        self._contexts[optimizer] = contexts.id_of(context)
         return all_done([self._overflows[optimizer][1]])
 
     def step(self, optimizer: DistributedOptimizer, context: contexts.Context | None = None) -> Future[None]:
@@ -74,6 +78,8 @@ class GradScaler:
             raise RuntimeError("step() has already been called since the last update()")
         if optimizer not in self._overflows:
             self._overflows[optimizer] = unscale(optimizer, self._inverse(), context)
+        elif self._contexts[optimizer] != contexts.id_of(context):
+            raise RuntimeError("unscale_() was for other gradients; give it the same context as step()")
         self._stepped.add(optimizer)
         of_shards, overall = self._overflows[optimizer]
         return all_done([overall, step_unless(optimizer, of_shards, context)])
@@ -85,7 +91,7 @@ class GradScaler:
         state, overflows = self._state, [overall for _, overall in self._overflows.values()]
         if not all(each.done() for each in overflows):
             raise RuntimeError("await the scaler's step() before update()")
-        self._overflows, self._stepped = {}, set()
+        self._overflows, self._stepped, self._contexts = {}, set(), {}
         if new_scale is not None:
             state["scale"] = _single(new_scale)
         elif not overflows:

@@ -76,7 +76,9 @@ class Shard:
         self._apply(changes)
         return None
 
-    def any_of(self, overflows: Sequence[bool]) -> bool:
+    def any_of(self, overflows: Sequence[bool | None]) -> bool:
+        if set(overflows) == {None}:
+            raise RuntimeError("the optimizer has no gradients to unscale; run backward first")
         return any(overflows)
 
     def switch_mode(self, mode: str, changes: Sequence[Settings]) -> Written | None:
@@ -88,8 +90,8 @@ class Shard:
                 getattr(self._optimizer, mode)()
         return self._written_since(before)
 
-    def unscale(self, context_id: int, factor: float) -> bool:
-        """Multiplies the gradients by `factor`. Returns whether any was infinite or NaN."""
+    def unscale(self, context_id: int, factor: float) -> bool | None:
+        """Multiplies the gradients by `factor`. Returns whether any was infinite or NaN, if there are any."""
         with self._gradients_of(context_id):
             grads = [parameter.grad for parameter in self._all if parameter.grad is not None]
             if any(grad.dtype is torch.float16 for grad in grads):
@@ -97,7 +99,7 @@ class Shard:
             finite = [_values_of(grad).isfinite().all() for grad in grads]
             for grad in grads:
                 grad.mul_(factor)
-            return not all(finite)
+            return not all(finite) if grads else None
 
     def zero_grad(self, context_id: int, set_to_none: bool) -> None:
         with self._gradients_of(context_id):

@@ -74,6 +74,7 @@ class Connection(Session):
     """It can be made, and called on, from any thread before `run`: calls wait for the greeting."""
 
     link: Link
+    address = ""  # If this side has dialled one.
     caller: str | None = None  # The name of the client's token or certificate.
     teacher: Teacher | None = None  # Once this side has sent a script's code.
     fate: Future[str] | None = None  # How the worker's process ends, if this one has started it.

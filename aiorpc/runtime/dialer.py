@@ -62,6 +62,7 @@ class Dialer:
                 device_map=self._device_map,
                 peer_allows_code=None if latest is None else latest.sending.allow_code,
             )
+            connection.address = self.address
             # Until the hello, this is all that a ref which is handed on can say of its owner.
             connection.refs.peer.name, connection.refs.peer.address = self.name, self.address
             self.latest = connection

@@ -14,6 +14,7 @@ BOUNDS = f"metadata has at most {MAX_ENTRIES} entries and {MAX_CHARACTERS} chara
 Pairs = tuple[tuple[str, str], ...]
 
 _TRACING = ("traceparent", "tracestate", "baggage")
+_TRACING_CHARACTERS = 9216  # Baggage may have 8,192 by itself.
 _KEY = re.compile(r"[0-9a-z_.-]+")
 
 
@@ -23,7 +24,9 @@ def fits(metadata: Mapping[str, str]) -> bool:
         return False
     sizes = {key: len(key) + len(value) for key, value in metadata.items()}
     tracing = sum(sizes.pop(key, 0) for key in _TRACING)
-    return len(sizes) <= MAX_ENTRIES and max(sum(sizes.values()), tracing) <= MAX_CHARACTERS
+    return (
+        len(sizes) <= MAX_ENTRIES and sum(sizes.values()) <= MAX_CHARACTERS and tracing <= _TRACING_CHARACTERS
+    )
 
 
 def merged(earlier: Pairs, added: Mapping[str, str]) -> Pairs:

@@ -57,6 +57,7 @@ def bind(
         # By default gRPC cancels calls at random once a thousand wait for the loop to accept them.
         "grpc.server.max_pending_requests": waiting,
         "grpc.server.max_pending_requests_hard_limit": waiting,
+        "grpc.server_max_unrequested_time_in_server": 1 << 24,  # Seconds. It also cancels them after 30.
     }
     logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)
     if threads is None:

@@ -3,10 +3,11 @@ from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2
 
+import aiorpc
 from aiorpc.transport.grpc_setup import grpc
 from tests.gateway.conftest import failure, request
 from tests.gateway.test_calls import Gate
-from tests.support import TOKEN
+from tests.support import TOKEN, eventually
 
 Health = health_pb2.HealthCheckResponse
 AUTHORIZED = (("authorization", f"Bearer {TOKEN}"),)
@@ -36,6 +37,19 @@ async def test_a_watch_hears_of_even_the_quickest_stop_and_then_ends(serving):
     assert (await watch.read()).status == Health.NOT_SERVING
     assert await watch.read() is grpc.aio.EOF
     assert await watch.code() == grpc.StatusCode.OK
+
+
+async def test_watches_are_bounded_and_one_that_leaves_does_not_deafen_another(serving):
+    stub = await serving({"limits": aiorpc.Limits(max_connections=2)})
+    health = health_pb2_grpc.HealthStub(stub.channel)
+    leaving, staying = [health.Watch(health_pb2.HealthCheckRequest()) for _ in range(2)]
+    assert [(await each.read()).status for each in (leaving, staying)] == [Health.SERVING] * 2
+    assert await health.Watch(health_pb2.HealthCheckRequest()).code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+    leaving.cancel()
+    await eventually(lambda: len(stub.server._health._watches) == 1)
+    await stub.server.close(0)
+    assert (await staying.read()).status == Health.NOT_SERVING
+    assert await staying.read() is grpc.aio.EOF
 
 
 @pytest.mark.parametrize("version", ["v1", "v1alpha"])

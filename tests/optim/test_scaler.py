@@ -84,3 +84,22 @@ async def test_calls_out_of_order_are_refused(workers):
         scaler.step(torch.optim.SGD(layer(0).parameters()))
     with pytest.raises(ValueError, match="growth factor"):
         GradScaler(growth_factor=1)
+
+
+async def test_it_steps_only_with_gradients_that_it_has_unscaled(workers):
+    module, scaler = await RemoteModule.create(workers[0], layer(0)), GradScaler()
+    optimizer = await DistributedOptimizer.create(torch.optim.SGD, [module], lr=0.1)
+    with pytest.raises(RuntimeError, match="no gradients"):
+        await scaler.step(optimizer)
+    scaler.update(4)
+    async with aiorpc.autograd.context() as first:
+        await aiorpc.backward(scaler.scale((await module(batch(0))).sum()))
+        async with aiorpc.autograd.context():
+            await scaler.unscale_(optimizer, first)
+            with pytest.raises(RuntimeError, match="same context"):
+                scaler.step(optimizer)
+            await scaler.step(optimizer, first)
+    local = layer(0)
+    local(batch(0)).sum().backward()
+    torch.optim.SGD(local.parameters(), lr=0.1).step()
+    assert_close(await module.state_dict(), local.state_dict())

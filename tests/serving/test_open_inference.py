@@ -33,11 +33,18 @@ def classify(texts: list[str], k: int = 1, suffix: Literal["", "!"] = "") -> Sco
     }
 
 
+def measure(
+    x: Annotated[torch.Tensor, "INT64", (-1, 3)] | None = None,
+) -> tuple[float, list[int], Annotated[list[float], "FP32"], str]:
+    return 0, [], [0.5], "a"
+
+
 @pytest.fixture(scope="module")
 def address():
     service = aiorpc.Service()
     service.expose(lambda x: x, name="echo")
     service.expose(classify)
+    service.expose(measure)
     service.expose(torch.nn.Identity(), name="module")
     service.expose(lambda x: [each * len(x) for each in x], name="batch", batch=aiorpc.Batch(3, max_wait=30))
     with aiorpc.serve(service, open_inference=True, token={"team": "t"}) as server:
@@ -140,3 +147,11 @@ def test_concurrent_requests_share_a_batch(client):
 
     with concurrent.futures.ThreadPoolExecutor(3) as threads:
         assert list(threads.map(infer, range(3))) == [0, 3, 6]
+
+
+def test_outputs_are_as_the_metadata_says(client):
+    model = client.get_model_metadata("measure", headers=HEADERS)
+    assert [(each.datatype, each.shape) for each in model.inputs] == [("INT64", [-1, 3])]
+    outputs = client.infer("measure", [], headers=HEADERS).get_response().outputs
+    assert [each.datatype for each in outputs] == [each.datatype for each in model.outputs]
+    assert [each.shape for each in outputs] == [[1], [0], [1], [1]]

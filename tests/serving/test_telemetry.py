@@ -45,6 +45,8 @@ async def test_spans_follow_nested_calls_from_any_caller(service, start, tracing
         served = await start(peers={"far": peer.address})
         with tracer.start_as_current_span("request"):
             await served.client.call("outer")
+        inner = next(each for each in exporter.get_finished_spans() if "server.port" in each.attributes)
+        assert f"{inner.attributes['server.address']}:{inner.attributes['server.port']}" == peer.address
         assert await lineage(exporter, 5) == (["INTERNAL request UNSET", "CLIENT outer UNSET", *below], None)
         await served.stub.Call(request("outer"), metadata=[("traceparent", f"00-{7:032x}-{9:016x}-01")])
         names, parent = await lineage(exporter, 3)

@@ -8,25 +8,28 @@ import argparse
 import asyncio
 import collections
 import functools
+import itertools
 import random
 import sys
 
 import aiorpc
 from tests.chaos.cluster import Cluster
-from tests.chaos.faults import FAULTS
+from tests.chaos.faults import FAULTS, OUTAGES
 
-_FAULTS_BETWEEN_INSPECTIONS = 2 * len(FAULTS)
-_MEAN_GAP = 0.4
+_FAULTS_BETWEEN_INSPECTIONS = 10 * len(FAULTS)
+_MEAN_GAP = 0.3
 
 
-async def inject(seed, total, cluster):
+async def inject(seed, total, kinds, cluster):
     dice, counts = random.Random(seed), collections.Counter()
+    await cluster.inspect_at_rest()
     for start in range(0, total, _FAULTS_BETWEEN_INSPECTIONS):
         await cluster.play()
-        deck = dice.sample(FAULTS * 2, _FAULTS_BETWEEN_INSPECTIONS)
+        size = min(_FAULTS_BETWEEN_INSPECTIONS, total - start)
+        deck = dice.sample(list(itertools.islice(itertools.cycle(kinds), size)), size)
         running = []
         try:
-            for fault in deck[: total - start]:
+            for fault in deck:
                 await asyncio.sleep(dice.uniform(0, 2 * _MEAN_GAP))
                 running.append(asyncio.create_task(fault(cluster, random.Random(dice.random()))))
                 counts[fault.__name__] += 1
@@ -43,12 +46,17 @@ async def main():
     parser = argparse.ArgumentParser(prog="scripts/chaos", description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--faults", type=int, default=1000)
+    parser.add_argument("--outages", action="store_true", help="only short cuts and stalls; no call may fail")
     options = parser.parse_args()
     if options.faults < 1:
         parser.error("--faults must be at least 1")
-    limits = aiorpc.Limits(peer_timeout=1.0)
-    cluster = Cluster(seed=options.seed, limits=limits, concurrency=4, with_faults=True)
-    return await cluster.run(functools.partial(inject, options.seed, options.faults))
+    kinds, limits = (
+        (OUTAGES, aiorpc.Limits()) if options.outages else (FAULTS, aiorpc.Limits(peer_timeout=1.0))
+    )
+    cluster = Cluster(
+        seed=options.seed, limits=limits, concurrency=3, with_faults=True, with_losses=not options.outages
+    )
+    return await cluster.run(functools.partial(inject, options.seed, options.faults, kinds))
 
 
 if __name__ == "__main__":

@@ -16,8 +16,8 @@ from tests.chaos.proxy import Proxy
 
 # The fork server imports but never connects, so its children may use gRPC, and start in milliseconds.
 _processes = multiprocessing.get_context("forkserver")
-# torch imports the last of these during the first backward pass.
-_PRELOADED = ["torch", "aiorpc", "torch.fx.experimental.symbolic_shapes"]
+# torch imports the last two for the first optimizer and the first backward pass.
+_PRELOADED = ["tests.chaos.members", "torch._dynamo", "torch.fx.experimental.symbolic_shapes"]
 
 PATIENCE = 60.0
 
@@ -34,7 +34,7 @@ class Member:
         self.role = role
         self.lanes = lanes
         self.proxy = None
-        self.port = None
+        self.address = None
         self.process = None
         self.busy = asyncio.Lock()  # Held by the fault that is working on it.
 
@@ -83,19 +83,25 @@ async def _readable(descriptor, complaint):
 
 
 class Cluster:
-    """Three workers and three clients. The last worker has no Unix socket, and the last client only gRPC."""
+    """Three workers and four clients. The last worker has no Unix socket.
 
-    def __init__(self, *, seed, limits, concurrency, with_faults):
-        lanes = [None, None, ("grpc", "shm")]
+    Of the clients, one has only gRPC, and the last one goes round the proxies, by the TCP lane.
+    """
+
+    def __init__(self, *, seed, limits, concurrency, with_faults, with_losses):
+        lanes = [None, None, ("grpc", "tcp", "shm")]
         self.workers = [Member(f"worker{at}", members.Worker, each) for at, each in enumerate(lanes)]
-        lanes = [None, None, ("grpc",)]
+        for at, worker in enumerate(self.workers):
+            # No other socket has this host, so a successor finds the port free.
+            worker.address = f"127.0.{os.getpid() % 250 + 1}.{at + 1}:0"
+        lanes = [None, None, ("grpc",), ("grpc", "tcp")]
         self.clients = [Member(f"client{at}", members.Client, each) for at, each in enumerate(lanes)]
         self.members = [*self.workers, *self.clients]
         self.limits = limits
         self.outcomes = collections.Counter()
         self._seed = seed
         self._concurrency = concurrency
-        self._with_faults = with_faults
+        self._with_faults, self._with_losses = with_faults, with_losses
         self._addresses = {}
         self._serials = itertools.count(1)
 
@@ -125,7 +131,7 @@ class Cluster:
         for worker in self.workers:
             await worker.ask("meet", self._addresses)
         for worker in self.workers if self._with_faults else ():
-            worker.proxy.upstream = worker.port
+            worker.proxy.upstream = worker.address
         for client in self.clients:
             await self._launch(client)
 
@@ -136,22 +142,25 @@ class Cluster:
                 serial=next(self._serials),
                 seed=self._seed,
                 folder=str(self.journal.folder),
-                addresses=self._addresses,
+                listen=member.address,
+                addresses=self._addresses if member is not self.clients[-1] else self._own_addresses(),
                 lanes=member.lanes,
                 limits=self.limits,
-                expect_losses=self._with_faults,
+                expect_losses=self._with_losses,
                 patience=PATIENCE,
             )
         )
-        address = await member.ask("start")
-        member.port = address and int(address.rpartition(":")[2])
-        return address
+        member.address = await member.ask("start")
+        return member.address
+
+    def _own_addresses(self):
+        return {worker.name: worker.address for worker in self.workers}
 
     async def restart(self, member):
         await self._launch(member)
         if member in self.workers:
             await member.ask("meet", self._addresses)
-            member.proxy.upstream = member.port
+            member.proxy.upstream = member.address
         else:
             await member.ask("play", self._concurrency)
 
@@ -165,6 +174,9 @@ class Cluster:
         """
         self.outcomes += sum(await self._tell_clients("rest"), collections.Counter())
         self._stop_at_problems()
+        await self.inspect_at_rest()
+
+    async def inspect_at_rest(self):
         await self._tell_clients("recover")
         deadline = time.monotonic() + PATIENCE
         while left := {each.name: found for each in self.members if (found := await each.ask("leftovers"))}:

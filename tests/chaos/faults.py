@@ -6,15 +6,15 @@ import os
 import signal
 
 
-def _a_while(cluster, random):
-    """Some silences end before the other side gives up, and some after."""
-    return random.uniform(0.05, 1.6) * cluster.limits.peer_timeout
+def _a_while(random):
+    """In seconds. With a `peer_timeout` of 1, some silences end before the other side gives up."""
+    return random.uniform(0.05, 1.6)
 
 
 async def _replace(cluster, member, random, end):
     async with member.busy:
         if member.proxy is not None:
-            member.proxy.upstream = None  # Its port is about to be anyone's.
+            member.proxy.upstream = None
         await end()
         await asyncio.sleep(random.uniform(0, 0.3))
         await cluster.restart(member)
@@ -40,7 +40,7 @@ async def freeze(cluster, random):
     async with member.busy:
         with contextlib.suppress(ProcessLookupError):  # The next inspection reports it.
             os.kill(member.process.pid, signal.SIGSTOP)
-            await asyncio.sleep(_a_while(cluster, random))
+            await asyncio.sleep(_a_while(random))
             os.kill(member.process.pid, signal.SIGCONT)
 
 
@@ -56,7 +56,7 @@ async def cut(cluster, random):
 
 
 async def stall(cluster, random):
-    seconds = _a_while(cluster, random)
+    seconds = _a_while(random)
     for flows in _some_connections(cluster, random):
         for flow in random.sample(flows, random.randint(1, 2)):
             flow.stall(seconds)
@@ -64,11 +64,24 @@ async def stall(cluster, random):
 
 
 async def delay(cluster, random):
-    seconds = _a_while(cluster, random)
+    seconds = _a_while(random)
     for flows in _some_connections(cluster, random):
         for flow in flows:
             flow.delay(seconds, each=random.uniform(0.005, 0.1))
     await asyncio.sleep(seconds)
 
 
-FAULTS = [kill_worker, close_worker, kill_client, freeze, cut, stall, delay]
+async def cut_tcp(cluster, random):
+    client = cluster.clients[-1]
+    async with client.busy:
+        await client.ask("cut_sockets")
+
+
+async def cancel(cluster, random):
+    client = random.choice(cluster.clients)
+    async with client.busy:
+        await client.ask("cancel", random.choice([0.3, 1]))
+
+
+OUTAGES = [cut, cut_tcp, stall, delay]
+FAULTS = [kill_worker, close_worker, kill_client, freeze, cancel, *OUTAGES]

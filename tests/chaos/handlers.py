@@ -91,6 +91,18 @@ async def count_async(ticket, seed, size, items):
 
 
 @service.expose
+def incremented_each(ticket, tensors):
+    with _running(ticket):
+        for tensor in tensors:
+            yield tensor + 1
+
+
+@service.expose
+def incremented_item(item):
+    return increment(*item)
+
+
+@service.expose
 class Shelf:
     def __init__(self, ticket):
         journal.ran(ticket)
@@ -120,15 +132,33 @@ def descend(weight):
 class Layer:
     def __init__(self, ticket, seed, width):
         journal.ran(ticket)
-        self._weight = initial_weight(seed, width)
+        self._weight, self._state = initial_weight(seed, width), 0
+        self._hooks = []
 
     def forward(self, ticket, x):
         journal.ran(ticket)
         y = torch.tanh(x @ self._weight)
-        y.register_hook(torch.utils.hooks.unserializable_hook(lambda _: journal.ran(ticket + 1)))
+        hook = y.register_hook(torch.utils.hooks.unserializable_hook(lambda _: journal.ran(ticket + 1)))
+        self._hooks.append(hook)
         return y
+
+    def forget_hooks(self, ticket):
+        """A second derivative rightly runs through a node again."""
+        journal.ran(ticket)
+        for hook in self._hooks:
+            hook.remove()
+
+    def recur(self, ticket, x):
+        self._state = self.forward(ticket, x + self._state)
+        return self._state
 
     def step(self, ticket):
         journal.ran(ticket)
         descend(self._weight)
         return self._weight.detach()
+
+
+def stage(seed):
+    layer = torch.nn.Linear(16, 16, bias=False)
+    layer.weight = torch.nn.Parameter(initial_weight(seed, 16))
+    return torch.nn.Sequential(layer, torch.nn.Tanh())

@@ -8,6 +8,7 @@ import gc
 import logging
 import os
 import signal
+import socket
 import sys
 import time
 import traceback
@@ -24,6 +25,7 @@ from tests.chaos import handlers
 from tests.chaos.journal import Journal
 from tests.chaos.scenarios import SCENARIOS, Player
 
+_TOKEN = "chaos"
 _LOSSES = (aiorpc.Disconnected, aiorpc.RefLost)
 
 
@@ -33,6 +35,7 @@ class Settings:
     serial: int  # Differs between a process and its successors.
     seed: int
     folder: str
+    listen: str
     addresses: dict  # Of the workers, by name.
     lanes: tuple | None
     limits: aiorpc.Limits
@@ -98,8 +101,10 @@ class Worker(_Role):
         settings = self._settings
         self._server = await aiorpc.serve(
             handlers.service,
+            settings.listen,
             name=settings.name,
-            token="",
+            token=_TOKEN,
+            allow_code=True,
             advertise=settings.addresses.get(settings.name),
             limits=settings.limits,
             lanes=settings.lanes,
@@ -125,6 +130,7 @@ class Client(_Role):
         self._journal = journal
         self._player = Player({}, journal, settings.seed, settings.serial)
         self._tasks = []
+        self._playing = set()
         self._outcomes = collections.Counter()
         self._resting = False
         self._latest_loss = None
@@ -139,7 +145,11 @@ class Client(_Role):
         while name not in self._player.clients:
             try:
                 self._player.clients[name] = await aiorpc.connect(
-                    settings.addresses[name], token="", limits=settings.limits, lanes=settings.lanes
+                    settings.addresses[name],
+                    token=_TOKEN,
+                    allow_code=True,
+                    limits=settings.limits,
+                    lanes=settings.lanes,
                 )
             except aiorpc.Disconnected as error:
                 self._latest_loss = f"{error} (at {time.strftime('%X')})"
@@ -148,6 +158,20 @@ class Client(_Role):
     async def play(self, concurrency):
         self._resting = False
         self._tasks = [asyncio.create_task(self._keep_playing()) for _ in range(concurrency)]
+
+    async def cancel(self, share):
+        for task in self._playing:
+            if self._player.random.random() < share:
+                task.cancel()
+
+    async def cut_sockets(self):
+        """Those of the TCP lane, which goes round the proxies."""
+        for client in self._player.clients.values():
+            for connection in client._dialer.endpoint.connections:
+                writer = getattr(connection.link.transport, "writer", None)
+                if getattr(writer, "lane", None) == "tcp":
+                    writer._shut_down(socket.SHUT_RDWR)
+                    self._outcomes["TCP sockets cut"] += 1
 
     async def rest(self):
         """Lets the scenarios in progress end. Returns how many had each outcome since the last rest."""
@@ -171,7 +195,7 @@ class Client(_Role):
 
     async def _finish(self, tasks, complaint):
         done, pending = await asyncio.wait(tasks, timeout=self._settings.patience)
-        for task in pending:
+        for task in pending and (self._playing or pending).copy():
             where = f"{_where(task.get_coro())} (at {time.strftime('%X')})"
             self._journal.problem(f"{complaint}: {where}; latest loss: {self._latest_loss}")
             task.cancel()
@@ -181,10 +205,14 @@ class Client(_Role):
     async def _keep_playing(self):
         await asyncio.shield(self._connected)
         while not self._resting:
-            await self._play(self._player.random.choice(SCENARIOS))
+            self._playing.add(task := asyncio.create_task(self._play(self._player.random.choice(SCENARIOS))))
+            await asyncio.wait([task])
+            self._playing.discard(task)
+            self._outcomes["cancelled"] += task.cancelled()
 
     async def _succeed_at_each(self):
         self._player.kept_refs.clear()
+        await asyncio.shield(self._connected)
         for scenario in SCENARIOS:
             # A connection that was stalled may be found dead only now.
             while not await self._play(scenario):
@@ -217,7 +245,11 @@ def _kind_of_loss(error):
 
 def _is_not_an_unused_loss(record):
     """A scenario that stops early drops refs unused, and it is right to log that their creation failed."""
-    return not ("nobody looked" in record.msg and _kind_of_loss(record.exc_info[1]))
+    if "nobody looked" not in record.msg:
+        return True
+    error = record.exc_info[1]
+    is_planted = type(error) is ValueError and type(error.args[0]) is int
+    return not (is_planted or _kind_of_loss(error))
 
 
 def _where(coroutine):

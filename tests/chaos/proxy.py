@@ -47,7 +47,7 @@ class Proxy:
     """Its address stays the same while the workers behind it come and go."""
 
     def __init__(self):
-        self.upstream = None  # A port, or None while there is no worker.
+        self.upstream = None  # An address, or None while there is no worker.
         self.connections = []  # Pairs of flows.
         self._tasks = set()
 
@@ -71,7 +71,7 @@ class Proxy:
             stack.callback(near_writer.close)
             if self.upstream is None:
                 return
-            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self.upstream)
+            far_reader, far_writer = await asyncio.open_connection(*self.upstream.split(":"))
             stack.callback(far_writer.close)
             flows = Flow(near_reader, far_writer), Flow(far_reader, near_writer)
             self.connections.append(flows)

@@ -9,7 +9,9 @@ import random
 import torch
 
 import aiorpc
-from tests.chaos.handlers import descend, initial_weight, pattern
+from aiorpc.nn import Pipeline, RemoteModule
+from aiorpc.optim import DistributedOptimizer
+from tests.chaos.handlers import descend, initial_weight, pattern, stage
 
 # In elements of 8 bytes: from what rides in the envelope to what takes many chunks.
 _SIZES = (1, 1, 100, 5_000, 40_000, 300_000)
@@ -23,6 +25,7 @@ class Player:
         self.random = random.Random(f"{seed}/{serial}")
         self.kept_refs = collections.deque(maxlen=8)
         self.kept_tensors = collections.deque(maxlen=8)
+        self.undisturbed = None  # The weights that `one_forward_one_backward` ended with at first.
         self._journal = journal
         # The gaps are for the nested calls and the backward of each call.
         self._tickets = itertools.count(serial << 40, 8)
@@ -131,6 +134,42 @@ async def streaming(player):
     assert seen == wanted, f"a stream ended quietly after {seen} of {wanted} items"
 
 
+async def streaming_both_ways(player):
+    seed, size = player.seed_and_size()
+    items, seen = 40 if size < 10_000 else 4, 0
+    sent = aiorpc.streamed(pattern(seed + index, size) for index in range(items))
+    async with player.workers()[0].stream("incremented_each", player.ticket(), sent) as stream:
+        async for item in stream:
+            seen += 1
+            expect(item, seed + seen, size)
+    assert seen == items, f"a stream ended quietly after {seen} of {items} items"
+
+
+async def mapping(player):
+    seed, size = player.seed_and_size()
+    items, seen = [(player.ticket(), pattern(seed + index, size)) for index in range(8)], 0
+    async with aiorpc.pool(player.workers()) as pool:
+        async for result in pool.map("incremented_item", items):
+            seen += 1
+            expect(result, seed + seen, size)
+    assert seen == len(items), f"a map ended quietly after {seen} items"
+
+
+async def broadcasting(player):
+    seed, size = player.seed_and_size()
+    workers = player.workers()
+    for worker, ref in zip(workers, await aiorpc.broadcast(workers, pattern(seed, size)), strict=True):
+        expect(await player.call(worker, "incremented", ref.by_value()), seed + 1, size)
+
+
+async def closure(player):
+    """Its code is kept on the worker, and its data is released there when it dies here."""
+    seed, size = player.seed_and_size()
+    worker, captured = player.workers()[0], pattern(seed, size)
+    for step in range(2):
+        expect(await worker.call(lambda step: captured + step, step), seed + step, size)
+
+
 async def ordering(player):
     shelf = player.remote(player.workers()[0], "Shelf")
     futures = [player.call(shelf, "put", pattern(*player.seed_and_size())) for _ in range(6)]
@@ -209,6 +248,44 @@ async def training(player):
             assert torch.allclose(found, wanted, atol=1e-10), "training differs from that in one process"
 
 
+async def recurrence(player):
+    """Backward goes through the layers' own states, and so needs a plan. So does a second derivative."""
+    seed, is_second = player.random.getrandbits(30), player.random.random() < 0.5
+    layers = [player.remote(worker, "Layer", seed + at, 4) for at, worker in enumerate(player.workers()[:2])]
+    weights, states = [initial_weight(seed + at, 4) for at in range(2)], [0, 0]
+    ours, theirs = x, twin = initial_weight(seed + 2, 4), initial_weight(seed + 2, 4)
+    for at in (0, 1, 0, 1):
+        ours = await player.call(layers[at], "recur", ours)
+        theirs = states[at] = torch.tanh((theirs + states[at]) @ weights[at])
+    (wanted,) = torch.autograd.grad(theirs.sum(), twin, create_graph=is_second)
+    if is_second:
+        await player.call(layers[0], "forget_hooks")
+        await player.call(layers[1], "forget_hooks")
+        (slope,) = await aiorpc.grad(ours.sum(), x, create_graph=True)
+        ours, (wanted,) = slope.square(), torch.autograd.grad(wanted.square().sum(), twin)
+    await aiorpc.backward(ours.sum())
+    assert torch.allclose(x.grad, wanted, atol=1e-10), "a recurrence differs from that in one process"
+
+
+async def one_forward_one_backward(player):
+    stages = [await RemoteModule.create(worker, stage, (at,)) for at, worker in enumerate(player.workers())]
+    model, local = Pipeline(stages, microbatches=4), torch.nn.Sequential(*map(stage, range(3)))
+    ours = await DistributedOptimizer.create(torch.optim.SGD, [model], lr=0.1, momentum=0.5)
+    theirs = torch.optim.SGD(local.parameters(), lr=0.1, momentum=0.5)
+    for step in range(3):
+        x, target = (initial_weight(10 * step + at, 16).detach() for at in (3, 4))
+        await ours.zero_grad()
+        await model.forward_backward(x, target=target, loss_fn=torch.nn.functional.mse_loss)
+        await ours.step()
+        theirs.zero_grad()
+        torch.nn.functional.mse_loss(local(x), target).backward()
+        theirs.step()
+    weights = await model.state_dict()
+    torch.testing.assert_close(weights, local.state_dict(), rtol=0, atol=1e-10)
+    player.undisturbed = player.undisturbed or weights
+    torch.testing.assert_close(weights, player.undisturbed, rtol=0, atol=0)
+
+
 SCENARIOS = [
     echo,
     borrowed,
@@ -223,4 +300,10 @@ SCENARIOS = [
     relayed_methods,
     old_ref,
     training,
+    streaming_both_ways,
+    mapping,
+    broadcasting,
+    closure,
+    recurrence,
+    one_forward_one_backward,
 ]

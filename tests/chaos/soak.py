@@ -1,4 +1,4 @@
-"""Runs calls, streams, ref hand-offs and training at full load on both lanes, and watches every process.
+"""Runs calls, streams, ref hand-offs and training at full load on every lane, and watches every process.
 
 It fails on any error or wrong value, and if a process's memory, objects, threads or descriptors keep growing.
 """
@@ -79,7 +79,9 @@ async def main():
     options = parser.parse_args()
     if not options.minutes > 0:
         parser.error("--minutes must be positive")
-    cluster = Cluster(seed=options.seed, limits=aiorpc.Limits(), concurrency=8, with_faults=False)
+    cluster = Cluster(
+        seed=options.seed, limits=aiorpc.Limits(), concurrency=8, with_faults=False, with_losses=False
+    )
     return await cluster.run(functools.partial(soak, options.minutes))
 
 

@@ -9,7 +9,15 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from aiorpc.concurrency.future import Future, add_listener, end_of, has_failed, reject, resolve
+from aiorpc.concurrency.future import (
+    Future,
+    add_listener,
+    end_of,
+    has_failed,
+    reject,
+    remove_listener,
+    resolve,
+)
 from aiorpc.errors import Disconnected, RpcError
 from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.dialer import Dialer
@@ -36,6 +44,7 @@ class Replica:
         self._is_retiring = False
         self._emptied: Future[None] = Future()
         self._on_change = on_change
+        self._listeners: dict[Future[Any], Callable[[Any], None]] = {}
         self._dialled = self._failed_dial = -math.inf  # When the latest dial, and the last bad one, began.
         self._wanted = -math.inf
         self._pause = _FIRST_PAUSE
@@ -77,6 +86,7 @@ class Replica:
     async def retire(self) -> None:
         """Closes it once its calls are over. It must no longer be offered new ones."""
         self._is_retiring = True
+        self._stop_listening()
         self.stop()
         while self.calls:
             self._emptied = Future()
@@ -88,6 +98,7 @@ class Replica:
     def abandon(self, reason: str) -> None:
         """The pool is closing."""
         self._is_retiring = True
+        self._stop_listening()
         self.stop()
         for call in list(self.calls) if self.is_borrowed else ():
             reject(call, Disconnected(reason, maybe_ran=True))
@@ -110,9 +121,20 @@ class Replica:
             self._on_loss(connection)
             return
         self.connection, self.error, self._pause = connection, None, _FIRST_PAUSE
-        add_listener(connection.ended, lambda _: connection.loop.post_later(self._on_loss, connection))
-        add_listener(connection.peer_drains, lambda _: connection.loop.post_later(self._on_drain, connection))
+        self._stop_listening()
+        if not self._is_retiring:
+            self._listeners = {
+                connection.ended: lambda _: connection.loop.post_later(self._on_loss, connection),
+                connection.peer_drains: lambda _: connection.loop.post_later(self._on_drain, connection),
+            }
+        for future, listener in self._listeners.items():
+            add_listener(future, listener)
         self._on_change()
+
+    def _stop_listening(self) -> None:
+        """A borrowed connection outlives the pool, and must not keep it alive."""
+        while self._listeners:
+            remove_listener(*self._listeners.popitem())
 
     def _on_drain(self, connection: Connection) -> None:
         if connection.is_superseded and not self._is_retiring:

@@ -241,6 +241,11 @@ def add_listener(future: Future[T], listener: Callable[[Future[T]], object]) -> 
     listener(future)
 
 
+def remove_listener(future: Future[T], listener: Callable[[Future[T]], object]) -> None:
+    with future._lock, contextlib.suppress(ValueError):
+        future._listeners.remove(listener)
+
+
 def copy_outcome(source: Future[T], target: Future[T]) -> None:
     if resolve(target, source._outcome, source._state):
         _mark_seen(source)
@@ -291,8 +296,7 @@ def block_on(future: Future[Any], timeout: float | None = None) -> bool:
         raise
     finally:
         if future._state == _PENDING:
-            with future._lock, contextlib.suppress(ValueError):
-                future._listeners.remove(gate)
+            remove_listener(future, gate)
 
 
 def failed(error: BaseException, loop: loops.Loop | None = None) -> Future[Any]:

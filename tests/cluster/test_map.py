@@ -1,8 +1,10 @@
 import asyncio
+import gc
 import itertools
 import os
 import threading
 import time
+import weakref
 
 import pytest
 import torch
@@ -193,3 +195,11 @@ async def test_a_broadcast_that_cannot_be_sent_says_so(workers):
         await aiorpc.broadcast(workers, threading.Lock())
     with pytest.raises(TypeError, match="takes clients"):
         aiorpc.broadcast(["worker0"], 1)
+
+
+async def test_clients_do_not_keep_a_closed_pool_alive(workers):
+    async with aiorpc.pool(workers) as pool:
+        assert [each async for each in pool.map(abs, [-1, -2])] == [1, 2]
+        balancer = weakref.ref(pool._balancer)
+    del pool
+    await eventually(lambda: (gc.collect(), balancer() is None)[1], "the end of the pool")

@@ -18,7 +18,7 @@ from tests.support import TOKEN, eventually
 
 ON_STREAM, ON_SOCKET, RAW_ON_SOCKET, CONNECT, RESUME, CUT_SOCKET = range(6)
 
-_LIMITS = aiorpc.Limits(peer_timeout=0.5, max_message_bytes=1 << 20, max_buffered_bytes=1 << 20)
+_LIMITS = aiorpc.Limits(max_message_bytes=1 << 20, max_buffered_bytes=1 << 20)
 _MOST_WAITING = 50  # Sessions that may yet resume.
 
 

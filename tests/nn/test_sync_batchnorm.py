@@ -1,4 +1,5 @@
 import copy
+import inspect
 
 import pytest
 import torch
@@ -30,12 +31,16 @@ async def assert_same_state(group, oracle):
         torch.testing.assert_close(state, oracle.state_dict())
 
 
+# An older torch has no such option.
+WITHOUT_BIAS = {"bias": False} if "bias" in inspect.signature(nn.BatchNorm1d).parameters else {}
+
+
 @pytest.mark.parametrize(
     ("kind", "options", "shape"),
     [
         (nn.BatchNorm1d, {}, (4, 3)),
         (nn.BatchNorm1d, {}, (2, 3)),
-        (nn.BatchNorm1d, {"momentum": None, "bias": False}, (7, 3, 5)),
+        (nn.BatchNorm1d, {"momentum": None, **WITHOUT_BIAS}, (7, 3, 5)),
         (nn.BatchNorm2d, {"affine": False, "eps": 0.1}, (7, 3, 2, 2)),
         (nn.BatchNorm2d, {}, (1, 3, 2, 2)),
         (nn.BatchNorm3d, {"track_running_stats": False}, (5, 3, 2, 1, 2)),

@@ -81,7 +81,7 @@ hooks.pending += ["aiorpc.profiler.attach", "aiorpc.autograd.attach"]
 for _old, _new in lazy.MOVED_MODULES.items():
     sys.modules[_old] = globals()[_old.removeprefix("aiorpc.")] = importlib.import_module(_new)
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Batch",

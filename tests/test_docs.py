@@ -7,7 +7,7 @@ import pytest
 from tests.runtime.processes import running
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def programs_in(page):
@@ -36,7 +36,7 @@ async def run_program(source, tmp_path):
     spawns_first = len(re.findall(r"aiorpc\.(spawn|serve|connect|join|pool)\(", source)) == 1
     async with running(_PRELUDE.format(forks=spawns_first, folder=str(tmp_path))) as process:
         assert await process.ended() == 0, process.stderr
-        assert "Traceback" not in process.stderr
+        assert "Traceback" not in process.stderr and "Error" not in process.stderr
 
 
 @pytest.mark.parametrize("source", PROGRAMS)
@@ -44,13 +44,30 @@ async def test_a_program_in_the_manual_runs(source, tmp_path):
     await run_program(source, tmp_path)
 
 
+@pytest.mark.parametrize("source", programs_in(PAGES[0]))
+async def test_a_program_in_the_readme_can_be_pasted_into_a_prompt(source, tmp_path):
+    pasting = f"""
+import code, types
+sys.modules["__main__"] = main = types.ModuleType("__main__")
+console = code.InteractiveConsole(vars(main))
+assert not [console.push(line) for line in {source.splitlines()!r}][-1], "it waits for more"
+"""
+    await run_program("import sys" + pasting, tmp_path)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / (path or page.name)
+        assert target.exists() and (not anchor or anchor in anchors_in(target)), f"{path}#{anchor}"
+
+
+def anchors_in(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
 
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []

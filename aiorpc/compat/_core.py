@@ -231,8 +231,7 @@ def has_several_open() -> bool:
     return len(roots.context_holds) > 1
 
 
-def step(optimizer: torch.optim.Optimizer) -> None:
-    context_id = ambient_context.get()
+def step(optimizer: torch.optim.Optimizer, context_id: int) -> None:
     parameters = list(dict.fromkeys(each for group in optimizer.param_groups for each in group["params"]))
     with updates.with_gradients_of(context_id, parameters):
         updates.preserve([each for each in parameters if each.grad is not None], context_id)

@@ -40,12 +40,9 @@ class context:
         self._context = _core.new_context(agent.current().me.id << _RANK_SHIFT | next(_numbers))
         self._context.__enter__()
         try:
-            for listeners in (
-                (on_next_context, on_overlap) if _core.has_several_open() else (on_next_context,)
-            ):
-                for key, listener in list(listeners.items()) if listeners else ():
-                    listener(key)
-                    listeners.pop(key, None)
+            _call_once(on_next_context)
+            if _core.has_several_open():
+                _call_once(on_overlap)
         except BaseException:
             self.__exit__()
             raise
@@ -53,6 +50,12 @@ class context:
 
     def __exit__(self, *_: object) -> None:
         self._context.__exit__()
+
+
+def _call_once(listeners: weakref.WeakKeyDictionary[Any, Callable[[Any], None]]) -> None:
+    for key, listener in list(listeners.items()) if listeners else ():
+        listener(key)
+        listeners.pop(key, None)  # Only now, so that no other thread's context gets ahead of it.
 
 
 def backward(context_id: int, roots: Sequence[torch.Tensor], retain_graph: bool = False) -> None:

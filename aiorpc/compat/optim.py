@@ -48,14 +48,14 @@ class DistributedOptimizer:
         with contextlib.suppress(Exception):  # A step will report it.
             self._call_each(_share)
 
-    def _call_each(self, func: Callable[..., Any]) -> None:
-        with torch.no_grad():
-            _call_all(func, {each.owner(): (each,) for each in self.remote_optimizers})
+    def _call_each(self, func: Callable[..., Any], *args: Any) -> None:
+        with torch.no_grad():  # So that nothing is recorded.
+            _call_all(func, {each.owner(): (each, *args) for each in self.remote_optimizers})
 
     def step(self, context_id: int) -> None:
         """Steps every worker's optimizer with the context's gradients. Steps on one parameter take turns."""
-        with autograd.inside(context_id):
-            self._call_each(_step)
+        autograd.check_open(context_id)
+        self._call_each(_step, context_id)
 
 
 def _build(
@@ -75,8 +75,8 @@ def _share(rref: rpc.RRef[torch.optim.Optimizer]) -> None:
     _core.expect_other_trainers(rref.local_value())
 
 
-def _step(rref: rpc.RRef[torch.optim.Optimizer]) -> None:
-    _core.step(rref.local_value())
+def _step(rref: rpc.RRef[torch.optim.Optimizer], context_id: int) -> None:
+    _core.step(rref.local_value(), context_id)
 
 
 def _call_all(func: Callable[..., Any], arguments: dict[rpc.WorkerInfo, tuple[Any, ...]]) -> list[Any]:

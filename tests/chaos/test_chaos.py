@@ -10,6 +10,7 @@ from tests.chaos.journal import Journal
 from tests.support import child_environment
 
 
+@pytest.mark.heavy
 @pytest.mark.timeout(400)
 def test_a_cluster_survives_every_kind_of_fault():
     command = [sys.executable, "-m", "tests.chaos", "--seed", "1", "--faults", str(2 * len(FAULTS))]

@@ -5,8 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.releases.trees import python_of
 from tests.support import ROOT, TOKEN
+
+pytestmark = pytest.mark.heavy
 
 _HOST = f"""
 import sys, aiorpc
@@ -32,3 +36,17 @@ def test_any_client_works_with_any_workers(released):
             done = subprocess.run(command, capture_output=True, timeout=100, **python_of(client))
             assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
             assert [Path(line).parent.parent for line in done.stdout.splitlines()] == [client, *trees]
+
+
+def test_ranks_of_two_releases_train_together_on_compat(released, tmp_path):
+    def start(rank, tree):
+        command = [sys.executable, Path(__file__).with_name("compat_rank.py"), str(rank), tmp_path / "store"]
+        return subprocess.Popen(command, stdout=subprocess.PIPE, **python_of(tree))
+
+    ranks = [start(0, released), start(1, ROOT)]
+    try:
+        assert [rank.communicate(timeout=100)[0] for rank in ranks] == ["1\n"] * 2
+    finally:
+        for rank in ranks:
+            rank.kill()
+            rank.wait()

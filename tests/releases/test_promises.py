@@ -56,6 +56,7 @@ def test_every_flag_is_still_there(released):
     assert "worker:--listen:None" in old and old - new == set()
 
 
+@pytest.mark.heavy
 def test_its_checkpoints_train_on_to_the_same_losses(released, tmp_path):
     program = Path(__file__).with_name("checkpoints.py")
     for tree in released, ROOT:

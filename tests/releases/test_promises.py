@@ -12,6 +12,8 @@ from tests import test_api, test_docs
 from tests.releases.trees import python_of
 from tests.support import ROOT, TOKEN, child_environment
 
+_TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=3"]
+
 
 def output_of(tree, *arguments):
     done = subprocess.run([sys.executable, *arguments], capture_output=True, timeout=300, **python_of(tree))
@@ -84,16 +86,18 @@ async def test_the_programs_in_its_manual_run(released, tmp_path_factory):
     [
         "digits_data_parallel.py",
         "finetune_gpt2.py --steps 1",
-        "learner_and_actors.py",
+        "learner_and_actors.py --rounds 4",
         "parameter_server.py --steps 20",
-        "profile_pipeline.py",
+        "profile_pipeline.py trace.json",
         "split_training.py --epochs 1",
     ],
 )
 def test_its_examples_run(released, command, tmp_path):
     script, *arguments = command.split()
     options = python_of(ROOT) | {"cwd": tmp_path, "capture_output": True}
-    done = subprocess.run([sys.executable, released / "docs/examples" / script, *arguments], **options)
+    launcher = _TORCHRUN if script == "learner_and_actors.py" else []
+    command = [sys.executable, *launcher, released / "docs/examples" / script, *arguments]
+    done = subprocess.run(command, **options)
     assert done.returncode == 0 and done.stdout and "Traceback" not in done.stderr, done.stderr
 
 

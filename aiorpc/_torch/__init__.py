@@ -201,12 +201,11 @@ def pin_accumulators(tensors: Iterable[object]) -> list[torch.Tensor]:
     return pins
 
 
-# Of a custom function's node. Among the nodes that are ready, the engine runs the highest first.
-set_priority: Callable[[Any, int], None] = vars(torch._C._FunctionBase)["_set_sequence_nr"]
 priority_of: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
 
 
-def set_priority_of_any(node: Any, priority: int) -> None:
+def set_priority(node: Any, priority: int) -> None:
+    """Among the nodes that are ready, the engine runs the highest first."""
     node._set_sequence_nr(priority)
 
 

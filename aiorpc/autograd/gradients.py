@@ -52,8 +52,9 @@ class Gradients:
     def absorb_through(self, hooks: Hooks, found: dict[torch.Tensor, Any], keeps_history: bool) -> None:
         """Takes the leaves that have `hooks` out of `found`, and runs those as their accumulators would."""
         for leaf, (before, after) in hooks.items():
-            if (grads := (found.pop(leaf, None),))[0] is None:
+            if (gradient := found.pop(leaf, None)) is None:
                 continue
+            grads = (gradient,)
             for hook in before:
                 grads = hook(grads) or grads
             self.absorb({leaf: grads[0]}, keeps_history)

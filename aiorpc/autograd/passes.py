@@ -322,7 +322,8 @@ class Run:
         if not self.pass_.accumulate:
             self.ledger.wanted += borrowed  # A callback may reach them too.
             sums, wanted = self.ledger.found, list(dict.fromkeys(self.ledger.wanted))
-            copies = [leaf for leaf in gradients.leaves_of(roots, accumulators) if leaf in mirrored]
+            leaves = gradients.leaves_of(roots, accumulators) if mirrored and not prunes else []
+            copies = [leaf for leaf in leaves if leaf in mirrored]
             caught = self._capture(roots, seeds, wanted, [] if prunes else [*copies, ANCHOR])
         elif self.gradients is not None:
             sums = self.gradients

@@ -217,8 +217,8 @@ class Plan:
         delivered = {leaf: inputs for inputs, own in self._sources.items() for leaf in own - {None}}
         lent = {} if survey.only is not None else lenders_of(survey.accumulators) | self._lent | delivered
         with contextlib.ExitStack() as stack:
-            for register in survey.hooks:
-                stack.enter_context(register())
+            for node, hook in survey.prehooks.items():
+                stack.enter_context(node.register_prehook(hook))
             for leaf, inputs in delivered.items():
                 stack.enter_context(leaf.register_hook(functools.partial(self._on_lent, inputs, leaf)))
             if not self._pass.retain_graph:

@@ -41,7 +41,7 @@ class Survey:
         self.outputs: dict[Graph, set[int]] = {}
         self.new_exits: dict[Exit, tuple[RemoteRef, set[int]]] = {}
         self.sources: dict[Inputs, set[Any]] = {}  # The nodes and the leaves that make up an exit.
-        self.hooks: list[Callable[[], Any]] = []  # Each registers one.
+        self.prehooks: dict[Any, Callable[[Any], Any]] = {}  # For the length of the run.
         self._seen_outputs: set[tuple[CallLink, int]] = set()
         self._gates: dict[Any, int] = {}
 
@@ -52,11 +52,7 @@ class Survey:
             root, receive = graph.root(index), functools.partial(self._receive, graph, index)
             if isinstance(root, GradientEdge):
                 node, seed = root.node, _torch.zeros_for(root)
-                self.hooks.append(
-                    functools.partial(
-                        node.register_prehook, functools.partial(_swap_seed, self._run, receive)
-                    )
-                )
+                self.prehooks[node] = functools.partial(_swap_seed, self._run, receive)
             else:
                 _pins = _torch.pin_accumulators([root])
                 root, seed = _Gate.apply(receive, root), empty()
@@ -128,9 +124,9 @@ class Survey:
     def rank_nodes(self) -> None:
         for node in self.nodes:
             if node in self._gates:
-                _torch.set_priority_of_any(node, self._gates[node])
+                _torch.set_priority(node, self._gates[node])
             elif (priority := _torch.priority_of(node)) < _ABOVE_GATES:
-                _torch.set_priority_of_any(node, priority + _ABOVE_GATES)
+                _torch.set_priority(node, priority + _ABOVE_GATES)
 
 
 def _swap_seed(run: Run, receive: Callable[[], torch.Tensor | None], _grads: Any) -> Any:

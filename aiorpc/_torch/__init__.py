@@ -201,6 +201,16 @@ def pin_accumulators(tensors: Iterable[object]) -> list[torch.Tensor]:
     return pins
 
 
+def keep_alive(node: Any, state: object) -> None:
+    """For what a custom function keeps on its node, if that has a finalizer or is referred to weakly.
+
+    torch shows the collector a node through a tensor that is its only user. An operator can become a second
+    user in the middle of a collection, since it runs without the GIL, and the node then looks unreachable.
+    The collector never sees the metadata, so `state` must not lead back to the node's outputs.
+    """
+    node.metadata[keep_alive] = state
+
+
 priority_of: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
 
 

@@ -16,6 +16,8 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 
+from aiorpc._torch import keep_alive
+
 _lock = threading.Lock()
 _made: dict[object, object] = {}
 
@@ -60,6 +62,7 @@ def wrap_checkpoints(forward: Callable[[Any], AbstractContextManager[Callable[[A
         with forward(args) as for_recomputing:
             outputs = reentrant(ctx, function, False, *args)
         ctx.run_function = for_recomputing(function)
+        keep_alive(ctx, for_recomputing)
         return outputs
 
     def steps(start: Callable[[Any, bool], Any], fn: Any, preserves: bool, arguments: Any) -> Generator[Any]:

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from aiorpc import _torch
 from aiorpc.autograd import gradients, reach, sharing
 from aiorpc.autograd.graph import Inputs
 from aiorpc.autograd.nodes import Token, guard_shared_memory
@@ -175,6 +176,7 @@ class _Deposit(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, cut: Cut, aliases: list[torch.Tensor], _anchor: torch.Tensor) -> Any:
         ctx.boundary = cut
+        _torch.keep_alive(ctx, cut)
         ctx.set_materialize_grads(False)
         return guard_shared_memory(aliases)
 

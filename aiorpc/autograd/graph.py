@@ -336,6 +336,7 @@ class _Arguments(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Inputs, tensors: list[torch.Tensor], _anchor: torch.Tensor) -> Any:
         ctx.boundary = inputs
+        _torch.keep_alive(ctx, inputs)
         ctx.set_materialize_grads(False)
         return guard_shared_memory(tensors)
 

@@ -167,6 +167,7 @@ class _Start(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: RecordedCall, outputs: list[torch.Tensor], _middle: torch.Tensor) -> Any:
         ctx.link, ctx.graph = call.link, call.graph
+        _torch.keep_alive(ctx, (call.link, call.graph))
         ctx.set_materialize_grads(False)
         return guard_shared_memory(outputs)
 

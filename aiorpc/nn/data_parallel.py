@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from aiorpc import _torch
 from aiorpc.autograd import plain
 from aiorpc.autograd.gradients import moved
 from aiorpc.autograd.passes import ANCHOR, Grads, Returned, Run, recording
@@ -237,6 +238,7 @@ class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, step: _Step, outputs: list[torch.Tensor], *_inputs: torch.Tensor) -> Any:
         ctx.step = step
+        _torch.keep_alive(ctx, step)
         ctx.set_materialize_grads(False)
         return tuple(each.detach() for each in outputs)
 

@@ -88,10 +88,7 @@ class Group:
         if self._lifetime.closing:
             return failed(Disconnected("the group is closed"))
 
-        async def meet() -> None:
-            await self._membership.gather("barrier", None)
-
-        return run_on(self._lifetime.loop, meet)
+        return run_on(self._lifetime.loop, self._membership.barrier)
 
     def close(self, grace: float | None = None) -> Future[None]:
         """Leaves the group once the work is done, or after `grace` seconds. With 0 it leaves at once.

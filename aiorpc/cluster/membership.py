@@ -18,7 +18,7 @@ from aiorpc.cluster.peer import CONTROL, Peer
 from aiorpc.cluster.rendezvous import Rendezvous
 from aiorpc.cluster.trust import Member, Trust
 from aiorpc.config import DeviceMap, Shared
-from aiorpc.errors import Disconnected, RpcError
+from aiorpc.errors import Disconnected, LimitExceeded, RpcError
 from aiorpc.rref import RRef
 from aiorpc.runtime.dialer import Dialer
 from aiorpc.runtime.endpoint import Endpoint
@@ -30,6 +30,7 @@ logger = logging.getLogger("aiorpc")
 
 _WATCH_SECONDS = 0.25
 _FAREWELL_SECONDS = 2.0
+MAX_OPEN_BARRIERS = 1024
 
 
 class ControlService:
@@ -109,6 +110,14 @@ class Membership:
             for task in tasks:
                 task.cancel()
         return values
+
+    async def barrier(self) -> None:
+        for peer in self._peers.values():
+            if peer.barriers_behind >= MAX_OPEN_BARRIERS:
+                raise LimitExceeded(
+                    f"{peer.member.name} has yet to come to {MAX_OPEN_BARRIERS} earlier barriers"
+                )
+        await self.gather("barrier", None)
 
     def attend_only(self, topic: str) -> None:
         for peer in self._peers.values():

@@ -56,6 +56,9 @@ class Peer:
             if meeting.they_came:  # It has had our value as the reply to its own call, and moved on.
                 return meeting.theirs
             raise Disconnected(f"{self.member.name} has died or left the group ({error})") from None
+        finally:
+            if meeting.they_came:  # Its call may have been cancelled, and so left this behind.
+                self._meetings.pop(key, None)
 
     async def on_meet(self, topic: str, number: int, value: Any) -> Any:
         meeting = self._meetings[topic, number]
@@ -66,6 +69,11 @@ class Peer:
             raise Disconnected(f"{self._me.name} is closing")
         self._meetings.pop((topic, number), None)
         return meeting.ours
+
+    @property
+    def barriers_behind(self) -> int:
+        """Those that we have come to, or given up on, and the other has not."""
+        return sum(not meeting.they_came for meeting in self._meetings.values())
 
     def attend_only(self, topic: str) -> None:
         """Turns the other away from every other kind of meeting, where it would wait for ever."""

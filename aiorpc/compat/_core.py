@@ -16,6 +16,7 @@ import aiorpc
 from aiorpc.autograd import gradients, roots, saved_tensors, updates
 from aiorpc.autograd.gradients import ambient_context
 from aiorpc.cluster.join import Group, also_wait_for, join_at, rank_of
+from aiorpc.cluster.membership import MAX_OPEN_BARRIERS as MAX_OPEN_BARRIERS
 from aiorpc.cluster.store import Place
 from aiorpc.cluster.trust import check_name
 from aiorpc.concurrency import modes

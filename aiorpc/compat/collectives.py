@@ -38,14 +38,21 @@ def all_gather(value: Any, names: Iterable[str] | None, timeout: float) -> dict[
         meetings.counts[members] += 1
         key = members, meetings.counts[members]
     leader = current.client(current.worker(members[0]), timeout)
-    return leader.call("gather", key, current.me.name, value).wait()
+    gathered = leader.call("gather", key, current.me.name, value).wait()
+    if gathered is None:
+        with _lock:
+            meetings.counts[members] -= 1  # The others will not count this one.
+        raise aiorpc.LimitExceeded(f"{_core.MAX_OPEN_BARRIERS} earlier barriers are unfinished")
+    return gathered
 
 
 @handlers.service.expose
-def gather(key: Round, name: str, value: Any) -> aiorpc.Future[dict[str, Any]]:
-    """It returns a future, so that those who wait hold no thread."""
+def gather(key: Round, name: str, value: Any) -> aiorpc.Future[dict[str, Any]] | None:
+    """It returns a future, so that those who wait hold no thread. None refuses the round."""
     meetings = _meetings()
     with _lock:
+        if key not in meetings.open and len(meetings.open) >= _core.MAX_OPEN_BARRIERS:
+            return None
         values, complete = meetings.open.setdefault(key, ({}, aiorpc.Future()))
         values[name] = value
         if len(values) == len(key[0]):

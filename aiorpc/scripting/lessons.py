@@ -12,11 +12,13 @@ from typing import Any
 
 from aiorpc import codec
 from aiorpc.codec import Encoded, Options, bytecode, classes, definitions, pickling
+from aiorpc.errors import LimitExceeded
 from aiorpc.scripting import guests, rebuilding
 from aiorpc.scripting.sources import SourcePickler
 from aiorpc.scripting.survey import MISSING, Globals, Sight, Survey, Variable
 from aiorpc.scripting.versions import Version, Versions, reconcile, sender_id, take_survey
 
+_MAX_TAUGHT = 2_000_000
 _MODULE_NAMES = ("__name__", "__package__", "__path__", "__file__")
 _FUNCTION_ATTRIBUTES = (
     *("__name__", "__qualname__", "__module__", "__doc__"),
@@ -87,6 +89,11 @@ class Teacher:
             ]
             if not lacking:
                 return None
+            if len(taught) + len(lacking) > _MAX_TAUGHT:
+                raise LimitExceeded(
+                    f"the worker would keep over {_MAX_TAUGHT} objects of this script's code and variables; "
+                    "drop functions that are done with, or pass data as arguments"
+                )
             # Variables come first, so that the script's code can run as its objects are rebuilt.
             sights = sorted(
                 map(survey.sights.__getitem__, lacking), key=lambda each: type(each) is not Variable

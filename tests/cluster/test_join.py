@@ -127,6 +127,16 @@ async def test_a_barrier_holds_until_the_last_member_comes(file_url):
             await asyncio.gather(c.barrier(), *early)
 
 
+async def test_a_member_may_run_only_so_many_barriers_ahead(file_url):
+    async with fixed_group(file_url, "ab") as (a, b):
+        early = [a.barrier() for _ in range(1024)]
+        await a["b"].call(abs, 0)
+        with pytest.raises(aiorpc.LimitExceeded, match="b has yet to come to 1024"):
+            await a.barrier()
+        await asyncio.gather(*early, *(b.barrier() for _ in early))
+        await asyncio.gather(a.barrier(), b.barrier())
+
+
 async def test_a_barrier_fails_when_a_member_closes_instead(file_url):
     async with fixed_group(file_url, "ab") as (a, b):
         closing = b.close()

@@ -7,8 +7,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from aiorpc.compat import rpc
-from tests.compat.ranks import on_each_rank, start
+import aiorpc
+from aiorpc.compat import _core, rpc
+from tests.compat.ranks import in_group, on_each_rank, start
 from tests.support import child_environment, free_port
 
 notes = []
@@ -183,3 +184,15 @@ def test_a_device_map_applies_to_the_worker_that_it_names(rank, url):
         assert rpc.rpc_sync("b", lambda x: x.device.type, (torch.ones(1),)) == "meta"
         assert rpc.rpc_sync("a", lambda x: x.device.type, (torch.ones(1),)) == "cpu"
     rpc.shutdown()
+
+
+@in_group
+def test_only_so_many_gatherings_stay_unfinished():
+    _core.MAX_OPEN_BARRIERS = 1
+    with pytest.raises(RuntimeError, match="timed out"):
+        rpc.api._all_gather(1, {"a", "b"}, timeout=1)
+    with pytest.raises(aiorpc.LimitExceeded, match="1 earlier barriers"):
+        rpc.api._all_gather(2, {"a", "b"})
+    assert rpc.rpc_sync("b", rpc.api._all_gather, (3, {"a", "b"})) == {"a": 1, "b": 3}
+    theirs = rpc.rpc_async("b", rpc.api._all_gather, (4, {"a", "b"}))
+    assert rpc.api._all_gather(5, {"a", "b"}) == theirs.wait() == {"a": 5, "b": 4}

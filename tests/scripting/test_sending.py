@@ -11,6 +11,7 @@ import torch
 import aiorpc
 from aiorpc import codec
 from tests.scripting.conftest import Notebook
+from tests.support import TOKEN
 
 SENDABLE = {
     "backends": "def f(x): return torch.backends.cudnn.benchmark, torch.backends.mkldnn.enabled",
@@ -155,3 +156,12 @@ def test_compiling_around_a_call_is_quiet_and_right(plain_workers, recwarn, capl
         each for each in recwarn if each.category is UserWarning and "not a leaf" not in str(each.message)
     ]
     assert not [each for each in caplog.records if each.levelno >= logging.WARNING]
+
+
+async def test_a_worker_keeps_only_so_many_objects_for_a_script(run, worker, monkeypatch):
+    async with aiorpc.connect(worker.address, token=TOKEN, allow_code=True) as client:
+        monkeypatch.setattr("aiorpc.scripting.lessons._MAX_TAUGHT", 50)
+        run("many = [lambda n=n: n for n in range(60)]\ndef f(): return len(many)\ndef g(): return 1")
+        with pytest.raises(aiorpc.LimitExceeded, match="over 50 objects"):
+            await client.call(run.f)
+        assert await client.call(run.g) == 1

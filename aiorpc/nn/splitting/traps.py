@@ -9,7 +9,7 @@ from torch import nn
 from aiorpc.nn.splitting import pending
 from aiorpc.nn.splitting.snapshots import cached_by_class
 
-_plain: dict[type, type] = {}
+_PLAIN = "__aiorpc_plain__"
 
 
 def can_catch(kind: type) -> bool:
@@ -17,7 +17,7 @@ def can_catch(kind: type) -> bool:
 
 
 def plain(kind: type) -> type:
-    return _plain.get(kind, kind)
+    return vars(kind).get(_PLAIN, kind)
 
 
 def arm(target: Any) -> None:
@@ -43,6 +43,5 @@ def _trap_for(kind: Any) -> type | None:
         return method
 
     methods = {name: flushing(name) for name in ("__getattribute__", "__setattr__", "__delattr__")}
-    trap = type(kind)(kind.__name__, (kind,), {"__slots__": (), "__module__": kind.__module__, **methods})
-    _plain[trap] = kind
-    return trap
+    namespace = {"__slots__": (), "__module__": kind.__module__, _PLAIN: kind, **methods}
+    return type(kind)(kind.__name__, (kind,), namespace)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -48,16 +49,17 @@ def _on_call(call: Any) -> None:
         members = getattr(call.parent, "members", None)
         given = call.fields.get("scope", {}).get("metadata", {})
         parent = getattr(members[0], "span_context", parent) if members else propagate.extract(given, parent)
-    attributes = {**_SYSTEM, "rpc.method": call.name, **_server_of(call.connection)}
+    attributes = {**_SYSTEM, "rpc.method": call.name, **_server_at(call.connection.address)}
     span = _tracer.start_span(call.name, parent, trace.SpanKind.CLIENT, attributes)
     propagate.inject(call.scope.setdefault("metadata", {}), trace.set_span_in_context(span, parent))
     add_listener(call.future, lambda done: _end(span, done))
 
 
-def _server_of(connection: Any) -> dict[str, Any]:
-    if not connection.address:  # A call back to a client, or to this process.
+@functools.lru_cache(maxsize=1024)
+def _server_at(text: str | None) -> dict[str, Any]:
+    if not text:  # A call back to a client, or to this process.
         return {}
-    address = Address.parse(connection.address)
+    address = Address.parse(text)
     return (
         {"server.address": address.path}
         if address.path

@@ -74,7 +74,8 @@ def _taken_apart(parts):
 def mutate(random, parts):
     at, key, value, requests = _taken_apart(parts)
     if random.random() < 0.1:
-        key, value = random.choice(_KEYS), mutate_bytes(random, value) * random.choice([1, 1, 3000])
+        key, value = random.choice(_KEYS), mutate_bytes(random, value)
+        value = value[:8] * 3000 if random.random() < 0.3 else value
     else:
         mutate_list(random, requests, lambda each: mutate_serialized(random, each, _METHODS[at][1]))
     return [bytes([at]), key, value, *requests]

@@ -13,9 +13,9 @@ Health = health_pb2.HealthCheckResponse
 AUTHORIZED = (("authorization", f"Bearer {TOKEN}"),)
 
 
-@pytest.mark.parametrize("service", ["", "aiorpc.v1.Worker"])
+@pytest.mark.parametrize("service", ["", "aiorpc.v1.Worker", "inference.GRPCInferenceService"])
 async def test_health_needs_no_token_and_turns_while_draining(serving, service):
-    stub = await serving({"token": TOKEN}, gate=(gate := Gate()))
+    stub = await serving({"token": TOKEN, "open_inference": True}, gate=(gate := Gate()))
     health, question = (
         health_pb2_grpc.HealthStub(stub.channel),
         health_pb2.HealthCheckRequest(service=service),

@@ -81,6 +81,12 @@ async def test_metadata_is_text_and_is_bounded(service, start):
     assert error.code().name == "RESOURCE_EXHAUSTED"
 
 
+async def test_baggage_of_full_size_leaves_the_caller_its_own_allowance(service, start):
+    service.expose(who)
+    sent = {"baggage": "k=" + "v" * 8190, "own": "x" * 8000}
+    assert (await (await start()).client.with_options(metadata=sent).call("who"))[1] == sent
+
+
 def replace(path, text):
     (fresh := path.with_suffix(".new")).write_text(text)
     os.replace(fresh, path)

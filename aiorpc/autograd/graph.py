@@ -106,6 +106,8 @@ class Inputs(reach.Boundary):
     def end_call(self) -> None:
         """From here on, a module that the handler has kept is a plain copy."""
         self._pins = None
+        if self.leaves and type(self.leaves) is dict:  # A leaf's hook may lead to the node that keeps this.
+            self.leaves = WeakIdKeyDictionary(self.leaves)
 
     @property
     def has_caller(self) -> bool:

@@ -166,6 +166,9 @@ class Endpoint:
         if self._loopback_tasks:
             await asyncio.wait(self._loopback_tasks)
         await self.wait_until_idle(_CANCEL_SECONDS)
+        if not self.active:
+            # A tensor that the service has kept may lead here, along edges that the collector cannot see.
+            self.service = Catalog()
 
     def stats(self) -> dict[str, Any]:
         lanes = {lane: dataclasses.asdict(meter) for lane, meter in self.meters.items()}

@@ -19,6 +19,8 @@ import torch.distributed as dist
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNormBase
 from torch.nn.parallel import DistributedDataParallel
 
+from aiorpc.lazy import environment_defaults
+
 if TYPE_CHECKING or dist.is_available():
     from torch.distributed import GradBucket, Work
 else:
@@ -31,6 +33,12 @@ never_compiled = torch._disable_dynamo
 
 # torch 2.6 does not keep the `Work` of a Python group alive, and its C++ then waits for ever on what is left.
 WORKS_TO_KEEP = 8 if torch.__version__ < "2.7" else 0
+
+_NCCL_SETTINGS = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",  # Abort the group after an error, and do not end the process.
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100",  # Before it does, the watchdog waits four times this.
+    "TORCH_NCCL_TRACE_BUFFER_SIZE": "2000",  # For `is_in_collective`. An older torch records nothing.
+}
 
 
 def require(feature: str) -> None:
@@ -50,8 +58,9 @@ def private_group(
     rank: int,
     size: int,
     host: str | None,
-    device: torch.device,
     timeouts: tuple[timedelta, timedelta],
+    *,
+    with_nccl: bool,
 ) -> dist.ProcessGroup:
     """A group that stands by itself, where `new_group` would need the default one.
 
@@ -71,11 +80,12 @@ def private_group(
         options._timeout = timeout
         gloo = gloo_class(store, rank, size, options)
     group._register_backend(torch.device("cpu"), kinds.GLOO, gloo)
-    if device.type == "cuda":
+    if with_nccl:
         nccl_class: Any = dist.ProcessGroupNCCL
-        nccl = nccl_class(dist.PrefixStore("nccl", store), rank, size, nccl_class.Options())
+        with environment_defaults(_NCCL_SETTINGS):
+            nccl = nccl_class(dist.PrefixStore("nccl", store), rank, size, nccl_class.Options())
         group._register_backend(torch.device("cuda"), kinds.NCCL, nccl)
-    group._set_default_backend(kinds.NCCL if device.type == "cuda" else kinds.GLOO)
+    group._set_default_backend(kinds.NCCL if with_nccl else kinds.GLOO)
     group._set_group_name(f"aiorpc-{uuid.uuid4()}")
     if has_both:
         group.set_timeout(timeouts[1])
@@ -88,6 +98,12 @@ def abort(group: Any) -> None:
     else:  # In an older torch only NCCL's backend has it.
         for backend in map(group._get_backend, group._device_types):
             getattr(backend, "abort", lambda: None)()
+
+
+def has_nccl_failed(group: Any) -> bool:
+    """Whether its watchdog has seen an error. torch 2.6 does not say."""
+    error = getattr(group._get_backend(torch.device("cuda")), "get_error", lambda: None)()
+    return error is not None and error.name != "SUCCESS"
 
 
 def finished_work(result: Any) -> dist.Work:

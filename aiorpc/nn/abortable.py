@@ -1,4 +1,4 @@
-"""A Gloo process group whose operations all end when it is aborted, as NCCL's do.
+"""Process groups whose operations all fail when they are aborted. A plain group here is NCCL's.
 
 Gloo ignores `abort`, and even when a connection closes it forgets an operation that was in the middle of a
 message, which then lasts until its timeout. So nobody waits for Gloo's own work: each waits for an outcome
@@ -32,20 +32,40 @@ from aiorpc.nn import batches
 _UNUSED_TAG = 0x7FFF_FFFF
 _THREAD_NAME = "aiorpc-gloo"
 _EXIT_SECONDS = 1.0
+_ABORTED = "the process group was aborted"
 
+_aborted_nccl: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 _groups: weakref.WeakSet[AbortableGroup] = weakref.WeakSet()
 on_fork(after_in_child=_groups.clear)  # Their connections are the parent's.
 
 
-def wrap(group: dist.ProcessGroup, device: torch.device) -> dist.ProcessGroup:
-    """NCCL stays plain: torch batches its sends and receives only in a group of its own class."""
-    return group if device.type == "cuda" else AbortableGroup(group)
-
-
 def abort(group: dist.ProcessGroup) -> None:
+    """It does not block."""
+    if isinstance(group, AbortableGroup):
+        group.abort()
+    elif group not in _aborted_nccl:
+        _aborted_nccl.add(group)
+        start_thread(_abort_nccl, group)
+
+
+def _abort_nccl(group: dist.ProcessGroup) -> None:
     torch_distributed.abort(group)
+    close_gloo_connections(group)
+
+
+def check_not_aborted(group: dist.ProcessGroup) -> None:
+    """An aborted kernel of NCCL ends as if it had succeeded, so ask before its result is believed."""
+    if group in _aborted_nccl:
+        raise RuntimeError(_ABORTED)
+
+
+def wait_for_queued(group: dist.ProcessGroup) -> None:
+    """NCCL's operations return once they are queued, whether or not the other members ever come."""
     if not isinstance(group, AbortableGroup):
-        close_gloo_connections(group)
+        torch.cuda.current_stream().synchronize()
+        check_not_aborted(group)
+        if torch_distributed.has_nccl_failed(group):
+            raise RuntimeError("a collective of NCCL has failed or timed out")
 
 
 def is_in_collective(group: dist.ProcessGroup) -> bool:
@@ -56,10 +76,12 @@ def is_in_collective(group: dist.ProcessGroup) -> bool:
 
 def retire(group: dist.ProcessGroup) -> None:
     """For a group that has had its last use. Freeing it would wait for what a job has left pending."""
-    if isinstance(group, AbortableGroup):
-        group._recent.clear()
-        if group._unfinished and not group._is_aborted:
-            group.abort()
+    if not isinstance(group, AbortableGroup):
+        abort(group)
+        return
+    group._recent.clear()
+    if group._unfinished and not group._is_aborted:
+        group.abort()
 
 
 def close_gloo_connections(group: dist.ProcessGroup) -> None:
@@ -101,7 +123,7 @@ class AbortableGroup(dist.ProcessGroup):
         return result
 
     def _through_host(self, name: str, args: Any, kwargs: Any) -> dist.Work:
-        """For an accelerator that Gloo does not know. The operation is over when this returns."""
+        """For tensors on an accelerator. The operation is over when this returns."""
         host_args, host_kwargs = staged = batches.map_once(
             lambda tensor: tensor.detach().cpu(), (args, kwargs)
         )
@@ -141,7 +163,7 @@ class _Outcome:
     def give_up(self, plain: dist.ProcessGroup) -> None:
         # Freeing the group would block until the work ends, so a thread that nobody joins holds it till then.
         start_thread(lambda _held: self._work_ended.wait(), plain)
-        self._settle(None, "the process group was aborted")
+        self._settle(None, _ABORTED)
 
     def value(self, seconds: float | None = None) -> Any:
         try:
@@ -201,7 +223,7 @@ class _Operation(Work):
 
 
 def start_thread(fn: Callable[..., object], *args: Any) -> None:
-    """For work that Gloo may hold up for good. The process's exit waits only briefly for it."""
+    """For work that a backend may hold up for good. The process's exit waits only briefly for it."""
     threading.Thread(target=fn, args=args, name=_THREAD_NAME, daemon=True).start()
 
 

@@ -23,6 +23,7 @@ from aiorpc.nn import abortable
 MEETING_TIMEOUT = timedelta(seconds=30)  # For connecting, once all members are known to be there.
 _COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 _POLL_SECONDS = 0.005
+_NO_GPU = "none"
 
 
 class Membership:
@@ -50,17 +51,20 @@ class Membership:
             assert self.meeting_point is not None
             self._store = dist.TCPStore(*self.meeting_point, timeout=MEETING_TIMEOUT)
         store = dist.PrefixStore(str(generation), self._store)
-        store.set(f"arrived{self.rank}", "")
+        store.set(f"arrived{self.rank}", gpu := _gpu_of(self._device))
+        arrivals = [f"arrived{rank}" for rank in range(self.size)]
         # Polled, because nothing can interrupt the store's own wait.
-        while not store.check([f"arrived{rank}" for rank in range(self.size)]):
+        while not store.check(arrivals):
             self.check(generation)
             time.sleep(_POLL_SECONDS)
         self.check(generation)
         host = None if "GLOO_SOCKET_IFNAME" in os.environ else self._host
+        with_nccl = gpu != _NO_GPU and _suit_nccl([store.get(key).decode() for key in arrivals])
         group = torch_distributed.private_group(
-            store, self.rank, self.size, host, self._device, (MEETING_TIMEOUT, _COLLECTIVE_TIMEOUT)
+            store, self.rank, self.size, host, (MEETING_TIMEOUT, _COLLECTIVE_TIMEOUT), with_nccl=with_nccl
         )
-        group = abortable.wrap(group, self._device)
+        if not with_nccl:  # torch batches NCCL's sends and receives only in a group of its own class.
+            group = abortable.AbortableGroup(group)
         torch_distributed.remember(group)
         self.leave()
         with self._lock:
@@ -82,6 +86,10 @@ class Membership:
         if group is not None:
             abortable.abort(group)
 
+    def wait_for_queued(self) -> None:
+        if (group := self.group) is not None:
+            abortable.wait_for_queued(group)
+
     def operations_started(self) -> int:
         group = self.group
         return 0 if group is None else torch_distributed.operations_started(group)
@@ -89,6 +97,18 @@ class Membership:
     def is_in_collective(self) -> bool:
         group = self.group
         return group is not None and abortable.is_in_collective(group)
+
+
+def _gpu_of(device: torch.device) -> str:
+    """Equal for two members if NCCL would take their GPUs for the same."""
+    if device.type != "cuda" or not dist.is_nccl_available():
+        return _NO_GPU
+    return f"{os.environ.get('NCCL_HOSTID', '')}/{torch.cuda.get_device_properties(device).uuid}"
+
+
+def _suit_nccl(gpus: Sequence[str]) -> bool:
+    """It needs a GPU for each member. One of the first release names none, and counts on NCCL."""
+    return "" in gpus or len(set(gpus) - {_NO_GPU}) == len(gpus)
 
 
 def serve_store(host: str) -> tuple[dist.Store, tuple[str, int]]:

@@ -115,7 +115,9 @@ class Replica:
             for layer in self._norms:
                 layer.process_group = self._membership.group
             try:
-                return getattr(self, task)(*args), self._membership.operations_started()
+                result = getattr(self, task)(*args)
+                self._membership.wait_for_queued()
+                return result, self._membership.operations_started()
             finally:
                 self._performing = None
                 # A call to this replica alone must not wait for the others.
@@ -192,7 +194,8 @@ class Replica:
         return found, run.unsettled(), RRef(run) if run.has_state_to_keep else None
 
     def run(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        with torch.enable_grad():
+        # On a device's one autograd thread, two groups' blocking all-reduces could wait for each other.
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
             return fn(self._ddp, self._membership.rank, self._membership.size, *args, **kwargs)
 
     def _mark(self, is_padding: bool) -> None:

@@ -12,6 +12,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from aiorpc import _torch
 from aiorpc._torch.distributed import BatchNormBase
+from aiorpc.nn import abortable
 
 
 class SyncBatchNorm(BatchNormBase):
@@ -130,7 +131,9 @@ def _moments(input: torch.Tensor, group: dist.ProcessGroup) -> tuple[int, torch.
     parts = [torch.empty_like(ours) for _ in range(group.size())]
     dist.all_gather(parts, ours, group=group)
     counts, means, variances = torch.stack(parts, dim=1)
-    count = int(counts[:, 0].sum())
+    total = counts[:, 0].sum().item()
+    abortable.check_not_aborted(group)  # Or the running statistics would take in what the memory held.
+    count = int(total)
     shares = counts / max(count, 1)
     mean = (shares * means).sum(0)
     # From the shards' own variances: a sum of squares loses the variance of values that are far from zero.

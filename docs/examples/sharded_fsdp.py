@@ -46,7 +46,7 @@ class Trainer:
 
 async def train(workers: Sequence[aiorpc.Client], steps: int, folder: str) -> float:
     """Returns the last loss."""
-    async with aiorpc.process_group(workers):
+    async with aiorpc.process_group(workers, backend="gloo"):
         trainers = [worker.with_options(grad=False).remote(Trainer) for worker in workers]
         for batch in batches(steps, len(workers)):
             losses = await asyncio.gather(*[each.call("step", batch[n]) for n, each in enumerate(trainers)])

@@ -30,3 +30,10 @@ async def mapped(workers, device, second):
     options = {"token": TOKEN, "allow_code": True, "device_map": {device: second}}
     async with aiorpc.connect(workers[0].address, **options) as client:
         yield client
+
+
+@pytest.fixture
+def cuda(device):
+    if device.type != "cuda":
+        pytest.skip("needs CUDA")
+    return device

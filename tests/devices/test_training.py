@@ -9,10 +9,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import aiorpc
-from aiorpc.nn import DataParallel, Pipeline, RemoteModule, split
+from aiorpc.nn import Pipeline, RemoteModule, split
 from aiorpc.optim import DistributedOptimizer, GradScaler
 from tests.autograd import masks, programs
-from tests.nn import replicated
 from tests.nn.models import (
     assert_same_gradients,
     assert_same_split_gradients,
@@ -141,16 +140,6 @@ def test_the_devices_generator_is_replayed_for_a_checkpoint_around_a_call(plain_
     y = checkpoint(forward, x, use_reentrant=reentrant)
     y.sum().backward()
     same((x.grad, scale.grad), (y.detach(), y.detach()))
-
-
-async def test_replicas_on_devices_train_as_one_model(workers, device, second):
-    if device == second and device.type == "cuda":
-        pytest.skip("NCCL needs a GPU for each replica")
-    oracle = nn.Sequential(replicated.mlp(), nn.BatchNorm1d(2))
-    group = await DataParallel.create(
-        workers[:2], copy.deepcopy(oracle), devices=[device, second], sync_batchnorm=True
-    )
-    await replicated.assert_trains(group, oracle, batch(0, 7))
 
 
 def test_random_programs_have_the_gradients_of_one_process(plain_workers, device, second):

@@ -9,6 +9,8 @@ import subprocess
 import sys
 import time
 
+DEVICE_VARIABLE = "BENCHMARK_DEVICE"
+
 
 class Contender:
     """Frozen while it is not being timed: torch RPC's shared-memory transport polls even when idle."""

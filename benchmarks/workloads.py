@@ -1,10 +1,24 @@
 """What every contender runs."""
 
+import os
+
 import torch
 
+from benchmarks import harness
+
+DEVICE = os.environ.get(harness.DEVICE_VARIABLE, "cpu")
+DEVICE_MAP = {} if DEVICE == "cpu" else {DEVICE: DEVICE}
 MIB = 1 << 20
 IN_FLIGHT = 1000
 LEARNING_RATE = 0.01
+
+
+def repetitions(*args):
+    """Each includes the work that it has queued on the device."""
+    for _ in harness.repetitions(*args):
+        yield
+        if DEVICE_MAP:
+            torch.accelerator.synchronize()
 
 
 def echo(value):
@@ -24,20 +38,20 @@ def call_of(row):
 
 def payload(row):
     if row == "500 x 4 KiB":
-        return {f"layer{index}": torch.randn(1024) for index in range(500)}
-    return torch.randn({"1 MiB": MIB // 4, "64 MiB": 16 * MIB}.get(row, 4))
+        return {f"layer{index}": torch.randn(1024, device=DEVICE) for index in range(500)}
+    return torch.randn({"1 MiB": MIB // 4, "64 MiB": 16 * MIB}.get(row, 4), device=DEVICE)
 
 
 def first_stage():
-    return torch.nn.Sequential(torch.nn.Linear(64, 128), torch.nn.ReLU())
+    return torch.nn.Sequential(torch.nn.Linear(64, 128), torch.nn.ReLU()).to(DEVICE)
 
 
 def second_stage():
-    return torch.nn.Linear(128, 10)
+    return torch.nn.Linear(128, 10).to(DEVICE)
 
 
 def batch():
-    return torch.randn(32, 64), torch.randint(10, (32,))
+    return torch.randn(32, 64, device=DEVICE), torch.randint(10, (32,), device=DEVICE)
 
 
 def check_result(args, result):

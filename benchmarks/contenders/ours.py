@@ -11,7 +11,8 @@ import trustme
 
 import aiorpc
 from benchmarks import workloads
-from benchmarks.harness import repetitions, requests
+from benchmarks.harness import requests
+from benchmarks.workloads import repetitions
 
 service = aiorpc.Service()
 service.expose(workloads.echo)
@@ -121,6 +122,7 @@ async def main(words, folder):
         "lanes": [each for each in words if each != "tls"] or None,
         "limits": LIMITS,
         "tls": tls,
+        "device_map": workloads.DEVICE_MAP,
     }
     # Forked, as torch's ranks are: processes that share their pages share the processor's caches too.
     async with aiorpc.spawn(2, service, start_method="fork", **options) as workers:

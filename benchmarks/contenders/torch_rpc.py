@@ -10,7 +10,8 @@ from torch.distributed import autograd, rpc
 from torch.distributed.optim import DistributedOptimizer
 
 from benchmarks import workloads
-from benchmarks.harness import repetitions, requests
+from benchmarks.harness import requests
+from benchmarks.workloads import repetitions
 
 
 def init(rank, port, transport):
@@ -18,6 +19,8 @@ def init(rank, port, transport):
     options = rpc.TensorPipeRpcBackendOptions(
         init_method=f"tcp://127.0.0.1:{port}", rpc_timeout=3600, **only_tcp
     )
+    for other in set(range(WORLD_SIZE)) - {rank} if workloads.DEVICE_MAP else ():
+        options.set_device_map(f"rank{other}", workloads.DEVICE_MAP)
     rpc.init_rpc(f"rank{rank}", rank=rank, world_size=WORLD_SIZE, rpc_backend_options=options)
 
 

@@ -112,7 +112,7 @@ def on_device(index: int | None) -> Iterator[None]:
 def current_device_if_started() -> torch.device | None:
     """The accelerator's. Asking one that has not been used would start it, and take memory there."""
     kind = accelerator()
-    if kind is None or not getattr(torch.get_device_module(kind), "_initialized", False):
+    if kind is None or not getattr(torch.get_device_module(kind), "is_initialized", bool)():
         return None
     return torch.device(kind.type, torch.accelerator.current_device_index())
 

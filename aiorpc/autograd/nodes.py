@@ -21,6 +21,7 @@ from aiorpc import _torch
 from aiorpc.autograd.gradients import are_all_none, moved, node_of_edge, nodes_under
 from aiorpc.autograd.passes import ANCHOR, RemoteGraph, Run, empty, recording
 from aiorpc.autograd.reach import Boundary, Reach, loose_ends, now
+from aiorpc.concurrency import side_streams
 from aiorpc.concurrency.future import Future
 
 _START_PRIORITY = 1 << 62
@@ -227,6 +228,7 @@ class _Finish(torch.autograd.Function):
         else:
             return (None,) * (2 + link.inputs + len(link.tied))
         grads = moved(grads, link.devices) if grads else [None] * link.inputs
+        side_streams.keep_for_this_stream(grads)  # The engine takes this node's stream for their maker.
         return None, None, *grads, *[empty()] * len(link.tied)
 
 

@@ -14,6 +14,7 @@ from aiorpc.autograd import deposits, fence, gradients, passes
 from aiorpc.autograd.graph import SPENT, Graph
 from aiorpc.autograd.passes import Grads, Pass, Returned, Run
 from aiorpc.codec.failures import Failed
+from aiorpc.concurrency import side_streams
 from aiorpc.concurrency.future import (
     Future,
     add_listener,
@@ -25,7 +26,6 @@ from aiorpc.concurrency.future import (
     resolve,
 )
 from aiorpc.concurrency.gathering import all_done
-from aiorpc.concurrency.jobs import off_the_loop
 from aiorpc.concurrency.modes import GRAD, Modes
 from aiorpc.errors import NotFound, ProtocolError, RefLost, SerializationError
 from aiorpc.protocol.message import Message
@@ -190,6 +190,7 @@ class UnawaitedBackward(BackwardToParameters):
     def take(self, grads: Grads) -> None:
         self._grads: Grads | None = grads
         self._last_number = self.number
+        self.streams = side_streams.current()
         self._queued: Future[None] = Future()
         self.message = Message(filled=self._queued)
 
@@ -209,7 +210,7 @@ class UnawaitedBackward(BackwardToParameters):
 
     def _encode_later(self) -> None:
         grads, self._grads = self._grads, None
-        encoding = off_the_loop(functools.partial(Backward.take, self, grads or ()))
+        encoding = self.on_a_thread(functools.partial(Backward.take, self, grads or ()))
         add_listener(encoding, lambda done: copy_outcome(done, self._queued))
 
     def fail(self, error: BaseException) -> None:

@@ -12,6 +12,7 @@ from torch.autograd.graph import GradientEdge
 from aiorpc.autograd import fence, gradients, plans
 from aiorpc.autograd.graph import reached_by_callbacks
 from aiorpc.autograd.passes import ANCHOR, Pass, Run, context_holds, give_up, recording
+from aiorpc.concurrency import side_streams
 from aiorpc.concurrency.future import Future, add_listener
 from aiorpc.concurrency.jobs import in_thread
 
@@ -31,7 +32,7 @@ class Prepared(NamedTuple):
 
     def start(self) -> Future[Any]:
         """Runs it on a thread. Once the future is cancelled, it adds no more gradients."""
-        future, pass_id = in_thread(self.run), self.id
+        future, pass_id = in_thread(side_streams.bind(side_streams.current(), self.run)), self.id
         add_listener(future, lambda done: give_up(pass_id) if done.cancelled() else None)
         return future
 

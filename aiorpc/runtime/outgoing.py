@@ -12,7 +12,7 @@ from aiorpc import codec
 from aiorpc.codec import Encoded, failures
 from aiorpc.codec.encoder import Name
 from aiorpc.codec.failures import Failed
-from aiorpc.concurrency import loops, modes
+from aiorpc.concurrency import loops, modes, side_streams
 from aiorpc.concurrency.future import (
     Future,
     add_listener,
@@ -72,6 +72,8 @@ class Call(Request):
     reach: pb.Reach | None = None  # Of that graph.
     keeps: object = None  # Its release must not overtake the request.
     hooks: Sequence[CallHook] = ()
+    streams: side_streams.Streams = ()  # The caller's.
+    _handed_over: side_streams.Streams = ()
     timer: Alarm | None = None
     _incoming: IncomingMessage | None = None  # While its parts are awaited.
 
@@ -182,6 +184,13 @@ class Call(Request):
         _, autocast, caches_casts = inherited or modes.current()
         if autocast or not caches_casts:
             self.scope.update(autocast=autocast, autocast_uncached=not caches_casts)
+        encoded = self.encoded
+        if self.connection.twin is not None or (encoded is not None and (encoded.refs or encoded.kept_refs)):
+            # Other threads of this process may work on the caller's own tensors.
+            self.streams = self._handed_over = side_streams.current()
+            side_streams.hand_over(self.streams)
+        elif self.sending.device_map:
+            self.streams = side_streams.current()
         parent = current_request.get()
         # Work that outlasts a handler which ended by itself is on its own.
         if parent is not None and (not parent.replied or parent.aborted is not None):
@@ -261,6 +270,8 @@ class Call(Request):
 
     def on_reply(self, envelope: pb.Envelope) -> None:
         reply, message = envelope.reply, IncomingMessage(self.connection, envelope)
+        if self._handed_over:
+            side_streams.take_back(self._handed_over)
         for hook in self.hooks:
             hook.on_reply(reply, message.size)
         if reply.held:
@@ -303,7 +314,8 @@ class Call(Request):
             for hook in self.hooks:
                 hook.on_complete()
             if is_slow:
-                add_listener(off_the_loop(read), lambda done: self.connection.loop.post(self._on_read, done))
+                on_read = functools.partial(self.connection.loop.post, self._on_read)
+                add_listener(self.on_a_thread(read), on_read)
                 return
             try:
                 resolve(self.future, read())
@@ -313,6 +325,10 @@ class Call(Request):
         if isinstance(error, RpcError):
             error.maybe_ran = True
         self.fail(error)
+
+    def on_a_thread(self, work: Callable[[], Any]) -> Future[Any]:
+        """On the caller's streams: a tensor's memory is reused in the order of the one that made it."""
+        return off_the_loop(side_streams.bind(self.streams, work))
 
     def _on_read(self, done: Future[Any]) -> None:
         ignore_failure(done)

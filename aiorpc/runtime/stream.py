@@ -17,7 +17,6 @@ from aiorpc.concurrency.future import (
     reject,
     resolve,
 )
-from aiorpc.concurrency.jobs import off_the_loop
 from aiorpc.errors import ProtocolError, RpcError
 from aiorpc.protocol.refs import RemoteRef
 from aiorpc.runtime.connection import Connection
@@ -99,7 +98,7 @@ class StreamCall(Call):
         self._unfinished.discard(message)
         if error is None and self.reads_items and message.is_slow_to_read(self.connection.receiving):
             post = functools.partial(self.connection.loop.post, self._settle, message, item)
-            add_listener(off_the_loop(read), lambda done: post(done.value, None))
+            add_listener(self.on_a_thread(read), lambda done: post(done.value, None))
         else:
             self._settle(message, item, read, error)
 

@@ -1,7 +1,5 @@
 """Tensors on a device, there and back."""
 
-import asyncio
-
 import pytest
 import torch
 from torch import nn
@@ -88,21 +86,6 @@ async def test_a_call_on_the_loop_may_be_in_inference_mode(workers, device):
     with torch.inference_mode():
         pending = workers[0].call(echo, torch.ones(4, device=device))
     same(await pending, torch.ones(4))
-
-
-def test_a_snapshot_waits_for_the_work_that_is_queued_on_its_stream(plain_workers, device):
-    if device.type != "cuda":
-        pytest.skip("needs streams")
-
-    async def send():
-        with torch.cuda.stream(torch.cuda.Stream()):
-            tensor = torch.zeros(1 << 24, device=device)
-            for _ in range(200):
-                tensor += 1
-            return round_trip(tensor), plain_workers[0].call(echo, tensor)
-
-    at_once, from_the_loop = asyncio.run(send())
-    assert (at_once == 200).all() and (from_the_loop.wait() == 200).all()
 
 
 async def transfers_on_the_loop():

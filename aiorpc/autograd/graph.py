@@ -82,9 +82,8 @@ class Inputs(reach.Boundary):
         """
         self.history, self._are_gradients = history, are_gradients
         rows = {self.rows[at] for at in derived if at < len(self.rows)} if derived else ()
-        if copies := [leaf for leaf, row in self.leaves.items() if row in rows] if rows else ():
-            self.leaves = WeakIdKeyDictionary(self.leaves)  # Or the note would keep its own tensor alive.
-            for leaf in copies:
+        for leaf, row in self.leaves.items() if rows else ():
+            if row in rows:
                 _derived.setdefault(leaf, self)
         reach.loose_ends.add(self)
         if self.leaves:
@@ -106,7 +105,7 @@ class Inputs(reach.Boundary):
     def end_call(self) -> None:
         """From here on, a module that the handler has kept is a plain copy."""
         self._pins = None
-        if self.leaves and type(self.leaves) is dict:  # A leaf's hook may lead to the node that keeps this.
+        if self.leaves:  # They may keep this alive in turn, through `_derived` or a hook.
             self.leaves = WeakIdKeyDictionary(self.leaves)
 
     @property

@@ -24,6 +24,8 @@ def current() -> Streams:
 
 def bind(streams: Streams, work: Callable[[], T]) -> Callable[[], T]:
     """`work`, as it would run on the thread that chose `streams`."""
+    if not streams:
+        return work
 
     def run() -> T:
         with contextlib.ExitStack() as stack:
@@ -33,7 +35,7 @@ def bind(streams: Streams, work: Callable[[], T]) -> Callable[[], T]:
                 stack.enter_context(torch.get_device_module(stream.device).stream(stream))
             return work()
 
-    return run if streams else work
+    return run
 
 
 def hand_over(streams: Streams) -> None:

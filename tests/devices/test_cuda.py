@@ -11,15 +11,12 @@ from torch import nn
 import aiorpc
 from aiorpc.nn import RemoteModule, split
 from aiorpc.optim import DistributedOptimizer, GradScaler
+from tests.devices.test_values import echo
 from tests.nn.models import batch, gradients_of, layer, stack
 from tests.support import eventually, run_python
 
 pytestmark = pytest.mark.usefixtures("cuda")
 same = torch.testing.assert_close
-
-
-def echo(value):
-    return value
 
 
 @pytest.mark.parametrize(

@@ -7,13 +7,10 @@ import torch
 
 import aiorpc
 from tests.codec.support import round_trip
+from tests.devices.test_values import echo
 from tests.support import TOKEN
 
 SIZE = 1 << 20
-
-
-def echo(value):
-    return value
 
 
 def fall_behind():

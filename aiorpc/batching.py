@@ -20,7 +20,8 @@ import numpy as np
 from aiorpc.concurrency import modes
 from aiorpc.concurrency.future import Future, add_listener, ignore_failure, reject, resolve
 from aiorpc.concurrency.jobs import FutureJob
-from aiorpc.concurrency.modes import Modes, WithModes
+from aiorpc.concurrency.modes import Modes
+from aiorpc.concurrency.task_modes import WithModes
 from aiorpc.config import check_seconds
 from aiorpc.lazy import is_tensor
 from aiorpc.runtime import hooks

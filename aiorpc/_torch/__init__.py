@@ -80,6 +80,39 @@ def set_modes(
         torch.clear_autocast_cache()  # Cached casts would outlive the next optimizer step.
 
 
+_MODE_FLAGS: list[Callable[[], int]] = [
+    torch.is_grad_enabled,
+    torch.is_inference_mode_enabled,
+    torch.autocast_increment_nesting,  # Only these two tell how many `autocast` blocks the thread is in.
+    torch.autocast_decrement_nesting,
+    torch.is_autocast_cache_enabled,
+    is_any_autocast_enabled,
+    *(functools.partial(torch.is_autocast_enabled, kind) for kind in UNCHECKED_AUTOCAST),
+    *[bool] * (2 - len(UNCHECKED_AUTOCAST)),
+]
+# Every step of every task asks, so this calls them all without running any Python.
+read_mode_flags: Callable[[], tuple[int, ...]] = zip(
+    *(iter(flag, None) for flag in _MODE_FLAGS), strict=False
+).__next__
+
+
+def set_autocast_depth(depth: int) -> None:
+    torch.autocast_increment_nesting()
+    missing = depth - torch.autocast_decrement_nesting()
+    for _ in range(abs(missing)):
+        (torch.autocast_increment_nesting if missing > 0 else torch.autocast_decrement_nesting)()
+    torch.clear_autocast_cache()
+
+
+def set_inference_mode(enabled: bool) -> None:
+    """Sets it by two guards, for lack of a setter. The second one's exit puts the first one's mode back."""
+    first, second = torch.inference_mode(enabled), torch.inference_mode(enabled)
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    second.__exit__(None, None, None)
+
+
 def after_backward_pass(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 

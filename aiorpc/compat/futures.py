@@ -6,7 +6,6 @@ callbacks run where a torch future is completed, and they are free to block.
 
 from __future__ import annotations
 
-import asyncio
 import contextvars
 import copy
 import threading
@@ -17,6 +16,7 @@ import torch
 
 import aiorpc
 from aiorpc.compat import _core
+from aiorpc.concurrency.future import shielded
 from aiorpc.forking import on_fork
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ class Future(torch.futures.Future[T]):
         _core.when_done(native, _Completion(self))
 
     def __await__(self) -> Generator[Any, None, T]:
-        return asyncio.shield(self._native).__await__()  # Others may wait for it too.
+        return shielded(self._native).__await__()  # Others may wait for it too.
 
     def done(self) -> bool:
         return self._native.done()

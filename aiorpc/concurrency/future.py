@@ -15,10 +15,10 @@ import types
 from collections.abc import Awaitable, Callable, Generator
 from typing import Any, Generic, TypeVar, overload
 
-from aiorpc.concurrency import loops, modes
+from aiorpc.concurrency import loops, task_modes
 from aiorpc.concurrency.executor import blocking
 from aiorpc.concurrency.listeners import Callback, Consumer, Waiter, open_gate, wake
-from aiorpc.concurrency.modes import WithModes
+from aiorpc.concurrency.task_modes import DEFAULT, DEFAULT_FLAGS, TaskFactory, WithModes
 from aiorpc.errors import without_frames
 
 T = TypeVar("T")
@@ -73,12 +73,18 @@ class Future(Generic[T]):
             if woken is not None:
                 self._listeners.append(Waiter(wake, woken))
         if woken is not None:
+            if type((loop := woken.get_loop()).get_task_factory()) is not TaskFactory:
+                task_modes.adopt(loop)
+            own = DEFAULT if task_modes.read_flags() == DEFAULT_FLAGS else task_modes.set_aside()
             try:
                 yield from woken
             except asyncio.CancelledError:
                 self.cancel()
                 _mark_seen(self)  # It may have failed just before its task was told to give up on it.
                 raise
+            finally:
+                if own is not None and (own is not DEFAULT or task_modes.read_flags() != DEFAULT_FLAGS):
+                    own.install()
         if self._state == _SUCCEEDED:
             return self._outcome
         try:
@@ -177,7 +183,10 @@ class Future(Generic[T]):
         return removed
 
     def get_loop(self) -> asyncio.AbstractEventLoop:
-        return loops.running() or (self._runs_on or loops.background()).raw
+        if (loop := loops.running()) is None:
+            return (self._runs_on or loops.background()).raw
+        task_modes.adopt(loop)  # asyncio's `gather` and `wait` ask this, and never await the future.
+        return loop
 
     @property
     def _cancel_message(self) -> object:
@@ -256,6 +265,18 @@ def end_of(future: Future[Any]) -> Future[None]:
     end: Future[None] = Future(future._runs_on)
     add_listener(future, lambda _: resolve(end))
     return end
+
+
+async def shielded(future: Future[T]) -> T:
+    """Awaits the future, which goes on if the task is cancelled."""
+    end: Future[object] = Future(future._runs_on)
+    add_listener(future, Waiter(resolve, end))
+    ignore_failure(future)
+    try:
+        await end
+        return future.result()
+    finally:
+        del future, end  # The error's traceback holds this frame.
 
 
 has_failed: Callable[[Future[Any]], bool] = operator.attrgetter("_has_failed")  # Or has been cancelled.
@@ -345,7 +366,7 @@ class _Continuation(Consumer):
         assert future._runs_on is not None
         self._runs_on = future._runs_on
         self._fn = fn
-        self._modes = modes.current()
+        self._modes = task_modes.inherited()
         self._context = contextvars.copy_context()
         self._source: Future[Any] | None = source
         self._future: Future[Any] | None = future

@@ -12,6 +12,8 @@ from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
+from aiorpc.concurrency import task_modes
+from aiorpc.concurrency.task_modes import WithModes
 from aiorpc.forking import on_fork
 
 T = TypeVar("T")
@@ -28,21 +30,30 @@ FORKED = (
 )
 
 
-def new_loop() -> asyncio.AbstractEventLoop:
+def _uvloop() -> Any:
     try:
         import uvloop
     except ImportError:
-        return asyncio.new_event_loop()
-    return uvloop.new_event_loop()
+        return None
+    return uvloop
+
+
+def new_loop() -> asyncio.AbstractEventLoop:
+    loop = (_uvloop() or asyncio).new_event_loop()
+    task_modes.adopt(loop, is_ours=True)
+    return loop
 
 
 def run(coro: Coroutine[Any, Any, T]) -> T:
-    """`asyncio.run`, on uvloop where there is one."""
-    try:
-        import uvloop
-    except ImportError:
-        uvloop = None  # type: ignore[assignment]
-    return asyncio.run(coro) if uvloop is None else uvloop.run(coro)
+    """`asyncio.run`, on uvloop where there is one. Each task has its own grad mode and autocast."""
+    if (uvloop := _uvloop()) is not None:
+        return uvloop.run(coro, loop_factory=new_loop)
+
+    async def main() -> T:
+        task_modes.adopt(asyncio.get_running_loop(), is_ours=True)
+        return await WithModes(coro, task_modes.inherited())
+
+    return asyncio.run(main() if asyncio.iscoroutine(coro) else coro)
 
 
 async def ready(fd: int, *, to_write: bool = False) -> None:
@@ -118,7 +129,8 @@ class Loop:
         return self.raw.call_later(delay, fn, *args, context=self._context)
 
     def start_task(self, coro: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        task = self.raw.create_task(coro)
+        """In torch's default modes, since it may outlive the block that happens to start it."""
+        task = self.raw.create_task(WithModes(coro, task_modes.DEFAULT))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
@@ -196,6 +208,7 @@ def nearest() -> Loop:
     loop = _by_id.get(id(raw))
     if loop is None:
         loop = _by_id[id(raw)] = Loop(raw, threading.get_ident())
+        task_modes.adopt(raw)
     return loop
 
 

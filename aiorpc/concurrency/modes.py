@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Awaitable, Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from aiorpc.lazy import imported, torch, torch_private
 
@@ -58,46 +58,3 @@ def guarded(guards: Sequence[Callable[[], Any]], function: Callable[..., T]) -> 
     for guard in guards:
         function = functools.partial(call_inside, guard(), function)
     return function
-
-
-class WithModes(Generic[T]):
-    """Awaits something under modes of its own, which the other tasks on the loop never see."""
-
-    def __init__(
-        self, awaitable: Awaitable[T], modes: Modes, guards: Sequence[Callable[[], Any]] = ()
-    ) -> None:
-        """Each step runs inside the context managers that `guards` make."""
-        self._guards = guards
-        self._awaitable = awaitable
-        self.modes = modes
-
-    def __await__(self) -> Generator[Any, Any, T]:
-        steps = self._awaitable.__await__()
-        if not imported("torch"):
-            return (yield from steps)
-        resume: Any = steps.send
-        message: Any = None
-        # Inference mode has no setter, only guards. Between steps, a guard of ours covers the awaitable's.
-        cover: torch.inference_mode | None = None
-        while True:
-            outer_inference = torch.is_inference_mode_enabled()
-            outer = self.modes.install()
-            if cover is not None:
-                cover.__exit__(None, None, None)
-                cover = None
-            try:
-                waiting_on = guarded(self._guards, resume)(message) if self._guards else resume(message)
-            except StopIteration as stop:
-                return stop.value
-            finally:
-                message = None
-                if torch.is_inference_mode_enabled() is outer_inference:
-                    self.modes = outer.install()
-                else:
-                    self.modes, cover = current(), torch.inference_mode(outer_inference)
-                    cover.__enter__()
-                    outer.install()
-            try:
-                resume, message = steps.send, (yield waiting_on)
-            except BaseException as error:
-                resume, message = steps.throw, error

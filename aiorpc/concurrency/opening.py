@@ -20,6 +20,7 @@ from aiorpc.concurrency.future import (
     reject,
     resolve,
     run_on,
+    shielded,
 )
 
 _EXIT_SECONDS = 5.0
@@ -69,7 +70,7 @@ class Opening(Generic[R]):
         return self._entered[-1]
 
     async def __aexit__(self, kind: object = None, *_: object) -> None:
-        await asyncio.shield(self._leave(self._entered.pop(), kind is not None))
+        await shielded(self._leave(self._entered.pop(), kind is not None))
 
     def wait(self) -> R:
         """Opens it and returns it; the caller closes it."""

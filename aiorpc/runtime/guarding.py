@@ -13,7 +13,7 @@ from aiorpc.codec.failures import Failed
 from aiorpc.concurrency.future import Future, add_listener, end_of, ignore_failure, resolve
 from aiorpc.concurrency.jobs import FutureJob
 from aiorpc.concurrency.loops import Loop
-from aiorpc.concurrency.modes import WithModes
+from aiorpc.concurrency.task_modes import WithModes
 from aiorpc.errors import RpcError
 from aiorpc.runtime.gates import Gate
 from aiorpc.runtime.ordering import ObjectLock

@@ -17,7 +17,8 @@ from aiorpc.codec.failures import Failed
 from aiorpc.concurrency import modes
 from aiorpc.concurrency.future import Future, add_listener, end_of, resolve
 from aiorpc.concurrency.jobs import off_the_loop
-from aiorpc.concurrency.modes import GRAD, NO_GRAD, Modes, WithModes, call_inside
+from aiorpc.concurrency.modes import GRAD, NO_GRAD, Modes, call_inside
+from aiorpc.concurrency.task_modes import WithModes
 from aiorpc.errors import NotFound, Overloaded, RpcError, SerializationError, Unauthorized, without_frames
 from aiorpc.protocol.message import NOTHING, Message
 from aiorpc.protocol.owned import OwnedValue

@@ -8,6 +8,7 @@ import torch
 
 import aiorpc
 from tests.runtime.handlers import in_process
+from tests.support import TOKEN
 
 DEFAULT = (True, False, None)
 
@@ -99,3 +100,129 @@ async def test_one_calls_modes_are_not_left_for_the_next():
         await asyncio.gather(*calls, client.call(lambda: torch.set_grad_enabled(False) and None))
         assert await client.call(modes) == DEFAULT
         assert await client.call(default_dtype) == default_dtype() == torch.bfloat16
+
+
+BLOCKS = {
+    "no_grad": (torch.no_grad, (False, False, None)),
+    "inference_mode": (torch.inference_mode, (False, True, None)),
+    "autocast": (lambda: torch.autocast("cpu", torch.float16), (True, False, torch.float16)),
+}
+each_block = pytest.mark.parametrize(("block", "inside"), BLOCKS.values(), ids=BLOCKS)
+
+
+async def on_a_new_loop(run, main):
+    def run_and_check():
+        run(main())
+        assert modes() == DEFAULT
+
+    await asyncio.to_thread(run_and_check)
+
+
+@each_block
+@pytest.mark.parametrize("run", [aiorpc.run, asyncio.run])
+async def test_blocks_that_overlap_around_futures_stay_in_their_tasks(run, block, inside):
+    async def evaluate(future):
+        with block():
+            await future
+            within = modes()
+        return within, modes()
+
+    async def main():
+        futures = [aiorpc.Future(), aiorpc.Future()]
+        tasks = [asyncio.create_task(evaluate(each)) for each in futures]
+        await asyncio.sleep(0)
+        for future, task in zip(futures, tasks, strict=True):
+            assert modes() == DEFAULT
+            future.set_result(None)
+            assert await task == (inside, DEFAULT)
+
+    await on_a_new_loop(run, main)
+
+
+@each_block
+@pytest.mark.parametrize("run", [aiorpc.run, asyncio.run])
+async def test_children_have_the_modes_of_the_block_that_starts_them(run, block, inside):
+    async def child():
+        asyncio.get_running_loop().call_soon((future := aiorpc.Future()).set_result, None)
+        await future
+        return await modes_at_each_step()
+
+    async def main():
+        with block():
+            assert await asyncio.gather(child(), child()) == [{inside}] * 2
+            assert modes() == inside
+
+    await on_a_new_loop(run, main)
+
+
+@each_block
+async def test_any_await_is_safe_on_our_own_loops(workers, block, inside):
+    async def main():
+        other = asyncio.create_task(modes_at_each_step())
+        with block():
+            waiting = asyncio.create_task(asyncio.Event().wait())
+            assert await asyncio.gather(modes_at_each_step(), other) == [{inside}, {DEFAULT}]
+            waiting.cancel()
+            await asyncio.wait([waiting])
+        assert await modes_at_each_step() == {DEFAULT}
+
+    await on_a_new_loop(aiorpc.run, main)
+    await workers[0].call(main)
+
+
+@each_block
+async def test_a_task_trains_while_an_older_one_sleeps_in_a_block(workers, block, inside):
+    async def train(client):
+        x = torch.ones(2, requires_grad=True)
+        y, constant = await client.call(lambda x: (x * 3, torch.ones(2)), x)
+        await aiorpc.backward((y * constant).sum())
+        return x.grad.tolist()
+
+    async def main():
+        async with aiorpc.connect(workers[0].address, token=TOKEN, allow_code=True) as client:
+            training = asyncio.create_task(train(client))
+            with block():
+                assert await training == [3, 3]
+                assert modes() == inside
+
+    await on_a_new_loop(asyncio.run, main)
+
+
+async def test_a_task_that_waits_in_autocast_leaves_no_stale_casts_to_others():
+    layer, x = torch.nn.Linear(1, 1, bias=False), torch.ones(1, 1)
+
+    async def wait(event):
+        with torch.autocast("cpu", enabled=False):
+            await event.wait()
+
+    async def main():
+        waiting = asyncio.create_task(wait(event := asyncio.Event()))
+        await asyncio.sleep(0)
+        for weight in (1, 2):
+            torch.nn.init.constant_(layer.weight, weight)
+            with torch.autocast("cpu"):
+                assert layer(x).item() == weight
+        event.set()
+        await waiting
+
+    await on_a_new_loop(aiorpc.run, main)
+
+
+async def test_another_loop_keeps_its_task_factory_and_what_a_task_switches_for_good():
+    made = []
+
+    def factory(loop, coro, **options):
+        made.append(coro.__name__)
+        return asyncio.Task(coro, loop=loop, **options)
+
+    async def cell():
+        torch.set_grad_enabled(False)
+
+    async def main():
+        asyncio.get_running_loop().set_task_factory(factory)
+        async with aiorpc.serve(aiorpc.Service()):
+            await asyncio.create_task(cell())
+            assert "cell" in made and not torch.is_grad_enabled()
+            torch.set_grad_enabled(True)
+
+    await on_a_new_loop(asyncio.run, main)

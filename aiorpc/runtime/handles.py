@@ -8,6 +8,7 @@ from typing import Any, NoReturn, TypeVar
 from aiorpc.codec import Reference
 from aiorpc.concurrency.future import ignore_failure
 from aiorpc.errors import RefLost, SerializationError
+from aiorpc.protocol.handoff import RefRow
 from aiorpc.protocol.owned import OwnedValue
 from aiorpc.protocol.refs import RemoteRef
 from aiorpc.runtime.scope import DEFAULT_OPTIONS, CallOptions
@@ -42,6 +43,10 @@ class Handle(_Watchable):
             place.used = True
             ignore_failure(place.created)  # This use will report it.
         return place
+
+    def row(self) -> RefRow:
+        """The ref as a message carries it."""
+        return RefRow(self.use(), self.by_value, False, self.streamed)
 
 
 class Ref(Reference):

@@ -75,6 +75,7 @@ class Call(Request):
     streams: side_streams.Streams = ()  # The caller's.
     _handed_over: side_streams.Streams = ()
     timer: Alarm | None = None
+    hold_back: Callable[[Call], None] | None = None  # Takes it in place of the session, to add it later.
     _incoming: IncomingMessage | None = None  # While its parts are awaited.
 
     def __init__(
@@ -230,7 +231,10 @@ class Call(Request):
             loop.post(self.start_timer)
         if self.message.filled is not None:
             add_listener(self.message.filled, lambda _: loop.post_later(self.connection.sent.send_backlog))
-        loop.post(sent.add, self)
+        if self.hold_back is None:
+            loop.post(sent.add, self)
+        else:
+            self.hold_back(self)
         return future
 
     # On any thread.

@@ -42,3 +42,8 @@ def wait_for(futures: Iterable[Future[Any]]) -> None:
     for future in futures:
         if not future.done():
             block_on(future, None)
+
+
+def wait() -> None:
+    """Blocks until the optimizer calls that have been started are through."""
+    wait_for(ahead_of(0))

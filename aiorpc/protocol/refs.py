@@ -8,9 +8,13 @@ all that it kept.
 
 from __future__ import annotations
 
+import gc
 import itertools
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
+
+import numpy as np
 
 from aiorpc.concurrency.future import Future
 from aiorpc.errors import LimitExceeded, ProtocolError, RefLost
@@ -22,7 +26,7 @@ from aiorpc.v1 import exchange_pb2 as pb
 class RemoteRef:
     """Keeps something alive at the other end of `table`, until this object is dropped."""
 
-    __slots__ = ("created", "id", "number", "owner", "table", "used")
+    __slots__ = ("_life", "created", "id", "number", "owner", "table", "used")
 
     def __init__(
         self, table: RefTable, number: int, ref_id: bytes = b"", owner: pb.Identity | None = None
@@ -35,7 +39,18 @@ class RemoteRef:
         self.used = False
 
     def __del__(self) -> None:
-        self.table.send_release(self.number)
+        if not gc.is_finalized(self):
+            self.table.send_release(self.number)
+            return
+        # The collector is calling, and may yet find this alive: torch can make a live graph look unreachable.
+        # It does not see an array, which so ends only when this object is really freed.
+        self._life = np.empty(0)
+        weakref.finalize(self._life, _release, weakref.ref(self.table), self.number).atexit = False
+
+
+def _release(table: weakref.ref[RefTable], number: int) -> None:
+    if (alive := table()) is not None:
+        alive.send_release(number)
 
 
 # A future stands for a remote ref that this process is about to take, on behalf of a caller that it relays

@@ -42,7 +42,7 @@ from aiorpc.errors import (
 from aiorpc.protocol.handoff import Ask
 from aiorpc.protocol.refs import RemoteRef
 from aiorpc.protocol.sent import Request
-from aiorpc.runtime import hooks
+from aiorpc.runtime import delays, hooks
 from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.handles import Handle
 from aiorpc.runtime.hooks import CallHook
@@ -75,7 +75,8 @@ class Call(Request):
     streams: side_streams.Streams = ()  # The caller's.
     _handed_over: side_streams.Streams = ()
     timer: Alarm | None = None
-    hold_back: Callable[[Call], None] | None = None  # Takes it in place of the session, to add it later.
+    delay: delays.Delay | None = None  # What it has to wait for before it is sent.
+    was_delayed = False
     _incoming: IncomingMessage | None = None  # While its parts are awaited.
 
     def __init__(
@@ -231,10 +232,10 @@ class Call(Request):
             loop.post(self.start_timer)
         if self.message.filled is not None:
             add_listener(self.message.filled, lambda _: loop.post_later(self.connection.sent.send_backlog))
-        if self.hold_back is None:
-            loop.post(sent.add, self)
+        if (self.delay or delays.unmade) and delays.take(self):
+            self.was_delayed = True
         else:
-            self.hold_back(self)
+            loop.post(sent.add, self)
         return future
 
     # On any thread.

@@ -10,7 +10,7 @@ import types
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch.autograd.graph import GradientEdge
@@ -46,8 +46,8 @@ class Gradients:
             with self._lock:
                 earlier = self._sums.get(leaf)
                 # The engine may hand one tensor to several leaves.
-                must_copy = earlier is None and not _is_spare(alias)
-                self._sums[leaf] = alias.clone() if must_copy else add(earlier, alias)
+                is_spare = earlier is None and _is_spare(alias)
+                self._sums[leaf] = add_to_leaf(leaf, earlier, alias, may_keep=is_spare)
 
     def absorb_through(self, hooks: Hooks, found: dict[torch.Tensor, Any], keeps_history: bool) -> None:
         """Takes the leaves that have `hooks` out of `found`, and runs those as their accumulators would."""
@@ -95,6 +95,23 @@ def add(one: torch.Tensor | None, other: torch.Tensor | None) -> Any:
         return other if one is None else one
     other = other.to(one.device)
     return other + one if one.layout is not torch.strided else one + other
+
+
+def add_to_leaf(
+    leaf: Root, earlier: torch.Tensor | None, gradient: torch.Tensor, *, may_keep: bool = False
+) -> torch.Tensor:
+    """The sum to store for a leaf. It has the leaf's strides, as `.grad` has: fused optimizers count on that.
+
+    Unless it `may_keep` the gradient itself, the sum has memory of its own.
+    """
+    total = add(earlier, gradient)
+    if _is_plain(leaf) and _is_plain(total) and total.stride() != leaf.stride():
+        return torch.empty_like(leaf, dtype=total.dtype).copy_(total)
+    return total.clone() if total is gradient and not may_keep else total
+
+
+def _is_plain(tensor: Root) -> TypeGuard[torch.Tensor]:
+    return isinstance(tensor, torch.Tensor) and tensor.layout is torch.strided and not tensor.is_nested
 
 
 def moved(grads: Sequence[torch.Tensor | None], devices: Sequence[torch.device]) -> list[Any]:

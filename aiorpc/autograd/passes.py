@@ -355,9 +355,7 @@ class Run:
         for tensor, gradient in found.items():
             if gradient is not None and not tensor.retains_grad:  # Or the engine has added it already.
                 tensor.retain_grad()  # As torch does for an input that is no leaf.
-                tensor.grad = (
-                    gradient.clone() if tensor.grad is None else gradients.add(tensor.grad, gradient)
-                )
+                tensor.grad = gradients.add_to_leaf(tensor, tensor.grad, gradient)
                 _torch.run_post_accumulate_hooks(tensor)
 
     def _accumulate(

@@ -13,7 +13,7 @@ from aiorpc.codec.structure import Parsed, parse_if_quick
 from aiorpc.concurrency.future import Future, add_listener, copy_outcome, has_failed, ignore_failure
 from aiorpc.concurrency.jobs import off_the_loop
 from aiorpc.errors import LimitExceeded, ProtocolError, RefLost, RpcError, SerializationError
-from aiorpc.protocol.handoff import RefRow, take
+from aiorpc.protocol.handoff import take
 from aiorpc.protocol.message import Message
 from aiorpc.protocol.owned import owned
 from aiorpc.protocol.refs import RemoteRef
@@ -25,10 +25,7 @@ from aiorpc.v1 import exchange_pb2 as pb
 def to_message(encoded: Encoded) -> Message:
     message = Message(encoded.payload, encoded.buffers, (), encoded.size)
     if encoded.refs:
-        message.refs = rows = []
-        for ref in encoded.refs:
-            handle = ref.__handle__
-            rows.append(RefRow(handle.use(), handle.by_value, False, handle.streamed))
+        message.refs = [ref.__handle__.row() for ref in encoded.refs]
     if encoded.downloads:
         message.filled = off_the_loop(functools.partial(_run_all, deque(encoded.downloads)))
         ignore_failure(message.filled)

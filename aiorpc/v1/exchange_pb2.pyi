@@ -312,7 +312,7 @@ class Scope(_message.Message):
     def __init__(self, timeout: _Optional[float] = ..., turns: _Optional[_Iterable[bytes]] = ..., autocast: _Optional[_Mapping[str, str]] = ..., context: _Optional[int] = ..., restricted: bool = ..., trace: _Optional[_Union[TraceLevel, str]] = ..., origin: _Optional[int] = ..., autocast_uncached: bool = ..., depth: _Optional[int] = ..., record_draws: _Optional[int] = ..., replay_draws: _Optional[int] = ..., metadata: _Optional[_Mapping[str, str]] = ..., request_id: _Optional[str] = ...) -> None: ...
 
 class Backward(_message.Message):
-    __slots__ = ("pass_id", "accumulate", "retain_graph", "context", "parameters", "stage", "create_graph")
+    __slots__ = ("pass_id", "accumulate", "retain_graph", "context", "parameters", "stage", "create_graph", "finishes")
     PASS_ID_FIELD_NUMBER: _ClassVar[int]
     ACCUMULATE_FIELD_NUMBER: _ClassVar[int]
     RETAIN_GRAPH_FIELD_NUMBER: _ClassVar[int]
@@ -320,6 +320,7 @@ class Backward(_message.Message):
     PARAMETERS_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
     CREATE_GRAPH_FIELD_NUMBER: _ClassVar[int]
+    FINISHES_FIELD_NUMBER: _ClassVar[int]
     pass_id: bytes
     accumulate: bool
     retain_graph: bool
@@ -327,7 +328,8 @@ class Backward(_message.Message):
     parameters: bool
     stage: Stage
     create_graph: bool
-    def __init__(self, pass_id: _Optional[bytes] = ..., accumulate: bool = ..., retain_graph: bool = ..., context: _Optional[int] = ..., parameters: bool = ..., stage: _Optional[_Union[Stage, str]] = ..., create_graph: bool = ...) -> None: ...
+    finishes: bool
+    def __init__(self, pass_id: _Optional[bytes] = ..., accumulate: bool = ..., retain_graph: bool = ..., context: _Optional[int] = ..., parameters: bool = ..., stage: _Optional[_Union[Stage, str]] = ..., create_graph: bool = ..., finishes: bool = ...) -> None: ...
 
 class Reach(_message.Message):
     __slots__ = ("carried", "open_refs")
@@ -338,7 +340,7 @@ class Reach(_message.Message):
     def __init__(self, carried: bool = ..., open_refs: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("failure", "held", "grad_refused", "trace", "parameters_linked", "unread_lessons", "arguments_held", "reach")
+    __slots__ = ("failure", "held", "grad_refused", "trace", "parameters_linked", "unread_lessons", "arguments_held", "reach", "written")
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
     GRAD_REFUSED_FIELD_NUMBER: _ClassVar[int]
@@ -347,6 +349,7 @@ class Reply(_message.Message):
     UNREAD_LESSONS_FIELD_NUMBER: _ClassVar[int]
     ARGUMENTS_HELD_FIELD_NUMBER: _ClassVar[int]
     REACH_FIELD_NUMBER: _ClassVar[int]
+    WRITTEN_FIELD_NUMBER: _ClassVar[int]
     failure: Failure
     held: bool
     grad_refused: bool
@@ -355,7 +358,8 @@ class Reply(_message.Message):
     unread_lessons: _containers.RepeatedScalarFieldContainer[int]
     arguments_held: bool
     reach: Reach
-    def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ..., held: bool = ..., grad_refused: bool = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., parameters_linked: bool = ..., unread_lessons: _Optional[_Iterable[int]] = ..., arguments_held: bool = ..., reach: _Optional[_Union[Reach, _Mapping]] = ...) -> None: ...
+    written: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ..., held: bool = ..., grad_refused: bool = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., parameters_linked: bool = ..., unread_lessons: _Optional[_Iterable[int]] = ..., arguments_held: bool = ..., reach: _Optional[_Union[Reach, _Mapping]] = ..., written: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Item(_message.Message):
     __slots__ = ()
@@ -384,7 +388,7 @@ class Release(_message.Message):
     def __init__(self, holds: _Optional[_Iterable[int]] = ..., blocks: _Optional[_Iterable[int]] = ..., kept: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Ref(_message.Message):
-    __slots__ = ("hold", "returning", "id", "owner", "by_value", "token", "streamed")
+    __slots__ = ("hold", "returning", "id", "owner", "by_value", "token", "streamed", "follows_calls")
     HOLD_FIELD_NUMBER: _ClassVar[int]
     RETURNING_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
@@ -392,6 +396,7 @@ class Ref(_message.Message):
     BY_VALUE_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     STREAMED_FIELD_NUMBER: _ClassVar[int]
+    FOLLOWS_CALLS_FIELD_NUMBER: _ClassVar[int]
     hold: int
     returning: bool
     id: bytes
@@ -399,7 +404,8 @@ class Ref(_message.Message):
     by_value: bool
     token: bool
     streamed: bool
-    def __init__(self, hold: _Optional[int] = ..., returning: bool = ..., id: _Optional[bytes] = ..., owner: _Optional[_Union[Identity, _Mapping]] = ..., by_value: bool = ..., token: bool = ..., streamed: bool = ...) -> None: ...
+    follows_calls: bool
+    def __init__(self, hold: _Optional[int] = ..., returning: bool = ..., id: _Optional[bytes] = ..., owner: _Optional[_Union[Identity, _Mapping]] = ..., by_value: bool = ..., token: bool = ..., streamed: bool = ..., follows_calls: bool = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("kind", "message", "maybe_ran", "worker", "type_module", "type_name", "traceback", "arguments", "pickle", "notes", "members", "cause", "context", "status")

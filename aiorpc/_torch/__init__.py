@@ -17,8 +17,9 @@ from torch.utils import _pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
 from aiorpc._torch.saved import saved_tensors
+from aiorpc._torch.storages import resizable
 
-__all__ = ["saved_tensors"]
+__all__ = ["resizable", "saved_tensors"]
 
 CPU = torch.device("cpu")
 

@@ -134,7 +134,10 @@ class TableReader:
             return torch_private.sharing_version(
                 first, _on_storage(first.untyped_storage(), spec, spec.offset)
             )
-        storage = buffer.storage() if spec.device is None else _to_device(buffer.storage(), spec.device)
+        storage = buffer.storage()
+        storage = (
+            torch_private.resizable(storage) if spec.device is None else _to_device(storage, spec.device)
+        )
         first = self._first_in[spec.buffer, spec.device] = _on_storage(storage, spec, spec.offset)
         return first
 

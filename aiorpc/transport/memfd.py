@@ -15,6 +15,7 @@ _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
 _SEAL_SEAL, _SEAL_SHRINK, _SEAL_GROW = 1, 2, 4
 _MADV_REMOVE, _MADV_DONTDUMP = 9, 16
+_MAP_FIXED = 0x10
 
 if AVAILABLE:
     import fcntl
@@ -44,6 +45,16 @@ class Mapping:
         if self.address:
             self._unmap(self.address, self.size)
 
+    def remap(self, fd: int, offset: int, size: int, *, is_private: bool) -> None:
+        """Maps a part of the same file anew, in one step. Writes to a private part stay in this process."""
+        flags = _MAP_FIXED | (mmap.MAP_PRIVATE if is_private else mmap.MAP_SHARED)
+        _checked(_libc.mmap(self.address + offset, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, offset))
+        _libc.madvise(self.address + offset, size, _MADV_DONTDUMP)
+
+    def drop_copies(self, offset: int, size: int) -> None:
+        """Frees the pages of a private part that have been written to."""
+        _libc.madvise(self.address + offset, size, mmap.MADV_DONTNEED)
+
     def discard(self, offset: int, size: int) -> None:
         """Gives the pages back to the system, in every process that maps them."""
         if size > 0 and os.getpid() == self._pid:
@@ -61,8 +72,8 @@ def create(name: str, size: int) -> tuple[int, Mapping]:
         raise
 
 
-def open_offered(pid: int, fd: int, name: str) -> Mapping:
-    """Maps another process's file, or raises `OSError`. The other process chose `pid` and `fd`."""
+def open_offered(pid: int, fd: int, name: str) -> tuple[int, Mapping]:
+    """Opens and maps another process's file, or raises `OSError`. The other process chose `pid` and `fd`."""
     # O_PATH does not open the file, so pointing us at a device or a pipe has no effect.
     handle = os.open(f"/proc/{pid}/fd/{fd}", os.O_PATH | os.O_CLOEXEC)
     try:
@@ -77,9 +88,10 @@ def open_offered(pid: int, fd: int, name: str) -> Mapping:
         # If the file could shrink, reading a tensor could end in SIGBUS.
         if not fcntl.fcntl(opened, _F_GET_SEALS) & _SEAL_SHRINK:
             raise PermissionError("the file is not sealed")
-        return Mapping(opened, os.fstat(opened).st_size)
-    finally:
+        return opened, Mapping(opened, os.fstat(opened).st_size)
+    except BaseException:
         os.close(opened)
+        raise
 
 
 def _checked(result: int) -> int:

@@ -75,11 +75,11 @@ class SharedMemoryChannel:
         if not self._secret or self._peer_memory is not None:
             return False
         try:
-            mapping = memfd.open_offered(pid, fd, f"aiorpc-{self._peer_role}-{self._secret.hex()}")
+            opened = memfd.open_offered(pid, fd, f"aiorpc-{self._peer_role}-{self._secret.hex()}")
         except OSError as error:
             logger.debug("the other side's shared memory is out of reach: %s", error)
             return False
-        self._peer_memory = PeerMemory(mapping, self._outbox.release_block)
+        self._peer_memory = PeerMemory(*opened, self._outbox.release_block)
         return True
 
     def _settle_offer(self, accepted: bool) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+import weakref
 from random import Random
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 import torch
 from torch.utils.hooks import unserializable_hook
 
-from aiorpc import SerializationError, borrow
+from aiorpc import SerializationError, _torch, borrow
 from tests.codec import samples
 from tests.codec.support import (
     DIRT,
@@ -103,10 +104,23 @@ def test_a_tensor_from_inference_mode_arrives_writable():
     assert round_trip(samples.tensor_named("inference")).zero_().sum() == 0
 
 
-def test_only_a_large_tensor_has_a_storage_that_cannot_be_resized():
-    small, large = round_trip([torch.ones(16_383), torch.ones(16_384)])
-    assert len(small.resize_(20_000)) == len(large.clone().resize_(20_000)) == 20_000
-    assert not large.untyped_storage().resizable()
+@pytest.mark.parametrize("length", [10, 16_384])
+def test_a_received_tensor_can_be_resized(length):
+    tensor, out, freed = round_trip([torch.ones(length) for _ in range(3)])
+    view = tensor[1:]
+    tensor.resize_(3 * length)[length:] = 2
+    assert tensor.sum() == 5 * length and view.data_ptr() == tensor[1:].data_ptr()
+    assert torch.equal(torch.add(tensor, 1, out=out.resize_(0)), tensor + 1)
+    assert freed.untyped_storage().resize_(0).nbytes() == 0
+
+
+def test_a_resizable_storage_uses_its_memory_in_place_until_it_grows():
+    array = np.ones(100, np.uint8)
+    is_alive, address = weakref.ref(array), array.ctypes.data
+    storage = _torch.resizable(torch.from_numpy(array).untyped_storage())
+    del array
+    assert storage.data_ptr() == address and is_alive() is not None
+    assert storage.resize_(200).tolist()[:100] == [1] * 100 and is_alive() is None
 
 
 def test_a_tensor_whose_storage_was_freed_is_refused():

@@ -186,6 +186,51 @@ async def test_a_forked_child_keeps_its_tensors_after_the_parent_has_dropped_the
             await comes_in_shared_memory(client)
 
 
+def _write_and_report(tensor, pipe):
+    tensor[:10] = 7
+    pipe.send(None)
+    pipe.recv()
+    pipe.send((tensor[0].item(), tensor[-1].item()))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("is_closed", [False, True])
+async def test_a_forked_child_and_its_parent_do_not_see_each_others_writes(is_closed, quick_ticks):
+    pipe, childs_end = multiprocessing.Pipe()
+    async with local_worker(limits=Limits(shared_memory_bytes=MIB)) as client:
+        tensor = await client.call(filled, 1)
+        assert is_in_shared_memory(tensor)
+        if is_closed:
+            await client.close()
+        child = multiprocessing.get_context("fork").Process(
+            target=_write_and_report, args=(tensor, childs_end)
+        )
+        child.start()
+        try:
+            await eventually(pipe.poll, "the child's write")
+            pipe.recv()
+            assert holds_only(tensor, 1)
+            tensor.fill_(2)
+            pipe.send(None)
+            await eventually(pipe.poll, "the child's report")
+            assert pipe.recv() == (7, 1)
+        finally:
+            child.kill()
+            child.join()
+        del tensor
+        if not is_closed:  # The same block, without what this process wrote to it.
+            assert holds_only(await comes_in_shared_memory(client), 255)
+
+
+async def test_a_tensor_that_grows_gives_its_block_back():
+    async with local_worker(limits=Limits(shared_memory_bytes=MIB)) as client:
+        tensor = await client.call(filled, 1)
+        assert is_in_shared_memory(tensor)
+        tensor.resize_(2 * MIB)
+        await comes_in_shared_memory(client)
+        assert holds_only(tensor[:MIB], 1)
+
+
 async def test_each_connection_has_memory_of_its_own(workers):
     one, other = [await worker.call(filled, 1) for worker in workers[:2]]
     async with aiorpc.connect(workers[0].address, token=TOKEN) as second_client:

@@ -18,7 +18,7 @@ from typing import Any
 
 from aiorpc.autograd import gradients
 from aiorpc.client import add_peer
-from aiorpc.cluster import heaps, output
+from aiorpc.cluster import heaps, lifeline, output
 from aiorpc.cluster.process import Sleeper, load_service, prepare_to_exit
 from aiorpc.codec import classes, failures
 from aiorpc.concurrency.future import run_on
@@ -33,7 +33,8 @@ _WATCH_SECONDS = 0.2
 _ORPHAN_SECONDS = 3.0
 
 
-def main(fd: int, parent: int) -> None:
+def main(fd: int, parent: int, line: int) -> None:
+    lifeline.hang_on(line)
     os.set_inheritable(fd, False)
     pipe = Connection(fd)
     run(pipe, parent, None)
@@ -43,11 +44,13 @@ def forked(
     pipe: Connection,
     parents_ends: list[Connection],
     parent: int,
+    line: int,
     settings: tuple[Any, dict[str, Any]],
     env: dict[str, str],
     outputs: list[int],
 ) -> None:
     """`outputs` are pipes for stdout and stderr, if the parent relays them."""
+    lifeline.hang_on(line)
     for inherited in parents_ends:
         inherited.close()
     for number, (name, end) in enumerate(zip(("stdout", "stderr"), outputs, strict=False), 1):

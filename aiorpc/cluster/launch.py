@@ -18,6 +18,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from aiorpc.cluster import child, output
+from aiorpc.cluster.lifeline import Lifeline
 from aiorpc.codec import failures
 from aiorpc.concurrency import loops
 from aiorpc.concurrency.future import Future, end_of, ignore_failure, resolve
@@ -29,16 +30,17 @@ from aiorpc.scripting.sources import SourcePickler
 from aiorpc.v1 import exchange_pb2 as pb
 
 _EXIT_SECONDS = child.GRACE + 20
+_FROZEN_SECONDS = child.GRACE + 1
 
 # Unlike multiprocessing's own "spawn", this does not import the parent's script again.
 _BOOTSTRAP = """\
 import sys
-_, fd, parent, *sys.path[:] = sys.argv
+_, fd, parent, line, *sys.path[:] = sys.argv
 del sys.argv[1:]
 import signal
 signal.signal(signal.SIGINT, lambda *_: None)
 from aiorpc.cluster.child import main
-main(int(fd), int(parent))
+main(int(fd), int(parent), int(line))
 """
 
 
@@ -84,19 +86,25 @@ class Process:
         self._relay = output.Relay(self.name) if launcher.relays_output else None
         outputs = self._relay.childs_ends if self._relay else []
         self.pipe, theirs = multiprocessing.Pipe()
+        self._lifeline = Lifeline()
+        line = self._lifeline.childs_end
         try:
             if forked_beside is None:
-                self._child: Any = _start(launcher, role, theirs, outputs)
+                self._child: Any = _start(launcher, role, theirs, line, outputs)
                 # A large service would fill the pipe before the child reads it, so a thread writes.
                 self._sending = in_thread(lambda: self.pipe.send((service, role.options)))
             else:
                 ours = [self.pipe, *(sibling.pipe for sibling in forked_beside)]
-                arguments = theirs, ours, os.getpid(), (launcher.service, role.options), role.env, outputs
+                settings = launcher.service, role.options
+                arguments = theirs, ours, os.getpid(), line, settings, role.env, outputs
                 self._child = multiprocessing.get_context("fork").Process(target=child.forked, args=arguments)
                 self._child.start()
+        except BaseException:
+            self._lifeline.close()
+            raise
         finally:
             theirs.close()
-            for end in outputs:
+            for end in (line, *outputs):
                 os.close(end)
         # At exit, multiprocessing waits for its children, though the loop that dismisses them may be idle.
         self._hang_up = multiprocessing.util.Finalize(None, _hang_up, [self.pipe], exitpriority=0)
@@ -144,28 +152,43 @@ class Process:
 
     def _wait(self, on_exit: Callable[[Process, str], object]) -> None:
         self._child.wait() if isinstance(self._child, subprocess.Popen) else self._child.join()
+        self._lifeline.close()
         if self._relay is not None:
             self._relay.drain()
         fate = f"{self.name} {_in_words(self.exit_code())}"
         on_exit(self, fate)
         resolve(self.fate, fate)
 
-    async def ended(self, patience: float = _EXIT_SECONDS) -> None:
+    async def ended(self, patience: float = _EXIT_SECONDS, *, is_silent: bool = False) -> None:
+        """Kills it after `patience`, or sooner if it has stopped answering or a signal has stopped it."""
         self.watch()
-        timer = asyncio.get_running_loop().call_later(patience, self._child.kill)
+        loop = asyncio.get_running_loop()
+        timers = (
+            loop.call_later(patience, self._child.kill),
+            loop.call_later(
+                _FROZEN_SECONDS, lambda: (is_silent or self._is_stopped()) and self._child.kill()
+            ),
+        )
         try:
             await end_of(self.fate)
         finally:
-            timer.cancel()
+            for timer in timers:
+                timer.cancel()
+
+    def _is_stopped(self) -> bool:
+        try:
+            return os.waitid(os.P_PID, self._child.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
+        except (AttributeError, ChildProcessError):  # macOS lacks it.
+            return False
 
 
 def _start(
-    launcher: Launcher, role: Role, pipe: Connection, outputs: Sequence[int]
+    launcher: Launcher, role: Role, pipe: Connection, line: int, outputs: Sequence[int]
 ) -> subprocess.Popen[bytes]:
     stdout, stderr = outputs or (None, None)
     return subprocess.Popen(
-        [sys.executable, "-c", _BOOTSTRAP, str(pipe.fileno()), str(os.getpid()), *launcher.path],
-        pass_fds=[pipe.fileno()],
+        [sys.executable, "-c", _BOOTSTRAP, str(pipe.fileno()), str(os.getpid()), str(line), *launcher.path],
+        pass_fds=[pipe.fileno(), line],
         stdin=subprocess.DEVNULL,
         stdout=stdout,
         stderr=stderr,

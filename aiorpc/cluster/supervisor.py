@@ -129,7 +129,8 @@ class Supervisor:
 
     async def end_process(self) -> None:
         self.process.dismiss()
-        await self.process.ended()
+        is_silent = hasattr(self, "dialer") and self.dialer.has_lost(self.process.fate)
+        await self.process.ended(is_silent=is_silent)
 
 
 @contextlib.contextmanager

@@ -43,6 +43,7 @@ class Dialer:
         self._device_map = check_device_map(device_map)
         self._lock = threading.Lock()
         self._tasks: dict[asyncio.Task[None], Connection] = {}
+        self._lost: Future[str] | None = None  # The fate of the process that an earlier connection lost.
         self._twin: Dialer | None = None
         self._closed = False
 
@@ -55,6 +56,8 @@ class Dialer:
             latest = self.latest
             if latest is not None and not latest.closed and not latest.is_superseded:
                 return latest
+            if latest is not None and latest.cause is not None:
+                self._lost = latest.fate
             connection = Connection(
                 self.endpoint,
                 is_client=True,
@@ -89,6 +92,12 @@ class Dialer:
         for dialer in filter(None, (self, self._twin)):
             if dialer.latest is not None and dialer.latest.fate is not None:
                 dialer.latest.is_superseded = True
+
+    def has_lost(self, fate: Future[str]) -> bool:
+        """Whether the spawned process with this fate has dropped out, and has not answered since."""
+        if (latest := self.latest) is None or latest.peer is None:
+            return self._lost is fate
+        return latest.fate is fate and latest.cause is not None
 
     def leads_to(self, identity: pb.Identity) -> bool:
         latest = self.latest

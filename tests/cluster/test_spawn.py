@@ -1,5 +1,6 @@
 """Local workers, and the life of a process that uses aiorpc: each script must exit with 0, and quietly."""
 
+import asyncio
 import contextlib
 import os
 import signal
@@ -8,9 +9,10 @@ import psutil
 import pytest
 
 import aiorpc
+from aiorpc.cluster.launch import Process
 from tests.runtime.handlers import terminate_a_child
 from tests.runtime.processes import output_of, running
-from tests.support import eventually
+from tests.support import PATIENCE, eventually
 
 both_methods = pytest.mark.parametrize("method", ["spawn", "fork"])
 
@@ -152,6 +154,41 @@ async def test_a_worker_whose_loop_is_blocked_dies_with_its_parent_too():
         worker = await parent.first_line()
         await parent.kill()
         await gone(worker)
+
+
+@pytest.mark.heavy
+@both_methods
+async def test_a_worker_whose_handler_holds_the_gil_dies_with_its_parent_too(method):
+    source = f"""
+        def hold():
+            print(os.getpid(), flush=True)
+            sum(range(10**12))
+
+        with aiorpc.spawn(1, start_method={method!r}) as (worker,):
+            worker.call(hold).wait()
+    """
+    async with running(source) as parent:
+        worker = await parent.first_line()
+        await parent.kill()
+        await gone(worker)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("how", ["given up", "stopped"])
+async def test_closing_kills_a_frozen_worker_without_the_usual_patience(how, monkeypatch):
+    monkeypatch.setattr(Process.ended, "__defaults__", (3600,))
+    async with aiorpc.spawn(1, limits=aiorpc.Limits(peer_timeout=1 if how == "given up" else 60)) as workers:
+        os.kill(pid := await workers[0].call(os.getpid), signal.SIGSTOP)
+        try:
+            if how == "given up":
+                monkeypatch.setattr(Process, "_is_stopped", lambda _: False)  # As in a frozen cgroup.
+                with pytest.raises(aiorpc.Disconnected):
+                    await workers[0].call(abs, 1)
+            await asyncio.wait_for(workers.close(), PATIENCE)
+            assert workers.exit_codes == [-signal.SIGKILL]
+        finally:
+            if workers.exit_codes == [None]:
+                os.kill(pid, signal.SIGKILL)
 
 
 async def test_a_process_that_a_handler_forks_can_be_terminated(workers):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from aiorpc.escaping import escaped
+
 
 class RpcError(RuntimeError):
     """The root of aiorpc's errors. `maybe_ran` says whether a retry could run the handler twice."""
@@ -9,6 +11,9 @@ class RpcError(RuntimeError):
     def __init__(self, message: str = "", *, maybe_ran: bool = False) -> None:
         super().__init__(message)
         self.maybe_ran = maybe_ran
+
+    def __str__(self) -> str:
+        return escaped(super().__str__())  # It may be the other side's text, and end up on a terminal.
 
 
 class RemoteError(RpcError):
@@ -29,8 +34,8 @@ class RemoteError(RpcError):
         self.remote_traceback = remote_traceback
 
     def __str__(self) -> str:
-        summary = super().__str__()
-        return f"{summary}\n\n{self.remote_traceback.rstrip()}" if self.remote_traceback else summary
+        summary, traceback = super().__str__(), escaped(self.remote_traceback.rstrip())
+        return f"{summary}\n\n{traceback}" if traceback else summary
 
 
 STATUSES = (

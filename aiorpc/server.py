@@ -29,6 +29,7 @@ from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.endpoint import Endpoint
 from aiorpc.service import Service, catalog_of
 from aiorpc.transport import grpc_server, grpc_setup, tcp
+from aiorpc.transport.descriptors import OUT_OF_DESCRIPTORS, DescriptorWatch
 from aiorpc.transport.grpc_setup import grpc
 from aiorpc.transport.resuming import SESSION_KEY, WorkerEnd
 from aiorpc.transport.tcp_lane import TcpListener
@@ -37,7 +38,7 @@ logger = logging.getLogger("aiorpc")
 
 _STOP_SECONDS = 3.0
 _LAST_CALLS_SECONDS = 1.0
-_TOKEN_SECONDS = 1.0
+_TICK_SECONDS = 1.0
 
 
 class _Session(NamedTuple):
@@ -56,7 +57,7 @@ class Server:
         self._endpoint = endpoint
         self._options = options
         self._tokens = options.tokens
-        self._token_timer: asyncio.TimerHandle | None = None
+        self._descriptors = DescriptorWatch()
         self._lifespans = Lifespans(endpoint.service)
         self._grace: float | None = DEFAULT_GRACE
         self._hurry = asyncio.Event()
@@ -125,16 +126,20 @@ class Server:
                 await self._grpc.stop(None)
                 raise
         self._lifetime = Lifetime(self._shut_down)
+        self._tick()
+        logger.info("worker %s is listening on %s", self.name, self.address)
+
+    def _tick(self) -> None:
+        self._timer = self._endpoint.loop.call_later(_TICK_SECONDS, self._tick)
+        self._descriptors.has_room()  # For its warning, since a client that is not accepted cannot be told.
         if self._tokens.path is not None:
             self._drop_revoked_clients()
-        logger.info("worker %s is listening on %s", self.name, self.address)
 
     def _drop_revoked_clients(self) -> None:
         self._gateway.drop_revoked(table := self._tokens.current())
         for session in list(self._sessions.values()):
             if not session.caller.is_in(table):
                 session.end.session.close(Unauthorized("the token is no longer valid"), is_fault=True)
-        self._token_timer = self._endpoint.loop.call_later(_TOKEN_SECONDS, self._drop_revoked_clients)
 
     async def _exchange(self, _requests: object, context: Any) -> None:
         endpoint = self._endpoint
@@ -159,6 +164,8 @@ class Server:
         elif len(self._sessions) >= endpoint.limits.max_connections:
             reason = f"the worker has too many clients (max_connections={endpoint.limits.max_connections})"
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, reason)
+        elif not self._descriptors.has_room():
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, OUT_OF_DESCRIPTORS)
         else:
             await self._begin_session(f"client {context.peer()}", caller).carry(stream, is_first=True)
 
@@ -192,8 +199,7 @@ class Server:
                     task.cancel()
         finally:
             await endpoint.close(f"worker {self.name} has shut down")
-            if self._token_timer is not None:
-                self._token_timer.cancel()
+            self._timer.cancel()
             if self._tcp is not None:
                 await self._tcp.close()
             await self._gateway.close()

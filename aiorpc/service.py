@@ -100,7 +100,8 @@ class Service:
         """Offers a function, a class or an object, and returns it. Works as a decorator too.
 
         `methods` lists what clients may call on the object, or on instances of the class. The default is
-        the public methods that its own class defines. Without `grad`, the code runs under `no_grad`.
+        `forward` for a `torch.nn.Module`, and otherwise the public methods that its own class defines.
+        Without `grad`, the code runs under `no_grad`.
         With `batch`, concurrent calls of a function reach it as one call: see `Batch`.
         At most `concurrency` calls run and `max_queue` wait; more get `Overloaded`. With `validate`, pydantic
         checks and converts the arguments by their annotations.
@@ -213,6 +214,8 @@ def _kind_of(target: object) -> Literal["function", "class", "object"]:
 def _methods_of(target: Any, kind: str, listed: Iterable[str] | None) -> frozenset[str]:
     cls = target if kind == "class" else type(target)
     is_callable = any("__call__" in vars(base) for base in cls.__mro__)
+    if listed is None and imported("torch") and issubclass(cls, torch.nn.Module):
+        listed = ["forward"]  # Its other methods, such as `reset_parameters`, were not written for clients.
     if listed is None:
         names = {name for name, member in vars(cls).items() if name[0] != "_" and _is_method(member)}
         return frozenset(names | {"__call__"} if is_callable else names)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
+import re
 import typing
-from collections import abc
+from collections import abc, deque
+from decimal import Decimal
 from typing import Any
 
 try:
@@ -14,6 +17,7 @@ try:
 except ImportError as error:
     raise ImportError("validate=True needs pydantic; install aiorpc-torch[validate]") from error
 
+from aiorpc.codec import numbers
 from aiorpc.errors import Rejected
 from aiorpc.runtime.inputs import Inflow
 from aiorpc.signatures import bare
@@ -22,6 +26,7 @@ from aiorpc.signatures import bare
 _CONFIG = pydantic.ConfigDict(arbitrary_types_allowed=True, revalidate_instances="always")
 _ITERATORS = (abc.Iterable, abc.Iterator, abc.AsyncIterable, abc.AsyncIterator)
 _MOST_PROBLEMS = 5
+_NUMBER = re.compile(r"[-+./_\d\seE]+")
 
 
 class Validator:
@@ -39,10 +44,10 @@ class Validator:
                 annotation = dict[str, annotation]  # type: ignore[valid-type]
             elif (kind := typing.get_origin(inner := bare(annotation)) or inner) in _ITERATORS:
                 item = next(iter(typing.get_args(inner)), Any)
-                self._item_checks[parameter.name] = kind, _check_of(item)
+                self._item_checks[parameter.name] = kind, _Check(item)
                 is_optional = type(None) in typing.get_args(annotation)
                 annotation = list[item] | None if is_optional else list[item]  # type: ignore[valid-type]
-            self._checks[parameter.name] = _check_of(annotation)
+            self._checks[parameter.name] = _Check(annotation)
 
     def __reduce__(self) -> Any:
         return Validator, (self._name, self._signature)
@@ -77,7 +82,9 @@ class Validator:
 
     def _apply(self, check: Any, name: str, value: Any, *, has_run: bool = False) -> Any:
         try:
-            return check.validate_python((value,))[0]
+            return check(value)
+        except OverflowError as error:
+            raise Rejected(f"{self._name}(): {name}: {error}", maybe_ran=has_run) from None
         except pydantic.ValidationError as error:
             problems = error.errors(include_input=False, include_url=False)[:_MOST_PROBLEMS]
         # The values stay out of the message: they may be large, or private.
@@ -91,6 +98,52 @@ async def _one_by_one(items: list[Any]) -> abc.AsyncIterator[Any]:
         yield item
 
 
-def _check_of(annotation: Any) -> Any:
-    """Inside a tuple, since pydantic takes no config for a model or a dataclass by itself."""
-    return pydantic.TypeAdapter(tuple[annotation], config=_CONFIG)
+class _Check:
+    """Converts a value, unless that would stall the worker or give the handler a number that does."""
+
+    def __init__(self, annotation: Any) -> None:
+        # Inside a tuple, since pydantic takes no config for a model or a dataclass by itself.
+        self._adapter = pydantic.TypeAdapter(tuple[annotation], config=_CONFIG)
+
+    @functools.cached_property
+    def _number_types(self) -> set[str]:
+        """The slow ones in the schema, which names each by a string or by a function's name."""
+        names = (getattr(each, "__name__", each) for each in _leaves(self._adapter.core_schema))
+        words = {name.removesuffix("_validator") for name in names if isinstance(name, str)}
+        return words & {"decimal", "fraction"}
+
+    def __call__(self, value: Any) -> Any:
+        if self._number_types:
+            # Text becomes a `Decimal` quickly whatever its exponent, but not a `Fraction`.
+            _check_numbers(value, int | str if "fraction" in self._number_types else int)
+        value = self._adapter.validate_python((value,))[0]
+        if self._number_types:
+            _check_numbers(value, Decimal)
+        return value
+
+
+def _check_numbers(value: Any, kinds: Any) -> None:
+    found = (each for each in _leaves(value) if isinstance(each, kinds))
+    if numbers.are_too_long(each for each in found if type(each) is not str or _NUMBER.fullmatch(each)):
+        raise OverflowError(f"its numbers are too long: {numbers.TOO_LONG}")
+
+
+def _leaves(value: Any) -> abc.Iterator[Any]:
+    """Yields all that containers, dataclasses and models hold."""
+    pending, seen = [value], set()
+    while pending:
+        value = pending.pop()
+        if isinstance(value, pydantic.BaseModel):
+            parts: Any = (each for _, each in value)
+        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+            parts = (getattr(value, field.name, None) for field in dataclasses.fields(value))
+        elif isinstance(value, abc.Mapping):
+            parts = (*value, *value.values())
+        elif isinstance(value, list | tuple | set | frozenset | deque):
+            parts = value
+        else:
+            yield value
+            continue
+        if id(value) not in seen:
+            seen.add(id(value))
+            pending += parts

@@ -8,6 +8,7 @@ import pytest
 from tests.support import ROOT
 
 LAYERS = [
+    "escaping",
     "errors limits containers addresses tls v1 lazy files forking",
     "tokens signatures",
     "config _torch",

@@ -11,6 +11,7 @@ import aiorpc
 from aiorpc.cli import call, listing, status, worker
 from aiorpc.cli.parser import CommandError, Parser
 from aiorpc.config import QUIET_GRPC
+from aiorpc.escaping import escaped
 
 _COMMANDS = {"worker": worker, "list": listing, "call": call, "status": status}
 
@@ -36,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _INTERRUPTED
     except (CommandError, aiorpc.RpcError) as error:
-        print(f"aiorpc: {error}", file=sys.stderr)
+        print(escaped(f"aiorpc: {error}"), file=sys.stderr)
         return error.status if isinstance(error, CommandError) else 1
     return 0
 

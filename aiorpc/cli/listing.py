@@ -13,6 +13,7 @@ from typing import Any
 
 from aiorpc.cli import connecting
 from aiorpc.cli.parser import Parser
+from aiorpc.escaping import escaped
 
 _PREFIXES = {"class": "class ", "object": "object "}
 
@@ -29,7 +30,7 @@ def run(options: argparse.Namespace) -> None:
     if options.json:
         print(json.dumps(exposed, indent=2))
     else:
-        print("\n\n".join(map(_describe, exposed)) or "The worker exposes no names.")
+        print(escaped("\n\n".join(map(_describe, exposed))) or "The worker exposes no names.")
 
 
 def _describe(entry: dict[str, Any], prefix: str = "") -> str:

@@ -13,6 +13,7 @@ from typing import Any
 
 from aiorpc.cli.arguments import import_safetensors
 from aiorpc.cli.parser import CommandError, UsageError
+from aiorpc.escaping import escaped
 from aiorpc.lazy import is_tensor, module, torch
 from aiorpc.lazy import numpy as np
 
@@ -20,8 +21,7 @@ everyday = module("aiorpc.codec.everyday")
 
 
 def to_json(value: Any) -> str:
-    text = json.dumps(_plain(value), ensure_ascii=False)
-    return text.encode(errors="backslashreplace").decode()  # For a lone surrogate, that is JSON's escape too.
+    return escaped(json.dumps(_plain(value), ensure_ascii=False))
 
 
 def check_destination(name: str) -> None:

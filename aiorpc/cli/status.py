@@ -17,6 +17,7 @@ from typing import Any
 import aiorpc
 from aiorpc.cli import connecting
 from aiorpc.cli.parser import Parser, explained, format_size, seconds
+from aiorpc.escaping import as_one_entry
 
 _CLEAR_SCREEN = "\x1b[H\x1b[J"
 
@@ -56,7 +57,7 @@ def run(options: argparse.Namespace) -> None:
 def _table(stats: dict[str, Any]) -> str:
     rows = list(_rows(stats, ""))
     width = max(len(name) for name, _ in rows)
-    return "\n".join(f"{name:<{width}}  {value}" for name, value in rows)
+    return "\n".join(as_one_entry(f"{name:<{width}}  {value}") for name, value in rows)
 
 
 def _rows(stats: dict[str, Any], prefix: str) -> Iterator[tuple[str, object]]:

@@ -48,6 +48,7 @@ from aiorpc.cli.parser import (
 )
 from aiorpc.cluster import heaps, output
 from aiorpc.config import DEFAULT_GRACE, ServeOptions, Shared
+from aiorpc.escaping import escape_record
 from aiorpc.forking import on_fork
 from aiorpc.lazy import module
 
@@ -134,6 +135,8 @@ def run(options: argparse.Namespace) -> None:
         return
     # After the import, so that the module's own logging set-up wins.
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    for handler in logging.getLogger().handlers:  # What handlers and libraries log has callers' text too.
+        handler.addFilter(escape_record)
     if logger.level == logging.NOTSET:
         logger.setLevel(options.log_level.upper())
     if settings["access_log"] and not (access := logging.getLogger("aiorpc.access")).handlers:

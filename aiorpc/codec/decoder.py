@@ -6,13 +6,13 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from aiorpc.codec import pickling
+from aiorpc.codec import numbers, pickling
 from aiorpc.codec.memory import Buffer
 from aiorpc.codec.structure import Parsed, parse
 from aiorpc.codec.table_reader import TableReader
 from aiorpc.codec.tree import item_of
 from aiorpc.codec.types import Options
-from aiorpc.errors import ALLOW_CODE, RpcError, SerializationError, Unauthorized
+from aiorpc.errors import ALLOW_CODE, LimitExceeded, RpcError, SerializationError, Unauthorized
 from aiorpc.lazy import torch
 from aiorpc.v1 import payload_pb2 as pb
 
@@ -39,6 +39,8 @@ class Decoder:
                 raise Unauthorized(
                     f"the value needs pickle, and the receiver does not allow code ({ALLOW_CODE})"
                 )
+            if self._structure.tree.has_slow_numbers and not options.allow_code:
+                raise LimitExceeded(f"the value's numbers are too long: {numbers.TOO_LONG}")
             self.table = TableReader(self._structure, packed, buffers, options)
         except RpcError:
             raise

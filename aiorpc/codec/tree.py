@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from aiorpc.codec import arrays, everyday
+from aiorpc.codec import arrays, everyday, numbers
 from aiorpc.codec.specs import NUMPY_DTYPES
 from aiorpc.errors import LimitExceeded
 from aiorpc.lazy import has_torch, torch, torch_private
@@ -25,6 +25,7 @@ class Tree:
     def __init__(self, payload: pb.Payload, max_depth: int) -> None:
         self.constants: list[Any] = []  # With None where a step fills the slot.
         self.steps: list[tuple[int, int, Any, Any]] = []  # A slot, a node and two details. Parts come first.
+        self._decimals: list[int] = []  # The slots of their texts.
         self._rows, self._max_depth = len(payload.tensors), max_depth
         lists = (
             iter(payload.nodes or bytes([pb.NODE_NONE])),
@@ -35,6 +36,14 @@ class Tree:
         (self.root,) = self._read(1, max_depth + 1, *lists)
         if any(map(operator.length_hint, lists)):
             raise ValueError("the payload goes on after its value")
+        self.has_slow_numbers = bool(self._decimals) and numbers.are_too_long(self._numbers())
+
+    def _numbers(self) -> Iterator[int | str]:
+        """Yields the decimals and the ints. Comparing the two, as filling a set may, converts the int."""
+        texts = {slot - self._rows for slot in self._decimals}
+        for index, each in enumerate(self.constants):
+            if type(each) is int or (type(each) is str and index in texts):
+                yield each
 
     def _read(self, count: int, depth: int, *lists: Iterator[Any]) -> list[int]:
         """Returns the slots of so many values."""
@@ -89,7 +98,10 @@ class Tree:
             case pb.NODE_EVERYDAY:
                 if (read := everyday.READERS.get(next(blobs).decode())) is None:
                     raise ValueError("a value is of a type that this release does not know")
-                return read, self._read(1, depth, *lists)
+                parts = self._read(1, depth, *lists)
+                if read is everyday.READERS["decimal"]:
+                    self._decimals += parts
+                return read, parts
             case pb.NODE_ARRAY | pb.NODE_ARRAY_SCALAR:
                 return next(ints), self._read(2, depth, *lists)
         raise ValueError(f"unknown node {node}")

@@ -15,6 +15,7 @@ from aiorpc.protocol.refs import RemoteRef
 from aiorpc.v1 import exchange_pb2 as pb
 
 _BACKLOG_WINDOWS = 16
+_LEAST_BACKLOG_BYTES = 512 << 20  # So that a worker with a small window still takes an ordinary burst.
 
 
 class Request:
@@ -61,7 +62,7 @@ class SentRequests:
         self._backlog_by_rank: dict[int, OrderedDict[int, Request]] = {}
         self._unmade: set[RemoteRef] = set()  # The refs that the backlog is to make.
         self._ranks_in_flight: Counter[int] = Counter()
-        self._barriers = self._bytes_in_flight = 0
+        self._barriers = self._bytes_in_flight = self._bytes_held_back = 0
         self._max_calls = self._max_bytes = 0  # Until the session is open.
         self._is_peer_revised = False
         self._end: RpcError | None = None
@@ -101,7 +102,21 @@ class SentRequests:
             self._backlog[request.number] = of_rank[request.number] = request
             if request.new_ref is not None:
                 self._unmade.add(request.new_ref)
+            request.size = request.message.size
+            self._bytes_held_back += request.size
             self.send_backlog()
+            if request.size and request.number in self._backlog:
+                self._refuse_if_too_large(request)
+
+    def _refuse_if_too_large(self, request: Request) -> None:
+        """Bounds the bytes that are held back. One request may be of any size."""
+        window = min(self._limits.max_buffered_bytes, self._max_bytes or self._limits.max_buffered_bytes)
+        others = self._bytes_held_back - request.size
+        if others and self._bytes_held_back > max(window, _LEAST_BACKLOG_BYTES):
+            self.withdraw(request)
+            request.message = NOTHING
+            reason = f"calls of {others} bytes wait to be sent (max_buffered_bytes={window})"
+            _refuse(request, Overloaded(f"{reason}; await some before you make more"))
 
     def withdraw(self, request: Request) -> None:
         """Its result is no longer wanted, but its reply has not come."""
@@ -168,6 +183,7 @@ class SentRequests:
         if not of_rank:
             del self._backlog_by_rank[request.rank]
         self._unmade.discard(request.new_ref)
+        self._bytes_held_back -= request.size
 
     def _send(self, request: Request) -> None:
         message, is_alone = request.message, not self._in_flight

@@ -38,7 +38,10 @@ class Exposed:
         # The same answer whether or not the method exists, so that a caller learns nothing from it.
         if method not in self.methods:
             offered = ", ".join(sorted(self.methods)) or "none"
-            raise NotFound(f"{self.name!r} exposes no method {method!r:.100}; its methods: {offered}")
+            raise NotFound(
+                f"{self.name!r} exposes no method {method!r:.100} (see methods= of expose); "
+                f"its methods: {offered}"
+            )
 
 
 _OUTFLOW = Exposed("streamed", Outflow, "class", frozenset([OPEN]), False, False, is_internal=True)

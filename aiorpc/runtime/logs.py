@@ -7,6 +7,7 @@ import json
 import logging
 from typing import Any
 
+from aiorpc.escaping import escape_record
 from aiorpc.v1 import exchange_pb2 as pb
 
 errors = logging.getLogger("aiorpc.calls")
@@ -14,6 +15,8 @@ errors.addHandler(
     logging.NullHandler()
 )  # The caller has the error, so a program without logging stays quiet.
 access = logging.getLogger("aiorpc.access")
+for _name in ("aiorpc", "aiorpc.calls", "aiorpc.compat"):  # A logger's filter does not see its children's.
+    logging.getLogger(_name).addFilter(escape_record)
 
 OUTCOMES: dict[Any, str] = {
     **{kind: name.removeprefix("FAILURE_KIND_").lower() for name, kind in pb.FailureKind.items()},
@@ -34,7 +37,6 @@ def log_error(request: Any, failure: pb.Failure) -> None:
     logger = errors if request.connection.endpoint.tracebacks else logging.getLogger("aiorpc")
     if logger.isEnabledFor(logging.WARNING):
         fields = {"request_id": request.request_id, "function": request.function, "caller": request.caller}
-        # Indented, so that a caller's text in the message cannot pass for a line of the log.
         lines = "\n".join(f"  {line}" for line in failure.traceback.splitlines())
         logger.warning("a handler raised: %s\n%s", _as_text(fields), lines, extra=fields)
 

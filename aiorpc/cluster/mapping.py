@@ -13,6 +13,7 @@ from collections.abc import AsyncIterable, Callable, Iterable
 from typing import Any, Generic, Protocol, TypeVar
 
 from aiorpc.cluster import shares
+from aiorpc.cluster.seeding import Seeding
 from aiorpc.cluster.shares import NotPlain
 from aiorpc.concurrency.future import Future, add_listener, finished, has_failed, ignore_failure, resolve
 from aiorpc.concurrency.loops import Loop
@@ -28,6 +29,7 @@ _END: Any = object()
 class Started(Protocol):
     future: Future[Any]
     reply_size: int
+    connection: Any
 
 
 @dataclasses.dataclass
@@ -38,6 +40,7 @@ class Workforce:
     start: Callable[[Any, tuple[Any, ...]], Started]
     count: Callable[[], int]  # Of the replicas.
     can_share_calls: Callable[[], bool]
+    seeding: Seeding | None  # None for an exposed name.
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -47,6 +50,7 @@ class _Share:
     items: list[Any]  # Empty once they are no longer needed.
     count: int
     is_plain: bool
+    is_seeded: bool = False
     call: Started | None = None
     results: list[Any] | None = None
     error: BaseException | None = None  # It comes after the results.
@@ -226,10 +230,12 @@ class Results(Generic[T]):
             self._send(share)
 
     def _send(self, share: _Share) -> None:
-        if share.is_plain:
-            share.call = self._workforce.start(shares.run, (self._fn, shares.pack(share.items)))
+        start, seeding = self._workforce.start, self._workforce.seeding
+        item = shares.pack(share.items) if share.is_plain else share.items.pop()
+        if seeding is not None and (arguments := seeding.arguments(item, share.is_plain)) is not None:
+            share.call, share.is_seeded = start(seeding.work, arguments), True
         else:
-            share.call, share.items = self._workforce.start(self._fn, (share.items[0],)), []
+            share.call = start(shares.run, (self._fn, item)) if share.is_plain else start(self._fn, (item,))
         self._running += 1
         arrivals = self._arrivals
         ignore_failure(share.call.future)
@@ -241,16 +247,18 @@ class Results(Generic[T]):
         self._running -= 1
         share.size = call.reply_size
         self._bytes_ahead += share.size
+        share.results, outcome, seeding = [], None, self._workforce.seeding
         if has_failed(call.future):
-            cancelled = call.future.cancelled()
-            share.results, share.error = (
-                [],
-                asyncio.CancelledError() if cancelled else call.future.exception(),
-            )
-        elif not share.is_plain:
-            share.results = [call.future.value()]
+            share.error = asyncio.CancelledError() if call.future.cancelled() else call.future.exception()
+        elif share.is_seeded and seeding is not None:
+            outcome, drawn_from = call.future.value()
+            share.error = seeding.clash(drawn_from, call.connection)
         else:
-            share.results, share.error, has_time_left = shares.unpack(call.future.value())
+            outcome = call.future.value()
+        if share.error is None and not share.is_plain:
+            share.results = [outcome]
+        elif share.error is None:
+            share.results, share.error, has_time_left = shares.unpack(outcome)
             if share.error is None:
                 self._adapt(share, items[len(share.results) :], has_time_left)
         if share.error is not None:

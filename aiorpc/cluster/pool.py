@@ -12,7 +12,8 @@ from aiorpc.cluster.balancer import Balancer
 from aiorpc.cluster.discovery import Addresses, Discovery, Replicas
 from aiorpc.cluster.mapping import Results, Workforce
 from aiorpc.cluster.moving import MovingCall, MovingStream
-from aiorpc.concurrency import loops
+from aiorpc.cluster.seeding import Seeding
+from aiorpc.concurrency import loops, modes
 from aiorpc.concurrency.future import Future, run_on
 from aiorpc.concurrency.opening import Lifetime, Opening
 from aiorpc.config import PoolOptions, takes
@@ -79,24 +80,30 @@ class Pool:
         """The results of `fn(item)`, in order. It reads `items` lazily, a bounded way ahead.
 
         An item whose worker dies runs again, up to `retries` times. An error of `fn` is never retried, and
-        ends the iteration at its item. Each worker has `concurrency` calls at a time.
+        ends the iteration at its item. Each worker has `concurrency` calls at a time. All items
+        run with the grad mode, autocast and context of this call.
         """
         check_function(fn)
         for name, count, least in (("retries", retries, 0), ("concurrency", concurrency, 1)):
             if type(count) is not int or count < least:
                 raise ValueError(f"{name} is an int of at least {least}, not {count!r}")
         balancer, is_plain_code = self._balancer, not isinstance(fn, str) and not is_async(fn)
+        own_modes, context = modes.current(), contextvars.copy_context()
+        seeding = None if isinstance(fn, str) else Seeding(fn, len(balancer.replicas) > 1 or retries > 0)
 
         def start(function: Function, args: tuple[Any, ...]) -> MovingCall:
-            call = MovingCall(balancer, retries)
-            call.invoke(function, args, {}, self._options)
+            call, readers_modes = MovingCall(balancer, retries), own_modes.install()
+            try:
+                context.run(call.invoke, function, args, {}, self._options)
+            finally:
+                readers_modes.impose()
             return call
 
         def can_share_calls() -> bool:
             opened = filter(None, (each.connection for each in balancer.replicas))
             return is_plain_code and all(each.keeps_code and each.allow_code for each in opened)
 
-        workforce = Workforce(self._lifetime.loop, start, balancer.count_live, can_share_calls)
+        workforce = Workforce(self._lifetime.loop, start, balancer.count_live, can_share_calls, seeding)
         return Results(workforce, fn, items, concurrency)
 
     def with_options(

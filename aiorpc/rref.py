@@ -18,7 +18,8 @@ from aiorpc.runtime import hooks
 from aiorpc.runtime.creation import Creation
 from aiorpc.runtime.endpoint import Endpoint, process_name
 from aiorpc.runtime.handles import NO_ORIGINAL, RELEASED, Handle, Ref, copy_ref, make_ref
-from aiorpc.runtime.outgoing import Call, Query, check_function
+from aiorpc.runtime.ordering import is_busy
+from aiorpc.runtime.outgoing import Call, Fetch, Query, check_function
 from aiorpc.runtime.scope import UNCHANGED, current_request
 from aiorpc.runtime.stream import Stream, StreamCall
 from aiorpc.v1 import exchange_pb2 as pb
@@ -72,10 +73,11 @@ class RRef(Ref, Generic[T]):
         return isinstance(self.__handle__.peek(), OwnedValue)
 
     def local_value(self) -> T:
-        """On the owner, the object itself. If it is still being made, this blocks."""
+        """On the owner, the object itself, without its lock. If it is still being made, this blocks."""
         if not self.is_owner():
             raise RuntimeError(f"the value is on {self.owner}, not here; use to_here()")
-        return self.to_here().wait()
+        place: Any = self.__handle__.use()
+        return self._own_value(place).wait()
 
     def to_here(self) -> Future[T]:
         """A copy of the value, or on its owner the value itself."""
@@ -84,7 +86,10 @@ class RRef(Ref, Generic[T]):
             return failed(RefLost(RELEASED))
         place = handle.use()
         if isinstance(place, OwnedValue):
-            return self._own_value(place)
+            if not place.calls and not (place.is_settled and is_busy(place.value)):
+                return self._own_value(place)
+            turn = Fetch.take_turn(target_of(self), handle.options.timeout)
+            return turn.then(lambda taken: (taken.value(), self._own_value(place).value())[1])
         call = Call(place.table.connection, {"operation": pb.OPERATION_FETCH}, place)
         return call.invoke(None, (), {}, handle.options, handle)
 

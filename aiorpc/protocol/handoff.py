@@ -2,7 +2,8 @@
 
 The sender gives the receiver a hold on its own place, so the value is safe from the moment the message
 leaves. A receiver that can dial the owner then trades that hold for a direct one, and lets go of the first
-only when it has the second.
+only when it has the second. If the sender has methods of the value under way, the receiver first has it
+confirm that they stand in line at the owner.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Generator
 from typing import Any, NamedTuple
 
+from aiorpc.concurrency.future import Future, add_listener, end_of
 from aiorpc.errors import ProtocolError
 from aiorpc.protocol.owned import ID_BYTES, OwnedValue, OwnerTable
 from aiorpc.protocol.refs import Place, RefTable, RemoteRef
@@ -25,6 +27,7 @@ class RefRow(NamedTuple):
     by_value: bool = False
     token: bool = False
     streamed: bool = False
+    follows_calls: bool | Future[Any] = False  # At the sender, it is done when those calls stand in line.
 
 
 def give(passed: RefRow, table: RefTable, *, overtaking: bool = False) -> dict[str, Any]:
@@ -35,6 +38,8 @@ def give(passed: RefRow, table: RefTable, *, overtaking: bool = False) -> dict[s
     place = passed.place
     assert isinstance(place, OwnedValue | RemoteRef)
     ref: dict[str, Any] = {"by_value": passed.by_value, "token": passed.token, "streamed": passed.streamed}
+    if passed.follows_calls:
+        ref["follows_calls"] = True
     if isinstance(place, RemoteRef):
         if place.table is table and not overtaking:
             return ref | {"hold": place.number, "returning": True}
@@ -43,6 +48,9 @@ def give(passed: RefRow, table: RefTable, *, overtaking: bool = False) -> dict[s
         place.is_shared = True
     number = table.next_number()
     table.values[number] = place
+    if isinstance(passed.follows_calls, Future):
+        table.unconfirmed[number] = confirmed = end_of(passed.follows_calls)
+        add_listener(confirmed, lambda _: table.unconfirmed.pop(number))
     return ref | {"hold": number, "id": place.id}
 
 
@@ -62,9 +70,9 @@ def take(ref: pb.Ref, table: RefTable, owner_table: OwnerTable) -> RefRow | None
             owner = pb.Identity()
             owner.CopyFrom(ref.owner)  # The original would keep its whole frame alive.
         place = RemoteRef(table, ref.hold, ref.id, owner)
-        if owner is not None:
+        if owner is not None and not ref.follows_calls:
             place = owner_table.find(ref.id) or place
-    return None if place is None else RefRow(place, ref.by_value, ref.token, ref.streamed)
+    return None if place is None else RefRow(place, ref.by_value, ref.token, ref.streamed, ref.follows_calls)
 
 
 class Ask(NamedTuple):

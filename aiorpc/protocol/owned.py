@@ -24,6 +24,7 @@ class OwnedValue:
 
     __slots__ = (
         "__weakref__",
+        "calls",
         "created",
         "endpoint",
         "failure",
@@ -49,6 +50,7 @@ class OwnedValue:
         self.endpoint: Any = None  # Where it was made, and so where its methods run.
         self.created: Future[Any] | None = None  # If it stands for a request that could not be sent.
         self.used = False
+        self.calls: dict[int, Any] = {}  # This process's unanswered methods of the value, by number.
 
     def resolve(self, value: Any) -> None:
         if not self.is_settled:

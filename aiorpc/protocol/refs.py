@@ -26,7 +26,7 @@ from aiorpc.v1 import exchange_pb2 as pb
 class RemoteRef:
     """Keeps something alive at the other end of `table`, until this object is dropped."""
 
-    __slots__ = ("_life", "created", "id", "number", "owner", "table", "used")
+    __slots__ = ("_life", "calls", "created", "id", "number", "owner", "table", "used")
 
     def __init__(
         self, table: RefTable, number: int, ref_id: bytes = b"", owner: pb.Identity | None = None
@@ -37,6 +37,7 @@ class RemoteRef:
         self.owner = owner  # Absent if the other end is the owner, and does not just relay.
         self.created: Future[Any] | None = None  # The request that makes the hold, if this side sent one.
         self.used = False
+        self.calls: dict[int, Any] = {}  # This side's unanswered methods of the value, by number.
 
     def __del__(self) -> None:
         if not gc.is_finalized(self):
@@ -45,7 +46,7 @@ class RemoteRef:
         # The collector is calling, and may yet find this alive: torch can make a live graph look unreachable.
         # It does not see an array, which so ends only when this object is really freed.
         self._life = np.empty(0)
-        weakref.finalize(self._life, _release, weakref.ref(self.table), self.number).atexit = False
+        weakref.finalize(self._life, _release, self.table.weakly, self.number).atexit = False
 
 
 def _release(table: weakref.ref[RefTable], number: int) -> None:
@@ -66,10 +67,12 @@ class RefTable:
     ) -> None:
         self.connection = connection
         self.send_release = send_release
+        self.weakly = weakref.ref(self)  # One that is made during a collection would outlive its contents.
         self.peer = pb.Identity()
         self.next_number = itertools.count(1 if is_client else 2, 2).__next__
         self.values: dict[int, Place] = {}
         self.graphs: dict[int, Any] = {}
+        self.unconfirmed: dict[int, Future[Any]] = {}  # What OPERATION_CONFIRM of a hold has to wait for.
         self._peer_parity = 0 if is_client else 1
         self.max_refs, self._max_graphs = limits.max_refs, limits.max_graphs
 

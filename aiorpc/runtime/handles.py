@@ -45,8 +45,10 @@ class Handle(_Watchable):
         return place
 
     def row(self) -> RefRow:
-        """The ref as a message carries it."""
-        return RefRow(self.use(), self.by_value, False, self.streamed)
+        """The ref as a message carries it. Its receiver will come after the methods that are under way."""
+        place = self.use()
+        earlier = next(iter(place.calls.copy().values()), None) if place.calls else None
+        return RefRow(place, self.by_value, False, self.streamed, earlier is not None and earlier.confirm())
 
 
 class Ref(Reference):

@@ -95,8 +95,15 @@ class Acquisition(IncomingRequest):
 
 
 class Confirmation(IncomingRequest):
+    def prepare(self, message: IncomingMessage) -> Hashable:
+        connection, number = self.connection, self.fields.target
+        barrier = ordering.Barrier(connection, connection.find_value(number), self.scope.origin, self.tokens)
+        for each in (barrier.passed, connection.refs.unconfirmed.get(number)):
+            if each is not None and not each.done():
+                message.wait_for(each)
+        return None
+
     def proceed(self) -> None:
-        self.connection.find_value(self.fields.target)
         self.succeed()
 
 

@@ -1,7 +1,8 @@
 """One plain method at a time on each object, in the order that each client sent them.
 
 Two queues do it. On its connection, a request waits in a `Lines` line until those before it are complete,
-so a slow upload delays only its own sender. Then it waits for the object's lock.
+so a slow upload delays only its own sender. Then it waits for the object's lock, which goes to the senders in
+rotation. A client that hands a ref on puts a `Barrier` behind its methods, which nobody overtakes.
 """
 
 from __future__ import annotations
@@ -9,13 +10,15 @@ from __future__ import annotations
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any, Protocol
 
 from aiorpc.concurrency.executor import Executor, Job
 from aiorpc.concurrency.fair_queue import FairQueue
+from aiorpc.concurrency.future import Future, add_listener, resolve
 from aiorpc.concurrency.loops import Loop
 from aiorpc.lazy import imported, torch
+from aiorpc.protocol.owned import OwnedValue
 
 
 class Waiting(Protocol):
@@ -51,6 +54,25 @@ class Lines:
         self.waiting.pop(key, None)
 
 
+class _Rivals(FairQueue["ObjectLock"]):
+    __slots__ = ("ahead",)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.ahead: OrderedDict[ObjectLock, None] = OrderedDict()
+
+    def fix_order(self) -> None:
+        """Those that wait now go before all that come later."""
+        while self.waiting:
+            self.ahead[super().take()] = None
+
+    def next_claim(self) -> ObjectLock | None:
+        return self.ahead.popitem(last=False)[0] if self.ahead else self.take() if self.waiting else None
+
+    def remove(self, item: ObjectLock) -> bool:
+        return self.ahead.pop(item, True) is None or super().remove(item)
+
+
 # By the id of the object, whoever holds its lock. It spans endpoints, as objects can.
 _holders: dict[int, ObjectLock] = {}
 _mutex = threading.Lock()
@@ -66,7 +88,7 @@ class ObjectLock:
     _token: bytes | None = None
     _outer: ObjectLock | None = None  # The claim that this one entered under.
     _inner: ObjectLock | None = None  # The one that has entered under this one.
-    _rivals: FairQueue[ObjectLock] | None = None  # Those that wait for its place, or that it waits among.
+    _rivals: _Rivals | None = None  # Those that wait for its place, or that it waits among.
 
     def __init__(self, subject: object, executor: Executor, job: Job, sender: Hashable) -> None:
         self._subject = subject
@@ -88,7 +110,7 @@ class ObjectLock:
                 self._outer, holder = holder, holder._inner
             if holder is not None:
                 if holder._rivals is None:
-                    holder._rivals = FairQueue()
+                    holder._rivals = _Rivals()
                 self._rivals = holder._rivals
                 self._rivals.put(self, self._sender)
                 return
@@ -120,9 +142,7 @@ class ObjectLock:
             self.over = True
             claim: ObjectLock | None = self
             while claim is not None and claim.over and claim._inner is None:
-                following = (
-                    claim._rivals.take() if claim._rivals is not None and claim._rivals.waiting else None
-                )
+                following = None if claim._rivals is None else claim._rivals.next_claim()
                 if claim._outer is not None:
                     claim._outer._inner = following
                 elif following is not None:
@@ -133,6 +153,46 @@ class ObjectLock:
         self._subject = None
         if following is not None:
             following._submit()
+
+
+class Barrier:
+    """Follows one sender's requests on a value until they wait for its lock, and keeps later ones behind."""
+
+    ready = True
+    line: Hashable = None
+
+    def __init__(self, connection: Any, value: OwnedValue, origin: int, tokens: Sequence[bytes]) -> None:
+        """On the loop, as a request arrives."""
+        self.passed: Future[None] = Future()
+        self._connection, self._value, self._origin, self._tokens = connection, value, origin, tokens
+        for key in ((origin, value), self._key()):
+            if key in connection.lines.waiting:
+                connection.lines.join(key, self)
+                return
+        self.go()
+
+    def _key(self) -> Hashable:
+        return order_key(self._value.value, self._origin, self._tokens)
+
+    def go(self) -> None:
+        if (in_middleware := self._connection.turns.get(self._key())) is None:
+            self._fix_order()
+        else:
+            add_listener(in_middleware, self._fix_order)
+
+    def _fix_order(self, _: object = None) -> None:
+        with _mutex:
+            holder = _holders.get(id(self._value.value))
+            while holder is not None:
+                if holder._rivals is not None:
+                    holder._rivals.fix_order()
+                holder = holder._inner
+        resolve(self.passed)
+
+
+def order_key(subject: object, origin: int, tokens: Sequence[bytes]) -> Hashable:
+    """A method's nested calls keep their own order, but must not queue behind those that wait for it."""
+    return origin, id(subject), tokens[-1] if tokens and may_reenter(subject, tokens) else None
 
 
 def is_busy(subject: object) -> bool:

@@ -77,6 +77,7 @@ class Call(Request):
     timer: Alarm | None = None
     delay: delays.Delay | None = None  # What it has to wait for before it is sent.
     was_delayed = False
+    _among: dict[int, Call] | None = None  # The unanswered methods of its target.
     _incoming: IncomingMessage | None = None  # While its parts are awaited.
 
     def __init__(
@@ -158,6 +159,9 @@ class Call(Request):
                 self.message, syllabus = to_message(encoded), Syllabus(encoded.definitions)
             encoded.differentiable += syllabus.differentiable
             encoded.kept_refs = syllabus.survey.refs
+            # A lesson brings a ref only once, and this call too has to follow its methods.
+            if busy := [each for ref in encoded.kept_refs if (each := ref.__handle__).peek().calls]:
+                self.message.refs = [*self.message.refs, *map(Handle.row, busy)]
             teach(self.connection, syllabus, self.message)
             # It may turn out to be of the first release, or have done so while this thread was encoding.
             if (peer := self.connection.peer) is None or not peer.identity.revision:
@@ -211,8 +215,21 @@ class Call(Request):
                     attach(self)
         except RpcError as error:
             reject(self.future, without_frames(error))
-        self.encoded = self.handle = None
-        return self.future if has_failed(self.future) else self.send()
+        handle, self.encoded, self.handle = self.handle, None, None
+        if has_failed(self.future):
+            return self.future
+        if self.target is not None and self.function is not None:
+            self._among = ((handle and handle.place) or self.target).calls
+            self._among[self.number] = self
+        return self.send()
+
+    def confirm(self) -> Future[None]:
+        """Finishes when this thread's methods on the target, up to now, stand in line at its owner."""
+        query = Query(self.connection, {"operation": pb.OPERATION_CONFIRM}, self.target)
+        if delayed := [each.future for each in (self._among or {}).copy().values() if each.was_delayed]:
+            query.delay = delays.Delay(delayed)
+        ignore_failure(query.future)
+        return query.start()
 
     def nest_under(self, parent: Parent) -> None:
         depth = self.scope["depth"] = parent.depth + 1
@@ -242,6 +259,8 @@ class Call(Request):
 
     def _on_done(self, _: object) -> None:
         self.is_withdrawn = True
+        if self._among is not None:
+            self._among.pop(self.number, None)
         if not self.answered or self.timer is not None or self._incoming is not None:
             self.connection.loop.post(self._give_up)
 
@@ -414,6 +433,13 @@ class Fetch(Call):
         call.new_ref = ref
         return call.send()
 
+    @staticmethod
+    def take_turn(target: RemoteRef, timeout: float | None = None) -> Future[None]:
+        """Finishes when the methods that wait for the value's lock have run."""
+        return Query(target.table.connection, {}, target).invoke(
+            _nothing, (), {}, CallOptions(timeout, False)
+        )
+
     def error_for(self, failure: pb.Failure) -> BaseException:
         return Failed(failure)
 
@@ -422,6 +448,9 @@ class Query(Call):
     """One of the runtime's own small requests, which layers take no part in."""
 
     kind = ""
+
+
+def _nothing(_subject: object) -> None: ...
 
 
 def describe(fn: Any) -> str:

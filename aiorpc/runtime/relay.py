@@ -66,6 +66,10 @@ class Relaying(IncomingRequest):
         if isinstance(self._target, Future):
             message.wait_for(self._target)
         _wait_for_placeholders(message)
+        earlier_calls = self.connection.refs.unconfirmed.get(self.fields.target)
+        if earlier_calls is not None and self.fields.operation == pb.OPERATION_CONFIRM:
+            message.wait_for(earlier_calls)
+            return None  # It must not hold up the line: those calls may be waiting for a relayed fetch.
         return _LINE, self.scope.origin
 
     def proceed(self) -> None:

@@ -19,16 +19,19 @@ from aiorpc.runtime.handles import Handle, make_ref
 from aiorpc.runtime.hooks import CallHook, HandlerHook
 from aiorpc.runtime.inputs import Inflow
 from aiorpc.runtime.messages import IncomingMessage
+from aiorpc.runtime.ordering import Barrier, is_busy
 from aiorpc.runtime.scope import Parent, current_request
 from aiorpc.v1 import exchange_pb2 as pb
 
 
 class Requests(Protocol):
-    """The two kinds of request that this needs."""
+    """The kinds of request that this needs."""
 
     def value(self, connection: Connection, what: RemoteRef | bytes, grad: int) -> Future[Any]: ...
 
     def ask(self, ask: Ask) -> Future[None]: ...
+
+    def take_turn(self, target: RemoteRef) -> Future[None]: ...
 
 
 class ResolvedRefs:
@@ -52,14 +55,20 @@ class ResolvedRefs:
         for row in self._rows:
             place = row.place
             result: Any = place
-            if isinstance(place, OwnedValue):
+            if isinstance(place, OwnedValue) and not row.follows_calls:
                 if row.by_value and not place.is_settled:
                     message.wait_for(place.settled)
             elif (
-                row.by_value or not isinstance(place, RemoteRef) or self._is_ours(place) or self._dial(place)
+                row.by_value
+                or row.follows_calls
+                or not isinstance(place, RemoteRef)
+                or self._is_ours(place)
+                or self._dial(place)
             ):
+                tokens = () if parent is None else parent.lock_tokens()
+                barrier = Barrier(connection, place, 0, tokens) if isinstance(place, OwnedValue) else None
                 result = contextvars.Context().run(
-                    run_on, connection.loop, functools.partial(self._resolve, row)
+                    run_on, connection.loop, functools.partial(self._resolve, row, barrier)
                 )
                 add_listener(result, drop_frames)  # They hold the message's refs, and the future itself.
                 message.waits.append(result)
@@ -91,20 +100,22 @@ class ResolvedRefs:
             return None
         return self._connection.endpoint.connection_to(ref.owner)
 
-    async def _resolve(self, row: RefRow) -> Any:
+    async def _resolve(self, row: RefRow, barrier: Barrier | None) -> Any:
         current_request.set(self._parent)
         for hook in self._hooks:
             hook.enter()
-        place = row.place
+        place: Any = row.place
         if isinstance(place, Future):
             await end_of(place)
             place = place.value()
-        assert isinstance(place, RemoteRef)
-        if self._is_ours(place) and (own := await self._own_value(place)) is not None:
-            if not row.by_value:
-                return own
-            await end_of(own.settled)
-            return _value_of(own)
+        if barrier is not None:
+            await end_of(barrier.passed)
+        elif row.follows_calls or self._is_ours(place):
+            with contextlib.suppress(RpcError):  # Using the ref will say what is wrong.
+                await self._requests.ask(Ask(pb.OPERATION_CONFIRM, place))
+            place = (place.owner and owned.find(place.id)) or place
+        if isinstance(place, OwnedValue):
+            return await self._own_value(place, bool(row.follows_calls)) if row.by_value else place
         if (dial := self._dial(place)) is not None:
             direct = dial()
             if row.by_value:
@@ -136,10 +147,11 @@ class ResolvedRefs:
         except StopIteration as end:
             return end.value
 
-    async def _own_value(self, relayed: RemoteRef) -> OwnedValue | None:
-        with contextlib.suppress(RpcError):
-            await self._requests.ask(Ask(pb.OPERATION_CONFIRM, relayed))
-        return owned.find(relayed.id)
+    async def _own_value(self, own: OwnedValue, follows_calls: bool) -> Any:
+        await end_of(own.settled)
+        if follows_calls and own.failure is None and is_busy(own.value):
+            await self._requests.take_turn(self._connection.endpoint.ref_to_own(own))
+        return _value_of(own)
 
 
 def _value_of(own: OwnedValue) -> Any:

@@ -144,7 +144,7 @@ class _Encoder:
         )
         encoded.payload = b"".join((head, *pack, rest))
         encoded.size = len(encoded.payload) + sum(buffer.size for buffer in table.buffers)
-        encoded.buffers, encoded.downloads = table.buffers, table.downloads
+        encoded.rows, encoded.buffers, encoded.downloads = table.rows, table.buffers, table.downloads
         encoded.refs = [ref for _, ref in self._refs.values()]
         if table.differentiable:
             encoded.differentiable = list(table.differentiable.values())

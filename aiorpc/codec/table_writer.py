@@ -33,7 +33,7 @@ class TableWriter:
         self._row_of: dict[int, int] = {}
         # For each row, a dense tensor whose bytes are its values, an array, raw bytes, or the spec of another
         # form.
-        self._rows: list[Any] = []
+        self.rows: list[Any] = []
         self._sources: list[torch.Tensor] = []  # Keeps the keys of `_row_of` from being reused.
         self._extents: list[Extent] = []
         self._roles: dict[int, int] = {}
@@ -56,10 +56,10 @@ class TableWriter:
             and tensor.is_contiguous()
         )
         if is_plain and (start := tensor.data_ptr()):
-            row, size = len(self._rows), tensor.nbytes
+            row, size = len(self.rows), tensor.nbytes
             if start + size > (storage := tensor.untyped_storage()).data_ptr() + storage.nbytes():
                 _check_storage(tensor, size)
-            self._rows.append(tensor)
+            self.rows.append(tensor)
             self._extents.append((start, start + size, row))
         else:
             row = self._add_unusual(tensor)
@@ -68,8 +68,6 @@ class TableWriter:
             self._devices[row] = device
         if tensor.requires_grad:
             self.differentiable[row] = tensor
-            if hooks := torch_private.tensor_hooks(tensor):
-                warn_of_hooks(tensor, hooks)
         return row
 
     def add_parameter(self, parameter: torch.Tensor, *, of_module: bool = False) -> int:
@@ -79,17 +77,17 @@ class TableWriter:
         return row
 
     def add_bytes(self, data: bytes) -> int:
-        self._rows.append(data)
-        return len(self._rows) - 1
+        self.rows.append(data)
+        return len(self.rows) - 1
 
     def add_array(self, array: np.ndarray, *, as_tensor: bool = False) -> int:
         """Adds the array in C order: its bytes as a uint8 row, or else with its own dtype and shape."""
         self.check_room(array.nbytes)
         array = arrays.without_padding(array) if array.dtype.names else np.asarray(array, order="C")
-        start, row = memory.address_of(array), len(self._rows)
+        start, row = memory.address_of(array), len(self.rows)
         if not as_tensor and not array.nbytes:
             return self.add_bytes(b"")
-        self._rows.append(arrays.Row(array if as_tensor else np.asarray(Buffer(start, array.nbytes, array))))
+        self.rows.append(arrays.Row(array if as_tensor else np.asarray(Buffer(start, array.nbytes, array))))
         if array.nbytes:
             self._extents.append((start, start + array.nbytes, row))
         return row
@@ -110,10 +108,10 @@ class TableWriter:
             self.check_room(sum(part.nbytes for part in parts))
             for part in parts:
                 _check_storage(part, _span_bytes(part))
-            first = len(self._rows)
-            self._rows.extend(part.resolve_conj().resolve_neg().contiguous() for part in parts)
-            spec.parts.extend(range(first, len(self._rows)))
-            self._rows.append(spec)
+            first = len(self.rows)
+            self.rows.extend(part.resolve_conj().resolve_neg().contiguous() for part in parts)
+            spec.parts.extend(range(first, len(self.rows)))
+            self.rows.append(spec)
         else:
             data = tensor.detach()
             _check_storage(data, _span_bytes(data))
@@ -127,9 +125,9 @@ class TableWriter:
                 data = _unexpanded(data).resolve_conj().resolve_neg().expand(data.shape)
             elif data.numel():
                 start = self._address_of(data)
-                self._extents.append((start, start + _span_bytes(data), len(self._rows)))
-            self._rows.append(data)
-        return len(self._rows) - 1
+                self._extents.append((start, start + _span_bytes(data), len(self.rows)))
+            self.rows.append(data)
+        return len(self.rows) - 1
 
     def _address_of(self, tensor: torch.Tensor) -> int:
         """For finding overlaps. A device may have only handles, so its storages get made-up ranges."""
@@ -142,9 +140,14 @@ class TableWriter:
 
     def write(self) -> tuple[list[bytes], list[Any], int, int]:
         """Fills `buffers`. Returns the rows, and the packed data's pieces and size or else its buffer."""
-        rows, options = self._rows, self._options
+        rows, options = self.rows, self._options
         if not rows:
             return [], [], 0, 0
+        for row, tensor in self.differentiable.items():
+            if self._roles.get(row) != pb.ROLE_MODULE_PARAMETER and (
+                hooks := torch_private.tensor_hooks(tensor)
+            ):
+                warn_of_hooks(tensor, hooks)
         if len(rows) > options.limits.max_tensors:
             raise LimitExceeded(
                 f"the value has {len(rows)} tensors (max_tensors={options.limits.max_tensors})"
@@ -276,18 +279,18 @@ class TableWriter:
         """Gives each group of tensors that share memory one buffer. Returns row -> buffer and offset."""
         places = {}
         for group in groups:
-            group = [extent for extent in group if extent[0] % self._rows[extent[2]].element_size() == 0]
+            group = [extent for extent in group if extent[0] % self.rows[extent[2]].element_size() == 0]
             if len(group) < 2:
                 continue
             base = group[0][0] - group[0][0] % ALIGNMENT
             buffer = self._allocate(max(end for _, end, _ in group) - base)
-            first = self._rows[group[0][2]]
+            first = self.rows[group[0][2]]
             if first.is_cpu:
-                _fill(buffer, base, group, self._rows)
+                _fill(buffer, base, group, self.rows)
             else:
                 image = torch.zeros(buffer.size, dtype=torch.uint8, device=first.device)
                 for start, _, row in group:
-                    _copy_into(image.untyped_storage(), start - base, self._rows[row])
+                    _copy_into(image.untyped_storage(), start - base, self.rows[row])
                 self._download(image, buffer, snapshot=False)
             number = self._append(buffer)
             places.update({row: (number, start - base) for start, _, row in group})

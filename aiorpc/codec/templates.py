@@ -33,6 +33,8 @@ def fill(value: Any, options: Options, keeps_code: bool = False) -> Encoded | No
     floats: list[float] = []
     storages = []  # They have to last until they are copied, whatever other threads do to the value.
     encoded, pending, room, pickled = Encoded(), [value], _MAX_PARTS, b""
+    tensors: list[Any] = []
+    encoded.rows = tensors
     while pending:
         part = pending.pop()
         kind = type(part)
@@ -55,6 +57,7 @@ def fill(value: Any, options: Options, keeps_code: bool = False) -> Encoded | No
                     return None
                 encoded.differentiable.append(part)
             storages.append(storage)
+            tensors.append(part)
             pieces.append(MEMORY[start : start + size])
             extents.append((start, start + size) if size else (id(part), id(part) + 1))
         elif kind in _SEQUENCES or kind is dict:

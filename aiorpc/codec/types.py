@@ -38,6 +38,7 @@ class Encoded:
     payload = b""
     size = 0
     buffers: Sequence[Buffer] = ()
+    rows: Sequence[Any] = ()  # The tensors, arrays and bytes of its table.
     downloads: Sequence[Any] = ()
     module_parameters: Sequence[torch.Tensor] = ()  # Those of `differentiable` that belong to modules.
     has_nested_gradient = False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,5 +29,12 @@ def replace_private_names(rpc: Any) -> None:
     native = sys.modules.setdefault(_NATIVE, types.ModuleType(_NATIVE))
     vars(torch._C).setdefault("_distributed_rpc", native)
     vars(native).update({name: getattr(rpc, name) for name in _IMPORTED_FROM_THERE})
-    # `find_unused_parameters` looks inside a ref that `forward` returns.
-    vars(torch.nn.parallel.distributed).update(RPC_AVAILABLE=True, RRef=rpc.RRef)
+    show_refs_to_data_parallel(rpc.RRef)
+
+
+def show_refs_to_data_parallel(ref_type: type) -> Callable[[], None]:
+    """Lets `find_unused_parameters` look inside a ref that `forward` returns. Returns what undoes that."""
+    names = vars(torch.nn.parallel.distributed)
+    earlier = {name: names.get(name) for name in ("RPC_AVAILABLE", "RRef")}
+    names.update(RPC_AVAILABLE=True, RRef=ref_type)
+    return lambda: names.update(earlier)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 import os
 import shutil
 import tempfile
@@ -206,6 +207,7 @@ def join_at(
     options["token"] = token or ""
     is_guarded = token or options["insecure"] or getattr(options.get("tls"), "verify_clients", False)
     trust = Trust(token, is_private=not is_guarded and "listen" not in options)
+    place = dataclasses.replace(place, is_private=trust.is_private)
 
     async def open_group() -> Group:
         async with contextlib.AsyncExitStack() as cleanup:

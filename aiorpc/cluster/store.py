@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import datetime
 import os
 import socket
+from typing import Any
 from urllib.parse import parse_qsl, urlparse
 
+import torch
 import torch.distributed as dist
 
 from aiorpc._torch import distributed as torch_distributed
@@ -28,6 +31,8 @@ class Place:
     world_size: int | None
     interface: str = ""
     """The network interface to listen on, if not the one that leads to the store."""
+    is_private: bool = False
+    """Whether the members listen on Unix sockets, and so are all on this host."""
 
     @staticmethod
     def parse(init_method: str, rank: int | None, world_size: int | None) -> Place:
@@ -95,6 +100,15 @@ class Place:
         return str(ours), None
 
     def _tcp_store(self, *, is_host: bool) -> dist.Store:
+        taken_over: dict[str, Any] = {}
+        if is_host and self.is_private and self.address.is_loopback:  # torch would listen on every interface.
+            with contextlib.suppress(OSError):  # A process group of ours may be hosting it already.
+                family, *_, where = socket.getaddrinfo(
+                    self.address.host, self.address.port, type=socket.SOCK_STREAM
+                )[0]
+                listener = socket.create_server(where, family=family)
+                has_libuv = torch.__version__ >= "2.8"  # An older one cannot take a socket over.
+                taken_over = {"master_listen_fd": listener.detach(), "use_libuv": has_libuv}
         return dist.TCPStore(
             self.address.host,
             self.address.port,
@@ -102,6 +116,7 @@ class Place:
             timeout=_REQUEST_TIMEOUT,
             wait_for_workers=False,
             multi_tenant=True,  # A process group may use the same port.
+            **taken_over,
         )
 
     def _is_up(self) -> bool:

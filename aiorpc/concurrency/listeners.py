@@ -18,7 +18,7 @@ class Consumer:
     __slots__ = ()
 
 
-class Waiter(functools.partial[None], Consumer):
+class Waiter(functools.partial[object], Consumer):
     """`open_gate` for a thread, or `wake` for a task."""
 
 

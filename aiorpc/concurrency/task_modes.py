@@ -42,7 +42,7 @@ class TaskModes(NamedTuple):
 
 
 DEFAULT = TaskModes(GRAD)
-DEFAULT_FLAGS = (True, False, 1, 0, True, False, False, False)  # See `read_mode_flags`.
+DEFAULT_FLAGS: tuple[int, ...] = (True, False, 1, 0, True, False, False, False)  # See `read_mode_flags`.
 _USUAL = {DEFAULT_FLAGS: DEFAULT, (False, *DEFAULT_FLAGS[1:]): TaskModes(NO_GRAD)}
 
 

@@ -18,7 +18,8 @@ class DescriptorWatch:
 
     def has_room(self) -> bool:
         """Whether another connection would fit. Logs it when that stops being so."""
-        opened, has_room = [], True
+        opened: list[int] = []
+        has_room = True
         try:
             while len(opened) < _SPARE:
                 opened.append(os.open(os.devnull, os.O_RDONLY))

@@ -8,6 +8,7 @@ import stat
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -338,6 +339,15 @@ async def test_without_a_token_only_this_user_can_reach_a_member(file_url):
         folder = Path(a["b"].address.removeprefix("unix:")).parent
         assert stat.S_IMODE(folder.stat().st_mode) == 0o700
     assert not folder.exists()
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+async def test_without_a_token_a_local_store_listens_on_loopback(host):
+    url = f"tcp://{host}:{(port := free_port())}"
+    async with aiorpc.join("a", init_method=url), aiorpc.join("b", init_method=url):
+        sockets = psutil.Process().net_connections()
+        (listener,) = [each for each in sockets if each.status == "LISTEN" and each.laddr.port == port]
+        assert listener.laddr.ip in ("127.0.0.1", "::1")
 
 
 async def test_without_a_token_a_port_needs_a_waiver(file_url):

@@ -174,6 +174,22 @@ def test_data_parallel_averages_the_gradients_of_a_context(rank, url):
     rpc.shutdown()
 
 
+class ReturnsRef(torch.nn.Linear):
+    def forward(self, x):
+        return rpc.RRef(super().forward(x))
+
+
+@on_each_rank(2)
+def test_data_parallel_finds_the_used_parameters_inside_a_ref(rank, url):
+    dist.init_process_group("gloo", init_method=url, rank=rank, world_size=2)
+    start(rank, url, 2)
+    replicated = DistributedDataParallel(ReturnsRef(1, 1), find_unused_parameters=True)
+    watched.append(replicated)
+    replicated(torch.tensor([2.0 * rank])).local_value().sum().backward()
+    assert replicated.module.weight.grad.item() == 1
+    rpc.shutdown()
+
+
 @in_group
 def test_a_backward_pass_does_not_take_on_its_callers_modes():
     x, weight = torch.rand(8, 8), torch.rand(8, 8, requires_grad=True)

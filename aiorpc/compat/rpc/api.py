@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import numbers
 import sys
@@ -10,6 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from aiorpc import Disconnected
+from aiorpc._torch import rpc as torch_rpc
 from aiorpc.compat import _core, agent, calls, collectives, futures, handlers
 from aiorpc.compat.agent import Agent, Destination, WorkerInfo
 from aiorpc.compat.rpc.constants import DEFAULT_SHUTDOWN_TIMEOUT, UNSET_RPC_TIMEOUT
@@ -18,6 +20,8 @@ from aiorpc.compat.rref import RRef, create
 
 Args = Iterable[Any] | None
 Kwargs = Mapping[str, Any] | None
+
+_patches = contextlib.ExitStack()  # Of torch, from `init_rpc` to `shutdown`.
 
 # A launcher reports the first process to fail. One that has raised takes this long to be gone.
 _EXIT_SECONDS = 2.0
@@ -59,6 +63,8 @@ def init_rpc(
         group = _core.join(name, handlers.service, where, RRef, dict(options.device_maps), threads=threads)
         _core.also_wait_for(group, futures.callbacks_to_run)
         futures.take_over_wait_all()
+        _patches.callback(futures.give_back_wait_all)
+        _patches.callback(torch_rpc.show_refs_to_data_parallel(RRef))
         agent.active = Agent(group, timeout)
 
 
@@ -76,7 +82,7 @@ def shutdown(graceful: bool = True, timeout: float = DEFAULT_SHUTDOWN_TIMEOUT) -
         raise
     finally:
         agent.active = None
-        futures.give_back_wait_all()
+        _patches.close()
         if not closing.done():  # Ctrl-C.
             group.close(0)
 

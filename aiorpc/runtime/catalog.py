@@ -44,7 +44,7 @@ class Exposed:
             )
 
 
-_OUTFLOW = Exposed("streamed", Outflow, "class", frozenset([OPEN]), False, False, is_internal=True)
+_OUTFLOW = Exposed("streamed", Outflow, "class", frozenset([OPEN]), True, False, is_internal=True)
 
 
 class Catalog:

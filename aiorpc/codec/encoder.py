@@ -267,6 +267,9 @@ class _Encoder:
 
 
 def _simplified(value: Any) -> Any:
+    # A tensor subclass that only keeps books, such as a value of a split model's state dict.
+    if (as_plain := getattr(type(value), "as_plain_tensor", None)) is not None:
+        return as_plain(value)
     if isinstance(value, enum.Enum):
         return value.value
     if isinstance(value, Mapping):

@@ -15,7 +15,6 @@ from aiorpc.errors import Disconnected, ProtocolError, RpcError, Unauthorized
 from aiorpc.limits import Limits
 from aiorpc.protocol.owned import OwnedValue
 from aiorpc.protocol.received import Served
-from aiorpc.protocol.refs import RemoteRef
 from aiorpc.protocol.session import Session
 from aiorpc.runtime import hooks
 from aiorpc.runtime.catalog import Catalog
@@ -65,8 +64,6 @@ class Host(Protocol):
 
     def connection_to(self, owner: pb.Identity) -> Callable[[], Connection] | None:
         """What dials a ref's owner, if that is a peer."""
-
-    def ref_to_own(self, value: OwnedValue) -> RemoteRef: ...
 
     def stats(self) -> dict[str, Any]: ...
 

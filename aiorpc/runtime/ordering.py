@@ -15,7 +15,8 @@ from typing import Any, Protocol
 
 from aiorpc.concurrency.executor import Executor, Job
 from aiorpc.concurrency.fair_queue import FairQueue
-from aiorpc.concurrency.future import Future, add_listener, resolve
+from aiorpc.concurrency.future import Future, add_listener, end_of, resolve
+from aiorpc.concurrency.jobs import FutureJob
 from aiorpc.concurrency.loops import Loop
 from aiorpc.lazy import imported, torch
 from aiorpc.protocol.owned import OwnedValue
@@ -188,6 +189,15 @@ class Barrier:
                     holder._rivals.fix_order()
                 holder = holder._inner
         resolve(self.passed)
+
+
+def take_turn(subject: object, executor: Executor, sender: Hashable, tokens: Sequence[bytes]) -> Future[None]:
+    """Finishes when the object's lock has come to this sender, and passed on."""
+    job = FutureJob(lambda: None)
+    lock = ObjectLock(subject, executor, job, sender)
+    add_listener(job.future, lambda _: lock.release())
+    lock.acquire(tokens)
+    return end_of(job.future)
 
 
 def order_key(subject: object, origin: int, tokens: Sequence[bytes]) -> Hashable:

@@ -19,19 +19,17 @@ from aiorpc.runtime.handles import Handle, make_ref
 from aiorpc.runtime.hooks import CallHook, HandlerHook
 from aiorpc.runtime.inputs import Inflow
 from aiorpc.runtime.messages import IncomingMessage
-from aiorpc.runtime.ordering import Barrier, is_busy
+from aiorpc.runtime.ordering import Barrier, is_busy, take_turn
 from aiorpc.runtime.scope import Parent, current_request
 from aiorpc.v1 import exchange_pb2 as pb
 
 
 class Requests(Protocol):
-    """The kinds of request that this needs."""
+    """The two kinds of request that this needs."""
 
     def value(self, connection: Connection, what: RemoteRef | bytes, grad: int) -> Future[Any]: ...
 
     def ask(self, ask: Ask) -> Future[None]: ...
-
-    def take_turn(self, target: RemoteRef) -> Future[None]: ...
 
 
 class ResolvedRefs:
@@ -65,8 +63,9 @@ class ResolvedRefs:
                 or self._is_ours(place)
                 or self._dial(place)
             ):
-                tokens = () if parent is None else parent.lock_tokens()
-                barrier = Barrier(connection, place, 0, tokens) if isinstance(place, OwnedValue) else None
+                barrier = (
+                    Barrier(connection, place, 0, self._tokens()) if isinstance(place, OwnedValue) else None
+                )
                 result = contextvars.Context().run(
                     run_on, connection.loop, functools.partial(self._resolve, row, barrier)
                 )
@@ -86,6 +85,9 @@ class ResolvedRefs:
                 result = make_ref(self._connection.endpoint.ref_type, Handle(result))
             items.append(Inflow(result) if row.streamed else result)
         return items
+
+    def _tokens(self) -> Sequence[bytes]:
+        return () if self._parent is None else self._parent.lock_tokens()
 
     def _is_ours(self, ref: RemoteRef) -> bool:
         """Whether the ref has reached its owner ahead of the request that makes it."""
@@ -150,7 +152,7 @@ class ResolvedRefs:
     async def _own_value(self, own: OwnedValue, follows_calls: bool) -> Any:
         await end_of(own.settled)
         if follows_calls and own.failure is None and is_busy(own.value):
-            await self._requests.take_turn(self._connection.endpoint.ref_to_own(own))
+            await take_turn(own.value, self._connection.endpoint.executor, self._connection, self._tokens())
         return _value_of(own)
 
 

@@ -90,3 +90,12 @@ async def test_a_long_method_delays_neither_the_receiver_nor_its_async_methods(w
     blocked = tally.call("block")
     await reader.call(lambda it: it.call("unblock").wait(), tally)
     assert await blocked
+
+
+@pytest.mark.parametrize("is_local", [True, False])
+async def test_methods_may_take_their_own_object_and_each_others(workers, is_local):
+    a, b = (aiorpc.RRef(Tally()) if is_local else workers[0].remote(Tally) for _ in range(2))
+    calls = [a.call("add"), b.call("add")]
+    calls += [each.call("add", other.by_value()) for each, other in ((a, a), (a, b), (b, a))]
+    await asyncio.gather(*calls)
+    assert (await a.call("read"), await b.call("read")) == (3, 2)

@@ -17,6 +17,7 @@ from torch.autograd.graph import GradientEdge
 from torch.utils.weak import WeakIdKeyDictionary
 
 from aiorpc import _torch
+from aiorpc._torch import hooks as leaf_hooks
 from aiorpc._torch import patches
 from aiorpc.concurrency.executor import blocking
 
@@ -58,6 +59,11 @@ class Gradients:
             for hook in before:
                 grads = hook(grads) or grads
             self.absorb({leaf: grads[0]}, keeps_history)
+            if leaf_hooks.has_post_accumulate_hooks(leaf):
+                with diverted([leaf]) as left:
+                    leaf.grad = self.take(leaf)
+                    _torch.run_post_accumulate_hooks(leaf)
+                self.set(leaf, left[leaf])
             for hook in after:
                 hook((), grads)
 
@@ -183,11 +189,13 @@ def accumulators_under(roots: Sequence[Root]) -> list[Any]:
     return [node for node in nodes_under(roots) if hasattr(node, "variable")]
 
 
-def hooks_of(accumulators: list[Any], but_for: Sequence[torch.Tensor]) -> Hooks:
-    found = {node.variable: _torch.node_hooks(node) for node in accumulators}
+def hooks_of(hooked: list[torch.Tensor], accumulators: list[Any], but_for: Sequence[torch.Tensor]) -> Hooks:
+    """Of the leaves that are `hooked` themselves, or whose accumulators are."""
+    found: Hooks = {leaf: ([], []) for leaf in hooked}
+    found |= {node.variable: hooks for node in accumulators if any(hooks := _torch.node_hooks(node))}
     for leaf in but_for:
         found.pop(leaf, None)
-    return {leaf: hooks for leaf, hooks in found.items() if any(hooks)}
+    return found
 
 
 def leaves_of(roots: Sequence[Root], accumulators: list[Any]) -> list[torch.Tensor]:

@@ -268,7 +268,7 @@ class Graph:
             run.ledger.of_calls.append(run)
         try:
             roots, used = zip(*due, strict=True)
-            found = run.execute(roots, used, list(leaves), accumulators)
+            found = run.execute(roots, used, list(leaves), accumulators, is_partial=True)
         finally:
             with run.ledger.lock:
                 run.ledger.of_calls.remove(run)
@@ -286,7 +286,7 @@ class Graph:
         """Adds what the copies of the result's parameters got. Any number of passes may."""
         run = Run(pass_, object(), create_graph=create_graph)
         if due := self._seeds_for_parameters(seeds):
-            run.execute(list(due), list(due.values()))
+            run.execute(list(due), list(due.values()), is_partial=True)
         return [], run
 
 

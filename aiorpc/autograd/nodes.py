@@ -11,6 +11,7 @@ import functools
 import itertools
 import operator
 import threading
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,8 +19,9 @@ import torch
 from torch.autograd.graph import GradientEdge
 
 from aiorpc import _torch
+from aiorpc._torch import hooks as leaf_hooks
 from aiorpc.autograd.gradients import are_all_none, moved, node_of_edge, nodes_under
-from aiorpc.autograd.passes import ANCHOR, RemoteGraph, Run, empty, recording
+from aiorpc.autograd.passes import ANCHOR, Grads, RemoteGraph, Run, empty, guard_hooks, recording
 from aiorpc.autograd.reach import Boundary, Reach, loose_ends, now
 from aiorpc.concurrency import side_streams
 from aiorpc.concurrency.future import Future
@@ -228,8 +230,31 @@ class _Finish(torch.autograd.Function):
         else:
             return (None,) * (2 + link.inputs + len(link.tied))
         grads = moved(grads, link.devices) if grads else [None] * link.inputs
+        if types.NoneType in map(type, grads):
+            edges = zip(ctx.next_functions[1:], grads, strict=False)
+            _pass_none_on([node for (node, _), grad in edges if grad is None])
         side_streams.keep_for_this_stream(grads)  # The engine takes this node's stream for their maker.
         return None, None, *grads, *[empty()] * len(link.tied)
+
+
+def _pass_none_on(pending: list[Any]) -> None:
+    """For the history of arguments that a call has not used, which one process would not run at all.
+
+    torch gives a custom function zeros in place of None, and to an optimizer the two are not alike.
+    """
+    while pending:
+        node = pending.pop()
+        if hasattr(node, "variable"):
+            guard_hooks(node.variable)
+        elif node is not None and _pass_none_on not in node.metadata:
+            node.metadata[_pass_none_on] = True
+            if leaf_hooks.is_users_function(node):
+                node.register_hook(_none_for_none)
+            pending += map(node_of_edge, node.next_functions)
+
+
+def _none_for_none(made: Grads, given: Grads) -> Grads | None:
+    return (None,) * len(made) if are_all_none(given) else None
 
 
 def _depth(finish: Any) -> int:

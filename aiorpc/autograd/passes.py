@@ -2,6 +2,9 @@
 
 A `Pass` spans processes. Each time a process's engine runs for it, that is a `Run`; runs form a tree, in
 which each keeps its children alive. The runs of one pass in one process share a `Ledger`.
+
+A leaf may be in several runs, and its hooks have to see the sum. So the gradient of a leaf with hooks waits
+in the ledger, until the root goes down the tree a second time.
 """
 
 from __future__ import annotations
@@ -14,13 +17,14 @@ import threading
 import warnings
 import weakref
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from aiorpc import _torch
+from aiorpc._torch import hooks as leaf_hooks
 from aiorpc.autograd import exclusion, fence, gradients, saved_tensors, sharing
 from aiorpc.autograd.gradients import Gradients, Root
 from aiorpc.concurrency.future import Future
@@ -75,6 +79,7 @@ class Returned(NamedTuple):
     grads: Grads
     balance: dict[bytes, int]
     hold: object
+    finish: Callable[[], Future[Returned]] | None = None  # If gradients there are waiting for their hooks.
 
 
 class Planned(Protocol):
@@ -116,6 +121,8 @@ class Ledger:
         self.deposits: dict[bytes, tuple[list[torch.Tensor | None], int]] = {}  # Ref id -> sums and count.
         self.wanted: list[torch.Tensor] = []  # What `grad()` asks for, which a callback may reach.
         self.found = Gradients()
+        self.for_hooks: dict[torch.Tensor, torch.Tensor] = {}
+        self.borrowed: set[int] = set()  # The ids of the leaves that stand for a caller's.
         self.of_calls: list[Run] = []  # The runs that are in a call's graph at the moment.
         self.started: list[dict[object, Future[Any]]] = []  # Of each run.
         self.is_stopped = pass_id in _stopped
@@ -173,6 +180,8 @@ class Run:
     plan: Planned | None = None
     engines = 0  # More than one inside a reentrant checkpoint.
     _set_aside: dict[int, torch.Tensor | None] | None = None  # By the id of a leaf.
+    _put_off: Collection[int] = ()  # The ids of the leaves whose hooks run later.
+    _unfinished: tuple[Callable[[], Future[Returned]], ...] = ()  # The children that have such leaves.
 
     def __init__(self, pass_: Pass, call: object = None, *, create_graph: bool = False) -> None:
         self.pass_ = pass_
@@ -231,6 +240,10 @@ class Run:
     def has_state_to_keep(self) -> bool:
         return bool(self.holds or self.ledger.deposits or self.gradients)
 
+    @property
+    def has_hooks_to_run(self) -> bool:
+        return bool(self._put_off or self._unfinished)
+
     def unsettled(self) -> dict[bytes, int]:
         if not self.balance:
             return {}
@@ -285,6 +298,8 @@ class Run:
             self.balance.update(returned.balance)
         if returned.hold is not None:
             self.holds.append(returned.hold)
+        if returned.finish is not None:
+            self._unfinished += (returned.finish,)
         return returned.grads
 
     def wait_for_started(self) -> None:
@@ -311,14 +326,19 @@ class Run:
         *,
         prunes: bool = False,
         is_planned: bool = False,
+        is_partial: bool = False,
     ) -> Grads:
         """Runs the engine. The gradients of `borrowed`, which stand for the caller's leaves, are returned.
 
         `accumulators` are those under `roots`, if they are known. With `prunes`, only the nodes run that lead
-        to what `grad()` asks for.
+        to what `grad()` asks for. If it `is_partial`, other runs may add to its leaves, and somebody has to
+        call `run_hooks` after them all.
         """
         if accumulators is None:
             accumulators = gradients.accumulators_under(roots)
+        self.ledger.borrowed.update(map(id, borrowed))
+        hooked = leaf_hooks.leaves_with_hooks(roots, accumulators) if self.pass_.accumulate else []
+        put_off = self._put_hooks_off(hooked) if hooked and is_partial else []
         if not self.pass_.accumulate:
             self.ledger.wanted += borrowed  # A callback may reach them too.
             sums, wanted = self.ledger.found, list(dict.fromkeys(self.ledger.wanted))
@@ -330,22 +350,62 @@ class Run:
             leaves = [leaf for leaf in gradients.leaves_of(roots, accumulators) if leaf is not ANCHOR]
             if replicated := gradients.data_parallel_parameters(leaves):
                 apart = list(dict.fromkeys([*leaves, *replicated]))
-                caught = self._accumulate(roots, seeds, accumulators, apart)
+                caught = self._accumulate(roots, seeds, accumulators, apart, put_off)
             else:
                 caught = self._capture(roots, seeds, leaves, [ANCHOR])
-                if hooked := gradients.hooks_of(accumulators, borrowed):
-                    sums.absorb_through(hooked, caught, self.create_graph)
-            if is_planned:  # The context may have gradients for them that are meant to stay.
-                lent = [caught.pop(leaf, None) for leaf in borrowed]
-                sums.absorb(caught, self.create_graph)
-                return lent
+                self._keep_for_hooks(put_off, caught)
+                if with_hooks := gradients.hooks_of(hooked, accumulators, borrowed):
+                    sums.absorb_through(with_hooks, caught, self.create_graph)
         elif is_planned:
-            return self._accumulate_but_for(borrowed, roots, seeds, accumulators)
+            caught = self._accumulate(roots, seeds, accumulators, (), put_off, borrowed)
         else:
-            caught = self._accumulate(roots, seeds, accumulators, borrowed)
-            return list(map(caught.__getitem__, borrowed))
+            caught = self._accumulate(roots, seeds, accumulators, borrowed, put_off)
+        if self._unfinished and not is_partial:
+            self.run_hooks()
+        # In a plan, a context may have gradients for the borrowed leaves that are meant to stay.
+        if self.pass_.accumulate and (is_planned or self.gradients is None):
+            lent = [caught.pop(leaf, None) for leaf in borrowed]
+            if self.gradients is not None:
+                self.gradients.absorb(caught, self.create_graph)
+            return lent
         sums.absorb(caught, self.create_graph)
         return [sums.take(leaf) for leaf in borrowed]
+
+    def _put_hooks_off(self, hooked: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Returns those of the leaves that can wait."""
+        leaves = [leaf for leaf in hooked if id(leaf) not in self.ledger.borrowed]
+        # The hooks of an accumulator, such as DDP's, would run both now and then.
+        bound = set(gradients.data_parallel_parameters(leaves))
+        for node in gradients.accumulators_under(_torch.pin_accumulators(leaves)):
+            before, after = _torch.node_hooks(node)
+            if after or len(before) > (_refuse_if_stopped in node.metadata) + (_set_aside in node.metadata):
+                bound.add(node.variable)
+        leaves = [leaf for leaf in leaves if leaf not in bound]
+        for leaf in leaves:
+            guard_hooks(leaf)
+        self._put_off = set(map(id, leaves))
+        return leaves
+
+    def _keep_for_hooks(self, leaves: Sequence[torch.Tensor], caught: dict[torch.Tensor, Any]) -> None:
+        sums = self.ledger.for_hooks
+        for leaf in leaves:
+            if (grad := caught.pop(leaf, None)) is not None:
+                with self.ledger.lock:
+                    sums[leaf] = gradients.add(sums.get(leaf), grad)
+
+    def run_hooks(self) -> None:
+        """When the pass is through, gives the leaves that have hooks their gradients, here and below."""
+        with self.ledger.lock:
+            sums, self.ledger.for_hooks = self.ledger.for_hooks, {}
+        self._put_off = ()
+        if sums:  # First, since a fetched module's go on to its owner.
+            pins = _torch.pin_accumulators(sums)
+            self.execute(list(sums), list(sums.values()), (), gradients.accumulators_under(pins))
+        due, self._unfinished = self._unfinished, ()
+        for finish in due:
+            self.start(finish, finish())
+        for finish in due:
+            self.collect(self.result_of(finish))
 
     def accumulate(self, found: dict[torch.Tensor, torch.Tensor | None]) -> None:
         """Adds gradients where the engine would have put them."""
@@ -359,33 +419,40 @@ class Run:
                 _torch.run_post_accumulate_hooks(tensor)
 
     def _accumulate(
-        self, roots: Any, seeds: Any, accumulators: list[Any], apart: Sequence[torch.Tensor]
+        self,
+        roots: Any,
+        seeds: Any,
+        accumulators: list[Any],
+        apart: Sequence[torch.Tensor],
+        put_off: Sequence[torch.Tensor],
+        aside: Sequence[torch.Tensor] = (),
     ) -> dict[torch.Tensor, Any]:
+        """Returns the gradients of the leaves that are `apart` or `aside`, whose `.grad` stays as it is.
+
+        The first are locked, and get what other threads add too. Two plans could lock in opposite orders.
+        """
         # Nothing can interrupt the engine from outside, and a hook cannot safely be added once it runs.
         for node in accumulators:
             if _refuse_if_stopped not in node.metadata:
                 node.metadata[_refuse_if_stopped] = node.register_prehook(_refuse_if_stopped)
-        diverting: Any = gradients.diverted(apart) if apart else contextlib.nullcontext({})
-        with diverting as caught, self.running(roots):
-            torch.autograd.backward(roots, seeds, self.pass_.retain_graph, self.create_graph)
-        return caught
-
-    def _accumulate_but_for(
-        self, leaves: Sequence[torch.Tensor], roots: Any, seeds: Any, accumulators: list[Any]
-    ) -> Grads:
-        """Unlike `diverted` it locks nothing, for which two plans could wait in opposite orders."""
-        pins = _torch.pin_accumulators(leaves)
-        for node in gradients.accumulators_under(pins):
+        aside = [*aside, *put_off]
+        pins = _torch.pin_accumulators(aside) if aside else ()
+        for node in gradients.accumulators_under(pins) if pins else ():
             if _set_aside not in node.metadata:
                 node.metadata[_set_aside] = node.register_prehook(
                     functools.partial(_set_aside, id(node.variable))
                 )
-        found = self._set_aside = dict.fromkeys(map(id, leaves))
+        found = self._set_aside = dict.fromkeys(map(id, aside))
+        diverting: Any = gradients.diverted(apart) if apart else contextlib.nullcontext({})
         try:
-            self._accumulate(roots, seeds, accumulators, ())
+            with diverting as caught, self.running(roots):
+                torch.autograd.backward(roots, seeds, self.pass_.retain_graph, self.create_graph)
         finally:
             self._set_aside = None
-        return [found[id(leaf)] for leaf in leaves]
+        if aside:
+            caught.update(zip(aside, map(found.get, map(id, aside)), strict=True))
+            self._keep_for_hooks(put_off, caught)
+        return caught
 
     def _capture(
         self, roots: Any, seeds: Any, leaves: list[torch.Tensor], others: list[torch.Tensor]
@@ -399,13 +466,28 @@ class Run:
 
     def finish_root(self) -> None:
         self._send_to_originals()
+        if self._put_off or self._unfinished:
+            self.run_hooks()
         self.holds = []
-        if self.unsettled():
+        self.check_balance()
+
+    def check_balance(self) -> None:
+        if self.balance and self.unsettled():
             raise RuntimeError(
                 "a gradient reached the value behind an RRef, but not the call that made it. Pass the RRef "
                 "as an argument of each call that uses it, in the process that created it; use "
                 "retain_graph=True if an earlier pass went through it; or detach the value."
             )
+
+
+def guard_hooks(leaf: torch.Tensor) -> None:
+    """Keeps from the leaf's hooks what one process would not show them: a part of a gradient, or None."""
+    leaf_hooks.skip_when(leaf, functools.partial(_is_put_off, id(leaf)))
+
+
+def _is_put_off(leaf_id: int) -> bool:
+    run = _this_thread.run
+    return run is not None and leaf_id in run._put_off
 
 
 def _set_aside(leaf_id: int, grads: Grads) -> tuple[None] | None:

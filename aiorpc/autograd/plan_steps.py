@@ -59,11 +59,6 @@ class _Run(_Step):
         self.read_payload()
         return self._graph.execute, (), {}
 
-    def pack(self, result: Any, later: bool = False) -> Outcome:
-        outcome = super().pack(result)
-        outcome.kept = None  # The plan has it.
-        return outcome
-
 
 class _Deliver(_Quiet):
     def decode(self) -> Bound:

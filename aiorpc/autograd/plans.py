@@ -20,6 +20,7 @@ from typing import Any
 import torch
 
 from aiorpc import _torch
+from aiorpc._torch import hooks as leaf_hooks
 from aiorpc.autograd import gradients, passes, reach
 from aiorpc.autograd.gradients import Root
 from aiorpc.autograd.graph import OUT_OF_REACH, Graph, Inputs, any_is_in_a_result, lenders_of, live_graphs
@@ -61,7 +62,11 @@ def is_needed(roots: Sequence[Root], wanted: Sequence[Any] | None, create_graph:
         is_hidden = True
     elif found.has_caller or found.open_refs:
         is_hidden = is_hidden or any_is_in_a_result(wanted)
-    return is_hidden or (create_graph and found.has_calls), is_hidden
+    if is_hidden or not found.has_calls:
+        return is_hidden, is_hidden
+    # A call may come back to a leaf of this graph, whose hooks have to wait for that.
+    hooked = leaf_hooks.leaves_with_hooks(roots, accumulators) if live_graphs else ()
+    return create_graph or bool(hooked and any_is_in_a_result(hooked)), False
 
 
 def join(pass_: Pass, create_graph: bool, call: object = None) -> tuple[Plan, bool]:
@@ -237,7 +242,7 @@ class Plan:
         """Returns the gradients of the leaves that stand for a caller's tensors."""
         wanted = set(run.ledger.wanted) if self.run.call is None else set()
         borrowed = [leaf for leaf in lent if leaf not in wanted]
-        found = run.execute(roots, seeds, borrowed, prunes=prunes, is_planned=True)
+        found = run.execute(roots, seeds, borrowed, prunes=prunes, is_planned=True, is_partial=True)
         late = {leaf: grad for leaf, grad in zip(borrowed, found, strict=True) if grad is not None}
         if self._pass.accumulate:  # The worker may be training what it has kept as its own.
             run.accumulate({leaf: grad for leaf, grad in late.items() if leaf not in self._lent})

@@ -119,7 +119,7 @@ class Backward(Call):
     def __init__(self, graph: CalleeGraph, pass_: Pass, grads: Grads, **settings: Any) -> None:
         fields = {"operation": pb.OPERATION_BACKWARD, "backward": _settings_of(pass_) | settings}
         super().__init__(graph.ref.table.connection, fields, graph.ref)
-        self.function, self._inputs = graph.name, graph.inputs
+        self.function, self._inputs, self._pass = graph.name, graph.inputs, pass_
         self._only_tokens = not settings and not deposits.has_data(grads)
         self.take(grads)
 
@@ -134,6 +134,9 @@ class Backward(Call):
         match message.decoder(self.connection.receiving).value(()):
             case (list(grads), dict(balance)) if len(grads) in (0, self._inputs):
                 return Returned(grads, balance, self.graph)
+            case (list(grads), dict(balance), True) if len(grads) in (0, self._inputs) and self.graph:
+                finish = functools.partial(_finish, CalleeGraph(self.graph, 0, self.function), self._pass)
+                return Returned(grads, balance, self.graph, finish)
         raise ProtocolError("the result of a backward pass has the wrong shape")
 
     def fail(self, error: BaseException) -> None:
@@ -144,6 +147,10 @@ class Backward(Call):
             resolve(self.future, _NO_GRADIENTS)
         else:
             reject(self.future, RuntimeError(SPENT))
+
+
+def _finish(run: CalleeGraph, pass_: Pass) -> Future[Returned]:
+    return Backward(run, pass_, (), finishes=True).start()
 
 
 class PlanStep(Backward):
@@ -189,6 +196,7 @@ class UnawaitedBackward(BackwardToParameters):
 
     def take(self, grads: Grads) -> None:
         self._grads: Grads | None = grads
+        self.fields["backward"]["finishes"] = True
         self._last_number = self.number
         self.streams = side_streams.current()
         self._queued: Future[None] = Future()
@@ -226,6 +234,8 @@ class BackwardHandler(HandlerRequest):
 
     def find_subject(self) -> None:
         graph = self._graph = self.connection.refs.graphs.get(self.fields.target)
+        if isinstance(graph, Run) and self.fields.backward.finishes:
+            return
         if not isinstance(graph, Graph):
             raise NotFound("the graph has been used or released")
         if not (graph.has_parameters if self.fields.backward.parameters else graph.has_outputs):
@@ -252,14 +262,26 @@ class BackwardHandler(HandlerRequest):
 
     def decode(self) -> Bound:
         check_seeds(seeds := self.read_payload())
-        if (settings := self.fields.backward).parameters:
+        if (settings := self.fields.backward).finishes:
+            return self._finish, (seeds,), {}
+        if settings.parameters:
             return self._graph.backward_to_parameters, (self.pass_(), seeds, settings.create_graph), {}
         return self._graph.backward, (self.pass_(), seeds), {}
 
+    def _finish(self, seeds: Grads) -> tuple[Grads, Run]:
+        run = self._graph
+        if isinstance(run, Graph):
+            _, run = run.backward_to_parameters(self.pass_(), seeds, False)
+        else:
+            run.balance.clear()  # Its first reply has told of that.
+        run.run_hooks()
+        return [], run
+
     def pack(self, result: Any, later: bool = False) -> Outcome:
         grads, run = result
-        outcome = super().pack((grads, run.unsettled()))
-        outcome.kept = run if run.has_state_to_keep else None
+        is_unfinished = run.has_hooks_to_run
+        outcome = super().pack((grads, run.unsettled(), True) if is_unfinished else (grads, run.unsettled()))
+        outcome.kept = run if is_unfinished or run.has_state_to_keep else None
         return outcome
 
     def retire(self) -> None:

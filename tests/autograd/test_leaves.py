@@ -1,15 +1,18 @@
 """What a leaf gets from a pass: its whole gradient, in its own layout, through its hooks."""
 
+import contextlib
 import copy
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.hooks import unserializable_hook
 
 import aiorpc
 from aiorpc.nn import RemoteModule
 from aiorpc.optim import DistributedOptimizer
-from tests.nn.models import assert_same_state
+from tests.autograd.test_contexts import context_gradients
+from tests.nn.models import assert_same_state, batch, gradients_of
 
 same = torch.testing.assert_close
 
@@ -35,3 +38,108 @@ async def test_a_named_input_gets_a_gradient_in_its_own_layout(workers):
     await aiorpc.backward((await workers[0].call(torch.mul, weight, 2) * factor).sum(), inputs=[weight])
     same(weight.grad, 2 * factor)
     assert weight.grad.stride() == weight.stride()
+
+
+class Watched(nn.Linear):
+    """Its hooks are not linear, so they give another result if they see a gradient in parts."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        with torch.no_grad():
+            self.weight.copy_(batch(7, 4) / 2), self.bias.fill_(0.1)
+        self.seen = []
+
+    def watch(self):
+        seen = self.seen
+
+        def squash(bias):
+            seen.append("bias")
+            bias.grad.tanh_()
+
+        self.weight.register_hook(
+            unserializable_hook(lambda grad: seen.append("weight") or grad.clamp(-1, 1))
+        )
+        self.bias.register_post_accumulate_grad_hook(unserializable_hook(squash))
+
+    def recur(self, x):
+        self.state = self(x + getattr(self, "state", 0))
+        return self.state * 1
+
+
+def apply(module, x):
+    return module(x)
+
+
+def call_on(ref, x):
+    return ref.call("forward", x).wait()
+
+
+USES = {
+    "calls": lambda ref, other, x: ref.call("forward", x),
+    "refs": lambda ref, other, x: ref.remote("forward", x).to_here(),
+    "nested calls": lambda ref, other, x: other.call(call_on, ref, x),
+    "copies": lambda ref, other, x: other.call(apply, ref.by_value(), x),
+    "kept state": lambda ref, other, x: ref.call("recur", x),
+}
+
+
+@pytest.mark.parametrize("how", ["plain", "future", "context"])
+@pytest.mark.parametrize("use", USES)
+def test_a_workers_hooks_see_the_whole_gradient_once(plain_workers, use, how):
+    ref, local = plain_workers[0].remote(Watched), Watched()
+    ours, theirs = batch(0), batch(0)
+    for _ in range(3):
+        ours = USES[use](ref, plain_workers[1], ours).wait() + ref.call("forward", batch(1)).wait()
+        theirs = (local.recur if use == "kept state" else local)(theirs) + local(batch(1))
+    ref.call("watch").wait()  # After the forward, as one process allows.
+    local.watch()
+    theirs.square().mean().backward()
+    with aiorpc.autograd.context() if how == "context" else contextlib.nullcontext():
+        ours.square().mean().backward() if how == "plain" else aiorpc.backward(ours.square().mean()).wait()
+        same(ref.call(context_gradients if how == "context" else gradients_of).wait(), gradients_of(local))
+    assert sorted(ref.call(getattr, "seen").wait()) == ["bias", "weight"]
+
+
+@pytest.mark.parametrize("use", ["nested calls", "copies"])
+def test_the_callers_hooks_wait_for_calls_that_come_back(plain_workers, use):
+    ours, theirs = Watched(), Watched()
+    ours.watch(), theirs.watch()
+    ref = aiorpc.RRef(ours)
+    outputs = [USES[use](ref, worker, batch(seed)).wait() for seed, worker in enumerate(plain_workers)]
+    (sum(outputs) * ours(batch(3))).mean().backward()
+    (sum(theirs(batch(seed)) for seed in range(3)) * theirs(batch(3))).mean().backward()
+    same(gradients_of(ours), gradients_of(theirs))
+    assert sorted(ours.seen) == ["bias", "weight"]
+
+
+async def test_hooks_run_for_a_copy_that_trains_on_the_loop(workers):
+    ref, local = workers[0].remote(Watched), Watched()
+    ref.call("watch"), local.watch()
+    for module in (await ref.to_here(), local):
+        module(batch(0)).square().sum().backward()
+    same(await ref.call(gradients_of), gradients_of(local))
+
+
+async def test_an_error_in_a_workers_hook_reaches_the_caller(workers):
+    def refuse(_):
+        raise ValueError("too steep")
+
+    ref = workers[0].remote(Watched)
+    await ref.call(lambda module: module.weight.register_hook(refuse) and None)
+    with pytest.raises(ValueError, match="too steep"):
+        await aiorpc.backward((await ref.call("forward", batch(0))).sum())
+
+
+class Doubled(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: 2 * x)
+    backward = staticmethod(lambda ctx, grad: 2 * grad)
+
+
+async def test_an_argument_that_is_not_used_gives_its_leaves_nothing(workers):
+    used, hooked, behind = (batch(seed).requires_grad_() for seed in range(3))
+    hooked.register_hook(unserializable_hook(lambda grad: grad.clamp(-1, 1)))
+    loss = await workers[0].call(
+        lambda x, *_: x.sum(), Doubled.apply(used), hooked, Doubled.apply(behind).sin()
+    )
+    await aiorpc.backward(loss)
+    same([used.grad, hooked.grad, behind.grad], [torch.full_like(used, 2), None, None])

@@ -1,0 +1,57 @@
+"""The tables in which torch keeps the hooks of leaves and nodes."""
+
+from __future__ import annotations
+
+import functools
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+_LAST_HOOK = -1  # The key of `_torch.add_last_hook`.
+
+
+def leaves_with_hooks(roots: Iterable[Any], accumulators: Iterable[Any]) -> list[torch.Tensor]:
+    """The leaves, of these accumulators or among the roots, that a user has given a hook."""
+    found = {}
+    for each in (*roots, *accumulators):
+        leaf = each if isinstance(each, torch.Tensor) else getattr(each, "variable", None)
+        if leaf is not None and leaf.is_leaf:
+            before = leaf._backward_hooks
+            if leaf._post_accumulate_grad_hooks or (before and len(before) > (_LAST_HOOK in before)):
+                found[leaf] = None
+    return list(found)
+
+
+def has_post_accumulate_hooks(leaf: torch.Tensor) -> bool:
+    return bool(leaf._post_accumulate_grad_hooks)
+
+
+def is_users_function(node: Any) -> bool:
+    """Whether it is the node of an `autograd.Function` that is not aiorpc's."""
+    return hasattr(node, "_forward_cls") and not node._forward_cls.__module__.startswith("aiorpc.")
+
+
+class _Skippable:
+    def __init__(self, hook: Callable[[Any], Any], skips: Callable[[], bool], takes_leaf: bool) -> None:
+        functools.update_wrapper(self, hook)
+        self._hook, self._skips, self._takes_leaf = hook, skips, takes_leaf
+
+    def __call__(self, tensor: Any) -> Any:
+        grad = tensor.grad if self._takes_leaf else tensor
+        # The hooks of `register_multi_grad_hook` count their calls.
+        is_unused = grad is None and self.__module__ != torch.autograd.graph.__name__
+        return None if is_unused or self._skips() else self._hook(tensor)
+
+
+def skip_when(leaf: torch.Tensor, skips: Callable[[], bool]) -> None:
+    """Makes the leaf's present hooks do nothing while `skips()`, and for a gradient of None.
+
+    They keep their order and their handles. A hook keeps the first `skips` that it is given.
+    """
+    tables: Any = leaf._backward_hooks, leaf._post_accumulate_grad_hooks
+    for takes_leaf, table in enumerate(tables):
+        for key, hook in list(table.items()) if table else ():
+            if type(hook) is not _Skippable and key in table:
+                OrderedDict.__setitem__(table, key, _Skippable(hook, skips, bool(takes_leaf)))

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from aiorpc._torch import keep_alive
 
@@ -88,6 +89,27 @@ def wrap_checkpoints(forward: Callable[[Any], AbstractContextManager[Callable[[A
     setattr(module, name, functools.update_wrapper(by_name if has_named_settings else by_position, stepwise))
 
 
+@_once
+def wrap_recomputations(wrap: Callable[[Any], Any]) -> None:
+    """As a checkpoint's forward begins, `wrap(function)` gives the function that is to be run again."""
+    module: Any = torch.utils.checkpoint
+    reentrant, start_frame = module.CheckpointFunction.forward, module._CheckpointFrame.__init__
+
+    @functools.wraps(reentrant)
+    def run_reentrant(ctx: Any, function: Any, *args: Any) -> Any:
+        again = wrap(lambda run, *args: run(*args))
+        outputs = reentrant(ctx, function, *args)
+        ctx.run_function = functools.partial(again, ctx.run_function)
+        keep_alive(ctx, again)
+        return outputs
+
+    def start(frame: Any, recompute: Any, *args: Any, **kwargs: Any) -> None:
+        start_frame(frame, recompute if _is_compiling() else wrap(recompute), *args, **kwargs)
+
+    module.CheckpointFunction.forward = staticmethod(run_reentrant)
+    module._CheckpointFrame.__init__ = start
+
+
 def is_in_unwrapped_checkpoint() -> bool:
     module = torch.utils.checkpoint
     return not hasattr(module.CheckpointFunction.forward, "__wrapped__") and any(
@@ -140,6 +162,12 @@ def wrap_backward_passes(run: Callable[..., Any]) -> None:
     """`torch.autograd.backward` and `grad` call `run(engine, ...)` in place of `engine(...)`."""
     module: Any = torch.autograd
     module._engine_run_backward = functools.partial(run, module._engine_run_backward)
+
+
+@_once
+def watch_steps(before: Callable[..., None]) -> None:
+    """Every optimizer's `step` begins with `before(optimizer, args, kwargs)`."""
+    register_optimizer_step_pre_hook(before)
 
 
 @_once

@@ -1,7 +1,18 @@
 """Importing this attaches autograd to the runtime's hooks."""
 
-from aiorpc._torch import compiled
-from aiorpc.autograd import callee, caller, gradients, nodes, passes, plan_steps, randomness, requests, roots
+from aiorpc._torch import compiled, patches
+from aiorpc.autograd import (
+    callee,
+    caller,
+    gradients,
+    nodes,
+    passes,
+    plan_steps,
+    randomness,
+    recomputing,
+    requests,
+    roots,
+)
 from aiorpc.autograd.graph import live_graphs
 from aiorpc.client import Client
 from aiorpc.concurrency.future import Future
@@ -13,6 +24,7 @@ from aiorpc.v1 import exchange_pb2 as pb
 
 compiled.keep_out_of(Client, Current, Future, RRef, Stream, current, roots.backward, roots.grad)
 randomness.watch_checkpoints()
+patches.wrap_recomputations(recomputing.for_recomputing)
 passes.stop_listeners.append(requests.announce_stop)
 
 hooks.on_call.append((nodes.is_thread_new, nodes.outrank_finishes))

@@ -2,21 +2,33 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
-from aiorpc.autograd import deposits, plain, randomness, saved_tensors, sharing
+from aiorpc.autograd import (
+    deposits,
+    exclusion,
+    plain,
+    randomness,
+    recomputing,
+    saved_tensors,
+    sharing,
+    streams,
+)
 from aiorpc.autograd.gradients import ambient_context
 from aiorpc.autograd.graph import Graph, Inputs
 from aiorpc.autograd.nodes import Token, refusal
 from aiorpc.autograd.passes import mirrored
 from aiorpc.codec import Decoder, Encoded
+from aiorpc.protocol.message import Message
 from aiorpc.protocol.owned import OwnedValue
 from aiorpc.protocol.refs import RefTable, RemoteRef
 from aiorpc.runtime.handlers import NO_SUBJECT, HandlerRequest, Outcome
 from aiorpc.runtime.handles import Handle
 from aiorpc.runtime.hooks import HandlerHook
 from aiorpc.runtime.incoming import NO_SCOPE, IncomingRequest
+from aiorpc.runtime.inputs import Inflow
 from aiorpc.runtime.operations import Fetching
 from aiorpc.v1 import exchange_pb2 as pb
 
@@ -29,8 +41,13 @@ def on_request(request: IncomingRequest) -> None:
             request.hooks = (*request.hooks, _InContext(scope.context))
         if scope.HasField("draws"):
             request.hooks = (*request.hooks, _InCheckpoint(request.connection.refs, scope))
-    if request.fields.grad == pb.GRAD_MODE_RECORD:
+    fields = request.fields
+    if fields.grad == pb.GRAD_MODE_RECORD:
         request.hooks = (*request.hooks, _Recording())
+    elif not fields.grad and fields.operation != pb.OPERATION_BACKWARD:
+        target = request.connection.refs.values.get(fields.target)
+        if saved_tensors.may_interrupt(getattr(target, "value", NO_SUBJECT)):
+            request.hooks = (*request.hooks, _Reading())
 
 
 class _InContext(HandlerHook):
@@ -41,20 +58,35 @@ class _InContext(HandlerHook):
         ambient_context.set(self._context)
 
 
+class _FirstRun(randomness.Log):
+    """What a call inside a checkpoint leaves for its recomputation."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.weights = recomputing.Weights()
+
+
 class _InCheckpoint(HandlerHook):
+    _weights: recomputing.Weights | None = None
+
     def __init__(self, table: RefTable, scope: pb.Scope) -> None:
-        log = randomness.Log()
+        log = _FirstRun()
         self._region: randomness.Region
         if number := scope.record_draws:
             table.check_peer_number(number)
             table.keep_graph(number, log)
             self._region = randomness.Recording(log)
+        elif isinstance(kept := table.graphs.get(scope.replay_draws), _FirstRun):
+            self._region, self._weights = randomness.Replay(kept), kept.weights
         else:
-            kept = table.graphs.get(scope.replay_draws)
-            self._region = randomness.Replay(kept if isinstance(kept, randomness.Log) else log)
+            self._region = randomness.Replay(log)
 
-    def on_start(self, request: Any, args: Any) -> None:
+    def around_steps(self, request: Any) -> Any:
+        return self._weights and self._weights.unchanged
+
+    def on_start(self, request: Any, args: Any) -> Any:
         self._region.open(args)
+        return self._weights and self._weights.unchanged()
 
     def close(self) -> None:
         self._region.close()
@@ -62,17 +94,48 @@ class _InCheckpoint(HandlerHook):
     on_return = close
 
 
-class _Recording(HandlerHook):
+class _Reading(HandlerHook):
+    """Keeps optimizers' steps away while the handler computes, and until its result has been copied."""
+
+    _records = False
+    _reader: exclusion.reading | None = None
+
+    def around_steps(self, request: HandlerRequest) -> Any:
+        _Reading.close(self)
+        if not saved_tensors.may_interrupt(NO_SUBJECT):
+            return None
+        if self._records and request.allows_grad:
+            return saved_tensors.boxing
+        return functools.partial(exclusion.reading, tentative=True)
+
+    def on_start(self, request: HandlerRequest, args: Any) -> Any:
+        if not saved_tensors.may_interrupt(request.subject):
+            return None
+        is_packed_next = not (request.is_async or request.is_stream or request.guard)
+        reader = exclusion.reading(tentative=True, lingers=is_packed_next)
+        self._reader = reader if is_packed_next else None
+        records = self._records and request.allows_grad and not isinstance(request, Fetching)
+        return saved_tensors.boxing(reader) if records else reader
+
+    def on_outcome(self, request: HandlerRequest, outcome: Outcome, encoded: Encoded | None) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if (reader := self._reader) is not None:
+            self._reader = None
+            reader.release()
+
+
+class _Recording(_Reading):
+    _records = True
     _inputs: Inputs | None = None
     _holds_arguments = False
     _is_refused = False  # Its arguments need gradients, and it was not exposed for them.
 
-    def around_steps(self, request: HandlerRequest) -> Any:
-        return (
-            saved_tensors.boxing if request.allows_grad and saved_tensors.may_interrupt(NO_SUBJECT) else None
-        )
-
     def on_arguments(self, request: HandlerRequest, decoder: Decoder, refs: list[Any]) -> None:
+        for each in refs:
+            if type(each) is Inflow:
+                each.admit = (lambda item: item) if request.allows_grad else self._without_history
         if request.allows_grad and (decoder.table.marked or decoder.linked):
             rows = decoder.differentiable_rows(module_parameters=True)
             linked = decoder.differentiable_rows(module_parameters=False)
@@ -90,9 +153,19 @@ class _Recording(HandlerHook):
             rows = decoder.differentiable_rows(module_parameters=True)
             self._is_refused = bool(rows or decoder.linked) or deposits.requires_grad(refs)
 
-    def on_start(self, request: HandlerRequest, args: Any) -> Any:
-        is_at_risk = request.allows_grad and saved_tensors.may_interrupt(request.subject)
-        return saved_tensors.boxing() if is_at_risk and not isinstance(request, Fetching) else None
+    def _without_history(self, item: Any) -> Any:
+        detached = deposits.detach(item)
+        self._is_refused |= detached is not item
+        return detached
+
+    def on_yield(self, request: HandlerRequest, item: Any) -> Any:
+        if self._is_refused:
+            return deposits.refuse(item, refusal(request.fields.name))
+        return item
+
+    def on_differentiable_item(self, request: HandlerRequest, encoded: Encoded, message: Message) -> None:
+        if request.allows_grad or self._is_refused:
+            streams.offer_history(encoded, message)
 
     def on_outcome(self, request: HandlerRequest, outcome: Outcome, encoded: Encoded | None) -> None:
         kept = request.result_ref
@@ -123,6 +196,9 @@ class _Recording(HandlerHook):
         if (inputs := self._inputs) is not None:
             self._inputs = None
             inputs.end_call()
+        if (reader := self._reader) is not None:
+            self._reader = None
+            reader.release()
 
     def _record_result(self, request: HandlerRequest, outcome: Outcome, encoded: Encoded) -> None:
         encoded.check_gradients()

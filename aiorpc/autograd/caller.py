@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from aiorpc.autograd import deposits, mirrors, plain, randomness
+from aiorpc.autograd import deposits, mirrors, plain, randomness, streams
 from aiorpc.autograd.gradients import ambient_context
 from aiorpc.autograd.nodes import CallLink, RecordedCall, Token, refusal
 from aiorpc.autograd.passes import recording
 from aiorpc.autograd.requests import CalleeGraph, LostGraph, RemoteParameters
 from aiorpc.codec import Decoder
 from aiorpc.concurrency.future import Future, add_listener, failure_of, resolve
-from aiorpc.errors import Disconnected, RefLost
+from aiorpc.errors import Disconnected, ProtocolError, RefLost
 from aiorpc.protocol.refs import RemoteRef
 from aiorpc.runtime.creation import Creation
 from aiorpc.runtime.handles import Handle, Ref
@@ -23,8 +22,6 @@ from aiorpc.runtime.hooks import CallHook
 from aiorpc.runtime.messages import IncomingMessage
 from aiorpc.runtime.outgoing import Call
 from aiorpc.v1 import exchange_pb2 as pb
-
-_STREAM = "no gradient flows through a stream; use call(), or detach the arguments"
 
 
 def enter_context(call: Call) -> None:
@@ -77,9 +74,10 @@ class _Results(CallHook):
         link, options = self._recorded.link, call.connection.receiving
         if refs and self._tokens:
             self._pass_tokens_on(refs)
-        if reply is None and link.inputs:
-            return deposits.refuse(message.decoder(options).value(refs), _STREAM)
-        if reply is None or (call.graph is None and not reply.grad_refused):
+        if reply is None:
+            streams.take_history(decoder := message.decoder(options), message.refs, refs)
+            return decoder.value(refs)
+        if call.graph is None and not reply.grad_refused:
             return NotImplemented
         with recording():
             decoder = message.decoder(options)
@@ -156,10 +154,9 @@ def follow_draws(call: Call) -> None:
     if region is None or call.encoded is None:
         return
     if table.peer.id and not table.peer.revision:
-        warnings.warn(
-            f"{call.connection.label} runs an older aiorpc, so a random function that is called there "
-            "inside a checkpoint gets other numbers in the recomputation",
-            stacklevel=1,
+        raise ProtocolError(
+            f"{call.connection.label} runs an older aiorpc, which would draw other random numbers in the "
+            "recomputation of this checkpoint. Upgrade it."
         )
     fresh = RemoteRef(table, table.next_number())
     log = call.keeps = region.take_call((table, call.name), fresh)

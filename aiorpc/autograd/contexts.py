@@ -7,8 +7,8 @@ import secrets
 
 import torch
 
-from aiorpc.autograd import roots
-from aiorpc.autograd.gradients import Gradients, ambient_context, of_context
+from aiorpc.autograd import plain, roots
+from aiorpc.autograd.gradients import FIRST_NATIVE_CONTEXT, Gradients, ambient_context, of_context
 from aiorpc.concurrency.future import Future
 
 
@@ -19,13 +19,14 @@ class Context:
     """
 
     def __init__(self) -> None:
-        self.id = secrets.randbelow((1 << 63) - 1) + 1
+        self.id = FIRST_NATIVE_CONTEXT + secrets.randbelow(FIRST_NATIVE_CONTEXT)
         self._gradients: Gradients | None = None
         self._entered: contextvars.Token[int] | None = None
 
     def __enter__(self) -> Context:
         if self._entered is not None:
             raise RuntimeError("a gradient context can be entered only once")
+        plain.watch_passes()
         self._gradients = of_context(self.id)
         roots.context_holds[self.id] = []
         self._entered = ambient_context.set(self.id)

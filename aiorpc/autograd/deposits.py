@@ -94,6 +94,13 @@ def refuse(value: Any, message: str) -> Any:
     return _substitute(value, dict(zip(sources, aliases, strict=True)))
 
 
+def detach(value: Any) -> Any:
+    """Returns `value` without a history. That is the same object if it has none."""
+    tensors = (part for part in parts_of(value) if isinstance(part, torch.Tensor) and part.requires_grad)
+    aliases = {id(tensor): tensor.detach() for tensor in tensors}
+    return _substitute(value, aliases) if aliases else value
+
+
 def requires_grad(value: Any) -> bool:
     return any(isinstance(part, torch.Tensor) and part.requires_grad for part in parts_of(value))
 

@@ -2,7 +2,7 @@
 
 A thread that reads gives way while it waits for a call. A handler has to start reading before it touches a
 parameter, since torch objects to a change in the very act of saving one. But it may never touch any, and
-block on something else for good. So its claim lapses unless it is confirmed.
+block on something else for good. So its claim lapses, unless it is confirmed or is in a module's forward.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import math
 import threading
 import time
 
+from aiorpc._torch import frames
 from aiorpc.concurrency import leases
 from aiorpc.concurrency.executor import blocking
 
@@ -24,10 +25,15 @@ _updating = False
 
 
 class reading:
-    """Holds updates off. A tentative reader does so only briefly, until it calls `confirm`."""
+    """Holds updates off. A tentative reader does so only briefly, until it calls `confirm`.
 
-    def __init__(self, *, tentative: bool = False) -> None:
+    One that `lingers` goes on after a block that has not raised, until any thread calls `release`.
+    """
+
+    def __init__(self, *, tentative: bool = False, lingers: bool = False) -> None:
         self._seconds = _LAPSE_SECONDS if tentative else math.inf
+        self._lingers = lingers
+        self.thread = threading.get_ident()
 
     def __enter__(self) -> None:
         self._outer = leases.this_thread.lease
@@ -36,8 +42,8 @@ class reading:
         self.acquire()
         leases.this_thread.lease = self
 
-    def __exit__(self, *_: object) -> None:
-        self.release()
+    def __exit__(self, error_type: object, *_: object) -> None:
+        self.confirm() if self._lingers and error_type is None else self.release()
         leases.this_thread.lease = self._outer
         if self._outer is not None:
             self._outer.acquire()
@@ -60,7 +66,7 @@ class reading:
 
     def release(self) -> None:
         with _lock:
-            del _readers[self]
+            _readers.pop(self, None)
             if _waiting:
                 _changed.notify_all()
 
@@ -103,13 +109,21 @@ class updating:
         leases.this_thread.lease = self._outer
 
 
+def _seconds_claimed() -> float:
+    left = max(_readers.values(), default=0) - time.monotonic()
+    if left > 0 or not _readers:
+        return left
+    # Without gradients nothing is saved, and so nothing confirms a claim.
+    return _LAPSE_SECONDS * any(frames.is_in_forward(each.thread) for each in _readers)
+
+
 def _wait_to_update() -> None:
     global _updating
     ticket = object()
     with _lock:
         _waiting[ticket] = time.monotonic() + 2 * _LAPSE_SECONDS
         try:
-            while (left := max(_readers.values(), default=0) - time.monotonic()) > 0 or _updating:
+            while (left := _seconds_claimed()) > 0 or _updating:
                 _changed.wait(left if 0 < left < math.inf else None)
         finally:
             del _waiting[ticket]

@@ -45,7 +45,7 @@ _lock = threading.Lock()
 class Inputs(reach.Boundary):
     """A call's differentiable arguments. Making this links them, in the list of `tensors`."""
 
-    __slots__ = ("_are_gradients", "_pins", "call", "history", "leaves", "linked_rows", "rows")
+    __slots__ = ("_are_gradients", "_pins", "_versions", "call", "history", "leaves", "linked_rows", "rows")
 
     def __init__(
         self, tensors: list[Any], rows: list[int], linked_rows: list[int], kept: Sequence[Any] = ()
@@ -58,6 +58,7 @@ class Inputs(reach.Boundary):
         self.history: RemoteRef | None = None
         self._are_gradients = False
         self._pins: list[Any] | None = None
+        self._versions: dict[int, int] = {}
         self.rows, self.linked_rows = rows, linked_rows
         self.leaves: Any = {tensors[row]: row for row in set(self.rows).difference(self.linked_rows)}
         if kept:
@@ -107,6 +108,11 @@ class Inputs(reach.Boundary):
         self._pins = None
         if self.leaves:  # They may keep this alive in turn, through `_derived` or a hook.
             self.leaves = WeakIdKeyDictionary(self.leaves)
+
+    def is_trained_here(self, leaf: torch.Tensor) -> bool:
+        """Whether the handler has changed the leaf since an earlier backward of its own."""
+        version = _torch.version(leaf)
+        return self._versions.setdefault(id(leaf), version) != version
 
     @property
     def has_caller(self) -> bool:

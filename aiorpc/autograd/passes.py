@@ -14,7 +14,6 @@ import contextlib
 import functools
 import os
 import threading
-import warnings
 import weakref
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -51,9 +50,6 @@ stop_listeners: list[Callable[[bytes], None]] = []
 _ID_BYTES = 16
 _REMEMBERED_STOPS = 1024
 _NOTHING_TO_DO = contextlib.nullcontext()
-_OUTSIDE_CONTEXT = (
-    "tensor.backward() fills .grad, not the gradient context that it was called in; use aiorpc.backward"
-)
 
 
 # A link between two nodes, or its gradient. On the CPU, so that no device thread waits for a call.
@@ -222,8 +218,6 @@ class Run:
             if run is new:
                 _torch.after_backward_pass(run.finish_root)
                 run.ahead = fence.ahead_of(0)
-                if accumulate and gradients.ambient_context.get() in context_holds:
-                    warnings.warn(_OUTSIDE_CONTEXT, stacklevel=1)
         if run.ahead and behind_optimizers:
             fence.wait_for(run.ahead)
         return run

@@ -10,7 +10,7 @@ import torch
 
 from aiorpc import _torch
 from aiorpc._torch import patches
-from aiorpc.autograd import plans, sharing
+from aiorpc.autograd import gradients, plans, sharing
 from aiorpc.autograd import roots as ours
 from aiorpc.autograd.gradients import Root, nodes_under
 from aiorpc.autograd.graph import reached_by_callbacks
@@ -38,6 +38,17 @@ def _run(
         finally:
             run.engines -= 1
     is_planned, _ = plans.is_needed(roots, inputs, create_graph)
+    if accumulate_grad and (context_id := gradients.ambient_context.get()) >= gradients.FIRST_NATIVE_CONTEXT:
+        if is_planned or _has_calls(roots):
+            if _torch.backward_pass_id() >= 0:
+                raise RuntimeError("in a gradient context, a checkpoint needs use_reentrant=False")
+            return ours.backward_pass(
+                ours.own_context(), roots, seeds, retain_graph, create_graph, inputs or None
+            )()
+        gradients.note_plain_backward(
+            context_id,
+            gradients.leaves_of(inputs or roots, gradients.accumulators_under(() if inputs else roots)),
+        )
     # The engine would skip the calls that lead to these inputs only by calling back.
     if is_planned or (inputs and reached_by_callbacks(roots, inputs)):
         if accumulate_grad:

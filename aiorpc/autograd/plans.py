@@ -57,6 +57,8 @@ def is_needed(roots: Sequence[Root], wanted: Sequence[Any] | None, create_graph:
     is_hidden = found.is_carried or (found.is_shared and found.has_calls)
     if not wanted:
         is_hidden |= bool(found.open_refs) or found.has_arguments
+        for leaf, inputs in lenders_of(accumulators).items():
+            is_hidden |= not inputs.is_trained_here(leaf)
         is_hidden |= create_graph and any(each.variable in mirrored for each in accumulators)
     elif found.open_refs and current_request.get() is None:
         is_hidden = True
@@ -221,6 +223,9 @@ class Plan:
         survey.rank_nodes()
         delivered = {leaf: inputs for inputs, own in self._sources.items() for leaf in own - {None}}
         lent = {} if survey.only is not None else lenders_of(survey.accumulators) | self._lent | delivered
+        if survey.only is None and any(map(_torch.is_reentrant_checkpoint, survey.nodes)):
+            # Its parameters are not in the graph.
+            lent = {leaf: inputs for inputs in self._sources for leaf in inputs.leaves} | lent
         with contextlib.ExitStack() as stack:
             for node, hook in survey.prehooks.items():
                 stack.enter_context(node.register_prehook(hook))

@@ -81,6 +81,8 @@ class RemoteParameters:
         return self._connection.closed or self._connection.loop.forked
 
     def add(self, run: Run, grads: Grads) -> Future[Returned]:
+        if run.pass_.context:  # Only the reply can keep its gradients alive.
+            self._connection.loop.refuse_to_block()
         if self._connection.loop.would_block_itself():
             return UnawaitedBackward(self, run.pass_, grads, False).start_after(run.ahead)
         fence.wait_for(run.ahead)

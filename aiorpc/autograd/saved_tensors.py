@@ -12,7 +12,7 @@ import contextlib
 import gc
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,11 +20,7 @@ import torch
 from aiorpc import _torch
 from aiorpc.autograd import exclusion
 from aiorpc.autograd.gradients import nodes_under
-
-RECOMPUTED = (
-    "an optimizer step changed the parameters between this forward and its backward, so activation "
-    "checkpointing would recompute with other weights. Step after the backward, or do not checkpoint here."
-)
+from aiorpc.autograd.recomputing import RECOMPUTED, note_update, storage_of
 
 _MAX_UNFILED = 64
 _ANY_STORAGE = -1
@@ -68,10 +64,10 @@ def _file(watched: _Watched) -> None:
     storages = set()
     for node in nodes_under(watched.roots):
         if hasattr(node, "variable"):
-            storages.add(_storage_of(node.variable))
+            storages.add(storage_of(node.variable))
         elif _torch.is_reentrant_checkpoint(node):
             storages.add(_ANY_STORAGE)
-        storages.update(_storage_of(each.tensor) for each in _torch.saved_tensors(node))
+        storages.update(storage_of(each.tensor) for each in _torch.saved_tensors(node))
     with _lock:
         watched.shelves = [_shelve(watched, storage) for storage in storages - {None}]
         _unfiled.pop(watched, None)
@@ -100,20 +96,22 @@ def may_interrupt(subject: object) -> bool:
 
 
 @contextlib.contextmanager
-def boxing() -> Iterator[None]:
+def boxing(reader: exclusion.reading | None = None) -> Iterator[None]:
     """Around a stretch of forward that an update may interrupt."""
-    with exclusion.reading(tentative=True), torch.autograd.graph.saved_tensors_hooks(_box, _Box.open):
+    reader = reader or exclusion.reading(tentative=True)
+    with reader, torch.autograd.graph.saved_tensors_hooks(_box, _Box.open):
         yield
 
 
-def preserve(parameters: Iterable[torch.Tensor], *, everywhere: bool = False) -> None:
+def preserve(parameters: Sequence[torch.Tensor], *, everywhere: bool = False) -> None:
     """Inside `exclusion.updating`, before `parameters` change in place.
 
     `everywhere` takes in the graphs that no call has recorded, at the price of a search through the heap.
     """
+    note_update(parameters)
     if not _graphs and not _shelves and not everywhere:
         return
-    storages = {_storage_of(parameter) for parameter in parameters} - {None}
+    storages = {storage_of(parameter) for parameter in parameters} - {None}
     with _lock:
         unfiled = list(_unfiled)
     for watched in unfiled:
@@ -127,7 +125,7 @@ def preserve(parameters: Iterable[torch.Tensor], *, everywhere: bool = False) ->
     for box in concerned | _take_shelved(storages):
         if isinstance(box, _Box) and box.is_intact:
             tensor = box.tensor
-            place = (_storage_of(tensor), tensor.storage_offset())
+            place = (storage_of(tensor), tensor.storage_offset())
             view = (place, tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj())
             if view not in copies:
                 copies[view] = tensor.clone()
@@ -148,7 +146,7 @@ class _Box:
     def __init__(self, tensor: torch.Tensor) -> None:
         self.put(tensor.detach())
         with _lock:
-            self._shelf = _shelve(self, _storage_of(tensor))
+            self._shelf = _shelve(self, storage_of(tensor))
 
     def put(self, tensor: torch.Tensor) -> None:
         self.tensor, self._version = tensor, _torch.version(tensor)
@@ -179,25 +177,18 @@ def _every_tensor() -> list[torch.Tensor]:
     return [each for each in gc.get_referrers(torch.Tensor) if type(each) is torch.Tensor]
 
 
-def _storage_of(tensor: torch.Tensor | None) -> int | None:
-    try:
-        return None if tensor is None else _torch.storage_id(tensor)
-    except RuntimeError:  # Sparse tensors have none.
-        return None
-
-
 def _box_saved(roots: Sequence[Any], storages: set[int | None]) -> None:
     recomputing, is_affected = [], False
     for node in nodes_under(roots):
         if hasattr(node, "variable"):
-            is_affected = is_affected or _storage_of(node.variable) in storages
+            is_affected = is_affected or storage_of(node.variable) in storages
         elif _torch.is_reentrant_checkpoint(node):
             recomputing.append(node)
             is_affected = True  # Its parameters are not in the graph, so they may be any.
         for saved in _torch.saved_tensors(node):
             if saved.is_recomputed:
                 recomputing.append(node)
-            elif saved.tensor is not None and _storage_of(saved.tensor) in storages and saved.is_intact():
+            elif saved.tensor is not None and storage_of(saved.tensor) in storages and saved.is_intact():
                 saved.register_hooks(_Box, _Box.open)
     for node in recomputing if is_affected else ():
         if RECOMPUTED not in node.metadata:

@@ -27,6 +27,7 @@ def with_gradients_of(
 def _swapping_in(context_id: int, parameters: Sequence[torch.Tensor]) -> Iterator[None]:
     with exclusion.updating():
         apart = gradients.of_context(context_id)
+        gradients.collect_from_grad(context_id, parameters)
         before = [parameter.grad for parameter in parameters]
         try:
             for parameter in parameters:

@@ -10,11 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 from aiorpc import codec
-from aiorpc.concurrency import modes
+from aiorpc.concurrency import task_modes
 from aiorpc.concurrency.future import add_listener, end_of, ignore_failure
 from aiorpc.concurrency.jobs import FutureJob
 from aiorpc.concurrency.modes import guarded
-from aiorpc.lazy import has_torch, torch
 from aiorpc.protocol.message import Message
 from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.handlers import NO_SUBJECT, HandlerRequest, Outcome
@@ -32,10 +31,8 @@ class StreamRequest(HandlerRequest):
 
     def __init__(self, connection: Connection, envelope: pb.Envelope, fields: pb.Request) -> None:
         super().__init__(connection, envelope, fields)
-        fields.grad = pb.GRAD_MODE_UNLINKED if fields.grad else pb.GRAD_MODE_UNSPECIFIED
         self._credit = fields.credit
         self._credited = asyncio.Event()
-        self._step_inference = False
 
     def on_credit(self, items: int) -> None:
         self._credit += items
@@ -43,7 +40,7 @@ class StreamRequest(HandlerRequest):
 
     async def complete(self, result: Any) -> Outcome:
         source = await self.awaited(result)
-        self._step_context, self._step_modes = contextvars.copy_context(), modes.current()
+        self._step_context, self._step_modes = contextvars.copy_context(), task_modes.inherited()
         if hasattr(source, "__aiter__"):
             await self._pump_async(self._guarded(aiter, source))
         else:
@@ -126,15 +123,11 @@ class StreamRequest(HandlerRequest):
 
     def _in_own_modes(self, work: Callable[[], Any]) -> Any:
         """A `with` block around a `yield` must follow the generator, and leave each thread as it was."""
-        if not has_torch():
-            return work()
-        with torch.inference_mode(self._step_inference):
-            outer = self._step_modes.install()
-            try:
-                return guarded(self.step_guards(), work)()
-            finally:
-                self._step_inference = torch.is_inference_mode_enabled()
-                self._step_modes = outer.install()
+        outer = self._step_modes.install()
+        try:
+            return guarded(self.step_guards(), work)()
+        finally:
+            self._step_modes = outer.install()
 
     def _guarded(self, function: Callable[..., Any], *args: Any) -> Any:
         try:
@@ -143,7 +136,13 @@ class StreamRequest(HandlerRequest):
             raise self.handler_failure(error) from None
 
     def _encode(self, item: Any, later: bool = False) -> Message:
-        return to_message(codec.encode(item, self.sending, "item", later))
+        for hook in self.hooks:
+            item = hook.on_yield(self, item)
+        encoded = codec.encode(item, self.sending, "item", later)
+        message = to_message(encoded)
+        for hook in self.hooks if encoded.differentiable else ():
+            hook.on_differentiable_item(self, encoded, message)
+        return message
 
     def _send(self, message: Message) -> None:
         if not self.replied:

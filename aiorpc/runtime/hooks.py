@@ -20,9 +20,9 @@ context variable, and the second gets the call only if that finds something."""
 on_history: list[Callable[[Any], None]] = []
 """A `Call` is about to be sent that may be part of an autograd graph. On the calling thread."""
 on_recorded: list[Callable[[Any], None]] = []
-"""The reply to a `Call` says that the callee has recorded it, or has refused to."""
+"""The reply to a `Call`, or an item, says that the callee has recorded it, or has refused to."""
 on_request: list[Callable[[Any], None]] = []
-"""An `IncomingRequest` has come that has a grad mode or a scope. On the loop."""
+"""An `IncomingRequest` has come. On the loop."""
 on_share: list[Callable[[Any, Any], Any]] = []
 """`RRef(value)` is being made. It gets the `Handle` and the value, and returns what others are to see."""
 on_notice: list[Callable[[Any], None]] = []
@@ -83,6 +83,13 @@ class HandlerHook:
         return None
 
     def on_return(self) -> None: ...
+
+    def on_yield(self, request: Any, item: Any) -> Any:
+        """Returns the item of a stream that is to be sent."""
+        return item
+
+    def on_differentiable_item(self, request: Any, encoded: Any, message: Any) -> None:
+        """May add refs to the message."""
 
     def on_outcome(self, request: Any, outcome: Any, encoded: Any) -> None:
         """May change the `Outcome`. `encoded` is None if no result is sent."""

@@ -115,13 +115,12 @@ class IncomingRequest:
                 self.reserve_ref()
             if (refusal := refusal or message.defect) is not None:
                 raise refusal
-            if self.scope is not NO_SCOPE or self.fields.grad:
-                if self.scope.metadata and not metadata.fits(self.scope.metadata):
-                    raise LimitExceeded(metadata.BOUNDS)
-                for attach in hooks.on_request:
-                    attach(self)
-                if self.scope is not NO_SCOPE and self.scope.HasField("timeout"):
-                    self._start_timer(self.scope.timeout)
+            if self.scope is not NO_SCOPE and self.scope.metadata and not metadata.fits(self.scope.metadata):
+                raise LimitExceeded(metadata.BOUNDS)
+            for attach in hooks.on_request:
+                attach(self)
+            if self.scope is not NO_SCOPE and self.scope.HasField("timeout"):
+                self._start_timer(self.scope.timeout)
             key = self.prepare(message)
             if key is not None and (message.waits or key in connection.lines.waiting):
                 connection.lines.join(key, self)

@@ -35,27 +35,32 @@ class Inflow(Generic[T]):
     def __init__(self, ref: Any) -> None:
         self._ref = ref
         self._stream: Any = None
-        self.convert: Callable[[Any], T] = lambda item: item
+        self.convert: Callable[[Any], T] = _as_it_is
+        self.admit: Callable[[Any], Any] | None = None  # If it is set, items come with their history.
 
     def __reduce__(self) -> Any:
         raise TypeError("to pass a streamed argument on, wrap it in aiorpc.streamed() again")
 
     def _opened(self) -> Any:
         if self._stream is None:
-            self._stream = self._ref.with_options(grad=False).stream(OPEN)
+            self._stream = self._ref.with_options(grad=self.admit is not None).stream(OPEN)
         return self._stream
 
     def __iter__(self) -> Inflow[T]:
         return self
 
     def __next__(self) -> T:
-        return self.convert(next(self._opened()))
+        return self.convert((self.admit or _as_it_is)(next(self._opened())))
 
     def __aiter__(self) -> Inflow[T]:
         return self
 
     async def __anext__(self) -> T:
-        return self.convert(await anext(self._opened()))
+        return self.convert((self.admit or _as_it_is)(await anext(self._opened())))
+
+
+def _as_it_is(item: Any) -> Any:
+    return item
 
 
 def streamed(items: Iterable[T] | AsyncIterable[T]) -> Any:

@@ -19,6 +19,7 @@ from aiorpc.concurrency.future import (
 )
 from aiorpc.errors import ProtocolError, RpcError
 from aiorpc.protocol.refs import RemoteRef
+from aiorpc.runtime import hooks
 from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.messages import IncomingMessage
 from aiorpc.runtime.outgoing import Call
@@ -89,7 +90,9 @@ class StreamCall(Call):
         message.when_ready(functools.partial(self._on_item_ready, message, read, item))
 
     def reader_of(self, message: IncomingMessage) -> Any:
-        refs = self.resolve_refs(message, 0) if message.refs else None
+        refs = self.resolve_refs(message, self.grad) if message.refs else None
+        for attach in hooks.on_recorded if refs else ():
+            attach(self)
         return functools.partial(self.read, message, refs, None)
 
     def _on_item_ready(

@@ -6,6 +6,8 @@ from torch.utils.checkpoint import checkpoint
 
 import aiorpc
 from aiorpc.autograd.gradients import ambient_context, of_context
+from aiorpc.nn import RemoteModule
+from aiorpc.optim import DistributedOptimizer
 from tests.nn.models import batch, gradients_of, layer
 from tests.support import both_lanes, eventually
 
@@ -105,9 +107,50 @@ async def test_a_handler_cannot_lose_gradients_in_its_callers_context(workers):
         await workers[0].call(backward_inside, batch(0))
 
 
-def test_plain_backward_warns_that_it_passes_the_context_by(plain_workers):
-    x = batch(0).requires_grad_()
-    with aiorpc.autograd.context() as context, pytest.warns(UserWarning, match=r"use aiorpc\.backward"):
-        plain_workers[0].call(torch.sum, x).wait().backward()
-        assert context.gradients() == {}
-    same(x.grad, torch.ones_like(x))
+@pytest.mark.parametrize("has_calls", [False, True])
+def test_plain_backward_in_a_context_is_stepped(plain_workers, has_calls):
+    local, head = torch.nn.Sequential(layer(0), layer(1)), layer(1)
+    body = RemoteModule.create(plain_workers[0], layer, (0,)).wait()
+    ours = DistributedOptimizer.create(torch.optim.SGD, [body, head], lr=0.1).wait()
+    theirs = torch.optim.SGD(local.parameters(), lr=0.1)
+    for seed in range(2):
+        with aiorpc.autograd.context():
+            head(body(batch(seed)).wait() if has_calls else batch(seed)).square().sum().backward()
+            ours.step().wait()
+        theirs.zero_grad()
+        (local if has_calls else local[1])(batch(seed)).square().sum().backward()
+        theirs.step()
+    same([body.state_dict().wait(), head.state_dict()], [each.state_dict() for each in local])
+    assert set(gradients_of(head).values()) == {None}
+
+
+def test_plain_backward_without_calls_fills_grad_and_a_mixture_is_not_stepped(lane):
+    head = layer(0)
+    optimizer = DistributedOptimizer.create(torch.optim.SGD, [head], lr=0.1).wait()
+    with aiorpc.autograd.context():
+        head(batch(0)).sum().backward()
+        assert None not in gradients_of(head).values()
+    with aiorpc.autograd.context():
+        head(batch(1)).sum().backward()
+        with pytest.raises(RuntimeError, match="several contexts"):
+            optimizer.step().wait()
+
+
+def torch_step(module):
+    torch.optim.SGD(module.parameters(), lr=0.1).step()
+
+
+async def test_torchs_optimizer_does_not_pass_a_contexts_gradients_by(workers):
+    body, head = workers[0].remote(layer, 0), layer(1)
+    with aiorpc.autograd.context():
+        await aiorpc.backward(head(await body.call("forward", batch(0))).sum())
+        with pytest.raises(RuntimeError, match="in the gradient context"):
+            torch_step(head)
+        with pytest.raises(RuntimeError, match="in the gradient context"):
+            await body.call(torch_step)
+
+
+def test_a_reentrant_checkpoint_around_a_call_is_refused_in_a_context(plain_workers):
+    y = checkpointed(lambda x: plain_workers[0].call(torch.sin, x).wait(), batch(0).requires_grad_(), True)
+    with aiorpc.autograd.context(), pytest.raises(RuntimeError, match="use_reentrant=False"):
+        y.sum().backward()

@@ -352,3 +352,42 @@ async def test_backward_with_inputs_runs_their_hooks(workers):
     await shelf.call("put", x * 1)
     await aiorpc.backward(await shelf.call("weigh", 1), inputs=[x])
     same(seen, [x.cos()])
+
+
+@pytest.mark.parametrize("way", ["argument", "closure", "checkpoint"])
+@pytest.mark.parametrize("needs_gradient", [False, True])
+async def test_a_handlers_own_backward_reaches_a_module(workers, way, needs_gradient):
+    def learn(module, x, way=way):
+        x = x * torch.ones((), requires_grad=True)
+        (
+            checkpoint(module, x, use_reentrant=True) if way == "checkpoint" else module(x)
+        ).square().sum().backward()
+        return gradients_of(module)
+
+    ours, x, expected = layer(0), batch(0).requires_grad_(needs_gradient), learn(layer(0), batch(0))
+    pending = (
+        workers[0].call(lambda x: learn(ours, x), x) if way == "closure" else workers[0].call(learn, ours, x)
+    )
+    same([await pending, gradients_of(ours)], [expected] * 2)
+
+
+async def test_a_handler_can_train_its_copy_of_a_module(workers):
+    def train(module):
+        optimizer = torch.optim.SGD(module.parameters(), lr=0.1)
+        for seed in range(3):
+            optimizer.zero_grad()
+            module(batch(seed)).square().sum().backward()
+            optimizer.step()
+        return module.state_dict()
+
+    same(await workers[0].call(train, layer(0)), train(layer(0)))
+
+
+async def test_a_kept_reentrant_checkpoint_reaches_a_module_argument(workers):
+    shelf, ours, theirs = workers[0].remote(Shelf), layer(0), layer(0)
+    await shelf.call(
+        lambda shelf, module, x: shelf.put(checkpoint(module, x, use_reentrant=True)), ours, leaf()
+    )
+    await aiorpc.backward(await shelf.call("weigh", 1))
+    theirs(batch(0)).sin().sum().backward()
+    same(gradients_of(ours), gradients_of(theirs))

@@ -305,10 +305,11 @@ async def test_the_wrong_kind_of_handler_is_named(workers):
         await collect(workers[0].stream(stalling, 1))
 
 
-async def test_a_backward_pass_through_an_item_raises(source):
-    (item,) = await collect(source.stream([torch.ones(2, requires_grad=True)]))
-    with pytest.raises(RuntimeError, match="no gradient flows through a stream"):
-        await aiorpc.backward(item.sum())
+async def test_a_backward_pass_through_an_item_reaches_the_arguments(source):
+    x = torch.ones(2, requires_grad=True)
+    (item,) = await collect(source.stream([3 * x]))
+    await aiorpc.backward(item.sum())
+    assert x.grad.tolist() == [3, 3]
 
 
 def modes():

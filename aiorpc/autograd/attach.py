@@ -15,7 +15,9 @@ from aiorpc.autograd import (
 )
 from aiorpc.autograd.graph import live_graphs
 from aiorpc.client import Client
+from aiorpc.codec import Buffer
 from aiorpc.concurrency.future import Future
+from aiorpc.protocol.refs import RemoteRef
 from aiorpc.rref import RRef
 from aiorpc.runtime import hooks
 from aiorpc.runtime.scope import Current, current
@@ -23,6 +25,7 @@ from aiorpc.runtime.stream import Stream
 from aiorpc.v1 import exchange_pb2 as pb
 
 compiled.keep_out_of(Client, Current, Future, RRef, Stream, current, roots.backward, roots.grad)
+compiled.keep_out_of(RemoteRef.__del__, Buffer.__del__)  # Finalizers run inside compiled code.
 randomness.watch_checkpoints()
 patches.wrap_recomputations(recomputing.for_recomputing)
 passes.stop_listeners.append(requests.announce_stop)

@@ -45,6 +45,24 @@ def test_a_collection_does_not_release_the_draws_of_a_checkpoint(plain_workers):
     assert torch.equal(x.grad, y)
 
 
+class AsksInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.factor = factor
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.factor.to_here().wait(), None
+
+
+def test_a_collection_does_not_release_a_ref_that_a_users_function_holds(plain_workers):
+    worker, x = plain_workers[0], torch.ones(2, requires_grad=True)
+    y = taken_for_garbage(lambda: settled(worker, AsksInBackward.apply(x, worker.remote(float, 3))))
+    settled(worker, y).sum().backward()
+    assert x.grad.tolist() == [3, 3]
+
+
 def settled(worker, result):
     """A later call leaves the runtime with nothing of this one."""
     worker.stats().wait()

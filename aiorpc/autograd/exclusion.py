@@ -43,7 +43,11 @@ class reading:
         leases.this_thread.lease = self
 
     def __exit__(self, error_type: object, *_: object) -> None:
-        self.confirm() if self._lingers and error_type is None else self.release()
+        if self._lingers and error_type is None:
+            with _lock:
+                _readers[self] = math.inf
+        else:
+            self.release()
         leases.this_thread.lease = self._outer
         if self._outer is not None:
             self._outer.acquire()

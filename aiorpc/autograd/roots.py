@@ -2,39 +2,72 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.graph import GradientEdge
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from aiorpc.autograd import fence, gradients, plans
 from aiorpc.autograd.graph import reached_by_callbacks
 from aiorpc.autograd.passes import ANCHOR, Pass, Run, context_holds, give_up, recording
 from aiorpc.concurrency import side_streams
-from aiorpc.concurrency.future import Future, add_listener
+from aiorpc.concurrency.future import Future
 from aiorpc.concurrency.jobs import in_thread
 
 Tensors = torch.Tensor | Sequence[torch.Tensor | GradientEdge]
 Seeds = torch.Tensor | Sequence[torch.Tensor | None] | None
 Found = list[torch.Tensor | None]
 
+_ANYWHERE = fence.Extent()
+
 
 class Prepared(NamedTuple):
     """A pass that has not begun. Calling it blocks until it is over."""
 
-    id: bytes
+    pass_: Pass
     run: Callable[[], Any]
+    roots: list[Any]
+    ahead: list[Future[Any]]
+    runs: list[Run]  # Its root, once that has begun.
 
     def __call__(self) -> Any:
-        return self.run()
+        return fence.run_pass(self.ahead, self.run)
 
-    def start(self) -> Future[Any]:
-        """Runs it on a thread. Once the future is cancelled, it adds no more gradients."""
-        future, pass_id = in_thread(side_streams.bind(side_streams.current(), self.run)), self.id
-        add_listener(future, lambda done: give_up(pass_id) if done.cancelled() else None)
-        return future
+    def start(self, kind: fence.Kind = fence.BACKWARD) -> Future[Any]:
+        """Runs it on a thread, in program order. Once the future is cancelled, it adds no more gradients."""
+        operation = fence.Operation(kind, _ANYWHERE, self.pass_.context)
+        operation.awaited, operation.leaves = self._awaited, self._leaves
+        operation.on_cancel = functools.partial(give_up, self.pass_.id)
+        work = functools.partial(fence.run_pass, self.ahead, self.run)
+        return operation.follow(in_thread(side_streams.bind(side_streams.current(), work)))
+
+    def _awaited(self) -> list[Future[Any]]:
+        return [*self.ahead, *(each for run in self.runs[:] for each in run.started.copy().values())]
+
+    def _leaves(self) -> list[torch.Tensor]:
+        return gradients.leaves_of(self.roots, gradients.accumulators_under(self.roots))
+
+
+def _refuse_early_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """torch's own clipping and optimizers read `.grad` at once, so they cannot be put in order."""
+    if isinstance(optimizer, fence.KeepsOrder):
+        return
+    for each in fence.unfinished():
+        if each.kind is fence.BACKWARD and not each.context_id and (leaves := each.leaves) is not None:
+            own = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+            if not own.isdisjoint(map(id, leaves())):
+                raise RuntimeError(
+                    "aiorpc.backward() is still computing this optimizer's gradients. Await it first, or use "
+                    "a DistributedOptimizer, which keeps its place behind it."
+                )
+    fence.wait(lambda each: each.kind is fence.BACKWARD and each.future is None and not each.context_id)
+
+
+_watch_torchs_optimizers = functools.cache(lambda: register_optimizer_step_pre_hook(_refuse_early_step))
 
 
 def backward(
@@ -46,6 +79,7 @@ def backward(
     inputs: Tensors | None = None,
 ) -> Future[None]:
     """`torch.autograd.backward` as a future. Inside an `autograd.context()`, gradients go there."""
+    _watch_torchs_optimizers()
     return backward_pass(own_context(), tensors, grad_tensors, retain_graph, create_graph, inputs).start()
 
 
@@ -96,7 +130,7 @@ def grad(
     prepared = grad_pass(
         outputs, inputs, grad_outputs, retain_graph, create_graph, allow_unused, materialize_grads
     )
-    return prepared.start()
+    return prepared.start(fence.GRAD)
 
 
 def grad_pass(
@@ -135,7 +169,9 @@ def _prepared(
     create_graph: bool,
     finish: Callable[[Run, Found], Any],
 ) -> Prepared:
-    ahead = fence.ahead_of(pass_.context)
+    runs: list[Run] = []
+    # The context's block may end first, while a step that is to follow still holds these.
+    holds = context_holds.get(pass_.context, [])
 
     def run_pass() -> Any:
         for index, root in enumerate(roots):
@@ -144,10 +180,10 @@ def _prepared(
                     f"tensor {index} does not require gradients. If it comes from an exposed name, expose "
                     "that with grad=True, and call it outside no_grad and without grad=False."
                 )
-        fence.wait_for(ahead)
         is_planned, is_hidden = plans.is_needed(roots, wanted, create_graph)
         plan = plans.join(pass_, create_graph)[0] if is_planned else None
         run = plan.run if plan else Run(pass_, create_graph=create_graph)
+        runs.append(run)
         try:
             with recording():
                 if plan is None:
@@ -158,12 +194,12 @@ def _prepared(
                     found = list(map(run.ledger.found.get, wanted or ()))
                 result = finish(run, found)
         finally:
-            context_holds.get(pass_.context, []).extend(run.holds)
+            holds.extend(run.holds if pass_.context else ())
             run.holds = []
         run.finish_root()
         return result
 
-    return Prepared(pass_.id, run_pass)
+    return Prepared(pass_, run_pass, roots, fence.ahead_of(pass_.context), runs)
 
 
 def _run_in_order(run: Run, roots: Any, seeds: Any, wanted: list[torch.Tensor] | None) -> Found:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import atexit
 import concurrent.futures
 import contextlib
+import contextvars
 import functools
 import inspect
 import operator
@@ -17,12 +18,13 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from aiorpc._torch import distributed as torch_distributed
 from aiorpc._torch.distributed import Work, finished_work, never_compiled
@@ -35,6 +37,7 @@ _EXIT_SECONDS = 1.0
 _ABORTED = "the process group was aborted"
 
 _aborted_nccl: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
+_checked_group: contextvars.ContextVar[Any] = contextvars.ContextVar("aiorpc.checked_group", default=None)
 _groups: weakref.WeakSet[AbortableGroup] = weakref.WeakSet()
 on_fork(after_in_child=_groups.clear)  # Their connections are the parent's.
 
@@ -55,7 +58,7 @@ def _abort_nccl(group: dist.ProcessGroup) -> None:
 
 def check_not_aborted(group: dist.ProcessGroup) -> None:
     """An aborted kernel of NCCL ends as if it had succeeded, so ask before its result is believed."""
-    if group in _aborted_nccl:
+    if group._is_aborted if isinstance(group, AbortableGroup) else group in _aborted_nccl:
         raise RuntimeError(_ABORTED)
 
 
@@ -66,6 +69,26 @@ def wait_for_queued(group: dist.ProcessGroup) -> None:
         check_not_aborted(group)
         if torch_distributed.has_nccl_failed(group):
             raise RuntimeError("a collective of NCCL has failed or timed out")
+
+
+@contextlib.contextmanager
+def checking_steps(group: dist.ProcessGroup) -> Iterator[None]:
+    """In the block, an optimizer raises where it would step on a collective that has been broken up."""
+    _watch_optimizers()
+    token = _checked_group.set(group)
+    try:
+        yield
+    finally:
+        _checked_group.reset(token)
+
+
+def _check_step(*_: object) -> None:
+    if (group := _checked_group.get()) is not None:
+        wait_for_queued(group)
+        check_not_aborted(group)
+
+
+_watch_optimizers = functools.cache(lambda: register_optimizer_step_pre_hook(_check_step))
 
 
 def is_in_collective(group: dist.ProcessGroup) -> bool:

@@ -4,25 +4,28 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import inspect
 import itertools
 import math
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
 
 from aiorpc import _torch
-from aiorpc.autograd import plain
+from aiorpc.autograd import fence, plain
 from aiorpc.autograd.gradients import moved
 from aiorpc.autograd.passes import ANCHOR, Grads, Returned, Run, recording
-from aiorpc.client import Client
-from aiorpc.concurrency.future import Future, ignore_failure, run_on
+from aiorpc.client import Client, call_options_of
+from aiorpc.concurrency.future import Future, add_listener, has_failed, ignore_failure, run_on
 from aiorpc.containers import everything_in
 from aiorpc.lowlevel import Ref
 from aiorpc.nn import batches
 from aiorpc.nn.lockstep import Lockstep, connection_loop, first_failure
-from aiorpc.nn.remote_module import RemoteModule
+from aiorpc.nn.nesting import RemoteModel
+from aiorpc.nn.remote_module import RemoteModule, in_order, send_mode, send_state_dict
 from aiorpc.nn.replica import Recipe, Replica
 from aiorpc.rref import RRef
 
@@ -31,7 +34,11 @@ T = TypeVar("T")
 Device = torch.device | str | int
 
 
-class DataParallel:
+# The models whose replicas may have different gradients, after `no_sync` or a pass that failed.
+unreduced: weakref.WeakSet[DataParallel] = weakref.WeakSet()
+
+
+class DataParallel(RemoteModel):
     """Replicas of one model, with equal weights and gradients. Make one with `create`.
 
     `replicas` has a `RemoteModule` for each. Every method starts at once and keeps its order.
@@ -88,7 +95,12 @@ class DataParallel:
             meeting_points, layouts = zip(*await _all(built, names), strict=True)
             _check_alike(layouts, names)
             await _all([ref.call("meet_at", meeting_points[0]) for ref in replicas], names)
-            modules = [ref.with_options(grad=False).remote("module") for ref in replicas]
+            modules = [
+                ref.with_options(grad=False)
+                .remote("module")
+                .with_options(timeout=call_options_of(client).timeout)
+                for ref, client in zip(replicas, clients, strict=True)
+            ]
             lockstep = Lockstep(names, replicas, modules)
             await lockstep.perform("ready", [()] * len(names), list)
             return cls([RemoteModule(ref) for ref in modules], lockstep, options.get("dim", 0))
@@ -123,17 +135,17 @@ class DataParallel:
             with recording():
                 return batches.join(step.attach(results)[:real], self._dim)
 
-        return self._lockstep.perform("forward", arguments, finish)
+        return self._lockstep.perform("forward", arguments, finish, fence.READ)
 
     def run(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[list[T]]:
         """Calls `fn(ddp_module, rank, world_size, *args, **kwargs)` on every worker, with gradients on."""
         if not callable(fn) or inspect.iscoroutinefunction(fn):
             raise TypeError(f"run() takes a plain function, since collectives block; not {fn!r}")
-        return self._lockstep.perform("run", [(fn, args, kwargs)] * len(self.replicas), list)
+        return self._lockstep.perform("run", [(fn, args, kwargs)] * len(self.replicas), list, fence.RUN)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        """The gradients of batches sent inside stay on each replica, until those of a later one join them."""
+        """The gradients of batches sent inside stay on each replica, until a later batch or a step."""
         before, self._reduces = self._reduces, False
         try:
             yield
@@ -145,19 +157,38 @@ class DataParallel:
         return self.replicas[0].state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Future[Any]:
-        return self._on_all([each.load_state_dict(state_dict, strict=strict) for each in self.replicas])
+        return self._on_all(fence.LOAD, send_state_dict, state_dict, strict)
 
     def train(self, mode: bool = True) -> Future[Any]:
-        return self._on_all([each.train(mode) for each in self.replicas])
+        return self._on_all(fence.SWITCH, send_mode, mode)
 
     def eval(self) -> Future[Any]:
         return self.train(False)
 
-    def _on_all(self, calls: list[Future[T]]) -> Future[T]:
-        async def first() -> T:
-            return (await _all(calls, self._lockstep.names))[0]
+    def _on_all(self, kind: fence.Kind, send: Callable[..., Future[T]], *args: Any) -> Future[T]:
+        def send_all() -> Future[T]:
+            calls = [send(each, *args) for each in self.replicas]
 
-        return run_on(connection_loop(calls[0]), first)
+            async def first() -> T:
+                return (await _all(calls, self._lockstep.names))[0]
+
+            return run_on(connection_loop(calls[0]), first)
+
+        return in_order(kind, self.replicas, send_all)
+
+
+def reduce_gradients(extent: fence.Extent) -> None:
+    """Before an optimizer reads the gradients there, has the replicas finish their all-reduce."""
+    for model in list(unreduced):
+        if not extent.values.isdisjoint(model._lockstep.extent.values):
+            unreduced.discard(model)
+            reduced = model._lockstep.perform("reduce", [()] * len(model.replicas), list, fence.SCALE)
+            add_listener(reduced, functools.partial(_note_if_failed, model))
+
+
+def _note_if_failed(model: DataParallel, reduction: Future[Any]) -> None:
+    if has_failed(reduction):
+        unreduced.add(model)
 
 
 class _Step:
@@ -170,6 +201,8 @@ class _Step:
     def __init__(self, owner: DataParallel, parts: list[Any], real: int) -> None:
         self._owner = owner
         self._reduces = owner._reduces
+        if not self._reduces:
+            unreduced.add(owner)  # Already, for a step that is started before the backward gets here.
         self._real = real
         self._inputs = [
             tensor
@@ -212,6 +245,8 @@ class _Step:
         reduces = self._reduces or bool(pass_.context) or owner._last_reduced_pass == pass_.id
         if reduces:
             owner._last_reduced_pass = pass_.id
+        else:
+            unreduced.add(owner)
         seeds = self._seeds(grads)
         arguments = [
             (ref, tuple(pass_), own, reduces) for ref, own in zip(self._recordings, seeds, strict=True)
@@ -219,6 +254,7 @@ class _Step:
         if not pass_.retain_graph and all(seeds[rank][at] is not None for rank, at in self._places):
             self._recordings = []
         future = owner._lockstep.perform("backward", arguments, list)
+        add_listener(future, functools.partial(_note_if_failed, owner))
         run.start(self, future)
         del future  # It holds its error, whose traceback holds this frame.
         found = [grad for returned in run.result_of(self) for grad in run.collect(Returned(*returned))]

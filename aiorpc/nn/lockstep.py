@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from aiorpc.autograd import fence
 from aiorpc.concurrency import loops
 from aiorpc.concurrency.future import Future, add_listener, failed, ignore_failure, loop_of, run_on
 from aiorpc.errors import Disconnected, RefLost
@@ -28,15 +29,27 @@ class Lockstep:
         self._replicas = [ref.with_options(grad=False) for ref in replicas]
         self._modules = [ref.with_options(grad=False) for ref in modules]
         self.loop = loop_of_ref(replicas[0])
-        self._lock = threading.Lock()
+        self.extent = fence.Extent(modules)
+        self._lock = threading.RLock()
         self._numbers = itertools.count()
         self._generation = 1
         self._loss: str | None = None
 
     def perform(
-        self, task: str, arguments: Sequence[Sequence[Any]], finish: Callable[[list[Any]], T]
+        self,
+        task: str,
+        arguments: Sequence[Sequence[Any]],
+        finish: Callable[[list[Any]], T],
+        kind: fence.Kind | None = None,
     ) -> Future[T]:
-        """Starts a method of every `Replica`, each with its arguments. `finish` gets their results."""
+        """Starts a method of every `Replica`, each with its arguments. `finish` gets their results.
+
+        With a `kind`, it is an operation in program order.
+        """
+        if kind is not None:
+            return fence.start(
+                kind, self.extent, lambda: self.perform(task, arguments, finish), lock=self._lock
+            )
         if self._loss is not None:
             return failed(Disconnected(self._loss))
         # Collectives pair up by their order, so calls from two threads must not interleave.

@@ -8,14 +8,24 @@ from typing import Any
 import torch
 
 from aiorpc import _torch
+from aiorpc.autograd import contexts, fence
 from aiorpc.concurrency.future import Future
 from aiorpc.concurrency.gathering import all_done, gather
 from aiorpc.nn import batches, schedule
-from aiorpc.nn.remote_module import IncompatibleKeys, RemoteModule, forward_on_device
+from aiorpc.nn.nesting import RemoteModel
+from aiorpc.nn.remote_module import (
+    IncompatibleKeys,
+    RemoteModule,
+    forward_on_device,
+    in_order,
+    send_mode,
+    send_state_dict,
+    timeout_of,
+)
 from aiorpc.rref import RRef
 
 
-class Pipeline:
+class Pipeline(RemoteModel):
     """Runs remote modules in sequence, on a batch cut into `microbatches` so that they work at once.
 
     Activations and their gradients go straight from worker to worker.
@@ -38,6 +48,9 @@ class Pipeline:
 
         A stage's output is the next one's argument or, if it is a tuple, its arguments.
         """
+        return in_order(fence.READ, self.stages, lambda: self._forward(args, kwargs))
+
+    def _forward(self, args: Any, kwargs: dict[str, Any]) -> Future[Any]:
         latest: list[RRef[Any] | None] = [None] * len(self.stages)
         outputs = []
         for part_args, part_kwargs in batches.split((args, kwargs), self.microbatches, 0):
@@ -46,7 +59,7 @@ class Pipeline:
             output = latest[0] = self.stages[0].ref.remote(stage_forward, latest[0], part_args, part_kwargs)
             for index, stage in enumerate(self.stages[1:], 1):
                 output = latest[index] = stage.ref.remote(stage_forward, latest[index], output.by_value(), {})
-            outputs.append(output.to_here())
+            outputs.append(output.with_options(timeout=timeout_of(self.stages[-1].ref)).to_here())
         return _join_when_done(outputs)
 
     def forward_backward(
@@ -66,8 +79,14 @@ class Pipeline:
             raise TypeError("a target is for loss_fn; without one, pass it through the stages")
         if loss_fn is not None and not callable(loss_fn):
             raise TypeError(f"loss_fn has to be callable, not {type(loss_fn).__name__}")
-        modules = [stage.ref for stage in self.stages]
-        return schedule.Step(modules, (args, kwargs, target), loss_fn, self.microbatches).start()
+        if not torch.is_grad_enabled():
+            raise RuntimeError(
+                "forward_backward() adds to .grad, so it cannot run with gradients off. For a validation "
+                "loss, call the pipeline and apply the loss function to its output."
+            )
+        modules, context_id = [stage.ref for stage in self.stages], contexts.id_of(None)
+        step = schedule.Step(modules, (args, kwargs, target), loss_fn, self.microbatches)
+        return in_order(fence.BACKWARD, self.stages, step.start, context_id=context_id, lock=schedule.sending)
 
     def state_dict(self) -> Future[dict[str, Any]]:
         """A copy of the state, as `nn.Sequential(*stages)` would give it."""
@@ -81,17 +100,24 @@ class Pipeline:
                 versions |= {f"{index}.{key}".rstrip("."): each for key, each in (own_versions or {}).items()}
             return _torch.join_state_dict(entries, versions)
 
-        return gather([stage.state_dict() for stage in self.stages]).then(join)
+        return in_order(
+            fence.READ, self.stages, lambda: gather([stage.state_dict() for stage in self.stages]).then(join)
+        )
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> Future[IncompatibleKeys]:
         """Takes the state of `nn.Sequential(*stages)`. Each worker gets only its own part."""
         if not isinstance(state, Mapping):
             raise TypeError(f"a state dict is a mapping, not {type(state).__name__}")
+        return in_order(fence.LOAD, self.stages, lambda: self._load(state, strict))
+
+    def _load(self, state: Mapping[str, Any], strict: bool) -> Future[IncompatibleKeys]:
         entries, versions = _torch.split_state_dict(state)
         names = [str(index) for index in range(len(self.stages))]
         loads = [
-            stage.load_state_dict(
-                _torch.join_state_dict(_under(name, entries), versions and _under(name, versions)), False
+            send_state_dict(
+                stage,
+                _torch.join_state_dict(_under(name, entries), versions and _under(name, versions)),
+                False,
             )
             for name, stage in zip(names, self.stages, strict=True)
         ]
@@ -112,7 +138,9 @@ class Pipeline:
         return gather(loads).then(check)
 
     def train(self, mode: bool = True) -> Future[None]:
-        return all_done([stage.train(mode) for stage in self.stages])
+        return in_order(
+            fence.SWITCH, self.stages, lambda: all_done([send_mode(stage, mode) for stage in self.stages])
+        )
 
     def eval(self) -> Future[None]:
         return self.train(False)

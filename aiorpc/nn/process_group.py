@@ -24,6 +24,9 @@ MEETING_TIMEOUT = timedelta(seconds=30)  # For connecting, once all members are 
 _COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 _POLL_SECONDS = 0.005
 _NO_GPU = "none"
+_NCCL_INTERFACE = "NCCL_SOCKET_IFNAME"
+_ONLY_LOOPBACK = "=lo"
+LOOPBACK = "127.0.0.1"
 
 
 class Membership:
@@ -60,6 +63,8 @@ class Membership:
         self.check(generation)
         host = None if "GLOO_SOCKET_IFNAME" in os.environ else self._host
         with_nccl = gpu != _NO_GPU and _suit_nccl([store.get(key).decode() for key in arrivals])
+        if with_nccl:
+            choose_nccl_interface(self._host)
         group = torch_distributed.private_group(
             store, self.rank, self.size, host, (MEETING_TIMEOUT, _COLLECTIVE_TIMEOUT), with_nccl=with_nccl
         )
@@ -111,6 +116,17 @@ def _suit_nccl(gpus: Sequence[str]) -> bool:
     return "" in gpus or len(set(gpus) - {_NO_GPU}) == len(gpus)
 
 
+def choose_nccl_interface(host: str) -> None:
+    """Keeps NCCL off the network if all members are local. It reads its setting once in a process's life."""
+    if host == LOOPBACK:
+        os.environ.setdefault(_NCCL_INTERFACE, _ONLY_LOOPBACK)
+    elif os.environ.get(_NCCL_INTERFACE) == _ONLY_LOOPBACK:
+        raise RuntimeError(
+            "NCCL in this worker listens on loopback only, as it does after a group of local workers. Start "
+            f"the worker afresh, or with {_NCCL_INTERFACE} naming the interface that leads to the others."
+        )
+
+
 def serve_store(host: str) -> tuple[dist.Store, tuple[str, int]]:
     """Also returns its address. Left to itself, the store would listen on every interface."""
     torch_distributed.require("a process group")
@@ -129,4 +145,4 @@ def reachable_host(rank: int, addresses: Sequence[str]) -> str:
             with socket.socket(family, kind) as probe:
                 probe.connect(target)  # Picks a route, and sends nothing.
                 return probe.getsockname()[0]
-    return "127.0.0.1"
+    return LOOPBACK

@@ -19,7 +19,13 @@ import torch.distributed as dist
 from aiorpc._torch import distributed as torch_distributed
 from aiorpc.concurrency.executor import blocking
 from aiorpc.nn import abortable
-from aiorpc.nn.process_group import MEETING_TIMEOUT, reachable_host, serve_store
+from aiorpc.nn.process_group import (
+    LOOPBACK,
+    MEETING_TIMEOUT,
+    choose_nccl_interface,
+    reachable_host,
+    serve_store,
+)
 
 _INTERFACE = "GLOO_SOCKET_IFNAME"
 _GET_INTERFACE_ADDRESS = 0x8915  # Linux's SIOCGIFADDR.
@@ -63,6 +69,9 @@ class Rank:
         if _INTERFACE not in os.environ and (interface := _interface_with(self._host)):
             os.environ[_INTERFACE] = interface
             self._undo.callback(os.environ.pop, _INTERFACE, None)
+        # The program may make groups of NCCL later, whatever the backend of this one.
+        if dist.is_nccl_available() and (self._host == LOOPBACK or "nccl" in (self._backend or "nccl")):
+            choose_nccl_interface(self._host)
         self._undo.callback(setattr, sys, "excepthook", sys.excepthook)  # torch wraps it each time.
         self._undo.callback(_end_groups)
         store, self._store = self._store, None
@@ -112,7 +121,7 @@ def _end_groups() -> None:
 
 def _interface_with(host: str) -> str | None:
     if sys.platform != "linux":
-        return None
+        return "lo0" if host == LOOPBACK and sys.platform == "darwin" else None
     import fcntl
 
     with socket.socket(type=socket.SOCK_DGRAM) as probe:

@@ -3,6 +3,7 @@
 # No postponed annotations here: DDP compares those of a hook with the classes themselves.
 
 import contextlib
+import dataclasses
 import functools
 import operator
 from collections.abc import Iterator
@@ -29,6 +30,42 @@ class _SavedAsItsModule:
 
 class Reducing(_SavedAsItsModule, DistributedDataParallel):
     """torch's DDP. Its own pickling refuses any group but the default one."""
+
+    comm_hook: "_CommHook | None" = None
+
+    def register_comm_hook(self, state: object, hook: Any) -> None:
+        """Also keeps it for the wrappers that follow this one, where it may be replaced once."""
+        if self.comm_hook is not None and self.comm_hook.is_inherited:
+            self.comm_hook.pair, self.comm_hook.is_inherited = (state, hook), False
+        else:
+            super().register_comm_hook(state, hook)
+            self.comm_hook = _CommHook((state, hook), is_inherited=False)
+
+    def inherit_comm_hook(self, state: Any, hook: Any) -> None:
+        self.comm_hook = _CommHook((_with_group(state, self.process_group), hook), is_inherited=True)
+        super().register_comm_hook(self.comm_hook, _run_comm_hook)
+
+
+@dataclasses.dataclass
+class _CommHook:
+    pair: tuple[Any, Any]  # The state and the function.
+    is_inherited: bool
+
+
+def _run_comm_hook(current: Any, bucket: torch_distributed.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    state, hook = current.pair
+    return hook(state, bucket)
+
+
+def _with_group(state: Any, group: dist.ProcessGroup) -> Any:
+    """A hook's state, for a group that has formed again. torch's are a group, or have a `process_group`."""
+    if isinstance(state, dist.ProcessGroup):
+        return group
+    if type(state) in (tuple, list):
+        return type(state)(_with_group(each, group) for each in state)
+    if isinstance(getattr(state, "process_group", None), dist.ProcessGroup):
+        state.process_group = group
+    return state
 
 
 class NothingToReduce(_SavedAsItsModule, torch.nn.Module):
@@ -58,7 +95,7 @@ def wrap(
         return NothingToReduce(module, group)
     ddp = Reducing(module, process_group=group, **options)
     if predivide_factor != 1:
-        ddp.register_comm_hook((group, predivide_factor), _average_in_two_steps)
+        DistributedDataParallel.register_comm_hook(ddp, (group, predivide_factor), _average_in_two_steps)
     return ddp
 
 

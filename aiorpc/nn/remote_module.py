@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from aiorpc import _torch
-from aiorpc.client import Client
+from aiorpc.autograd import fence
+from aiorpc.client import Client, call_options_of
 from aiorpc.concurrency.future import Future
 from aiorpc.lowlevel import when_created
 from aiorpc.nn import batches
+from aiorpc.nn.nesting import RemoteModel
 from aiorpc.rref import RRef
+
+T = TypeVar("T")
 
 Factory = Callable[..., torch.nn.Module] | str
 
@@ -22,7 +27,17 @@ class IncompatibleKeys(NamedTuple):
     unexpected_keys: list[str]
 
 
-class RemoteModule:
+class Origin(NamedTuple):
+    """Marks for the module that a remote one is a copy of, and for each of its parameters by name."""
+
+    module: object
+    parameters: dict[str, object]
+
+
+_marks = WeakIdKeyDictionary()  # They outlive what they stand for, unlike its id.
+
+
+class RemoteModule(RemoteModel):
     """A `torch.nn.Module` on a worker. Methods start at once and run there in the order they were called.
 
     `RemoteModule(ref)` wraps a module that exists already.
@@ -64,6 +79,10 @@ class RemoteModule:
             raise TypeError("a module is copied as it is, so it takes no args or kwargs")
         else:
             ref = client.remote(_build, factory, args, dict(kwargs or {}))
+        ref = ref.with_options(timeout=call_options_of(client).timeout)
+        if isinstance(factory, torch.nn.Module):
+            marks = {name: _marks.setdefault(each, object()) for name, each in factory.named_parameters()}
+            vars(ref)["_origin"] = Origin(_marks.setdefault(factory, object()), marks)
         module = cls(ref)
         ready = when_created(ref) if device is None else module.to(device)
         return ready.then(lambda done: (done.value(), module)[1])
@@ -93,13 +112,10 @@ class RemoteModule:
         return parts.then(lambda done: _torch.join_state_dict(*done.value()))
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Future[IncompatibleKeys]:
-        if not isinstance(state_dict, Mapping):
-            raise TypeError(f"a state dict is a mapping, not {type(state_dict).__name__}")
-        keys = self._without_grad.call(_load_state_dict, *_torch.split_state_dict(state_dict), strict)
-        return keys.then(lambda done: IncompatibleKeys(*done.value()))
+        return in_order(fence.LOAD, [self], lambda: send_state_dict(self, state_dict, strict))
 
     def train(self, mode: bool = True) -> Future[None]:
-        return self._without_grad.call(_change, "train", mode)
+        return in_order(fence.SWITCH, [self], lambda: send_mode(self, mode))
 
     def eval(self) -> Future[None]:
         return self.train(False)
@@ -107,7 +123,7 @@ class RemoteModule:
     def to(self, *args: Any, **kwargs: Any) -> Future[None]:
         """`Module.to`. Once it has named a device, the inputs of forward are moved there."""
         self._moves_inputs = True
-        return self._without_grad.call(_change, "to", *args, **kwargs)
+        return in_order(fence.LOAD, [self], lambda: self._without_grad.call(_change, "to", *args, **kwargs))
 
     @property
     def _without_grad(self) -> RRef[Any]:
@@ -116,6 +132,44 @@ class RemoteModule:
     def _adopt(self, parameter: RRef[Any]) -> RRef[Any]:
         vars(parameter)["_module"] = self.ref
         return parameter
+
+
+def in_order(
+    kind: fence.Kind, modules: Sequence[RemoteModule], send: Callable[[], Future[T]], **options: Any
+) -> Future[T]:
+    """Runs `send` as one operation on these modules, in program order."""
+    return fence.start(kind, fence.Extent(each.ref for each in modules), send, **options)
+
+
+def send_state_dict(
+    module: RemoteModule, state_dict: Mapping[str, Any], strict: bool
+) -> Future[IncompatibleKeys]:
+    if not isinstance(state_dict, Mapping):
+        raise TypeError(f"a state dict is a mapping, not {type(state_dict).__name__}")
+    keys = module._without_grad.call(_load_state_dict, *_torch.split_state_dict(state_dict), strict)
+    return keys.then(lambda done: IncompatibleKeys(*done.value()))
+
+
+def send_mode(module: RemoteModule, mode: bool) -> Future[None]:
+    return module._without_grad.call(_change, "train", mode)
+
+
+def shared_parameters(modules: Iterable[RRef[Any]]) -> list[list[RRef[Any]]]:
+    """The sets of their parameters that were one, in the different modules that they are copies of."""
+    copies: dict[object, dict[object, tuple[RRef[Any], str]]] = {}
+    for ref in modules:
+        if (origin := vars(ref).get("_origin")) is not None:
+            for name, mark in origin.parameters.items():
+                copies.setdefault(mark, {})[id(origin)] = ref, name
+    return [
+        [RemoteModule(ref).parameter(name) for ref, name in each.values()]
+        for each in copies.values()
+        if len({vars(ref)["_origin"].module for ref, _ in each.values()}) > 1
+    ]
+
+
+def timeout_of(ref: RRef[Any]) -> float | None:
+    return ref.__handle__.options.timeout
 
 
 def module_of(parameter: RRef[Any]) -> RRef[Any] | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from aiorpc.autograd.passes import Grads, Pass, Run, empty
 from aiorpc.concurrency.executor import blocking
 from aiorpc.concurrency.future import Future, add_listener, has_failed, resolve
 from aiorpc.lowlevel import current_request
-from aiorpc.nn import batches, reduction
+from aiorpc.nn import abortable, batches, reduction
 from aiorpc.nn.process_group import Membership
 from aiorpc.nn.sync_batchnorm import SyncBatchNorm, convert, set_padding
 from aiorpc.rref import RRef
@@ -66,6 +67,9 @@ class Replica:
         self._ddp: Any = None
         self._reduced: list[torch.nn.Parameter] = []
         self._performing: int | None = None
+        self._comm_hook: tuple[Any, Any] | None = None  # The user's, with its state, between two wrappers.
+        self._is_reduced = True  # Whether `.grad` is, as far as the driver's batches go.
+        self._has_torn_gradients = False  # From a backward pass that did not end.
 
     def __del__(self) -> None:
         # The model may outlive us, through `DataParallel.replicas`.
@@ -138,12 +142,15 @@ class Replica:
             assert membership.group is not None
             with torch.enable_grad():
                 self._ddp = reduction.wrap(self._module, membership.group, *self._wrapping)
+            if self._comm_hook is not None and isinstance(self._ddp, reduction.Reducing):
+                self._ddp.inherit_comm_hook(*self._comm_hook)
             self._reduced = reduced
 
     def _unwrap(self) -> None:
         ddp, self._ddp = self._ddp, None
         if isinstance(ddp, reduction.Reducing):
             torch_distributed.remove_hooks(ddp)
+            self._comm_hook = ddp.comm_hook.pair if ddp.comm_hook else None
 
     def ready(self) -> None:
         """The task that only joins."""
@@ -183,6 +190,9 @@ class Replica:
             if seed is not None:
                 roots.append(output)
                 grads.append(seed.to(output.device))
+        fills_grad = run.pass_.accumulate and not run.pass_.context
+        was_torn = self._check_torn()
+        self._has_torn_gradients = was_torn or fills_grad
         with torch.enable_grad(), contextlib.ExitStack() as stack:
             if self._reduced and run.pass_.accumulate:
                 gradients = reduction.ShardGradients(self._ddp, self._reduced)
@@ -191,11 +201,35 @@ class Replica:
                     roots.append(gradients.reducing_root())
                     grads.append(empty())
             found = run.execute(roots, grads, recording.inputs) if roots else [None] * len(recording.inputs)
+        self._has_torn_gradients = was_torn
+        if fills_grad:
+            self._is_reduced = reduce
         return found, run.unsettled(), RRef(run) if run.has_state_to_keep else None
+
+    def reduce(self) -> None:
+        """Makes the replicas' gradients equal, if any of them has some of its own."""
+        if self._check_torn():
+            raise RuntimeError(
+                "a backward pass failed before the replicas had reduced their gradients; call zero_grad()"
+            )
+        is_due = torch.tensor([not self._is_reduced], dtype=torch.int32, device=self._device)
+        assert self._membership.group is not None
+        self._membership.group.allreduce([is_due]).wait()
+        if is_due.item():
+            self.backward(RRef(Recording([], [], False)), Pass(os.urandom(16), True, False), (), True)
+
+    def _check_torn(self) -> bool:
+        if self._has_torn_gradients:
+            self._has_torn_gradients = any(
+                each.grad is not None and each.grad.any() for each in self._reduced
+            )
+        return self._has_torn_gradients
 
     def run(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         # On a device's one autograd thread, two groups' blocking all-reduces could wait for each other.
-        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+        assert self._membership.group is not None
+        checking = abortable.checking_steps(self._membership.group)
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False), checking:
             return fn(self._ddp, self._membership.rank, self._membership.size, *args, **kwargs)
 
     def _mark(self, is_padding: bool) -> None:

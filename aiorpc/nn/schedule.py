@@ -27,7 +27,7 @@ from aiorpc.rref import RRef
 _FED_AT_ONCE_BYTES = 4 << 20
 _FETCHED_AHEAD = 2
 
-_sending = threading.Lock()  # Two steps that interleaved could each wait for the other.
+sending = threading.Lock()  # Two steps that interleaved could each wait for the other.
 
 
 class Turn(NamedTuple):
@@ -72,18 +72,17 @@ class Step:
         """`batch` is the positional arguments, the keywords and the target."""
         self._modules = [module.with_options(grad=False) for module in modules]
         self._pass = passes.Pass(os.urandom(16), True, False, contexts.id_of(None))
-        with torch.inference_mode(False), torch.enable_grad():
-            parts = batches.split(batch, microbatches, 0)
-            self._arguments = [parcel_of((args, kwargs)) for args, kwargs, _ in parts]
-            self._targets = [parcel_of(target) for _, _, target in parts]
-            self._loss_fn = (None, []) if loss_fn is None else parcel_of(loss_fn)
+        parts = batches.split(batch, microbatches, 0)
+        self._arguments = [parcel_of((args, kwargs)) for args, kwargs, _ in parts]
+        self._targets = [parcel_of(target) for _, _, target in parts]
+        self._loss_fn = (None, []) if loss_fn is None else parcel_of(loss_fn)
         rows = [next(each.shape[0] for each in batches.tensors_of(part) if each.dim()) for part in parts]
         if not sum(rows):
             raise ValueError("the batch has no rows")
         self._weights = loss_shares.shares(loss_fn, [target for _, _, target in parts], rows)
 
     def start(self) -> Future[torch.Tensor]:
-        with _sending:
+        with sending:
             calls = self._send()
         done, pass_id = gather(calls), self._pass.id
         add_listener(done, lambda done: passes.give_up(pass_id) if done.cancelled() else None)
@@ -114,7 +113,7 @@ class Step:
             elif index:
                 grads[index].append(result)
         ends = [module.call(stage.end, each) for module, each in zip(self._modules, stages, strict=True)]
-        return [*map(when_created, latest), *ends]
+        return [*ends, *map(when_created, latest)]
 
     def _open_stage(self, index: int) -> tuple[Any, dict[int, Any]]:
         """Also returns, by the forward that is to start fetching it, each feed that is not sent now."""
@@ -136,7 +135,7 @@ class Step:
         ).by_value(), later
 
     def _finish(self, done: Future[list[Any]]) -> Any:
-        first, last = done.value()[-len(self._modules)], done.value()[-1]
+        first, last = done.value()[0], done.value()[len(self._modules) - 1]
         if last["has_uneven_divisors"]:
             warnings.warn(loss_shares.UNEVEN, stacklevel=1)
         returned = [

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from aiorpc import _torch
 from aiorpc.autograd import gradients, saved_tensors
 from aiorpc.autograd.graph import Graph, Inputs
 from aiorpc.autograd.passes import Grads, Pass
@@ -85,7 +86,7 @@ class Stage:
         else:
             weight = self._weights[index]
             if loss_fn is not None:
-                output = _loss_of(output, target, loss_fn, self._divisors.of_microbatch(weight))
+                output = _loss_of(output, target, loss_fn, self._divisors.of_microbatch(weight), not index)
             loss = _checked(output, loss_fn is not None)
             if weight:  # Or it is a mean of nothing.
                 self._loss_dtype, wide = loss.dtype, torch.promote_types(loss.dtype, torch.float32)
@@ -154,13 +155,31 @@ def _linked(parcels: list[Parcel | None]) -> tuple[Inputs, list[int], list[Any]]
     return inputs, [len(each[2]) if each else 0 for each in parcels], opened
 
 
-def _loss_of(output: Any, target: Any, loss_fn: Any, watch: loss_shares.Divisors) -> Any:
+def _loss_of(output: Any, target: Any, loss_fn: Any, watch: loss_shares.Divisors, is_first: bool) -> Any:
     device = next((tensor.device for tensor in batches.tensors_of(output)), None)
     target, loss_fn = (
         packets.unpack((data, packets.on_device(leaves, device))) for data, leaves in (target, loss_fn)
     )
+    before = _state_of(loss_fn) if is_first else None
     with watch:
-        return loss_fn(output, target)
+        loss = loss_fn(output, target)
+    if is_first and _state_of(loss_fn) != before:
+        raise RuntimeError(
+            "loss_fn changes its own state, such as a generator, a counter or a list, and each microbatch "
+            "runs a copy of it. Compute the loss in the last stage, which keeps its state."
+        )
+    return loss
+
+
+def _state_of(loss_fn: Any) -> list[Any]:
+    data, leaves = packets.pack(loss_fn)
+    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    # A generator's state is a new tensor of bytes each time.
+    return [data, *(each.tolist() if _is_bytes(each) else _torch.version(each) for each in tensors)]
+
+
+def _is_bytes(tensor: torch.Tensor) -> bool:
+    return tensor.dtype is torch.uint8 and tensor.is_cpu and tensor.dim() == 1
 
 
 def _checked(loss: Any, has_loss_fn: bool) -> torch.Tensor:

@@ -3,37 +3,56 @@
 from __future__ import annotations
 
 import copy
-import warnings
-from collections import defaultdict
+import functools
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 
 from aiorpc import _torch
 from aiorpc.autograd import contexts, fence
 from aiorpc.autograd.contexts import Context
-from aiorpc.concurrency.future import Future, add_listener, end_of, finished, has_failed
+from aiorpc.concurrency.future import Future, add_listener, has_failed
 from aiorpc.concurrency.gathering import all_done, gather
-from aiorpc.optim import shard
-from aiorpc.optim.placement import Part, Placement, Slot, on_loop_of, parse_groups, parse_ties, place
-from aiorpc.optim.settings import Exchange, Place, Settings, agreed, fingerprint, settings_of
+from aiorpc.nn import data_parallel
+from aiorpc.optim import coupling, shard
+from aiorpc.optim.placement import Part, Placement, Slot, Tie, on_loop_of, parse_groups, parse_ties, place
+from aiorpc.optim.settings import Exchange, Place, Settings, WatchedGroup, agreed, fingerprint, settings_of
+from aiorpc.optim.sites import LocalSite
 
-_ADDED_APART = (
-    "the optimizer writes into its param_groups, and a group from add_param_group() has an optimizer of its "
-    "own. If what it writes comes from all groups together, as a learning-rate-free optimizer's estimate "
-    "does, give them all to create()."
+T = TypeVar("T")
+
+_REGROUPED = (
+    "the parameters in a DistributedOptimizer's param_groups cannot be added, removed or moved. Use "
+    "add_param_group(), freeze them with requires_grad_(False), or create a new optimizer."
 )
 # In a state dict, in place of an entry of the optimizer's own that differs between shards.
 _BY_PART = "aiorpc.by_parameters"
 
 
-class DistributedOptimizer(torch.optim.Optimizer):
+class _RemoteState:
+    """Stands for `Optimizer.state`, whose entries are next to the parameters."""
+
+    def __init__(self, clear: Callable[[], None]) -> None:
+        self.clear = clear
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError(
+            "a DistributedOptimizer's state stays with its parameters. Reset it with state.clear(), and read "
+            "or change it through state_dict() and load_state_dict()."
+        )
+
+    __getitem__ = __setitem__ = __delitem__ = __contains__ = __iter__ = __len__ = _refuse
+    get = items = keys = values = pop = popitem = setdefault = update = copy = _refuse
+
+
+class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
     """Runs a torch optimizer next to each parameter. Get one from `create`.
 
     `param_groups` is local. Changes to it go out with the next step, so torch's schedulers drive it, and what
-    the optimizer writes there comes back. Methods start at once and keep their order, among themselves and
-    with the calls of the remote modules.
+    the optimizer writes there comes back. Methods start at once and take effect in program order, awaited or
+    not.
     """
 
     def __init__(
@@ -42,21 +61,48 @@ class DistributedOptimizer(torch.optim.Optimizer):
         if not isinstance(placement, Placement):
             raise TypeError("use `await DistributedOptimizer.create(...)`")
         # The constructor of the base class insists on local tensors.
-        self.__setstate__(
-            {
-                "defaults": placement.defaults,
-                "state": defaultdict(dict),
-                "param_groups": placement.param_groups,
-            }
-        )
+        self.__setstate__({"defaults": placement.defaults, "param_groups": []})
         self._optimizer_class = optimizer_class
         self._given_defaults = defaults
-        self._parts = placement.parts
-        self._ties = placement.ties
+        self._first_defaults = self._known_defaults = dict(self.defaults)
+        self._parts: list[Part] = []
+        self._ties: list[Tie] = []
+        self._members: list[list[Any]] = []  # The "params" of each group.
+        self._local: list[LocalSite] = []
+        self._extent = fence.Extent()
         self._exchange = Exchange()
-        self._exchange.add(self.param_groups, [part.site for part in self._parts])
         self._overflows: list[Any] | None = None  # While a `GradScaler` steps.
-        self._adding: Future[None] = finished(None)
+        self._adding: Future[None] | None = None
+        self._take_in(placement)
+
+    def _take_in(self, placement: Placement) -> None:
+        for group in placement.param_groups:
+            self._members.append(list(group["params"]))
+            if not coupling.is_torchs_own(self._optimizer_class):
+                on_read = functools.partial(_on_read, self._exchange, self._extent, len(self.param_groups))
+                group = WatchedGroup(group, on_read)
+            self.param_groups.append(group)
+        sites = [part.site for part in placement.parts]
+        for site in sites:
+            site.add_to(self._extent)
+        self._exchange.add(self.param_groups, sites)
+        self._parts, self._ties = [*self._parts, *placement.parts], [*self._ties, *placement.ties]
+        self._local = [*self._local, *(site for site in sites if isinstance(site, LocalSite))]
+
+    @property
+    def state(self) -> Any:
+        return _RemoteState(self._clear_state)
+
+    @state.setter
+    def state(self, state: Mapping[Any, Any]) -> None:
+        if state:
+            self.state.update(state)
+        self._clear_state()
+
+    def _clear_state(self) -> None:
+        self._start(
+            fence.LOAD, 0, lambda: all_done([part.site.call(shard.clear_state) for part in self._parts])
+        )
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("a DistributedOptimizer cannot be copied or pickled; save its state_dict()")
@@ -82,7 +128,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
         groups, ties = parse_groups(params), parse_ties(tied)
 
         async def build(_: object) -> DistributedOptimizer:
-            optimizer = cls(optimizer_class, defaults, await place(optimizer_class, defaults, groups, ties))
+            placement = await place(optimizer_class, defaults, groups, ties)
+            await _refuse_if_coupled(optimizer_class, defaults, placement.param_groups, placement.parts)
+            optimizer = cls(optimizer_class, defaults, placement)
             await all_done(optimizer._spread_values(0, frozen_too=True))
             return optimizer
 
@@ -91,23 +139,26 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def step(self, context: Context | None = None) -> Future[None]:  # type: ignore[override]
         """Updates the parameters from `.grad` or, given a context or inside one, from its gradients."""
         context_id = contexts.id_of(context)
-        calls = self._collect_gradients(context_id) if self._ties else []
         if self._overflows is None:
-            return self._update(calls, context_id, shard.step, context_id)
-        return self._update(calls, context_id, shard.step_unless, context_id, self._overflows)
+            return self._start(fence.STEP, context_id, self._update, context_id, shard.step, context_id)
+        arguments = context_id, shard.step_unless, context_id, self._overflows
+        return self._start(fence.STEP, context_id, self._update, *arguments)
 
     def train(self) -> Future[None]:
         """Calls the optimizer's `train`, if it has one, as schedule-free optimizers do."""
-        return self._update([], 0, shard.switch_mode, "train")
+        return self._start(fence.LOAD, 0, self._update, 0, shard.switch_mode, "train")
 
     def eval(self) -> Future[None]:
         """Calls the optimizer's `eval`, if it has one."""
-        return self._update([], 0, shard.switch_mode, "eval")
+        return self._start(fence.LOAD, 0, self._update, 0, shard.switch_mode, "eval")
 
     def zero_grad(self, set_to_none: bool = True) -> Future[None]:  # type: ignore[override]
         """Clears `.grad` or, inside a context, its gradients."""
         context_id = contexts.id_of(None)
-        calls = [part.site.repeat(shard.zero_grad, context_id, bool(set_to_none)) for part in self._parts]
+        return self._start(fence.CLEAR, context_id, self._zero_grad, context_id, bool(set_to_none))
+
+    def _zero_grad(self, context_id: int, set_to_none: bool) -> Future[None]:
+        calls = [part.site.repeat(shard.zero_grad, context_id, set_to_none) for part in self._parts]
         return _fenced(calls, context_id)
 
     def clip_grad_norm_(
@@ -120,7 +171,12 @@ class DistributedOptimizer(torch.optim.Optimizer):
     ) -> Future[torch.Tensor]:
         """Clips by the norm over all parameters, sparse ones included, and returns that norm."""
         context_id = contexts.id_of(context)
-        max_norm, norm_type = float(max_norm), float(norm_type)
+        arguments = context_id, float(max_norm), float(norm_type), error_if_nonfinite
+        return self._start(fence.SCALE, context_id, self._clip, *arguments)
+
+    def _clip(
+        self, context_id: int, max_norm: float, norm_type: float, error_if_nonfinite: bool
+    ) -> Future[torch.Tensor]:
         calls = self._collect_gradients(context_id)
         norms = [
             part.site.keep(shard.gradient_norms, context_id, norm_type)
@@ -129,12 +185,15 @@ class DistributedOptimizer(torch.optim.Optimizer):
         ]
         total = self._parts[0].site.keep(shard.total_norm, norms, norm_type, error_if_nonfinite)
         calls += [part.site.call(shard.clip_gradients, context_id, max_norm, total) for part in self._parts]
-        return _fenced(calls, context_id).then(lambda done: (done.value(), calls[-1].value())[1])
+        return _fenced(calls, context_id, calls[-1].value)
 
     def state_dict(self) -> Future[dict[str, Any]]:  # type: ignore[override]
         """What the same optimizer would return in one process, given the parameters in the same order."""
         for hook in _torch.optimizer_hooks(self, "state_dict_pre"):
             hook(self)
+        return self._start(fence.READ, 0, self._state_dict)
+
+    def _state_dict(self) -> Future[dict[str, Any]]:
         number = {slot: index for index, slot in enumerate(self._slots())}
         param_groups = [
             {**copy.deepcopy(group), "params": [number[each.slot] for each in group["params"]]}
@@ -164,6 +223,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
             state_dict = state_dict if (changed := hook(self, state_dict)) is None else changed
         if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= state_dict.keys():
             raise TypeError("an optimizer's state dict is a mapping with 'state' and 'param_groups'")
+        return self._start(fence.LOAD, 0, self._load_state_dict, state_dict)
+
+    def _load_state_dict(self, state_dict: Mapping[str, Any]) -> Future[None]:
         saved, state = state_dict["param_groups"], state_dict["state"]
         theirs, ours = ([len(group["params"]) for group in each] for each in (saved, self.param_groups))
         if theirs != ours:
@@ -192,22 +254,51 @@ class DistributedOptimizer(torch.optim.Optimizer):
         return all_done(calls).then(finish) if hooks else all_done(calls)
 
     def add_param_group(self, param_group: dict[str, Any]) -> Future[None]:  # type: ignore[override]
-        """Unlike the other methods, this takes effect only when its future finishes."""
+        """Takes effect when its future finishes. Until then the other methods block or, on a loop, raise."""
         if not isinstance(param_group, dict):
             raise TypeError(f"a parameter group is a dict, not {type(param_group).__name__}")
-        groups = parse_groups(param_group)
+        groups = parse_groups(_edits(self._first_defaults, self.defaults) | param_group)
+        optimizer_class = self._optimizer_class
 
         async def add(_: object) -> None:
             taken = [slot.key for slot in self._slots()] + [tie.follower_key for tie in self._ties]
-            added = await place(
-                self._optimizer_class, self._given_defaults, groups, (), len(self.param_groups), taken
-            )
-            self.param_groups += added.param_groups
-            self._exchange.add(self.param_groups, [part.site for part in added.parts])
-            self._parts, self._ties = [*self._parts, *added.parts], [*self._ties, *added.ties]
+            added = await place(optimizer_class, self._given_defaults, groups, (), len(self._members), taken)
+            whole = [*self.param_groups, *added.param_groups], [*self._parts, *added.parts]
+            await _refuse_if_coupled(optimizer_class, self._given_defaults, *whole)
+            self._take_in(added)
 
-        self._adding = (on_loop_of(groups) if self._adding.done() else self._adding).then(add)
+        is_first = self._adding is None or self._adding.done()
+        self._adding = (on_loop_of(groups) if is_first else self._adding).then(add)  # type: ignore[union-attr]
         return self._adding
+
+    def _start(
+        self, kind: fence.Kind, context_id: int, send: Callable[..., Future[T]], *args: Any
+    ) -> Future[T]:
+        """Runs `send` in program order. If this thread can block, local parameters are then up to date."""
+        extent, local = self._extent, self._local
+        if self._adding is not None:
+            if not self._adding.done() and not extent.can_block():
+                raise RuntimeError("await add_param_group() before the optimizer's next call")
+            fence.wait_for([self._adding])
+            self._adding, local = None, self._local
+        if list(map(_parameters_of, self.param_groups)) != self._members:
+            raise RuntimeError(_REGROUPED)
+        if self.defaults != self._known_defaults:
+            self._send_defaults()
+        if data_parallel.unreduced and kind.reads_gradients and not context_id:
+            data_parallel.reduce_gradients(extent)
+        future = fence.start(kind, extent, functools.partial(send, *args), context_id, blocks=bool(local))
+        if local and extent.can_block():
+            fence.wait_for([site.queued for site in local])
+        return future
+
+    def _send_defaults(self) -> None:
+        changes, self._known_defaults = _edits(self._known_defaults, self.defaults), dict(self.defaults)
+        self._start(
+            fence.LOAD,
+            0,
+            lambda: all_done([part.site.call(shard.update_defaults, changes) for part in self._parts]),
+        )
 
     def _slots(self) -> list[Slot]:
         return [each.slot for group in self.param_groups for each in group["params"]]
@@ -229,12 +320,11 @@ class DistributedOptimizer(torch.optim.Optimizer):
             add_listener(call, lambda done: exchange.put_back(site, due) if has_failed(done) else None)
         return call
 
-    def _update(
-        self, before: list[Future[Any]], context_id: int, method: Callable[..., Any], *args: Any
-    ) -> Future[None]:
+    def _update(self, context_id: int, method: Callable[..., Any], *args: Any) -> Future[None]:
         """Runs a method that moves the parameters. What it writes into the groups shows here at its end."""
         exchange, groups, parts = self._exchange, self.param_groups, self._parts
         number = exchange.begin_round(groups)
+        before = self._collect_gradients(context_id) if self._ties and method is not shard.switch_mode else []
         calls = [self._send(part, method, *args) for part in parts]
 
         def take_writes() -> None:
@@ -246,8 +336,6 @@ class DistributedOptimizer(torch.optim.Optimizer):
                         writes[part.groups[at], name] = value
             if any(written.values()):
                 exchange.end_round(number, groups, written)
-                if parts[0].groups != parts[-1].groups:
-                    warnings.warn(_ADDED_APART, stacklevel=1)
 
         after = self._spread_values(context_id) if self._ties else []
         return _fenced([*before, *calls, *after], context_id, take_writes)
@@ -271,15 +359,26 @@ class DistributedOptimizer(torch.optim.Optimizer):
         return calls
 
 
+class Overflows(NamedTuple):
+    """Whether each shard has an infinite or NaN gradient, and whether any has."""
+
+    of_shards: list[Any]
+    overall: Future[bool]
+
+
 def unscale(
     optimizer: DistributedOptimizer, factor: float, context: Context | None
-) -> tuple[list[Any], Future[bool]]:
-    """For a `GradScaler`. Whether each shard has an infinite or NaN gradient, and whether any has."""
-    context_id, parts = contexts.id_of(context), optimizer._parts
-    overflows = [part.site.keep(shard.unscale, context_id, factor) for part in parts]
-    overall = parts[0].site.call(shard.any_of, overflows)
-    _fenced([end_of(overall)], context_id)
-    return overflows, overall
+) -> tuple[Overflows, Future[None]]:
+    """For a `GradScaler`."""
+    context_id, made = contexts.id_of(context), []
+
+    def send() -> Future[None]:
+        of_shards = [part.site.keep(shard.unscale, context_id, factor) for part in optimizer._parts]
+        made.append(Overflows(of_shards, optimizer._parts[0].site.call(shard.any_of, of_shards)))
+        return _fenced([made[0].overall], context_id)
+
+    unscaled = optimizer._start(fence.SCALE, context_id, send)
+    return made[0], unscaled
 
 
 def step_unless(
@@ -291,6 +390,41 @@ def step_unless(
         return optimizer.step(context)
     finally:
         optimizer._overflows = None
+
+
+_parameters_of = operator.itemgetter("params")
+
+
+def _edits(before: Settings, now: Settings) -> Settings:
+    return {name: value for name, value in now.items() if name not in before or before[name] is not value}
+
+
+def _on_read(exchange: Exchange, extent: fence.Extent, group: int, name: str) -> None:
+    """The class may be writing this setting, in a step that the task has not awaited."""
+    steps = [
+        each.future for each in fence.unfinished() if each.extent is extent and each.kind.changes_weights
+    ]
+    if extent.can_block():
+        fence.wait_for(filter(None, steps))
+    elif any(steps):
+        exchange.note_early_read((group, name))
+
+
+async def _refuse_if_coupled(
+    optimizer_class: Any, defaults: Settings, groups: list[dict[str, Any]], parts: list[Part]
+) -> None:
+    parts = [part for part in parts if part.slots and not part.is_replica]
+    if len(parts) < 2 or coupling.is_torchs_own(optimizer_class):
+        return
+    group_of = {each.slot: index for index, group in enumerate(groups) for each in group["params"]}
+    layout = [
+        {at: [slot.shape for slot in part.slots if group_of[slot] == at][:2] for at in part.groups}
+        for part in parts
+    ]
+    # On a worker if there is one, so that it draws none of this process's random numbers.
+    site = min((part.site for part in parts), key=lambda site: isinstance(site, LocalSite))
+    if await site.call(shard.couples, optimizer_class, defaults, list(map(settings_of, groups)), layout):
+        raise TypeError(coupling.COUPLED.format(getattr(optimizer_class, "__name__", "the optimizer")))
 
 
 def _merged(
@@ -343,7 +477,7 @@ def _extras_for(numbers: list[int], extras: Settings) -> Settings:
 
 
 def _fenced(
-    calls: list[Future[Any]], context_id: int, finish: Callable[[], None] | None = None
-) -> Future[None]:
+    calls: list[Future[Any]], context_id: int, finish: Callable[[], Any] | None = None
+) -> Future[Any]:
     # The workers keep a context's gradients for these calls, even if its block ends first.
     return fence.add(calls, context_id, context_id and contexts.holds_of(context_id), finish)

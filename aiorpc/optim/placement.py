@@ -14,7 +14,7 @@ from aiorpc.concurrency.future import Future, finished
 from aiorpc.concurrency.gathering import gather
 from aiorpc.lowlevel import loop_of_ref
 from aiorpc.nn.pipeline import Pipeline
-from aiorpc.nn.remote_module import RemoteModule, module_of
+from aiorpc.nn.remote_module import RemoteModule, module_of, shared_parameters
 from aiorpc.nn.splitting.exchange import Location
 from aiorpc.nn.splitting.stand_ins import StandIn
 from aiorpc.optim import shard
@@ -203,7 +203,11 @@ async def place(
 ) -> Placement:
     """The optimizer has `earlier` groups already, whose parameters are `taken`."""
     tied = [*tied, *(copies for group in groups for copies in group.tied)]
-    slots, followers, leader_of = await _find_slots(groups, tied, set(taken))
+    modules = {
+        id(item[0].module): item[0].module for group in groups for item in group.items if len(item) == 1
+    }
+    shared = [list(map(_source, each)) for each in shared_parameters(filter(None, modules.values()))]
+    slots, followers, leader_of = await _find_slots(groups, tied, shared, set(taken))
     if not any(slots):
         raise ValueError("the optimizer got an empty parameter list")
     plans: dict[Hashable, _Plan] = {}
@@ -267,16 +271,22 @@ class _Plan(NamedTuple):
 
 
 async def _find_slots(
-    groups: Sequence[Group], tied: Sequence[Sequence[Source]], taken: set[Key]
+    groups: Sequence[Group],
+    tied: Sequence[Sequence[Source]],
+    shared: Sequence[Sequence[Source]],
+    taken: set[Key],
 ) -> tuple[list[list[Slot]], list[Slot], dict[Key, Key]]:
     """Returns each group's slots, those that follow a tied one, and for each follower its leader.
 
-    As in one module, a shared or tied parameter counts where it comes first.
+    As in one module, a shared or tied parameter counts where it comes first. `shared` are tied too, if
+    any of them is in a group.
     """
     items = [item for group in groups for item in group.items]
-    found = iter(await _describe([*items, *([member] for members in tied for member in members)]))
+    found = iter(await _describe([*items, *([member] for members in (*tied, *shared) for member in members)]))
     slots_of_groups = [[(name, next(found)) for name in group.names] for group in groups]
-    same_as = _tie_sets([[next(found) for _ in members] for members in tied])
+    given, implied = ([[next(found) for _ in members] for members in each] for each in (tied, shared))
+    listed = {slot.key for named in slots_of_groups for _, of_item in named for slot in of_item}
+    same_as = _tie_sets(given + [each for each in implied if any(one.key in listed for (one,) in each)])
 
     group_of: dict[Key, int] = {}
     leader_of: dict[Key, Key] = {}

@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 
-from aiorpc.autograd import contexts
+from aiorpc.autograd import contexts, fence
 from aiorpc.concurrency.future import Future, finished
-from aiorpc.concurrency.gathering import all_done
 from aiorpc.nn import batches
-from aiorpc.optim.optimizer import DistributedOptimizer, step_unless, unscale
+from aiorpc.optim.optimizer import DistributedOptimizer, Overflows, step_unless, unscale
 
 
 class GradScaler:
@@ -20,6 +19,9 @@ class GradScaler:
 
     `device` is ignored, since the gradients are unscaled wherever they are.
     """
+
+    # The overflows of each `update` that has been put off, because they were not known yet.
+    _updates: tuple[list[Future[bool]], ...] = ()
 
     def __init__(
         self,
@@ -40,20 +42,29 @@ class GradScaler:
             "growth_interval": growth_interval,
             "_growth_tracker": 0,
         }
-        # Since the last update, for each optimizer: whether each shard overflowed, and whether any did.
-        self._overflows: dict[DistributedOptimizer, tuple[list[Any], Future[bool]]] = {}
+        # Since the last update.
+        self._overflows: dict[DistributedOptimizer, Overflows] = {}
         self._stepped: set[DistributedOptimizer] = set()
         self._contexts: dict[DistributedOptimizer, int] = {}  # In which each was unscaled.
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy can scale a loss on a worker."""
+        self._updated()
         return vars(self) | {"_overflows": {}, "_stepped": set(), "_contexts": {}}
+
+    def _updated(self) -> dict[str, Any]:
+        """The state after all updates so far, for which it may have to wait."""
+        while self._updates:
+            fence.wait_for(self._updates[0])
+            overflows, self._updates = self._updates[0], self._updates[1:]
+            _update(self._state, any(each.value() for each in overflows))
+        return self._state
 
     def scale(self, outputs: Any) -> Any:
         """Multiplies a tensor, or those in a container, by the scale."""
         if not self._enabled:
             return outputs
-        scale = torch.tensor(self._state["scale"], dtype=torch.float32, device="cpu")
+        scale = torch.tensor(self._updated()["scale"], dtype=torch.float32, device="cpu")
         return batches.map_tensors(lambda output: output * scale, outputs)
 
     def unscale_(
@@ -65,81 +76,86 @@ class GradScaler:
             return finished(None)
         if optimizer in self._overflows:
             raise RuntimeError("the optimizer's gradients have been unscaled since the last update()")
-        self._overflows[optimizer] = unscale(optimizer, self._inverse(), context)
+        self._overflows[optimizer], unscaled = unscale(optimizer, self._inverse(), context)
         self._contexts[optimizer] = contexts.id_of(context)
-        return all_done([self._overflows[optimizer][1]])
+        return unscaled
 
     def step(self, optimizer: DistributedOptimizer, context: contexts.Context | None = None) -> Future[None]:
-        """Steps unless a gradient is infinite or NaN. Await it before `update`."""
+        """Steps unless a gradient is infinite or NaN."""
         _check(optimizer)
         if not self._enabled:
             return optimizer.step(context)
         if optimizer in self._stepped:
             raise RuntimeError("step() has already been called since the last update()")
         if optimizer not in self._overflows:
-            self._overflows[optimizer] = unscale(optimizer, self._inverse(), context)
+            self.unscale_(optimizer, context)
         elif self._contexts[optimizer] != contexts.id_of(context):
             raise RuntimeError("unscale_() was for other gradients; give it the same context as step()")
         self._stepped.add(optimizer)
-        of_shards, overall = self._overflows[optimizer]
-        return all_done([overall, step_unless(optimizer, of_shards, context)])
+        return step_unless(optimizer, self._overflows[optimizer].of_shards, context)
 
     def update(self, new_scale: float | torch.Tensor | None = None) -> None:
         """Lowers the scale after an overflow, and raises it after `growth_interval` steps without one."""
         if not self._enabled:
             return
-        state, overflows = self._state, [overall for _, overall in self._overflows.values()]
-        if not all(each.done() for each in overflows):
-            raise RuntimeError("await the scaler's step() before update()")
+        overflows = [overall for _, overall in self._overflows.values()]
         self._overflows, self._stepped, self._contexts = {}, set(), {}
         if new_scale is not None:
-            state["scale"] = _single(new_scale)
+            self._updated()["scale"] = _single(new_scale)
         elif not overflows:
             raise RuntimeError("update() needs a step() or an unscale_() before it")
-        elif any(each.value() for each in overflows):
-            state.update(scale=_single(state["scale"] * state["backoff_factor"]), _growth_tracker=0)
-        elif state["_growth_tracker"] + 1 != state["growth_interval"]:
-            state["_growth_tracker"] += 1
         else:
-            grown = _single(state["scale"] * state["growth_factor"])
-            state.update(scale=grown if math.isfinite(grown) else state["scale"], _growth_tracker=0)
+            self._updates += (overflows,)
+            if all(each.done() for update in self._updates for each in update):
+                self._updated()
 
     def _inverse(self) -> float:
-        return _single(1 / self._state["scale"]) if self._state["scale"] else math.inf
+        return _single(1 / self._updated()["scale"]) if self._updated()["scale"] else math.inf
 
     def is_enabled(self) -> bool:
         return self._enabled
 
     def get_scale(self) -> float:
-        return self._state["scale"] if self._enabled else 1.0
+        return self._updated()["scale"] if self._enabled else 1.0
 
     def get_growth_factor(self) -> float:
-        return self._state["growth_factor"]
+        return self._updated()["growth_factor"]
 
     def set_growth_factor(self, new_factor: float) -> None:
-        self._state["growth_factor"] = new_factor
+        self._updated()["growth_factor"] = new_factor
 
     def get_backoff_factor(self) -> float:
-        return self._state["backoff_factor"]
+        return self._updated()["backoff_factor"]
 
     def set_backoff_factor(self, new_factor: float) -> None:
-        self._state["backoff_factor"] = new_factor
+        self._updated()["backoff_factor"] = new_factor
 
     def get_growth_interval(self) -> int:
-        return self._state["growth_interval"]
+        return self._updated()["growth_interval"]
 
     def set_growth_interval(self, new_interval: int) -> None:
-        self._state["growth_interval"] = new_interval
+        self._updated()["growth_interval"] = new_interval
 
     def state_dict(self) -> dict[str, Any]:
         """In the format of torch's scaler."""
-        return dict(self._state) if self._enabled else {}
+        return dict(self._updated()) if self._enabled else {}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         if self._enabled:
             if not state_dict:
                 raise RuntimeError("the state dict is empty, as that of a disabled scaler is")
             self._state = {name: state_dict[name] for name in self._state}
+            self._updates = ()
+
+
+def _update(state: dict[str, Any], has_overflowed: bool) -> None:
+    if has_overflowed:
+        state.update(scale=_single(state["scale"] * state["backoff_factor"]), _growth_tracker=0)
+    elif state["_growth_tracker"] + 1 != state["growth_interval"]:
+        state["_growth_tracker"] += 1
+    else:
+        grown = _single(state["scale"] * state["growth_factor"])
+        state.update(scale=grown if math.isfinite(grown) else state["scale"], _growth_tracker=0)
 
 
 def _single(value: float | torch.Tensor) -> float:

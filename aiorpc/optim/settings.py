@@ -6,8 +6,7 @@ Each end sends only what it has changed, so a step need not wait for the reply t
 from __future__ import annotations
 
 import threading
-import warnings
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -73,6 +72,26 @@ def agreed(reports: Iterable[Mapping[Any, Any]]) -> dict[Any, Any]:
     return merged
 
 
+class WatchedGroup(dict[str, Any]):
+    """A parameter group that says when a setting is read. A copy is a plain dict."""
+
+    def __init__(self, group: Mapping[str, Any], on_read: Callable[[str], None]) -> None:
+        super().__init__(group)
+        self._on_read = on_read
+
+    def __getitem__(self, name: str) -> Any:
+        if name != "params":
+            self._on_read(name)
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None, /) -> Any:
+        self._on_read(name)
+        return super().get(name, default)
+
+    def __reduce__(self) -> Any:
+        return dict, (list(self.items()),)
+
+
 class Exchange:
     """Tracks which of the local settings each shard has yet to hear of."""
 
@@ -82,7 +101,8 @@ class Exchange:
         self._changed_in: dict[Place, int] = {}
         self._written_in: dict[Place, int] = {}
         self._due: dict[Hashable, set[Place]] = {}
-        self._rounds = self._loaded_in = 0
+        self._read_in: dict[Place, int] = {}  # The last round that was under way at a read.
+        self._rounds = 0
 
     def add(self, groups: Sequence[Mapping[str, Any]], shards: Iterable[Hashable]) -> None:
         """Takes in new shards, which have the settings of the new groups already."""
@@ -95,14 +115,19 @@ class Exchange:
         with self._lock:
             self._rounds += 1
             now = fingerprints(groups)
+            if not everything and not now.keys() >= self._known.keys():
+                _, name = min(self._known.keys() - now.keys())
+                raise RuntimeError(f"{name!r} cannot be removed from a DistributedOptimizer's param_groups")
             for place in now if everything else () if now == self._known else changed_since(self._known, now):
                 self._changed_in[place] = self._rounds
                 for due in self._due.values():
                     due.add(place)
             self._known = now
-            if everything:
-                self._loaded_in = self._rounds
             return self._rounds
+
+    def note_early_read(self, place: Place) -> None:
+        with self._lock:
+            self._read_in[place] = self._rounds
 
     def take_due(self, shard: Hashable) -> set[Place]:
         with self._lock:
@@ -117,17 +142,20 @@ class Exchange:
         """Takes over what the shards wrote, unless it has been changed here since."""
         with self._lock:
             now = fingerprints(groups)
-            for place, value in agreed(written.values()).items():
-                if self._changed_in.get(place, 0) > number or now.get(place) != self._known.get(place):
-                    if self._loaded_in <= number:
-                        warnings.warn(
-                            f"{place[1]!r} was changed here while a step was changing it too, and the step's "
-                            "value is lost. If the new one was computed from the old, await the step first.",
-                            stacklevel=1,
-                        )
-                elif self._written_in.get(place, 0) <= number:
+            merged = agreed(written.values())
+            for place, value in merged.items():
+                is_changed = self._changed_in.get(place, 0) > number or now.get(place) != self._known.get(
+                    place
+                )
+                if not is_changed and self._written_in.get(place, 0) <= number:
                     groups[place[0]][place[1]] = value
                     self._known[place], self._written_in[place] = fingerprint(value), number
                     for shard, due in self._due.items():
                         if place not in written.get(shard, (place,)):
                             due.add(place)
+            for place in merged:
+                if self._read_in.get(place, 0) >= number:
+                    raise RuntimeError(
+                        f"{place[1]!r} was read from param_groups while a step was changing it, so its old "
+                        "value was used. Await the step before a scheduler or anything else reads it."
+                    )

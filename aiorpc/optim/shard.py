@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from aiorpc.autograd import exclusion, gradients, saved_tensors, updates
+from aiorpc.optim import coupling
 from aiorpc.optim.settings import Place, Settings, Written, changed_since, fingerprints, settings_of
 
 Key = tuple[bytes, int]  # A process and a parameter in it.
@@ -54,12 +55,23 @@ class Shard:
         ]
         self._optimizer = optimizer_class(param_groups, **defaults)
         self._own: list[torch.Tensor] = [each for group in param_groups for each in group["params"]]
-        self._all = [*self._own, *(_listed[key[1]] for key in followers)]
-        self._by_id = {id(parameter): parameter for parameter in self._all}
+        self.parameters = [*self._own, *(_listed[key[1]] for key in followers)]
+        self._by_id = {id(parameter): parameter for parameter in self.parameters}
 
     def read_settings(self) -> tuple[Settings, list[Settings]]:
         """The optimizer's defaults, and each group with those filled in."""
         return self._optimizer.defaults, [settings_of(group) for group in self._optimizer.param_groups]
+
+    def couples(
+        self, optimizer_class: Any, defaults: Settings, groups: Sequence[Settings], layout: coupling.Layout
+    ) -> bool:
+        return coupling.couples(optimizer_class, defaults, groups, layout, self.parameters[0].device)
+
+    def clear_state(self) -> None:
+        self._optimizer.state.clear()
+
+    def update_defaults(self, changes: Settings) -> None:
+        self._optimizer.defaults.update(changes)
 
     def step(self, context_id: int, changes: Sequence[Settings]) -> Written | None:
         before = self._apply(changes)
@@ -93,7 +105,7 @@ class Shard:
     def unscale(self, context_id: int, factor: float) -> bool | None:
         """Multiplies the gradients by `factor`. Returns whether any was infinite or NaN, if there are any."""
         with self._gradients_of(context_id):
-            grads = [parameter.grad for parameter in self._all if parameter.grad is not None]
+            grads = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
             if any(grad.dtype is torch.float16 for grad in grads):
                 raise ValueError("float16 gradients cannot be unscaled; keep the parameters in float32")
             finite = [_values_of(grad).isfinite().all() for grad in grads]
@@ -103,7 +115,7 @@ class Shard:
 
     def zero_grad(self, context_id: int, set_to_none: bool) -> None:
         with self._gradients_of(context_id):
-            for parameter in self._all:
+            for parameter in self.parameters:
                 if set_to_none:
                     parameter.grad = None
                 elif parameter.grad is not None:
@@ -163,7 +175,7 @@ class Shard:
         parameter = self._by_id[key[1]]
         if gradient is not None:
             with self._gradients_of(context_id):
-                parameter.grad = gradients.add(parameter.grad, gradient.to(parameter))
+                parameter.grad = gradients.add_to_leaf(parameter, parameter.grad, gradient.to(parameter))
 
     def read_parameter(self, key: Key) -> torch.Tensor:
         with exclusion.updating():
@@ -193,7 +205,7 @@ class Shard:
         return {(at, name): groups[at][name] for at, name in changed_since(before, now)}
 
     def _gradients_of(self, context_id: int) -> contextlib.AbstractContextManager[None]:
-        return updates.with_gradients_of(context_id, self._all)
+        return updates.with_gradients_of(context_id, self.parameters)
 
 
 def _values_of(grad: torch.Tensor) -> torch.Tensor:
@@ -203,14 +215,17 @@ def _values_of(grad: torch.Tensor) -> torch.Tensor:
 def _under_lock(method: Callable[..., Any]) -> Callable[..., Any]:
     """A method of `Shard`, as a function to call on the ref whose lock it needs. Profiles show its name."""
 
-    def run(_subject: object, shard: Shard, *args: Any) -> Any:
-        return method(shard, *args)
+    def run(subject: Any, shard: Shard | None, *args: Any) -> Any:
+        return method(shard or subject, *args)
 
     run.__name__ = run.__qualname__ = method.__name__
     return run
 
 
 read_settings = _under_lock(Shard.read_settings)
+couples = _under_lock(Shard.couples)
+clear_state = _under_lock(Shard.clear_state)
+update_defaults = _under_lock(Shard.update_defaults)
 step = _under_lock(Shard.step)
 step_unless = _under_lock(Shard.step_unless)
 any_of = _under_lock(Shard.any_of)

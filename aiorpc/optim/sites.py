@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
+from aiorpc.autograd import fence
 from aiorpc.autograd.deposits import parts_of
 from aiorpc.concurrency.future import Future, failed, finished, ignore_failure
 from aiorpc.lowlevel import Ref, RepeatedCall, revision_of_owner
-from aiorpc.optim import shard
-from aiorpc.rref import RRef
+from aiorpc.optim import guards, shard
+from aiorpc.rref import RRef, target_of
 
 
 class Site:
@@ -20,12 +21,17 @@ class Site:
     def __init__(self, ref: RRef[shard.Shard], module: RRef[Any] | None = None) -> None:
         self._subject = (module or ref).with_options(grad=False)
         self._shard = ref.by_value()
+        self._has_module = module is not None
         self._repeated: dict[object, tuple[object, RepeatedCall]] = {}
 
     @property
     def revision(self) -> int:
         """The worker's, which says what its shards can do."""
         return revision_of_owner(self._subject)
+
+    def add_to(self, extent: fence.Extent) -> None:
+        extent.add(target_of(self._subject))
+        extent.is_locked &= self._has_module
 
     def call(self, method: Callable[..., Any], *args: Any) -> Future[Any]:
         return self._subject.call(method, self._shard, *args)
@@ -47,13 +53,16 @@ class LocalSite(Site):
 
     def __init__(self, local: shard.Shard) -> None:
         super().__init__(RRef(local))
-        self._local = local
-        self._queued: Future[Any] = finished(None)
+        self._local, self._shard = local, None
+        self.queued: Future[Any] = finished(None)
+
+    def add_to(self, extent: fence.Extent) -> None:
+        extent.workers.add(guards.HERE)
+        extent.values.update(map(id, self._local.parameters))
 
     def call(self, method: Callable[..., Any], *args: Any) -> Future[Any]:
         if self._has_to_wait(args):
-            self._queued = super().call(method, *args)
-            return self._queued
+            return self._queue(method, *args)
         try:
             with torch.inference_mode(False), torch.no_grad():
                 return finished(method(None, self._local, *args))
@@ -66,9 +75,15 @@ class LocalSite(Site):
         if not self._has_to_wait(args):
             return self.call(method, *args).value()
         kept = super().keep(method, *args)
-        self._queued = super().call(shard.read_settings)  # It runs after that one.
-        ignore_failure(self._queued)
+        ignore_failure(self._queue(shard.read_settings))  # It runs after that one.
         return kept
 
+    def _queue(self, method: Callable[..., Any], *args: Any) -> Future[Any]:
+        self.queued = super().call(method, *args)
+        guards.guard(self._local.parameters, self.queued)
+        return self.queued
+
     def _has_to_wait(self, args: tuple[Any, ...]) -> bool:
-        return not self._queued.done() or any(isinstance(each, Ref) for each in parts_of(args))
+        if not self.queued.done() or fence.current_delay() is not None:
+            return True
+        return any(isinstance(each, Ref) for each in parts_of(args))

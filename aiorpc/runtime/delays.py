@@ -68,7 +68,8 @@ class Delay:
         self._calls, self._waits, self._needs = [], [], []
         error = None
         if failures:
-            error = failure_of(failures[0]) or RuntimeError("it depends on earlier work that was cancelled")
+            errors = (each for each in map(failure_of, failures) if each is not None)
+            error = next(errors, RuntimeError("it depends on earlier work that was cancelled"))
             for call in calls:
                 if call.new_ref is not None:
                     ignore_failure(call.future)  # A use of the ref reports it.

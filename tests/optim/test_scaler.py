@@ -73,8 +73,6 @@ async def test_calls_out_of_order_are_refused(workers):
         scaler.update()
     await aiorpc.backward(scaler.scale((await remote(batch(0))).sum()))
     stepped = scaler.step(optimizer)
-    with pytest.raises(RuntimeError, match="await the scaler's step"):
-        scaler.update()
     with pytest.raises(RuntimeError, match="already been called"):
         scaler.step(optimizer)
     with pytest.raises(RuntimeError, match="have been unscaled"):

@@ -87,8 +87,7 @@ async def test_a_change_here_wins_over_a_step_that_is_under_way(workers):
     await backward_both(model, local)
     step = ours.step()
     ours.param_groups[0]["k"] = 10
-    with pytest.warns(UserWarning, match="'k' was changed here"):
-        await step
+    await step
     await ours.step()
     assert ours.param_groups[0]["k"] == 11
 
@@ -111,12 +110,14 @@ async def test_all_of_it_is_loaded_and_the_modes_can_be_switched(workers):
 class Normalizing(torch.optim.SGD):
     def step(self):
         for group in self.param_groups:
-            group["norm"] = nn.utils.get_total_norm([p.grad for p in group["params"]]).item()
+            if "normalizes" in group:  # Or it would be refused from the start.
+                group["norm"] = nn.utils.get_total_norm([p.grad for p in group["params"]]).item()
 
 
 async def test_a_statistic_of_all_parameters_cannot_come_from_some(workers):
     model, ours, local, _ = await split_and_whole(workers, Normalizing)
     await backward_both(model, local)
+    ours.param_groups[0]["normalizes"] = True
     with pytest.raises(RuntimeError, match="'norm' differs between its parts"):
         await ours.step()
 

@@ -1,0 +1,166 @@
+"""Remote models in programs that could go wrong without a word."""
+
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.functional import mse_loss
+
+import aiorpc
+from aiorpc.nn import DataParallel, Pipeline, RemoteModule
+from aiorpc.optim import DistributedOptimizer
+from tests.nn.models import assert_same_state, batch, gradients_of, layer
+from tests.support import PATIENCE, stat_reaches
+
+
+async def test_a_remote_model_is_refused_as_a_part_of_a_module(workers):
+    module, holder = await RemoteModule.create(workers[0], layer(0)), nn.Linear(2, 2)
+    group = await DataParallel.create(workers[:1], layer(0))
+    for model in (module, Pipeline([module], microbatches=1), group):
+        with pytest.raises(TypeError, match=r"aiorpc\.nn\.split"):
+            holder.body = model
+    holder.parts, holder.inner = [module], nn.ReLU()
+    assert list(holder.children()) == [holder.inner]
+
+
+class Hanging(nn.Linear):
+    def forward(self, x):
+        deadline = time.monotonic() + PATIENCE
+        while not aiorpc.current().cancelled and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+
+async def test_a_clients_timeout_holds_for_what_was_made_through_it(workers):
+    await DataParallel.create(workers[:1], layer(0))  # The first has much to import.
+    hasty = workers[0].with_options(timeout=1)
+    modules = [await RemoteModule.create(hasty, Hanging, (4, 4)) for _ in range(4)]
+    group = await DataParallel.create([hasty], Hanging, (4, 4))
+    calls = [
+        modules[0](batch(0)),
+        modules[1].remote(batch(0)).to_here(),
+        Pipeline(modules[2:3], microbatches=2)(batch(0)),
+        Pipeline(modules[3:], microbatches=2).forward_backward(batch(0), target=batch(1), loss_fn=mse_loss),
+        group(batch(0)),
+    ]
+    for call in calls:
+        with pytest.raises(aiorpc.DeadlineExceeded):
+            await call
+
+
+class Counting:
+    calls = 0
+
+    def __call__(self, output, target):
+        self.calls += 1
+        return mse_loss(output, target) / self.calls
+
+
+async def test_forward_backward_refuses_what_it_would_get_wrong(workers):
+    pipeline = Pipeline([await RemoteModule.create(workers[0], layer(0))], microbatches=2)
+    with torch.no_grad(), pytest.raises(RuntimeError, match="gradients off"):
+        pipeline.forward_backward(batch(0), target=batch(1), loss_fn=mse_loss)
+    generator, total = torch.Generator(), torch.zeros(())
+    for loss_fn in [
+        Counting(),
+        lambda output, _: output.sum() * torch.rand((), generator=generator),
+        lambda output, _: output.sum() * total.add_(1).item(),
+    ]:
+        with pytest.raises(RuntimeError, match="changes its own state"):
+            await pipeline.forward_backward(batch(0), target=batch(1), loss_fn=loss_fn)
+    assert set((await pipeline.stages[0].ref.call(gradients_of)).values()) == {None}
+
+
+@pytest.mark.parametrize("awaits", [False, True])
+async def test_a_step_after_no_sync_reduces_first(workers, awaits):
+    local = layer(0)
+    model = await DataParallel.create(workers[:2], local)
+    ours = await DistributedOptimizer.create(torch.optim.SGD, [model], lr=0.1)
+    theirs = torch.optim.SGD(local.parameters(), lr=0.1)
+    for step, reduced in enumerate([(False, False), (False, True), (True, False)]):
+        ours.zero_grad(), theirs.zero_grad()
+        for index, reduces in enumerate(reduced):
+            with torch.enable_grad() if reduces else model.no_sync():
+                backward = aiorpc.backward((await model(batch(step + index))).square().sum())
+            if awaits:
+                await backward
+            local(batch(step + index)).square().sum().backward()
+        if step:
+            ours.clip_grad_norm_(0.5), nn.utils.clip_grad_norm_(local.parameters(), 0.5)
+        ours.step(), theirs.step()
+    for replica in model.replicas:
+        await assert_same_state(replica, local)
+
+
+class FailingOnce(nn.Sequential):
+    fails = False
+
+    def forward(self, x):
+        hidden = self[0](x)
+        hidden.register_hook(self.fail)
+        return self[1](hidden)
+
+    def fail(self, _):
+        if vars(self).pop("fails", False):
+            raise ArithmeticError
+
+
+async def test_a_step_refuses_the_gradients_of_an_aborted_all_reduce(workers):
+    local = FailingOnce(layer(0), layer(1))
+    model = await DataParallel.create(workers[:2], local)
+    ours = await DistributedOptimizer.create(torch.optim.SGD, [model], lr=0.1)
+    await model.replicas[1].ref.call(setattr, "fails", True)
+    with pytest.raises(ArithmeticError):
+        await aiorpc.backward((await model(batch(0))).sum())
+    with pytest.raises(RuntimeError, match=r"call zero_grad\(\)"):
+        await ours.step()
+    ours.zero_grad()
+    aiorpc.backward((await model(batch(0))).sum()), local(batch(0)).sum().backward()
+    ours.step(), torch.optim.SGD(local.parameters(), lr=0.1).step()
+    for replica in model.replicas:
+        await assert_same_state(replica, local)
+
+
+def step_whatever_happens(ddp, rank, _size):
+    if rank == 1:
+        raise ArithmeticError
+    ddp.module(batch(0)).sum().backward()
+    while not ddp.process_group._is_aborted:  # With NCCL, nothing raises until the result is checked.
+        threading.Event().wait(0.01)
+    torch.optim.SGD(ddp.parameters(), lr=0.1).step()
+
+
+async def test_an_optimizer_under_run_does_not_step_once_the_group_is_broken_up(workers):
+    model = await DataParallel.create(workers[:2], layer(0))
+    with pytest.raises(ArithmeticError):
+        await model.run(step_whatever_happens)
+    await stat_reaches(workers[0], "calls_in_flight", 0)
+    await assert_same_state(model, layer(0))
+
+
+def register(ddp, _rank, _size, factor):
+    def scaled_sum(group, bucket):
+        summed = dist.all_reduce(bucket.buffer(), group=group, async_op=True).get_future()
+        return summed.then(lambda done: done.value()[0] * factor)
+
+    ddp.register_comm_hook(ddp.process_group, scaled_sum)
+
+
+def gradient_of_bias(ddp, _rank, _size):
+    ddp.zero_grad()
+    ddp(torch.ones(1, 1)).sum().backward()
+    return ddp.module.bias.grad.item()
+
+
+async def test_a_communication_hook_outlives_the_wrapper(workers):
+    model = await DataParallel.create(workers[:2], nn.Linear, (1, 1))
+    await model.run(register, 3)
+    await model.run(lambda ddp, *_: ddp.module.weight.requires_grad_(False).shape)
+    assert await model.run(gradient_of_bias) == [6, 6]
+    with pytest.raises(ZeroDivisionError):
+        await model.run(lambda _, rank, __: 1 / rank)
+    assert await model.run(gradient_of_bias) == [6, 6]
+    await model.run(register, 5)
+    assert await model.run(gradient_of_bias) == [10, 10]

@@ -1,0 +1,256 @@
+"""Program order where something fails, is interrupted, or cannot wait. `programs` has the ordinary cases."""
+
+import asyncio
+import contextvars
+import copy
+import gc
+import os
+import signal
+import threading
+import time
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import mse_loss
+
+import aiorpc
+from aiorpc.nn import Pipeline, RemoteModule, split
+from aiorpc.optim import DistributedOptimizer
+from tests.nn.models import assert_same_state, batch, gradients_of, layer
+from tests.support import PATIENCE, eventually
+
+same = torch.testing.assert_close
+
+
+class Faulty(nn.Linear):
+    """Its backward lags behind the calls that follow it, and then fails if it is told to."""
+
+    fails = False
+
+    def __init__(self, seconds=0.05):
+        super().__init__(4, 4)
+        self.seconds = seconds
+
+    def forward(self, x):
+        y = super().forward(x)
+        if y.requires_grad:
+            y.register_hook(self.lag)
+        return y * 1
+
+    def lag(self, _):
+        time.sleep(self.seconds)
+        if self.fails:
+            raise ArithmeticError("no gradient today")
+
+
+async def two_stages(workers, kind=torch.optim.SGD, *, fails=False):
+    local = nn.Sequential(Faulty(), layer(1))
+    local[0].fails = fails
+    stages = [await RemoteModule.create(*each) for each in zip(workers, local, strict=False)]
+    model = Pipeline(stages, microbatches=2)
+    return model, await DistributedOptimizer.create(kind, [model], lr=0.1), local
+
+
+@pytest.mark.parametrize("has_failed_already", [False, True])
+@pytest.mark.parametrize("in_a_pipeline", [False, True])
+async def test_a_failed_backward_stops_the_clipping_and_the_step(workers, in_a_pipeline, has_failed_already):
+    model, optimizer, local = await two_stages(workers, fails=True)
+    if in_a_pipeline:
+        backward = model.forward_backward(batch(0), target=batch(1), loss_fn=mse_loss)
+    else:
+        backward = aiorpc.backward((await model(batch(0))).sum())
+    if has_failed_already:
+        await eventually(backward.done)
+    optimizer.clip_grad_norm_(1.0)
+    step, zeroed = optimizer.step(), optimizer.zero_grad()
+    with pytest.raises(ArithmeticError):
+        await step
+    await zeroed
+    await assert_same_state(model, local)  # Having seen the failure, the task goes on.
+
+
+@pytest.mark.parametrize("reader", ["forward", "by_ref", "pipeline", "state_dict", "optimizer"])
+async def test_what_reads_the_weights_after_a_skipped_step_fails(workers, reader):
+    model, optimizer, local = await two_stages(workers, fails=True)
+    first, second = model.stages
+    read = {
+        "forward": lambda: second(batch(0)),
+        "by_ref": lambda: second(first.remote(batch(0)).by_value()),
+        "pipeline": lambda: model(batch(0)),
+        "state_dict": model.state_dict,
+        "optimizer": optimizer.state_dict,
+    }[reader]
+    for waits in (False, True):
+        aiorpc.backward((await model(batch(0))).sum())
+        step = optimizer.step()
+        if waits:
+            await eventually(step.done)
+        with pytest.raises(ArithmeticError):
+            await read()
+        await assert_same_state(model, local)
+
+
+async def test_a_failure_that_has_been_seen_stops_only_what_was_started_before(workers):
+    model, optimizer, local = await two_stages(workers, fails=True)
+    backward, step = aiorpc.backward((await model(batch(0))).sum()), optimizer.step()
+    with pytest.raises(ArithmeticError):
+        await backward
+    await eventually(step.done)
+    await assert_same_state(model, local)
+    await optimizer.step()  # With what the pass had added, as in one process.
+    assert not torch.equal((await model.state_dict())["1.1.bias"], local[1][1].bias)
+
+
+async def test_a_failure_that_nobody_sees_is_logged(workers, logged_errors):
+    async def train():
+        model, optimizer, _ = await two_stages(workers, fails=True)
+        model.forward_backward(batch(0), target=batch(1), loss_fn=mse_loss)
+        await eventually(optimizer.step().done)
+
+    await asyncio.create_task(train())
+    await eventually(lambda: gc.collect() is None or logged_errors)
+    assert len(logged_errors) == 1 and "no gradient today" in logged_errors.pop()
+
+
+async def test_a_step_is_not_taken_after_clipping_has_raised_or_a_pass_was_cancelled(workers):
+    model, optimizer, local = await two_stages(workers)
+    await aiorpc.backward((await model(batch(0))).sum() * torch.inf)
+    optimizer.clip_grad_norm_(1.0, error_if_nonfinite=True)
+    with pytest.raises(RuntimeError, match="norm is"):
+        await optimizer.step()
+    backward, step = aiorpc.backward((await model(batch(0))).sum()), optimizer.step()
+    backward.cancel()
+    with pytest.raises(RuntimeError, match="cancelled"):
+        await step
+    await assert_same_state(model, local)
+
+
+class RefusingVectors(torch.optim.SGD):
+    def step(self):
+        if len(self.param_groups[0]["params"]) == 4:
+            raise ArithmeticError("not on this worker")
+        super().step()
+
+
+async def test_a_half_taken_step_fails_the_next_forward(workers):
+    model, optimizer, _ = await two_stages(workers)
+    optimizer = await DistributedOptimizer.create(RefusingVectors, [model], lr=0.1)
+    aiorpc.backward((await model(batch(0))).sum())
+    optimizer.step()
+    with pytest.raises(ArithmeticError):
+        await model.stages[0](batch(0))
+
+
+async def test_another_task_neither_waits_nor_fails_but_can_use_a_delayed_ref(workers):
+    model, optimizer, local = await two_stages(workers)
+    refs = asyncio.Queue()
+
+    async def consume():
+        return await (await refs.get()).to_here()
+
+    consumer = asyncio.create_task(consume())
+    aiorpc.backward((await model(batch(0))).sum())
+    optimizer.step()
+    refs.put_nowait(model.stages[0].remote(batch(1)))
+    created = RemoteModule.create(workers[0], nn.ReLU)
+    local(batch(0)).sum().backward()
+    torch.optim.SGD(local.parameters(), lr=0.1).step()
+    same(await consumer, local[0](batch(1)))
+    await created
+
+
+def weight_of(parameter):
+    return parameter.local_value().detach()
+
+
+async def test_any_handler_comes_after_the_step_of_a_bare_parameter(workers):
+    weight = workers[0].with_options(grad=False).remote(nn.Parameter, torch.ones(2))
+    optimizer = await DistributedOptimizer.create(torch.optim.SGD, [weight], lr=0.25)
+    for expected in (0.75, 0.5):
+        optimizer.zero_grad()
+        aiorpc.backward(await weight.call(torch.sum))
+        optimizer.clip_grad_norm_(10.0)
+        optimizer.step()
+        same(await workers[0].call(weight_of, weight), torch.full((2,), expected))
+
+
+async def test_a_context_may_end_before_its_pass_and_its_step(workers):
+    model, optimizer, local = await two_stages(workers)
+    with aiorpc.autograd.context():
+        aiorpc.backward((await model(batch(0))).sum())
+        optimizer.step()
+    local(batch(0)).sum().backward()
+    torch.optim.SGD(local.parameters(), lr=0.1).step()
+    await assert_same_state(model, local)
+
+
+async def test_a_local_layer_refuses_to_run_ahead_of_its_step_on_the_loop(workers):
+    local = nn.Sequential(layer(0), Faulty())
+    first, last = copy.deepcopy(local[0]), await RemoteModule.create(workers[0], local[1])
+    optimizer = await DistributedOptimizer.create(torch.optim.SGD, [first, last], lr=0.1)
+    aiorpc.backward((await last(first(batch(0)))).sum())
+    step = optimizer.step()
+    for use in (lambda: first(batch(1)), first.state_dict, lambda: first[0].weight.grad):
+        with pytest.raises(RuntimeError, match=r"await optimizer\.step"):
+            use()
+    await step
+    assert {type(each) for each in first.parameters()} == {nn.Parameter}
+    local(batch(0)).sum().backward()
+    torch.optim.SGD(local.parameters(), lr=0.1).step()
+    same(first(batch(1)), local[0](batch(1)))
+
+
+async def test_a_split_model_waits_for_its_step_on_the_loop(workers):
+    local = nn.Sequential(layer(0), Faulty(0.01))
+    model = await split(copy.deepcopy(local), {"1": workers[0]})
+    ours = await DistributedOptimizer.create(torch.optim.SGD, [model], lr=0.1)
+    theirs = torch.optim.SGD(local.parameters(), lr=0.1)
+    for step in range(3):
+        ours.zero_grad(), theirs.zero_grad()
+        aiorpc.backward(model(batch(step)).sum()), local(batch(step)).sum().backward()
+        ours.clip_grad_norm_(0.1), nn.utils.clip_grad_norm_(local.parameters(), 0.1)
+        ours.step(), theirs.step()
+    same(model.state_dict(), local.state_dict())
+
+
+async def test_torchs_optimizer_refuses_to_run_ahead_of_its_backward(workers):
+    first, other, last = layer(0), layer(1), await RemoteModule.create(workers[0], Faulty)
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.1) for each in (first, other)]
+    backward = aiorpc.backward((await last(first(batch(0)))).sum())
+    with pytest.raises(RuntimeError, match="Await it first"):
+        optimizers[0].step()
+    optimizers[1].step()
+    await backward
+    optimizers[0].step()
+
+
+class Interrupting(nn.Linear):
+    """Its backward sends Ctrl-C to the caller, and goes on when it is let go."""
+
+    def __init__(self, pid):
+        super().__init__(4, 4)
+        self.pid, self.released = pid, threading.Event()
+
+    def forward(self, x):
+        y = super().forward(x)
+        y.register_hook(self.interrupt)
+        return y * 1
+
+    def interrupt(self, _):
+        time.sleep(0.05)
+        os.kill(self.pid, signal.SIGINT)
+        self.released.wait(PATIENCE)
+
+
+def test_ctrl_c_in_a_waited_backward_leaves_no_late_gradient(plain_workers):
+    worker, first = plain_workers[0], layer(0)
+    last = RemoteModule.create(worker, Interrupting, (os.getpid(),)).wait()
+    loss = last(first(batch(0))).wait().sum()
+    with pytest.raises(KeyboardInterrupt):
+        contextvars.Context().run(lambda: aiorpc.backward(loss).wait())
+    last.ref.call(lambda module: module.released.set()).wait()
+    deadline = time.monotonic() + PATIENCE
+    while worker.stats().wait()["calls_in_flight"]:
+        assert time.monotonic() < deadline
+    assert {*last.ref.call(gradients_of).wait().values(), *gradients_of(first).values()} == {None}

@@ -14,7 +14,6 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any
@@ -22,17 +21,12 @@ from typing import Any
 import torch
 
 from aiorpc import _torch
-from aiorpc._torch import patches
+from aiorpc._torch import CPU, patches
+from aiorpc.autograd import generators
 from aiorpc.concurrency import executor, loops
 from aiorpc.forking import on_fork
 
-_CPU = torch.device("cpu")
-
-_lock = threading.RLock()
 _drawing: set[torch.device] = set()  # An operator may draw by way of another.
-_recordings = 0
-_left_at: dict[torch.device, torch.Tensor] = {}  # While there are recordings, each generator's last state.
-_jumps = 0  # How often a generator was found in another.
 _unclaimed_draws = 0  # By threads that run neither handlers nor a loop.
 
 innermost: contextvars.ContextVar[Region | None] = contextvars.ContextVar("aiorpc.draws", default=None)
@@ -60,7 +54,7 @@ class Region:
         self.outer: Region | None = None
 
     def open(self, args: Any = ()) -> None:
-        patches.wrap_random_operators(_draw)
+        wrap_operators()
         self.outer, self.is_open = active(), True
         innermost.set(self)
 
@@ -94,29 +88,25 @@ class Region:
 
 class Recording(Region):
     def open(self, args: Any = ()) -> None:
-        global _recordings
         super().open()
-        with _lock:
-            _recordings += 1
-            self._starts = {device: _observe(device) for device in _devices_in_use(args)}
+        with generators.lock:
+            generators.watch(1)
+            self._starts = {device: generators.read(device) for device in _devices_in_use(args)}
             self.log.devices = list(self._starts)
-            self._jumps, self._unclaimed_draws = _jumps, _unclaimed_draws
+            self._jumps, self._unclaimed_draws = generators.jumps, _unclaimed_draws
 
     def close(self) -> None:
-        global _recordings
-        with _lock:
+        with generators.lock:
             if not self.is_open:
                 return
             super().close()
             for device in self._starts:
-                _observe(device)
+                generators.read(device)
             has_helpers = _unclaimed_draws != self._unclaimed_draws
             self.log.may_wait |= has_helpers
-            if has_helpers or _jumps != self._jumps:
+            if has_helpers or generators.jumps != self._jumps:
                 self.log.starts = self._starts
-            _recordings -= 1
-            if not _recordings:
-                _left_at.clear()
+            generators.watch(-1)
 
     def take(self, key: Hashable, fresh: Any) -> Any:
         entry = fresh if self.outer is None else self.outer.take(key, fresh)
@@ -132,19 +122,19 @@ class Replay(Region):
 
     def open(self, args: Any = ()) -> None:
         super().open()
-        with _lock:
-            self._before = {device: _state_of(device) for device in self.log.devices}
+        with generators.lock:
+            self._before = {device: generators.read(device) for device in self.log.devices}
             if self.log.starts:
-                self._rewound = {device: _observe(device) for device in self.log.starts}
+                self._rewound = {device: generators.read(device) for device in self.log.starts}
                 for device, state in self.log.starts.items():
-                    _put(device, state)
+                    generators.write(device, state)
 
     def close(self) -> None:
         super().close()
         if self._rewound:
-            with _lock:
+            with generators.lock:
                 while self._rewound:
-                    _put(*self._rewound.popitem())
+                    generators.write(*self._rewound.popitem())
 
     def take(self, key: Hashable, fresh: Any) -> Any:
         entries, index = self.log.entries.get(key, ()), self._taken[key]
@@ -167,6 +157,10 @@ def active() -> Region | None:
     return region
 
 
+def wrap_operators() -> None:
+    patches.wrap_random_operators(_draw)
+
+
 def watch_checkpoints() -> None:
     is_too_late = patches.is_in_unwrapped_checkpoint()
     patches.wrap_checkpoints(_checkpointed)
@@ -183,7 +177,7 @@ def _checkpointed(args: Any) -> Iterator[Callable[[Any], Any]]:
 
     def for_recomputing(function: Callable[..., Any]) -> Callable[..., Any]:
         def recompute(*args: Any, **kwargs: Any) -> Any:
-            alone = _lock if log.starts and not log.may_wait else contextlib.nullcontext()
+            alone = generators.lock if log.starts and not log.may_wait else contextlib.nullcontext()
             with alone, Replay(log).entered():
                 return function(*args, **kwargs)
 
@@ -196,10 +190,15 @@ def _checkpointed(args: Any) -> Iterator[Callable[[Any], Any]]:
 def _draw(run: Callable[[], Any], operator: object, tensor: torch.Tensor) -> Any:
     global _unclaimed_draws
     device, region = tensor.device, active()
-    with _lock:
-        if (region is None and not _recordings) or device in _drawing or not _has_generator(device):
+    with generators.lock:
+        generators.switch(device)
+        if (
+            (region is None and not generators.watchers)
+            or device in _drawing
+            or not generators.exists(device)
+        ):
             return run()
-        found = state = _observe(device)
+        found = state = generators.read(device)
         if region is not None:
             state = region.take((operator, device, 0 if tensor.is_nested else tensor.numel()), found)
         elif not executor.is_on_its_thread() and loops.running() is None:
@@ -208,15 +207,13 @@ def _draw(run: Callable[[], Any], operator: object, tensor: torch.Tensor) -> Any
         _drawing.add(device)
         try:
             if state is not None and state is not found:
-                _put(device, state)
+                generators.write(device, state)
             result = run()
         finally:
             _drawing.discard(device)
-            after = _state_of(device)
-            if replay is None or device in replay.log.starts:
-                _note(device, after)
-            else:
-                _put(device, replay.state_outside(device, found, state))
+            after = generators.read_after_drawing(device)
+            if replay is not None and device not in replay.log.starts:
+                generators.write(device, replay.state_outside(device, found, state))
     if state is None and not torch.equal(after, found) and not (replay and device in replay.log.starts):
         raise RuntimeError(
             f"the recomputation of a checkpoint draws random numbers ({operator}) that its forward did not "
@@ -226,47 +223,11 @@ def _draw(run: Callable[[], Any], operator: object, tensor: torch.Tensor) -> Any
     return result
 
 
-def _observe(device: torch.device) -> torch.Tensor:
-    global _jumps
-    state, last = _state_of(device), _left_at.get(device)
-    if last is not None and not torch.equal(state, last):
-        _jumps += 1
-    _note(device, state)
-    return state
-
-
-def _note(device: torch.device, state: torch.Tensor) -> None:
-    if _recordings:
-        _left_at[device] = state
-
-
-def _state_of(device: torch.device) -> torch.Tensor:
-    return torch.get_rng_state() if device == _CPU else torch.get_device_module(device).get_rng_state(device)
-
-
-def _put(device: torch.device, state: torch.Tensor) -> None:
-    if device == _CPU:
-        torch.set_rng_state(state)
-    else:
-        torch.get_device_module(device).set_rng_state(state, device)
-    _note(device, state)
-
-
-def _has_generator(device: torch.device) -> bool:
-    return device == _CPU or hasattr(getattr(torch, device.type, None), "set_rng_state")
-
-
 def _devices_in_use(args: Any) -> set[torch.device]:
-    devices = {_CPU, *(each.device for each in _torch.leaves_of(args) if isinstance(each, torch.Tensor))}
+    devices = {CPU, *(each.device for each in _torch.leaves_of(args) if isinstance(each, torch.Tensor))}
     if len(devices) == 1 and (current := _torch.current_device_if_started()) is not None:
         devices.add(current)
-    return {device for device in devices if _has_generator(device)}
+    return {device for device in devices if generators.exists(device)}
 
 
-def _after_fork() -> None:
-    global _lock
-    _lock = threading.RLock()
-    _drawing.clear()
-
-
-on_fork(after_in_child=_after_fork)
+on_fork(after_in_child=_drawing.clear)

@@ -1,0 +1,117 @@
+"""torch's default generators, which all threads share. A context can be given a state of its own in one.
+
+Hold `lock` to call any of the functions but `run_from`. Random operators hold it too, once they are wrapped.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from aiorpc._torch import CPU
+from aiorpc.forking import on_fork
+
+T = TypeVar("T")
+States = dict[torch.device, torch.Tensor]
+
+lock = threading.RLock()
+watchers = 0
+jumps = 0  # How often, while watched, a generator was found in another state than it was left in.
+
+_left_at: States = {}
+_shared: States = {}  # The process's own states, while a private one is in their place.
+_loaded: dict[torch.device, States] = {}  # Where the state that each generator has belongs.
+_private: contextvars.ContextVar[dict[torch.device, States] | None] = contextvars.ContextVar(
+    "aiorpc.generators", default=None
+)
+
+
+def exists(device: torch.device) -> bool:
+    return device == CPU or hasattr(getattr(torch, device.type, None), "set_rng_state")
+
+
+def watch(change: int) -> None:
+    global watchers
+    watchers += change
+    if not watchers:
+        _left_at.clear()
+
+
+def read(device: torch.device) -> torch.Tensor:
+    """This context's state. A difference from the last one known counts as a jump."""
+    switch(device)
+    return _observe(device)
+
+
+def read_after_drawing(device: torch.device) -> torch.Tensor:
+    return _note(device, _state_of(device))
+
+
+def write(device: torch.device, state: torch.Tensor) -> None:
+    switch(device)
+    _put(device, state)
+
+
+def switch(device: torch.device) -> None:
+    """Loads the state that this context draws from."""
+    wanted = (_private.get() or {}).get(device) or _shared  # An empty one's function has returned.
+    if (holder := _loaded.get(device, _shared)) is not wanted:
+        holder[device] = _observe(device)
+        _put(device, wanted[device])
+        _loaded[device] = wanted
+
+
+def run_from(
+    state: torch.Tensor, device: torch.device, function: Callable[[], T]
+) -> tuple[T, torch.Tensor | None]:
+    """Runs `function` with a private state. Also returns the one that it ends in, if it drew."""
+    own = {device: state}
+    token = _private.set({**(_private.get() or {}), device: own})
+    try:
+        with lock:
+            switch(device)  # For kernels that draw without an operator.
+        result = function()
+    finally:
+        _private.reset(token)
+        with lock:
+            switch(device)
+            after = own.pop(device)
+    return result, None if torch.equal(after, state) else after
+
+
+def _observe(device: torch.device) -> torch.Tensor:
+    global jumps
+    state, last = _state_of(device), _left_at.get(device)
+    if last is not None and not torch.equal(state, last):
+        jumps += 1
+    return _note(device, state)
+
+
+def _note(device: torch.device, state: torch.Tensor) -> torch.Tensor:
+    if watchers:
+        _left_at[device] = state
+    return state
+
+
+def _state_of(device: torch.device) -> torch.Tensor:
+    return torch.get_rng_state() if device == CPU else torch.get_device_module(device).get_rng_state(device)
+
+
+def _put(device: torch.device, state: torch.Tensor) -> None:
+    if device == CPU:
+        torch.set_rng_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)
+    _note(device, state)
+
+
+def _after_fork() -> None:
+    global lock
+    lock = threading.RLock()
+
+
+on_fork(after_in_child=_after_fork)

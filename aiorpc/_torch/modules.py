@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import types
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -18,6 +19,13 @@ HOOK_ATTRIBUTES = frozenset({"_compiled_call_impl", *(n for n in vars(torch.nn.M
 call_hooks = operator.attrgetter(
     "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
 )
+_global_call_hooks = operator.attrgetter(
+    "_global_forward_pre_hooks",
+    "_global_forward_hooks",
+    "_global_backward_pre_hooks",
+    "_global_backward_hooks",
+)
+_CALL_CODES = (torch.nn.Module._wrapped_call_impl.__code__, torch.nn.Module._call_impl.__code__)
 
 
 def own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
@@ -53,9 +61,41 @@ def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
             tensor._backward_hooks = other._backward_hooks
 
 
-def is_in_custom_forward() -> bool:
-    """Of a `torch.autograd.Function`, which takes its arguments without asking their class."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+def is_called_plainly(module: torch.nn.Module) -> bool:
+    """Whether calling it only runs its class's `forward`."""
+    own, shared = vars(module), torch.nn.modules.module
+    return not (
+        any(call_hooks(module))
+        or any(_global_call_hooks(shared))
+        or "forward" in own
+        or own.get("_compiled_call_impl") is not None
+    )
+
+
+def is_in_call(frame: types.FrameType) -> bool:
+    """Whether the frame is one of `Module.__call__`."""
+    return frame.f_code in _CALL_CODES
+
+
+def name_of_operator(function: Any) -> str:
+    """Of what `__torch_function__` is given. A property's are "get name" and "set name"."""
+    name = getattr(function, "__name__", "")
+    if name in ("__get__", "__set__", "__delete__"):
+        return f"{'get' if name == '__get__' else 'set'} {getattr(function.__self__, '__name__', '')}"
+    return name
+
+
+def has_gradient_of_a_view(view: torch.Tensor, base: torch.Tensor) -> bool:
+    """A custom Function or a hook can return its argument's memory with a gradient of its own."""
+    if not view.requires_grad or not torch.is_grad_enabled():
+        return True
+    node: Any = view.grad_fn
+    while node is not base.grad_fn and getattr(node, "variable", None) is not base:
+        is_custom = isinstance(node, torch.autograd.function.BackwardCFunction)
+        if node is None or is_custom or len(node.next_functions) != 1:
+            return False
+        node = node.next_functions[0][0]
+    return base.requires_grad and not view._backward_hooks and node is not None
 
 
 def picklable(function: Any) -> Any:

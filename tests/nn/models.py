@@ -48,3 +48,21 @@ def assert_same_split_gradients(ours, theirs, **tolerances):
         for model in (ours, theirs)
     ]
     torch.testing.assert_close(*found, **tolerances)
+
+
+def train_once(model, *args):
+    output = model(*args)
+    output.square().sum().backward()
+    return output
+
+
+def assert_trains_alike(ours, theirs, rounds=3):
+    for seed in range(rounds):
+        found = []
+        for model in (ours, theirs):
+            torch.manual_seed(seed)
+            inputs = batch(seed).requires_grad_()
+            found.append((train_once(model, inputs * 1), inputs.grad, torch.rand(2)))
+        torch.testing.assert_close(*found)
+    assert_same_split_gradients(ours, theirs)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())

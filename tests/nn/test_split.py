@@ -15,34 +15,17 @@ from torch.utils.checkpoint import checkpoint
 
 import aiorpc
 from aiorpc.nn import split
-from aiorpc.nn.splitting.part import Part
 from aiorpc.optim import DistributedOptimizer
-from tests.nn.models import assert_same_split_gradients, batch, layer, stack, twins
+from tests.nn.models import (
+    assert_same_split_gradients,
+    assert_trains_alike,
+    batch,
+    layer,
+    stack,
+    train_once,
+    twins,
+)
 from tests.support import TOKEN
-
-
-def train_once(model, *args):
-    output = model(*args)
-    output.square().sum().backward()
-    return output
-
-
-def assert_trains_alike(ours, theirs, rounds=3):
-    """The first forward is made call by call, and the later ones together."""
-    for seed in range(rounds):
-        inputs = [batch(seed).requires_grad_() for _ in range(2)]
-        assert_close(train_once(ours, inputs[0] * 1), train_once(theirs, inputs[1] * 1))
-        assert_close(inputs[0].grad, inputs[1].grad)
-    assert_same_split_gradients(ours, theirs)
-    assert_close(ours.state_dict(), theirs.state_dict())
-
-
-@pytest.fixture
-def trips(monkeypatch):
-    """For each request, how many modules it called."""
-    sizes, run = [], Part.run
-    monkeypatch.setattr(Part, "run", lambda part, steps: (sizes.append(len(steps)), run(part, steps))[1])
-    return sizes
 
 
 @pytest.mark.parametrize(
@@ -78,14 +61,6 @@ def test_modules_run_on_their_workers(plain_workers):
     pids = [a.call(os.getpid).wait(), b.call(os.getpid).wait(), os.getpid()]
     assert [each(label="x") for each in model] == [("x", pid) for pid in pids]
     assert isinstance(model[0], Whereabouts)
-
-
-def test_neighbours_cost_one_trip(plain_workers, trips):
-    ours, _ = twins(stack(6), {"[0-3]": plain_workers[0], "[45]": plain_workers[1]})
-    ours(batch(0))
-    assert trips == [1] * 6
-    ours(batch(1))
-    assert trips[6:] == [4, 2]
 
 
 class Residual(nn.Module):
@@ -394,29 +369,6 @@ def test_a_parametrized_module_trains_alike(plain_workers, kind):
     ours, theirs = twins(model, {"[01]": plain_workers[0]})
     assert_trains_alike(ours, theirs)
     assert_close(copy.deepcopy(ours).eval()(batch(0)), theirs.eval()(batch(0)))
-
-
-class Alarm(nn.Module):
-    has_rung = False
-
-    def forward(self, x):
-        if x.max() > 50:
-            self.has_rung = True
-        return x + 1
-
-
-class Alarmed(nn.Sequential):
-    def forward(self, x):
-        output = self[1](self[0](x))
-        return self[0].has_rung, output
-
-
-def test_a_module_that_begins_to_change_itself_is_waited_for(plain_workers):
-    model = split(Alarmed(Alarm(), Alarm()), {"[01]": plain_workers[0]}).wait()
-    model(torch.ones(1))
-    with pytest.warns(UserWarning, match="changed its own attributes"):
-        model(torch.ones(1) * 100)
-    assert model[0].has_rung
 
 
 def test_a_scripts_class_follows_its_changes(plain_workers):

@@ -6,8 +6,8 @@ that the worker puts into an object, such as a key-value cache, stays on a shelf
 
 from __future__ import annotations
 
-import contextlib
 import marshal
+import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -16,16 +16,18 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from aiorpc import _torch
 from aiorpc._torch import modules as insides
+from aiorpc.concurrency.future import Future
 from aiorpc.nn import packets
 from aiorpc.nn.packets import Packer, Packet
-from aiorpc.nn.splitting.pending import Pending, Probe
+from aiorpc.nn.splitting import aliases, ambient
 from aiorpc.nn.splitting.snapshots import Change, Snapshot, follow
 from aiorpc.rref import RRef
 
+Request = tuple[Packet, aliases.Strides]
 Reply = tuple[Packet, RRef[Any] | None]  # And the shelf of the tensors that stay.
 
-MODULES, ARGUMENTS = range(2)  # What a path starts from.
-_SHELVED, _NEW, _FETCHED, _OUTSIDE, _NOTHING = range(2, 7)
+MODULES, ARGUMENTS, VARIABLES = range(3)  # What a path starts from.
+_SHELVED, _NEW, _FETCHED, _VIEW, _OUTSIDE, _NOTHING = range(3, 9)
 
 _BUILT_IN = frozenset({tuple, list, dict, set, bytearray})
 
@@ -105,16 +107,24 @@ class Writer(Packer):
         *,
         fetches: Callable[[Location], bool] | None = None,
         leaves_out: Callable[[torch.nn.Module], bool] | None = None,
+        arguments: aliases.Arguments | None = None,
     ) -> None:
         """The other side has what is `known`. It gets the values of the tensors that this `fetches`."""
         super().__init__()
         self._site, self._known, self._fetches = site, (known or {}).items(), fetches
-        self._leaves_out = leaves_out
+        self._leaves_out, self._arguments = leaves_out, arguments
+        self.code: list[Any] = []  # The classes and functions in the value.
         self._keeps: Callable[[torch.Tensor], bool] | None = None
         self._kept: list[torch.Tensor] = []
 
+    def request(self, value: Any) -> Request:
+        packet = self.pack(value)
+        return packet, aliases.unusual_strides(packet[1])
+
     def name_of(self, obj: Any) -> Any:
         kind = type(obj)
+        if kind is types.FunctionType or issubclass(kind, type):
+            self.code.append(obj)
         for root, snapshot in self._known:
             if (path := snapshot.path_of(obj)) is not None:
                 return root, *path
@@ -128,13 +138,13 @@ class Writer(Packer):
         return None
 
     def _name_of_tensor(self, tensor: Any) -> Any:
-        if type(tensor) is Pending:
-            tensor.origin[0].run()
         if issubclass(type(tensor), Shelved):
             shelf, site, row, _ = location = tensor.location
             if site != self._site and self._fetches is not None and self._fetches(location):
                 return _FETCHED, tensor.clone()
             return _SHELVED, shelf, site, row, tensor.spec
+        if self._keeps is None and self._arguments and (view := self._arguments.as_view(tensor)):
+            return _VIEW, *view
         can_stay = self._keeps is not None and tensor.layout is torch.strided and not tensor.is_nested
         if can_stay and self._keeps(tensor):  # type: ignore[misc]
             self._kept.append(tensor)
@@ -157,16 +167,18 @@ class ChangeWriter(Writer):
 
 class Reader:
     def __init__(
-        self, site: bytes, device: torch.device, stand_in: type[Shelved], roots: dict[int, Sequence[Any]]
+        self, site: bytes, device: torch.device, stand_in: type[Shelved], roots: dict[int, Any]
     ) -> None:
         self._site, self._device, self._stand_in, self._roots = site, device, stand_in, roots
         self._made: dict[tuple[int, int], torch.Tensor] = {}
         self._new_shelf: Any = None
         self._is_at_site = False
 
-    def request(self, packet: Packet) -> Any:
+    def request(self, packet: Packet, strides: aliases.Strides | None = None) -> Any:
         self._is_at_site = True
-        return self.reply((packet, None))
+        leaves = aliases.with_strides(packets.on_device(packet[1], self._device), strides or {})
+        self.arguments = aliases.Arguments(leaves)
+        return packets.unpack((packet[0], leaves), self._named)
 
     def reply(self, reply: Reply) -> Any:
         (data, leaves), self._new_shelf = reply
@@ -178,7 +190,9 @@ class Reader:
             return self._tensor_at(*name[1:])
         if kind == _NEW:
             return self._tensor_at(self._new_shelf, self._site, *name[1:])
-        if kind in (MODULES, ARGUMENTS):
+        if kind == _VIEW:
+            return aliases.rebuild(*name[1:])
+        if kind in (MODULES, ARGUMENTS, VARIABLES):
             return follow(self._roots[kind], name[1:])
         return name[1] if kind == _FETCHED else Outside(name[1]) if kind == _OUTSIDE else None
 
@@ -193,26 +207,40 @@ class Reader:
         return self._made[key]
 
 
-def ask(subject: RRef[Any], function: Callable[..., Reply], writer: Writer, value: Any, *args: Any) -> Reply:
-    with Probe.lifted():
-        call = subject.call(function, writer.pack(value), *args)
-        try:
-            return call.wait()
-        finally:
-            call.cancel()  # After an interrupt.
-            del call
+def ask(
+    subject: RRef[Any],
+    function: Callable[..., Any],
+    *args: Any,
+    device_type: str,
+    all_generators: bool = False,
+) -> Reply:
+    """`function` also gets the caller's `Ambient`, and returns what `ambient.run_in` does."""
+    return ambient.lend(
+        lambda caller: wait_for(subject.call(function, caller, *args)),
+        device_type,
+        all_generators=all_generators,
+    )
 
 
-def snapshot_of_arguments(arguments: Sequence[Any], modules: Sequence[torch.nn.Module] = ()) -> Snapshot:
-    return Snapshot(arguments, lambda each: is_on_a_shelf(each) or any(each is own for own in modules))
+def wait_for(call: Future[Any]) -> Any:
+    try:
+        return call.wait()
+    finally:
+        call.cancel()  # After an interrupt.
+        del call
+
+
+def exempting(modules: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    """For a `Snapshot`: those modules, and the tensors on shelves."""
+    return lambda each: (is_on_a_shelf if isinstance(each, torch.Tensor) else modules)(each)
 
 
 def changes_to_send(arguments: Snapshot) -> list[Any]:
-    """For `apply_changes`. What is put into a plain list or dict travels, as a single number does."""
+    """For `checked`. What is put into a plain list or dict travels, as a single number does."""
     plain: list[Change] = []
     in_objects: list[Change] = []
     for change in arguments.changes():
-        is_in_object = change.attributes or str in map(type, arguments.path_of(change.target) or ())
+        is_in_object = change.fields or str in map(type, arguments.path_of(change.target) or ())
         (in_objects if is_in_object and not is_overwrite(change) else plain).append(change)
     return [Keeping(None), *plain, Keeping(lambda tensor: tensor.dim() > 0), *in_objects]
 
@@ -221,11 +249,17 @@ def is_overwrite(change: Change) -> bool:
     return isinstance(change.target, torch.Tensor)
 
 
-def apply_changes(changes: Sequence[Change | None]) -> list[Change]:
-    """Returns them, less what is left of the marks between them."""
-    real = [change for change in changes if change is not None]
-    for change in real:
-        change.apply()
+def checked(*lists: Sequence[Change | None]) -> list[list[Change]]:
+    """The changes, less what is left of the marks between them."""
+    real = [[change for change in each if change is not None] for each in lists]
+    changed: set[int] = set()
+    for change in (change for each in real for change in each if change.content is not None):
+        if id(change.target) in changed:
+            raise RuntimeError(
+                f"a placed module changed one {type(change.target).__name__} by two routes, and its worker "
+                "has a copy for each. Reach it only as an argument, as an attribute or as a global."
+            )
+        changed.add(id(change.target))
     return real
 
 
@@ -233,10 +267,3 @@ def device_of(arguments: Any, otherwise: torch.device) -> torch.device:
     """Where results go. A tensor of one number may be on the CPU, wherever the others are."""
     tensors = (each for each in _torch.leaves_of(arguments) if isinstance(each, torch.Tensor))
     return next((each.device for each in tensors if not isinstance(each, Shelved) and each.dim()), otherwise)
-
-
-def casting_like(device_type: str, device: torch.device) -> Any:
-    """The caller's autocast is for the device that it computes on, and has to apply on the worker's."""
-    if device_type == device.type or not torch.is_autocast_enabled(device_type):
-        return contextlib.nullcontext()
-    return torch.autocast(device.type, torch.get_autocast_dtype(device_type))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -13,11 +14,20 @@ from torch.nn.utils import parametrize
 from aiorpc import _torch
 from aiorpc._torch import modules as insides
 from aiorpc.nn.packets import Packet
-from aiorpc.nn.splitting import exchange
-from aiorpc.nn.splitting.attributes import Attributes
+from aiorpc.nn.splitting import ambient, exchange, outputs, seeds, ties, variables
+from aiorpc.nn.splitting.ambient import Ambient, Generators
 from aiorpc.nn.splitting.checkpoints import Stored
-from aiorpc.nn.splitting.exchange import ARGUMENTS, MODULES, ChangeWriter, Keeping, Reader, Reply
-from aiorpc.nn.splitting.pending import Output
+from aiorpc.nn.splitting.exchange import (
+    ARGUMENTS,
+    MODULES,
+    VARIABLES,
+    ChangeWriter,
+    Keeping,
+    Reader,
+    Reply,
+    Request,
+)
+from aiorpc.nn.splitting.snapshots import Change, Snapshot
 from aiorpc.nn.splitting.stand_ins import StandIn
 
 Step = tuple[int, tuple[Any, ...], dict[str, Any]]  # A module, and its arguments.
@@ -37,7 +47,12 @@ class Host(nn.Module):
         self._site = site
         self._device = _torch.CPU if device is None else torch.empty(0, device=device).device
         self._tensors: list[torch.Tensor] = []
-        self._tied: list[int] = []  # The rows that have copies elsewhere.
+        self._tied: dict[int, torch.Tensor] = {}  # By row, those that have copies elsewhere.
+        self._variables = variables.Receiver()
+        self._unconfirmed: tuple[int, list[Change]] = (
+            0,
+            [],
+        )  # A request's number, and how to undo its changes.
 
     def __getitem__(self, row: int) -> torch.Tensor:
         return self._tensors[row]
@@ -60,7 +75,7 @@ class Host(nn.Module):
             tensor.grad = grad.to(self._device, copy=True)
         vars(tensor).update(attributes)
         if is_tied:
-            self._tied.append(len(self._tensors))
+            self._tied[len(self._tensors)] = tensor
         self._tensors.append(tensor)
         exchange.on_shelves[tensor] = None
 
@@ -68,83 +83,118 @@ class Host(nn.Module):
         modules = [object.__new__(each) for each in classes]
         for module in modules:
             nn.Module.__init__(module)
-        states = self._read(packet, {MODULES: modules, ARGUMENTS: self._tensors})
+        states = self._reader({MODULES: modules, ARGUMENTS: self._tensors}).request(packet)
         for module, state in reversed(list(zip(modules, states, strict=True))):  # Children first.
             module.__setstate__(state)
             if parametrize.is_parametrized(module):
                 insides.restore_parametrized_class(module)
-        self._attributes = Attributes(modules, lambda _: False)
+        self._placed, self._module_ids = modules, set(map(id, modules))
+        self._attributes = Snapshot(modules, exchange.exempting(lambda _: False))  # As the caller has them.
 
-    def take_changes(self, packet: Packet) -> None:
-        exchange.apply_changes(self._read(packet, {MODULES: self._attributes.modules}))
-        self._attributes.note_in_step()
+    def take_changes(self, packet: Packet, numbers: tuple[int, int]) -> None:
+        self._start_from(numbers[1])
+        changes = self._reader({MODULES: self._attributes}).request(packet)
+        try:
+            for change in changes:
+                change.apply()
+        finally:
+            self._note(numbers[0], changes)
 
-    def run(self, packet: Packet, device_type: str) -> Reply:
+    def run(
+        self,
+        caller: Ambient,
+        request: Request,
+        numbers: tuple[int, int],
+        update: variables.Update,
+        script_classes: Sequence[type],
+    ) -> tuple[Reply, Generators]:
         """Calls modules in turn. The reply has the last one's result, and all that they changed."""
-        attributes, modules = self._attributes, self._attributes.modules
-        steps = self._read(packet, {MODULES: modules})
-        snapshot = exchange.snapshot_of_arguments(steps, modules)
-        tied = {row: _torch.version(self._tensors[row]) for row in self._tied}
-        with exchange.casting_like(device_type, self._device):
-            result = _run_steps(modules, steps)
-        is_changed = any(attributes.may_have_changed(index) for index, _, _ in steps)
-        changes = attributes.snapshot.changes() if is_changed else []
-        written = [row for row, version in tied.items() if _torch.version(self._tensors[row]) != version]
-        value = (
-            result,
-            exchange.changes_to_send(snapshot),
-            [
-                Keeping(None),
-                *filter(exchange.is_overwrite, changes),
-                Keeping(lambda tensor: tensor.grad_fn is None),
-                *(change for change in changes if not exchange.is_overwrite(change)),
-            ],
-            written,
-        )
-        reply = ChangeWriter(self._site, {ARGUMENTS: snapshot, MODULES: attributes.snapshot}).reply(value)
-        if is_changed:
-            attributes.note_in_step()
-        return reply
+        self._start_from(numbers[1])
+        attributes, reader = self._attributes, self._reader({MODULES: self._attributes})
+        self._variables.update(update, reader.request)
+        steps, ends = reader.request(*request)
+        arguments = Snapshot(steps, exchange.exempting(lambda module: id(module) in self._module_ids))
+        globals_ = self._variables.install(script_classes)
+        called = [self._placed[index] for index, _, _ in steps]
 
-    def _read(self, packet: Packet, roots: dict[int, Sequence[Any]]) -> Any:
-        return Reader(self._site, self._device, StandIn, roots).request(packet)
+        def has_changed_state(module: nn.Module) -> bool:
+            return attributes.may_differ(module) or bool(self._variables.changes(globals_))
+
+        in_modules = in_variables = None
+        try:
+            with ties.noting_writes(self._tied) as written:
+                (result, count, changed), drawn = ambient.run_in(
+                    caller, self._device, lambda: self._run_steps(steps, ends, has_changed_state)
+                )
+            in_modules, in_variables = attributes.changes(changed), self._variables.changes(globals_)
+            value = (
+                *(result, count, exchange.changes_to_send(arguments)),
+                [Keeping(None), *(each for each in in_variables if not attributes.has(id(each.target)))],
+                [
+                    *filter(exchange.is_overwrite, in_modules),
+                    Keeping(lambda tensor: tensor.grad_fn is None),
+                    *(change for change in in_modules if not exchange.is_overwrite(change)),
+                ],
+                written,
+            )
+            known = {ARGUMENTS: arguments, MODULES: attributes, VARIABLES: globals_}
+            reply = ChangeWriter(self._site, known, arguments=reader.arguments).reply(value)
+        finally:
+            self._note(numbers[0], attributes.changes(called) if in_modules is None else in_modules)
+            if in_variables is None:
+                in_variables = self._variables.changes(globals_)
+            self._variables.undo_in_script(globals_, in_variables)
+        ambient.extend_to_backward(caller, reply[0][1])
+        return reply, drawn
+
+    def _run_steps(
+        self, steps: Sequence[Step], ends: Collection[int], has_changed_state: Callable[[nn.Module], bool]
+    ) -> tuple[Any, int, list[nn.Module]]:
+        uses = (outputs.steps_in((*args, *kwargs.values())) for _, args, kwargs in steps)
+        last_use = {earlier: at for at, used in enumerate(uses) for earlier in used}
+        results: dict[int, Any] = {}
+        changed = []
+        for at, (index, args, kwargs) in enumerate(steps):
+            args = outputs.filled(args, results)
+            kwargs = {name: outputs.filled(value, results) for name, value in kwargs.items()}
+            results = {earlier: each for earlier, each in results.items() if last_use.get(earlier, 0) > at}
+            module = self._placed[index]
+            results[at] = seeds.run_on(self._device, functools.partial(module, *args, **kwargs))
+            if has_changed_state(module):
+                changed.append(module)
+            if changed and at in ends:
+                break
+        return results[at], at + 1, changed
+
+    def _note(self, number: int, changes: list[Change]) -> None:
+        self._unconfirmed = number, self._attributes.undoing(changes)
+        self._attributes.refresh(changes)
+
+    def _start_from(self, agreed: int) -> None:
+        """Undoes the last request's changes to attributes, if it failed or its caller was interrupted."""
+        (number, undoing), self._unconfirmed = self._unconfirmed, (0, [])
+        if number != agreed:
+            for change in undoing:
+                change.apply()
+            self._attributes.refresh(undoing)
+
+    def _reader(self, roots: dict[int, Any]) -> Reader:
+        return Reader(self._site, self._device, StandIn, roots)
 
 
-def run(host: Host, packet: Packet, device_type: str, *_classes: type) -> Reply:
+def run(
+    host: Host,
+    caller: Ambient,
+    request: Request,
+    numbers: Any,
+    update: Any,
+    *script_classes: type,
+) -> tuple[Reply, Generators]:
     """A function is quicker to send than a method."""
-    return host.run(packet, device_type)
+    return host.run(caller, request, numbers, update, script_classes)
 
 
 def class_to_send(module: nn.Module) -> type[nn.Module]:
     """Not one that was made for this module, by placing it or by a parametrization."""
     kind = getattr(type(module), "plain_class", type(module))
     return kind.__bases__[0] if parametrize.is_parametrized(module) else kind
-
-
-def outputs_in(step: Step) -> list[Output]:
-    """Those of earlier steps that it takes."""
-    found: list[Output] = []
-    with_outputs(step, found.append)
-    return found
-
-
-def with_outputs(step: Step, value_of: Callable[[Output], Any]) -> Step:
-    index, args, kwargs = step
-    return index, _filled(args, value_of), {name: _filled(each, value_of) for name, each in kwargs.items()}
-
-
-def _filled(value: Any, value_of: Callable[[Output], Any]) -> Any:
-    if type(value) is tuple:
-        return tuple([_filled(each, value_of) for each in value])
-    return value_of(value) if type(value) is Output else value
-
-
-def _run_steps(modules: Sequence[nn.Module], steps: Sequence[Step]) -> Any:
-    last_use = {output.step: at for at, step in enumerate(steps) for output in outputs_in(step)}
-    results: dict[int, Any] = {}
-    for at, step in enumerate(steps):
-        index, args, kwargs = with_outputs(step, lambda output: output.within(results[output.step]))
-        for earlier in [each for each in results if last_use.get(each, 0) <= at]:
-            del results[earlier]
-        results[at] = modules[index](*args, **kwargs)
-    return results[len(steps) - 1]

@@ -14,20 +14,21 @@ from torch import nn
 
 from aiorpc import _torch
 from aiorpc._torch import modules as insides
-from aiorpc.client import Client, loop_of_client, takes_code, twin_in_background
+from aiorpc.client import Client, call_options_of, loop_of_client, takes_code, twin_in_background
 from aiorpc.codec.specs import span_of
 from aiorpc.concurrency.future import Future, finished, ignore_failure
 from aiorpc.concurrency.jobs import in_thread
 from aiorpc.errors import SerializationError, Unauthorized
 from aiorpc.lowlevel import when_created
 from aiorpc.nn.packets import Packet
-from aiorpc.nn.splitting import fusing, patterns, placed
+from aiorpc.nn.splitting import patterns, placed, state_dicts
 from aiorpc.nn.splitting.checkpoints import Stored, find_stored, some_of
+from aiorpc.nn.splitting.contents import STAYS_AT_HOME
 from aiorpc.nn.splitting.exchange import ARGUMENTS, MODULES, Location, Writer, spec_of
 from aiorpc.nn.splitting.host import Host, class_to_send, process_key
 from aiorpc.nn.splitting.part import Part
 from aiorpc.nn.splitting.patterns import Destination
-from aiorpc.nn.splitting.snapshots import STAYS_AT_HOME, Snapshot
+from aiorpc.nn.splitting.snapshots import Snapshot
 from aiorpc.nn.splitting.stand_ins import StandIn
 from aiorpc.rref import RRef
 
@@ -131,7 +132,8 @@ class _Move:
         for (client, device), load in self._loads.items():
             host = _for_blocking(client).with_options(grad=False).remote(Host, load.site, device)
             when_created(host).wait()
-            load.host, skeleton = host.with_options(grad=None), _skeleton_of(load, self._tree)
+            load.host = host.with_options(grad=None, timeout=call_options_of(client).timeout)
+            skeleton = _skeleton_of(load, self._tree)
             for tensor in load.tensors:
                 values = stored[tensor] if tensor in stored else tensor.detach()
                 kind = tensor.requires_grad, isinstance(tensor, nn.Parameter), vars(tensor)
@@ -175,42 +177,21 @@ class _Move:
             if any(each in copies for each in insides.own_tensors(module).values()) or any(
                 module in load.modules for load in self._loads.values()
             ):
-                module.register_state_dict_post_hook(placed.fetch_state)
-        for destination, load in self._loads.items():
-            self._place(load, [path for path, each in self._destinations.items() if each == destination])
-
-    def _place(self, load: _Load, paths: list[str]) -> None:
-        callers = self._callers_of(paths)
-        places = {}
-        for index, module in enumerate(load.modules):
-            if placed.has_forward(module) and not isinstance(module, placed.Placed):
-                places[module] = placed.Place(index, id(callers[module]) if module in callers else 0)
-                placed.place(module, places[module])
-        device = next((tensor.device for tensor in load.tensors), _torch.CPU)
-        part = Part(load.host, load.site, list(load.modules), load.tensors, device, load.carried)  # type: ignore[arg-type]
-        for each in places.values():
-            each.part = part
-        for caller in callers.values():
-            fusing.watch(caller)
-
-    def _callers_of(self, paths: list[str]) -> dict[nn.Module, nn.Module]:
-        """For each module that has a neighbour, the nearest one above it that has a forward."""
-        called: dict[nn.Module, list[nn.Module]] = defaultdict(list)
-        for path in filter(None, paths):
-            above = path
-            while above and not placed.has_forward(
-                self._model.get_submodule(above := above.rpartition(".")[0])
-            ):
-                pass
-            called[self._model.get_submodule(above)] += _callable_in(self._model.get_submodule(path))
-        return {each: caller for caller, modules in called.items() if len(modules) > 1 for each in modules}
+                module.register_state_dict_post_hook(state_dicts.fetch_state)
+        for load in self._loads.values():
+            _place(load)
 
 
-def _callable_in(module: nn.Module) -> list[nn.Module]:
-    """The module or, if it is only a container, what it holds."""
-    if placed.has_forward(module):
-        return [module]
-    return [each for child in module.children() for each in _callable_in(child)]
+def _place(load: _Load) -> None:
+    places = {}
+    for index, module in enumerate(load.modules):
+        if placed.has_forward(module) and not isinstance(module, placed.Placed):
+            places[module] = placed.Place(index)
+            placed.place(module, places[module])
+    device = next((tensor.device for tensor in load.tensors), _torch.CPU)
+    part = Part(load.host, load.site, list(load.modules), load.tensors, device, load.carried)  # type: ignore[arg-type]
+    for each in places.values():
+        each.part = part
 
 
 def _has_to_move(attribute: torch.Tensor) -> bool:

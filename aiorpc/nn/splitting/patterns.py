@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -11,6 +12,8 @@ from torch import nn
 
 from aiorpc.client import Client
 from aiorpc.concurrency.opening import Opening
+
+_RANGE = re.compile(r"(?<![^.])\[(\d+)-(\d+)\](?![^.])")  # As a whole part of a path.
 
 
 class Destination(NamedTuple):
@@ -47,7 +50,14 @@ def match(model: nn.Module, placement: Mapping[str, Any]) -> dict[str, Destinati
 
 def _matches(path: str, pattern: str) -> bool:
     """Only its own path, the empty one, names the whole model."""
-    return path == pattern or (bool(path) and fnmatchcase(path, pattern))
+    if path == pattern or not path:
+        return path == pattern
+    if (found := _RANGE.search(pattern)) is None:
+        return fnmatchcase(path, pattern)
+    numbers = {
+        part for part in path.split(".") if part.isdecimal() and int(found[1]) <= int(part) <= int(found[2])
+    }
+    return any(_matches(path, pattern[: found.start()] + each + pattern[found.end() :]) for each in numbers)
 
 
 def _destination(pattern: Any, value: Any) -> Destination:

@@ -11,18 +11,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from aiorpc._torch import modules as insides
+from aiorpc.autograd import fence
 from aiorpc.nn.splitting import fusing
+from aiorpc.nn.splitting.contents import PLACE, cached_by_class
+from aiorpc.nn.splitting.lookahead import Call
 from aiorpc.nn.splitting.part import Part
-from aiorpc.nn.splitting.snapshots import PLACE, cached_by_class
-from aiorpc.nn.splitting.stand_ins import StandIn
 
 
 @dataclasses.dataclass
 class Place:
     part: Part = dataclasses.field(init=False)
     index: int
-    caller: int  # The id of the module whose forward may put its calls off, or 0.
     has_warned: bool = False
 
     def runs_here(self) -> bool:
@@ -77,35 +76,25 @@ def place(module: nn.Module, where: Place) -> None:
 def _placed_class(plain: Any) -> type[nn.Module]:
     @functools.wraps(plain.forward)
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():  # It would trace into a call that was put off, when that runs.
-            return torch.compiler.disable(run)(self, args, kwargs, may_put_off=False)
-        return run(self, args, kwargs, may_put_off=True)
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(run)(Call(self, args, kwargs), may_fuse=False)
+        return run(Call(self, args, kwargs), may_fuse=True)
 
-    def run(self: nn.Module, args: Any, kwargs: Any, may_put_off: bool) -> Any:
-        where = vars(self)[PLACE]
-        if where.runs_here():
-            return plain.forward(self, *args, **kwargs)
-        return fusing.call(where.part, (where.index, args, kwargs), where.caller if may_put_off else 0)
+    def run(call: Call, may_fuse: bool) -> Any:
+        if fusing.is_catching_up():
+            return fusing.catch_up(call)
+        fence.wait()
+        if vars(call.module)[PLACE].runs_here():
+            return plain.forward(call.module, *call.args, **call.kwargs)
+        return fusing.run(call, may_fuse=may_fuse)
 
     def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """What a class does around forward, such as checkpointing, is done where that runs."""
-        return (plain if vars(self)[PLACE].runs_here() else nn.Module).__call__(self, *args, **kwargs)
+        runs_here = not fusing.is_catching_up() and vars(self)[PLACE].runs_here()
+        return (plain if runs_here else nn.Module).__call__(self, *args, **kwargs)
 
     members = {"__module__": plain.__module__, "__qualname__": plain.__qualname__, "__doc__": plain.__doc__}
     members |= {"plain_class": plain, "forward": forward}
     if plain.__call__ is not nn.Module.__call__:
         members["__call__"] = call
     return types.new_class(plain.__name__, (Placed, plain), exec_body=lambda body: body.update(members))
-
-
-def fetch_state(module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
-    """A hook of `state_dict`, whose values have to be real for files to be written. Ties are kept."""
-    for name, tensor in insides.own_tensors(module).items():
-        key = prefix + name
-        if type(tensor) is not StandIn or type(state.get(key)) is not StandIn or state[key] is tensor:
-            continue
-        earlier_state, earlier_key = tensor.last_saved
-        if earlier_state == id(state) and type(state.get(earlier_key)) is torch.Tensor:
-            state[key] = state[earlier_key].detach()
-        else:
-            state[key], tensor.last_saved = state[key].clone(), (id(state), key)

@@ -1,6 +1,6 @@
 """Finds what has changed in some objects, so that their copies in another process can be changed alike.
 
-The two sides name an object by its path from a root: attributes by name, and items by position.
+The two sides name an object by its path from a root: fields by name, and items by position.
 """
 
 from __future__ import annotations
@@ -11,41 +11,37 @@ import operator
 import pickle
 import types
 import weakref
-from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import chain
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import cloudpickle
-import numpy as np
 import torch
 
-from aiorpc._torch.modules import HOOK_ATTRIBUTES
+from aiorpc.codec import definitions
 from aiorpc.containers import ATOMS
 from aiorpc.lowlevel import Ref
+from aiorpc.nn.splitting import contents
+from aiorpc.nn.splitting.contents import ABSENT, CONTAINERS, cached_by_class, fields_of, items_of
 
-T = TypeVar("T")
 Path = tuple[int | str, ...]
 
-PLACE = "_aiorpc_place"  # The attribute in which a module notes where it runs.
-STAYS_AT_HOME = HOOK_ATTRIBUTES | {PLACE, "forward"}  # Of a module's attributes.
-
 _CONSTANTS = ATOMS | {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size}
-_CONTAINERS = (tuple, list, dict, set, deque, bytearray)
 _NOT_DATA = (
-    *(type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType),
-    *(functools.partial, weakref.ref, logging.Logger, Ref),
+    types.ModuleType,
+    types.GetSetDescriptorType,
+    definitions.CACHED,
+    weakref.ref,
+    logging.Logger,
+    Ref,
 )
-
-
-def cached_by_class(function: Callable[[Any], T]) -> Callable[[type], T]:
-    return functools.lru_cache(maxsize=1024)(function)
+_CALLABLES = (types.FunctionType, types.MethodType, types.BuiltinMethodType)
 
 
 class Change(NamedTuple):
     target: Any
     content: Any  # A container's items, a tensor's values or an opaque object's pickle. None if unchanged.
-    attributes: dict[str, Any]
+    fields: dict[str, Any]
     removed: list[str]
 
     def apply(self) -> None:
@@ -53,59 +49,80 @@ class Change(NamedTuple):
         if content is None:
             pass
         elif isinstance(target, torch.Tensor):
-            overwrite(target, content)
-        elif isinstance(target, _CONTAINERS):
-            _refill(target, content)
+            contents.overwrite(target, content)
+        elif isinstance(target, CONTAINERS):
+            contents.refill(target, content)
         else:
-            _restore(target, pickle.loads(content))
-        slots = _slots_of(type(target))
-        for name, value in self.attributes.items():
-            slots[name].__set__(target, value) if name in slots else vars(target).update({name: value})
-        for name in self.removed:
-            slots[name].__delete__(target) if name in slots else vars(target).pop(name, None)
+            contents.restore(target, pickle.loads(content))
+        for name, value in (self.fields | dict.fromkeys(self.removed, ABSENT)).items():
+            contents.set_field(target, name, value)
 
 
 class _Node:
     """An object as it was. This kind is not looked into."""
 
-    __slots__ = ("parent", "step", "target")
+    __slots__ = ("holders", "parent", "step", "target")
     members: dict[int | str, Any] = {}  # noqa: RUF012
 
     def __init__(self, target: Any, parent: _Node | None, step: int | str) -> None:
-        self.target, self.parent, self.step = target, parent, step
+        self.target, self.parent, self.step, self.holders = target, parent, step, 1
+        self.look()
+
+    def look(self) -> None:
+        pass
 
     def change(self) -> Change | None:
         return None
 
+    def undoing(self) -> Change | None:
+        return None
+
+    def find_step(self) -> bool:
+        """Whether its parent still holds it."""
+        members = self.parent.members if self.parent else {}
+        if members.get(self.step) is not self.target:
+            self.step = next((step for step, member in members.items() if member is self.target), self.step)
+        return members.get(self.step) is self.target
+
 
 class _Holder(_Node):
-    """A container, an object with attributes, or both."""
+    """A container, an object with fields, or both."""
 
-    __slots__ = ("attributes", "items", "members", "seen")
+    __slots__ = ("fields", "items", "members", "seen")
 
-    def __init__(self, target: Any, parent: _Node | None, step: int | str) -> None:
-        self.target, self.parent, self.step = target, parent, step
-        self.items, self.attributes = _items_of(target), _attributes_of(target)
-        self.members = self.attributes.copy()  # type: ignore[assignment]
+    def look(self) -> None:
+        target = self.target
+        self.items, self.fields = items_of(target), fields_of(target)
+        self.members = self.fields.copy()  # type: ignore[assignment]
         if self.items and not isinstance(target, set):  # Its order differs between processes.
             self.members.update(enumerate(self.items))
-        self.seen = vars(target).copy() if isinstance(target, torch.nn.Module) else self.attributes
+        self.seen = vars(target).copy() if isinstance(target, torch.nn.Module) else self.fields
 
     def change(self) -> Change | None:
-        items, now, before = _items_of(self.target), _attributes_of(self.target), self.attributes
-        has_same_items = _are_same(items, self.items)
-        changed = {name: value for name, value in now.items() if before.get(name, self) is not value}
-        removed = [name for name in before if name not in now]
+        return self._between(self.items, self.fields, items_of(self.target), fields_of(self.target))
+
+    def undoing(self) -> Change | None:
+        return self._between(items_of(self.target), fields_of(self.target), self.items, self.fields)
+
+    def _between(
+        self, old_items: list[Any], old: dict[str, Any], items: list[Any], new: dict[str, Any]
+    ) -> Change | None:
+        has_same_items = len(items) == len(old_items) and all(map(operator.is_, items, old_items))
+        changed = {name: value for name, value in new.items() if old.get(name, ABSENT) is not value}
+        removed = [name for name in old if name not in new]
         if has_same_items and not changed and not removed:
             return None
         return Change(self.target, None if has_same_items else items, changed, removed)
+
+    def has_views(self) -> bool:
+        return not contents.slots_of(type(self.target)) and not isinstance(self.target, type)
 
     def views(self) -> Iterable[tuple[Collection[Any], Collection[Any]]]:
         """Live collections of all that it holds, each with what it showed."""
         target, middle = self.target, len(self.items) // 2
         if isinstance(target, dict):
             yield from ((target.keys(), self.items[:middle]), (target.values(), self.items[middle:]))
-        elif isinstance(target, _CONTAINERS) and not isinstance(target, tuple):
+        elif isinstance(target, CONTAINERS) and not isinstance(target, tuple):
             yield target, self.items
         if hasattr(target, "__dict__"):
             yield vars(target).values(), self.seen.values()
@@ -116,16 +133,22 @@ class _Values(_Node):
 
     __slots__ = ("history", "values")
 
-    def __init__(self, target: Any, parent: _Node | None, step: int | str) -> None:
-        super().__init__(target, parent, step)
-        self.history, self.values = target.grad_fn, target.detach().clone()
+    def look(self) -> None:
+        self.history, self.values = self.target.grad_fn, self.target.detach().clone()
 
     def change(self) -> Change | None:
         tensor = self.target
         # A view's `grad_fn` is made anew when its base changes.
         if tensor.grad_fn is not self.history and tensor.requires_grad:
-            return Change(tensor, tensor.view_as(tensor), {}, [])
-        return None if are_equal(tensor, self.values) else Change(tensor, tensor.detach(), {}, [])
+            return Change(tensor, tensor.clone(), {}, [])
+        return (
+            None
+            if contents.are_equal(tensor, self.values)
+            else Change(tensor, tensor.detach().clone(), {}, [])
+        )
+
+    def undoing(self) -> Change | None:
+        return Change(self.target, self.values, {}, [])
 
 
 class _Opaque(_Node):
@@ -133,28 +156,52 @@ class _Opaque(_Node):
 
     __slots__ = ("pickled",)
 
-    def __init__(self, target: Any, parent: _Node | None, step: int | str) -> None:
-        super().__init__(target, parent, step)
-        self.pickled = cloudpickle.dumps(target)
+    def look(self) -> None:
+        self.pickled = _pickle_of(self.target)
 
     def change(self) -> Change | None:
-        now = cloudpickle.dumps(self.target)
+        now = _pickle_of(self.target)
         return None if now == self.pickled else Change(self.target, now, {}, [])
+
+    def undoing(self) -> Change | None:
+        return Change(self.target, self.pickled, {}, [])
+
+
+def _pickle_of(value: Any) -> bytes | None:
+    try:
+        return cloudpickle.dumps(value)
+    except (pickle.PicklingError, TypeError):  # Then the other process has no copy.
+        return None
 
 
 class Snapshot:
     def __init__(self, roots: Sequence[Any], is_exempt: Callable[[Any], bool]) -> None:
-        """The tensors and modules that are exempt, and are no roots, are not looked into."""
-        nodes = [_Holder(root, None, index) for index, root in enumerate(roots)]
-        self._nodes: dict[int, _Node] = {id(node.target): node for node in nodes}
-        pending: list[_Node] = list(nodes)
+        """Classes, and the tensors and modules that are exempt, are looked into only if they are roots."""
+        self._roots, self._is_exempt = roots, is_exempt
+        nodes: list[_Node] = [_Holder(root, None, index) for index, root in enumerate(roots)]
+        self._nodes = {id(node.target): node for node in nodes}
+        self._watches: dict[int, Callable[[], bool]] = {}
+        self._add_members(nodes)
+
+    def _add_members(self, pending: list[_Node]) -> None:
         for node in pending:
             for step, member in node.members.items():
-                if type(member) not in _CONSTANTS and id(member) not in self._nodes:
-                    kind = _node_for(type(member))
-                    if issubclass(type(member), torch.Tensor | torch.nn.Module) and is_exempt(member):
-                        kind = _Node
-                    pending.append(self._nodes.setdefault(id(member), kind(member, node, step)))
+                if type(member) in _CONSTANTS:
+                    continue
+                if (known := self._nodes.get(id(member))) is None:
+                    pending.append(
+                        self._nodes.setdefault(id(member), self._kind_of(member)(member, node, step))
+                    )
+                else:
+                    known.holders += 1
+
+    def _kind_of(self, member: Any) -> type[_Node]:
+        kind = type(member)
+        if kind in _CALLABLES:
+            return _Holder if _travels_as_a_copy(member) else _Node
+        if issubclass(kind, torch.Tensor | torch.nn.Module) and self._is_exempt(member):
+            return _Node
+        return _node_for(kind)
 
     @staticmethod
     def of_roots(roots: Sequence[Any]) -> Snapshot:
@@ -172,19 +219,81 @@ class Snapshot:
             node = node.parent
         return tuple(reversed(steps))
 
-    def changes(self) -> list[Change]:
-        return [change for node in self._nodes.values() if (change := node.change()) is not None]
+    def at(self, path: Path) -> Any:
+        """What was there, whatever has changed since."""
+        target = self._roots[path[0]]  # type: ignore[index]
+        for step in path[1:]:
+            target = self._nodes[id(target)].members[step]
+        return target
+
+    def has(self, key: int) -> bool:
+        return key in self._nodes
+
+    def changes(self, roots: Iterable[Any] | None = None) -> list[Change]:
+        """All, or those under some of the roots."""
+        nodes = self._nodes.values() if roots is None else self._nodes_under(filter(self.may_differ, roots))
+        return [change for node in nodes if (change := node.change()) is not None]
+
+    def changes_in(self, objects: Iterable[Any]) -> list[Change]:
+        nodes = filter(None, map(self._nodes.get, map(id, objects)))
+        return [change for node in nodes if (change := node.change()) is not None]
+
+    def undoing(self, changes: Iterable[Change]) -> list[Change]:
+        return [undo for each in changes if (undo := self._nodes[id(each.target)].undoing()) is not None]
+
+    def refresh(self, changes: Iterable[Change]) -> None:
+        """Takes the changed objects as they are now, at a cost that does not grow with the others."""
+        nodes = [self._nodes[id(each.target)] for each in changes if id(each.target) in self._nodes]
+        former = [(node, member) for node in nodes for member in node.members.values()]
+        for node in nodes:
+            node.look()
+            self._watches = {}
+        self._add_members(nodes)
+        for _, member in former:
+            if (child := self._nodes.get(id(member))) is not None:
+                child.holders -= 1
+                if not child.holders:
+                    del self._nodes[id(member)]
+                    former += [(child, each) for each in child.members.values()]
+        for parent, member in former:
+            child = self._nodes.get(id(member))
+            if child is not None and child.parent is parent and not (parent.holders and child.find_step()):
+                self._find_paths()
+                return
+
+    def _find_paths(self) -> None:
+        """Among the objects as they were seen. It forgets those that only hold each other."""
+        pending = [self._nodes[id(root)] for root in self._roots]
+        found = {id(node.target): node for node in pending}
+        for node in pending:
+            node.holders = 1
+        for node in pending:
+            for step, member in node.members.items():
+                if id(member) in found:
+                    found[id(member)].holders += 1
+                elif (child := self._nodes.get(id(member))) is not None:
+                    child.parent, child.step, child.holders = node, step, 1
+                    pending.append(found.setdefault(id(member), child))
+        self._nodes = found
 
     def objects_under(self, roots: Iterable[Any]) -> list[Any]:
         return [node.target for node in self._nodes_under(roots)]
 
-    def watch(self, root: Any) -> Callable[[], bool]:
-        """A quick test of whether anything under `root` may have changed."""
-        nodes = self._nodes_under([root])
-        slow = [node for node in nodes if type(node) in (_Values, _Opaque) or _slots_of(type(node.target))]
-        pairs = [
-            pair for node in nodes if type(node) is _Holder and node not in slow for pair in node.views()
-        ]
+    def may_differ(self, root: Any) -> bool:
+        """A quick test of whether anything under `root` has changed."""
+        watches = self._watches
+        if id(root) not in watches:
+            watches[id(root)] = self._watch(root)
+        return watches[id(root)]()
+
+    def _watch(self, root: Any) -> Callable[[], bool]:
+        slow: list[_Node] = []
+        pairs: list[tuple[Collection[Any], Collection[Any]]] = []
+        for node in self._nodes_under([root]):
+            if type(node) is _Holder and node.has_views():
+                pairs += node.views()
+            elif type(node) is not _Node:
+                slow.append(node)
         views, sizes = [view for view, _ in pairs], [len(shown) for _, shown in pairs]
         before = [each for _, shown in pairs for each in shown]
         return lambda: (
@@ -203,97 +312,34 @@ class Snapshot:
         return pending
 
 
-def follow(roots: Sequence[Any], path: Path) -> Any:
+def follow(roots: Sequence[Any] | Snapshot, path: Path) -> Any:
+    if isinstance(roots, Snapshot):
+        return roots.at(path)
     target: Any = roots
     for step in path:
         if isinstance(step, str):
-            slot = _slots_of(type(target)).get(step)
-            target = vars(target)[step] if slot is None else slot.__get__(target)
+            target = fields_of(target)[step]
         else:
-            target = (target if type(target) in (list, tuple) else _items_of(target))[step]
+            target = (target if type(target) in (list, tuple) else items_of(target))[step]
     return target
 
 
-def are_equal(tensor: torch.Tensor, other: torch.Tensor) -> bool:
-    if tensor.is_nested:
-        return all(map(are_equal, tensor.detach().unbind(), other.unbind()))
-    if tensor.layout is not torch.strided:
-        return are_equal(tensor.detach().to_dense(), other.to_dense())
-    if (tensor.shape, tensor.dtype, tensor.device) != (other.shape, other.dtype, other.device):
+def _travels_as_a_copy(function: Any) -> bool:
+    if definitions.reduce_special(function) is not None:
         return False
-    return torch.equal(tensor, other) or bool(((tensor == other) | tensor.isnan() & other.isnan()).all())
+    return type(function) is not types.FunctionType or definitions.goes_by_value(function)
 
 
 @cached_by_class
 def _node_for(kind: Any) -> type[_Node]:
     if issubclass(kind, torch.Tensor):
         return _Values
-    if issubclass(kind, _NOT_DATA):
+    if issubclass(kind, (type, *_NOT_DATA)):
         return _Node
     has_own_pickle = (
         kind.__reduce_ex__ is not object.__reduce_ex__ or kind.__reduce__ is not object.__reduce__
     )
-    if issubclass(kind, (*_CONTAINERS, torch.nn.Module, types.SimpleNamespace)) or not has_own_pickle:
+    is_plain = issubclass(kind, (*CONTAINERS, torch.nn.Module, types.SimpleNamespace, functools.partial))
+    if is_plain or not has_own_pickle:
         return _Holder
     return _Opaque if kind.__hash__ in (None, object.__hash__) else _Node  # What hashes by value is constant.
-
-
-@cached_by_class
-def _slots_of(kind: Any) -> dict[str, Any]:
-    members = (each for base in kind.__mro__ if vars(base).get("__slots__") for each in vars(base).items())
-    return {name: member for name, member in members if type(member) is types.MemberDescriptorType}
-
-
-def _items_of(target: Any) -> list[Any]:
-    """A dict's keys, and then its values."""
-    if isinstance(target, dict):
-        return [*target.keys(), *target.values()]
-    return list(target) if isinstance(target, _CONTAINERS) else []
-
-
-def _attributes_of(target: Any) -> dict[str, Any]:
-    attributes = getattr(target, "__dict__", None)
-    if isinstance(target, torch.nn.Module):
-        return {name: value for name, value in vars(target).items() if name not in STAYS_AT_HOME}
-    slots = {name: getattr(target, name) for name in _slots_of(type(target)) if hasattr(target, name)}
-    return attributes | slots if attributes else slots
-
-
-def _are_same(items: list[Any], others: list[Any]) -> bool:
-    return len(items) == len(others) and all(map(operator.is_, items, others))
-
-
-def _refill(container: Any, items: list[Any]) -> None:
-    container.clear()
-    if isinstance(container, dict):
-        for key, value in zip(items, items[len(items) // 2 :], strict=False):
-            container[key] = value
-    else:
-        (container.update if isinstance(container, set) else container.extend)(items)
-
-
-def overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
-    if values.requires_grad:
-        if values.shape != tensor.shape:
-            raise TypeError("a module on a worker reshaped, in place, an argument that needs gradients")
-        tensor.copy_(values)
-    elif (values.shape, values.dtype) == (tensor.shape, tensor.dtype):
-        tensor.detach().copy_(values)
-    else:
-        tensor.data = values.to(tensor.device)
-
-
-def _restore(target: Any, like: Any) -> None:
-    if isinstance(target, np.ndarray) and target.shape == like.shape:
-        target[...] = like
-    elif isinstance(target, np.random.Generator):
-        target.bit_generator.state = like.bit_generator.state
-    elif hasattr(target, "__setstate__"):
-        target.__setstate__(like.__reduce_ex__(4)[2])
-    elif getattr(like, "__dict__", None):
-        vars(target).update(vars(like))
-    else:
-        raise TypeError(
-            f"a {type(target).__name__} was changed in place, and its copy in the other process cannot be; "
-            "return the new value instead"
-        )

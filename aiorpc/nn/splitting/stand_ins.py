@@ -7,6 +7,7 @@ gradients reach them. A result that shares a stand-in's memory is a stand-in too
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,10 +16,10 @@ import torch
 
 from aiorpc import _torch
 from aiorpc._torch import modules as insides
-from aiorpc.autograd import exclusion, gradients
+from aiorpc.autograd import exclusion, fence, gradients
 from aiorpc.concurrency.gathering import gather
-from aiorpc.nn.packets import Packet
-from aiorpc.nn.splitting import exchange, pending
+from aiorpc.nn.splitting import ambient, exchange, seeds
+from aiorpc.nn.splitting.contents import overwrite
 from aiorpc.nn.splitting.exchange import (
     ARGUMENTS,
     ChangeWriter,
@@ -26,10 +27,11 @@ from aiorpc.nn.splitting.exchange import (
     Location,
     Reader,
     Reply,
+    Request,
     Shelved,
     Writer,
 )
-from aiorpc.nn.splitting.snapshots import overwrite
+from aiorpc.nn.splitting.snapshots import Snapshot
 
 # These are answered here. The others among the properties have a tensor's values, or depend on them.
 _ABOUT_SHAPE = {
@@ -54,23 +56,25 @@ _REFUSED = {
 class StandIn(Shelved):
     copies: Sequence[Location] = ()  # Of a tensor that is tied across sites, all of them. This is the first.
     viewed: StandIn | None = None  # The tied one whose memory it shares.
-    last_saved = 0, ""  # The id of a state dict that has its values, and the key.
+    gradient_of: StandIn | None = None  # The tied one whose `.grad` it is, or is a view of.
+    last_key = ""  # Under which a state dict has had its values.
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = _name_of(func), kwargs or {}
+        name, kwargs = insides.name_of_operator(func), kwargs or {}
         if name in _ABOUT_SHAPE or (name.startswith("get ") and name[4:] not in _PROPERTIES_THERE):
             with _torch.ignoring_subclasses():
                 return func(*args, **kwargs)
         if name in _REFUSED:
             raise TypeError(f"{name}() cannot take a tensor that stays on a worker: {_REFUSED[name]}")
-        pending.flush()
         if name in _MOVES:
             return _moved(func, args, kwargs)
         first = args[0] if args and type(args[0]) is StandIn else None
         if first is not None and name == "get grad":
             first.collect_gradient()
         result = _run_there(func, name, args, kwargs)
+        if first is not None and first.copies and name == "get grad" and type(result) is StandIn:
+            result.gradient_of = first
         for other in first.copies[1:] if first is not None and name in _FOR_EVERY_COPY else ():
             value = (None,) if name == "set grad" else args[1:]
             _run_there(func, name, (StandIn.at(other, first.spec, first.device), *value), kwargs)  # type: ignore[union-attr]
@@ -100,6 +104,8 @@ class StandIn(Shelved):
 
     def collect_gradient(self) -> None:
         """Moves what the tied copies have got to the first."""
+        if self.copies:
+            fence.wait()
         for other in self.copies[1:]:
             taken = other.shelf.with_options(grad=False).remote(_take_gradient, other.row).by_value()
             self.location.shelf.call(_add_gradient, self.location.row, taken).wait()
@@ -114,15 +120,8 @@ class StandIn(Shelved):
 
 
 def own_attributes(tensor: torch.Tensor) -> dict[str, Any]:
-    ours = ("location", "spec", "copies", "viewed", "last_saved", "_is_param")
+    ours = ("location", "spec", "copies", "viewed", "gradient_of", "last_key", "_is_param")
     return {name: value for name, value in vars(tensor).items() if name not in ours}
-
-
-def _name_of(func: Any) -> str:
-    name = getattr(func, "__name__", "")
-    if name in ("__get__", "__set__", "__delete__"):
-        return f"{'get' if name == '__get__' else 'set'} {getattr(func.__self__, '__name__', '')}"
-    return name
 
 
 def _moved(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor:
@@ -142,24 +141,28 @@ def _empty_like(tensor: torch.Tensor) -> torch.Tensor:
 def _run_there(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if torch.compiler.is_compiling():
         return torch.compiler.disable(_run_there)(func, name, args, kwargs)
+    fence.wait()
     stand_ins = [each for each in _torch.leaves_of((args, kwargs)) if type(each) is StandIn]
     shelf, site, *_ = stand_ins[0].location
     local = list({id(each): each for each in stand_ins if each.location.site == site}.values())
     kwargs = dict(kwargs)
     device = torch.device(kwargs.pop("device", None) or exchange.device_of((args, kwargs), local[0].device))
+    for each in stand_ins:
+        if each.gradient_of is not None:  # A later backward may have added to the other copies.
+            each.gradient_of.collect_gradient()
     arguments = [(tuple(args), kwargs)]
+    request = Writer(site, fetches=lambda _: True).request((insides.picklable(func), local, arguments))
+    is_gradient = name in ("get grad", "get _grad")
     reply = exchange.ask(
-        shelf,
-        _run_operator,
-        Writer(site, fetches=lambda _: True),
-        (insides.picklable(func), local, arguments),
-        *(site, local[0].location.row, device.type, name in ("get grad", "get _grad")),
+        shelf, _run_operator, request, site, local[0].location.row, is_gradient, device_type=device.type
     )
     _, result, views, changes, written = Reader(site, device, StandIn, {ARGUMENTS: arguments}).reply(reply)
-    exchange.apply_changes(changes)
+    for change in exchange.checked(changes)[0]:
+        change.apply()
     for view, index in views:
         if type(view) is StandIn and view is not local[index]:
             view.viewed = local[index] if local[index].copies else local[index].viewed
+            view.gradient_of = local[index].gradient_of
     for index, spec, has_new_values in written:
         tensor = local[index]
         if spec != tensor.spec or (name == "set data" and device != tensor.device):
@@ -173,13 +176,13 @@ def _run_there(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]
 
 
 def _run_operator(
-    shelf: Any, packet: Packet, site: bytes, row: int, device_type: str, keeps_all: bool
-) -> Reply:
+    shelf: Any, caller: ambient.Ambient, request: Request, site: bytes, row: int, keeps_all: bool
+) -> tuple[Reply, ambient.Generators]:
     device = shelf[row].device
-    function, local, arguments = Reader(site, device, StandIn, {}).request(packet)
-    snapshot, before = exchange.snapshot_of_arguments(arguments), list(map(_state_of, local))
-    with exchange.casting_like(device_type, device):
-        result = function(*arguments[0][0], **arguments[0][1])
+    function, local, arguments = Reader(site, device, StandIn, {}).request(*request)
+    snapshot, before = Snapshot(arguments, exchange.exempting(lambda _: False)), list(map(_state_of, local))
+    operator = functools.partial(function, *arguments[0][0], **arguments[0][1])
+    result, drawn = ambient.run_in(caller, device, lambda: seeds.run_on(device, operator))
     memory = {_memory_of(tensor): index for index, tensor in enumerate(local)}
     results = [each for each in _torch.leaves_of(result) if isinstance(each, torch.Tensor)]
     views = [(each, memory[_memory_of(each)]) for each in results if _memory_of(each) in memory]
@@ -192,7 +195,7 @@ def _run_operator(
             written.append((index, now[0], has_new_values))
     keeping = Keeping(lambda tensor: keeps_all or _memory_of(tensor) in memory)
     value = keeping, result, views, exchange.changes_to_send(snapshot), written
-    return ChangeWriter(site, {ARGUMENTS: snapshot}).reply(value)
+    return ChangeWriter(site, {ARGUMENTS: snapshot}).reply(value), drawn
 
 
 def _written_without_a_version(function: Any, args: Sequence[Any]) -> list[Any]:
@@ -224,6 +227,12 @@ def _take_gradient(shelf: Any, row: int) -> torch.Tensor | None:
 
 
 def _add_gradient(shelf: Any, row: int, gradient: torch.Tensor | None) -> None:
-    if gradient is not None:
-        with exclusion.updating():
-            shelf[row].grad = gradients.add(shelf[row].grad, gradient.to(shelf[row]))
+    if gradient is None:
+        return
+    with exclusion.updating():
+        tensor = shelf[row]
+        gradient, total = gradient.to(tensor), tensor.grad
+        if total is None or total.is_sparse or total.requires_grad or gradient.requires_grad:
+            tensor.grad = gradients.add_to_leaf(tensor, total, gradient)
+        else:
+            total.add_(gradient)  # In place, as backward does, for those who hold it.

@@ -1,0 +1,75 @@
+"""Lends the caller's random generator to a worker, which then draws what one process would have."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from aiorpc._torch import CPU
+from aiorpc.autograd import generators, randomness
+from aiorpc.forking import on_fork
+
+T = TypeVar("T")
+
+_open_loans: set[Loan] = set()
+on_fork(after_in_child=_open_loans.clear)
+
+
+class Loan:
+    """At the caller, for one request. In a checkpoint it is logged like a random operator."""
+
+    def __enter__(self) -> Loan:
+        region = randomness.active()
+        self._replay = region and region.replay
+        with generators.lock:
+            self._found = self.state = generators.read(CPU)
+            if _open_loans and not self._replay:  # Another thread's worker is drawing these very numbers.
+                self.state, self._found = _derived(self._found, b"lent"), _derived(self._found, b"kept")
+                generators.write(CPU, self._found)
+            self._logged: list[Any] = [self.state, None]
+            if region is not None:
+                self._logged = region.take(Loan, self._logged) or self._logged
+                self.state = self._logged[0]
+            _open_loans.add(self)
+        return self
+
+    def end_at(self, state: torch.Tensor | None) -> None:
+        """Takes the state in which the worker left it, if that drew."""
+        if not self._replay:
+            self._logged[1] = state
+        elif CPU not in self._replay.log.starts:
+            return
+        if (state := self._logged[1]) is not None:
+            with generators.lock:
+                now = generators.read(CPU)
+                is_untouched = torch.equal(now, self._found)
+                generators.write(CPU, state if is_untouched else _derived(now, state.numpy().tobytes()))
+
+    def __exit__(self, *_: object) -> None:
+        _open_loans.discard(self)
+
+
+def run_from(state: torch.Tensor, function: Callable[[], T]) -> tuple[T, torch.Tensor | None]:
+    """On the worker. Its other threads neither disturb the lent state nor are disturbed."""
+    randomness.wrap_operators()
+    return generators.run_from(state, CPU, function)
+
+
+def run_on(device: torch.device, function: Callable[[], T]) -> T:
+    """Seeds a device's generator from the CPU's, which moves on only if `function` draws."""
+    if device == CPU or not generators.exists(device):
+        return function()
+    with generators.lock:
+        state = _derived(generators.read(CPU), b"", device)
+    result, after = generators.run_from(state, device, function)
+    if after is not None:
+        torch.rand((), device=CPU)
+    return result
+
+
+def _derived(state: torch.Tensor, salt: bytes, device: torch.device = CPU) -> torch.Tensor:
+    digest = hashlib.blake2b(state.numpy().tobytes() + salt, digest_size=7).digest()
+    return torch.Generator(device).manual_seed(int.from_bytes(digest, "little")).get_state()

@@ -1,0 +1,175 @@
+"""A split model's `state_dict()` has real tensors, as files need, which pass writes on to the model."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from aiorpc import _torch
+from aiorpc._torch import modules as insides
+from aiorpc.errors import Disconnected, RefLost
+from aiorpc.nn.splitting.stand_ins import StandIn
+
+_AUGMENTED = (
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "div",
+    "floordiv",
+    "mod",
+    "pow",
+    "and",
+    "or",
+    "xor",
+    "lshift",
+    "rshift",
+)
+_WRITES = {
+    "__setitem__",
+    "broadcast",
+    "all_reduce",
+    "reduce",
+    "recv",
+    *(f"__i{name}__" for name in _AUGMENTED),
+}
+_KEEP_THE_VALUES = {
+    "requires_grad_",
+    "detach_",
+    "share_memory_",
+    "squeeze_",
+    "unsqueeze_",
+    "t_",
+    "transpose_",
+}
+
+
+class _Source(NamedTuple):
+    stand_in: weakref.ref[StandIn]
+    values: torch.Tensor
+
+    def fetch(self) -> None:
+        with self._while_it_exists() as stand_in:
+            if stand_in is not None:
+                self.values.data.copy_(stand_in)
+
+    def store(self) -> None:
+        with self._while_it_exists() as stand_in:
+            if stand_in is not None:
+                stand_in.copy_(self.values)
+
+    @contextlib.contextmanager
+    def _while_it_exists(self) -> Iterator[StandIn | None]:
+        """A state dict outlives its model's workers. A conversion, such as `half()`, also ends the link."""
+        stand_in = self.stand_in()
+        if stand_in is not None and (stand_in.shape, stand_in.dtype) != (
+            self.values.shape,
+            self.values.dtype,
+        ):
+            stand_in = None
+        with torch.no_grad(), contextlib.suppress(Disconnected, RefLost):
+            yield stand_in
+
+
+class Fetched(torch.Tensor):
+    """Has a stand-in's values, or is a view of one that has. All other results are plain tensors."""
+
+    source: _Source
+
+    @staticmethod
+    def of(values: torch.Tensor, source: _Source) -> torch.Tensor:
+        values.__class__, values.source = Fetched, source  # type: ignore[attr-defined]
+        return values
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = insides.name_of_operator(func)
+        fetched = [each for each in _torch.leaves_of((args, kwargs)) if type(each) is Fetched]
+        written = [each for each in _targets_of(name, args, kwargs) if type(each) is Fetched]
+        for each in written:
+            each.source.fetch()  # The model may have been trained since.
+        if not all(issubclass(Fetched, each) or issubclass(each, nn.Parameter) for each in types):
+            result = _call_with_plain_tensors(func, args, kwargs)
+        else:
+            with _torch.ignoring_subclasses():
+                if name == "set data":
+                    args[0].detach().copy_(args[1])
+                result = None if name == "set data" else func(*args, **kwargs)
+        for each in written:
+            each.source.store()
+        if isinstance(result, np.ndarray):
+            result.flags.writeable = False  # A write to it could not be passed on.
+        with _torch.ignoring_subclasses():
+            sources = {_torch.storage_id(each): each.source for each in fetched}
+            for each in _torch.leaves_of(result):
+                if _is_plain(each) and (source := sources.get(_torch.storage_id(each))) is not None:
+                    Fetched.of(each, source)
+        return result
+
+    def as_plain_tensor(self) -> torch.Tensor:
+        with _torch.ignoring_subclasses():
+            return self.detach().requires_grad_(self.requires_grad)
+
+    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
+        return repr(self.as_plain_tensor())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.as_plain_tensor().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        memo.setdefault(id(memo), []).append(plain := self.as_plain_tensor())
+        return plain.__deepcopy__(memo)
+
+    # The codec sends a subclass's class and state by itself.
+
+    def __getstate__(self) -> bool:
+        return True
+
+    def __setstate__(self, _state: Any) -> None:
+        self.__class__ = torch.Tensor  # type: ignore[assignment]
+
+
+def _targets_of(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    is_in_place = (
+        name.partition(".")[0].endswith("_") and not name.endswith("__") and name not in _KEEP_THE_VALUES
+    )
+    first = args[0] if args else next(iter(kwargs.values()), None)
+    writes_first = is_in_place or name in _WRITES or name == "set data" or kwargs.get("inplace")
+    return _torch.leaves_of((first if writes_first else None, kwargs.get("out")))
+
+
+def _call_with_plain_tensors(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Another subclass has its say."""
+
+    def plain(value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)(map(plain, value))
+        return value.as_plain_tensor() if type(value) is Fetched else value
+
+    return func(*plain(tuple(args)), **{name: plain(value) for name, value in kwargs.items()})
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.layout is torch.strided
+
+
+def fetch_state(module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
+    """A hook of `state_dict`. Tied weights share their memory."""
+    for name, tensor in insides.own_tensors(module).items():
+        key = prefix + name
+        if type(tensor) is not StandIn or type(state.get(key)) is not StandIn or state[key] is tensor:
+            continue
+        earlier = state.get(tensor.last_key)
+        if type(earlier) is Fetched and earlier.source.stand_in() is tensor:
+            state[key] = earlier.detach()
+        else:
+            values, tensor.last_key = state[key].clone(), key
+            source = _Source(weakref.ref(tensor), values.detach())
+            state[key] = Fetched.of(values, source) if _is_plain(values) else values

@@ -24,6 +24,7 @@ class MovingCall(Call):
     """Keeps its snapshot until it ends. It has one future, deadline and autograd node wherever it goes."""
 
     reply_size = 0
+    may_start_afresh = True  # Each replica has its own state, so no call can count on that of another.
 
     def __init__(self, balancer: Balancer, retries: int | None = None) -> None:
         """A map's call runs again up to `retries` times if its connection is lost."""

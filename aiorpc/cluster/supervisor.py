@@ -18,6 +18,7 @@ from aiorpc.concurrency.future import Future, add_listener, end_of, reject, reso
 from aiorpc.concurrency.loops import Loop
 from aiorpc.errors import Disconnected, without_frames
 from aiorpc.runtime.dialer import Dialer
+from aiorpc.runtime.teaching import give_up_state
 
 logger = logging.getLogger("aiorpc")
 
@@ -66,6 +67,7 @@ class Supervisor:
                 reject(restarted, Disconnected("the workers are closed"))
             elif self._outcome.done():  # Otherwise a new process is on its way.
                 self._begin_replacing(attempts=1)
+            give_up_state(self.dialer.endpoint, self.dialer.address)
             outcome = self._outcome
         add_listener(
             outcome, lambda done: reject(restarted, error) if (error := done.value()) else resolve(restarted)

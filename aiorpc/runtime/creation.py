@@ -40,7 +40,7 @@ class Creation(Call):
         self.result.options = options.for_refs()
 
     def send(self) -> Future[Any]:
-        self.result.place = self.new_ref
+        self.result.place, self.new_ref.code = self.new_ref, self.code
         return super().send()
 
     def ref(self) -> Any:

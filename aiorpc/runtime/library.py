@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import gc
+import logging
 import operator
 import threading
 import time
@@ -14,16 +15,22 @@ from typing import Any
 
 from aiorpc.concurrency.future import Future, add_listener, ignore_failure, reject, resolve
 from aiorpc.concurrency.jobs import off_the_loop
+from aiorpc.containers import everything_in
 from aiorpc.errors import ProtocolError, SerializationError
-from aiorpc.lazy import is_tensor
+from aiorpc.lazy import is_tensor, torch
 from aiorpc.runtime.connection import Connection, Host
 from aiorpc.runtime.hooks import HandlerHook
 from aiorpc.runtime.messages import IncomingMessage
 from aiorpc.runtime.outgoing import Fetch
 from aiorpc.runtime.resolving import ResolvedRefs
+from aiorpc.runtime.scope import current_request
 from aiorpc.scripting.guests import Assignment, Guest, KeptClass, Visit, current_visit
+from aiorpc.scripting.lineages import Lineage, Reading
 from aiorpc.v1 import exchange_pb2 as pb
 
+logger = logging.getLogger("aiorpc")
+
+_PARTS_OF_A_SUBJECT = 100_000
 _LEAST_PAUSE = 0.05
 _PAUSE_FOR_EACH_SECOND_OF_COLLECTING = 10
 _lesson_of, _value_of = operator.attrgetter("lesson"), operator.attrgetter("value")
@@ -86,14 +93,19 @@ class Library:
 
     def release(self, numbers: Iterable[int]) -> None:
         for number in numbers:
-            if (entry := self._entries.pop(number, None)) is not None and type(entry.value) is Assignment:
+            if (entry := self._entries.pop(number, None)) is None:
+                pass
+            elif type(entry.value) is Assignment:
                 self._guest.withdraw(entry.value)
+            else:
+                self._guest.objects.withdraw(entry.value, number)
 
     def lend(self, request: pb.Request, message: IncomingMessage) -> Loan:
         """The message then waits for its lessons too."""
         kept = request.kept[:]
         entries = self._find(kept + request.linked[:], message)
-        return Loan(self, Visit(self._guest, kept), entries, bool(request.hold))
+        self._guest.objects.users.add(visit := Visit(self._guest, kept))
+        return Loan(self, visit, entries, len(kept), bool(request.hold))
 
     def _find(self, numbers: Sequence[int], message: IncomingMessage) -> list[_Entry]:
         try:
@@ -130,8 +142,8 @@ class Library:
 
     def _read(self, lesson: _Lesson) -> None:
         decoder = lesson.message.decoder(self._connection.receiving)
-        decoder.kept = self.values_of(lesson.uses)
-        current_visit.get().reading = object()
+        decoder.kept = known = self.values_of(lesson.uses)
+        reading = current_visit.get().reading = Reading(self._guest.objects, known)
         try:
             values = decoder.value([] if lesson.refs is None else lesson.refs.items(), leaves=True)
             if type(values) is not list or any(index >= len(values) for index, _ in lesson.defines):
@@ -139,6 +151,8 @@ class Library:
         except BaseException:
             lesson.has_failed = True
             raise
+        finally:
+            reading.end()
         for index, weak in lesson.defines:
             if (entry := weak()) is not None:
                 entry.value, entry.lesson = values[index], None
@@ -154,27 +168,70 @@ def _is_still_kept(entries: Mapping[type, weakref.ref[_Entry]], cls: type) -> bo
 class Loan(HandlerHook):
     """What one request has named. It keeps that, whatever the sender releases meanwhile."""
 
-    def __init__(self, library: Library, visit: Visit, entries: list[_Entry], outlives_call: bool) -> None:
-        self._library, self.visit, self._entries, self._outlives_call = library, visit, entries, outlives_call
+    _has_begun = _has_returned = False
+    _written: Sequence[int] = ()
+
+    def __init__(
+        self, library: Library, visit: Visit, entries: list[_Entry], first_linked: int, outlives_call: bool
+    ) -> None:
+        self._library, self.visit, self._entries = library, visit, entries
+        self._first_linked, self._outlives_call = first_linked, outlives_call
+        self._assignments: list[Assignment] = []
+        self._lineages: list[Lineage] = []
 
     def begin(self) -> tuple[list[Any], list[Any]]:
         """Brings the variables up to date. Returns the kept objects, and the linked tensors."""
         values, visit = self._library.values_of(self._entries), self.visit
-        if not all(map(is_tensor, linked := values[len(visit.numbers) :])):
+        if not all(map(is_tensor, linked := values[self._first_linked :])):
             raise SerializationError("a request links gradients to an object that is not a tensor")
         if assignments := [each for each in values if type(each) is Assignment]:
             if self._outlives_call or KeptClass in [type(each.holder) for each in assignments]:
                 for each in assignments:
                     each.may_outlive_calls = True
             visit.guest.begin(visit, assignments)
-        return values, linked
+        self._assignments, self._lineages = assignments, [each for each in values if type(each) is Lineage]
+        self._has_begun = True
+        request: Any = current_request.get()
+        if assignments or self._lineages:
+            request.hooks = (*request.hooks, self)
+        return values, _without_own_parameters(request, linked) if linked else linked
+
+    def on_outcome(self, request: Any, outcome: Any, encoded: Any) -> None:
+        """Before the next method of the object begins, so that this call no longer counts as under way."""
+        guest, self._has_returned = self.visit.guest, True
+        guest.objects.leave(self.visit)
+        self._written = guest.objects.newly_written(self._lineages) if self._lineages else []
 
     def on_reply(self, reply: dict[str, Any]) -> None:
-        """It is one of the request's hooks only if `begin` has raised."""
-        reply["unread_lessons"] = self._library.unread_lessons()
+        if not self._has_begun:
+            reply["unread_lessons"] = self._library.unread_lessons()
+            return
+        guest = self.visit.guest
+        if not self._has_returned:  # It has failed, or was a stream. The loop must not wait for a lock.
+            self._written = guest.objects.newly_written(self._lineages, is_quick=True)
+        if written := [*self._written, *guest.newly_assigned(self._assignments)]:
+            reply["written"] = written
 
     def end(self) -> None:
         self.visit.guest.end(self.visit)
+        if not self._has_returned:
+            try:
+                self.visit.guest.objects.leave(self.visit)
+            except SerializationError as conflict:  # Nobody is left to tell.
+                logger.error("%s", conflict)
+
+
+def _without_own_parameters(request: Any, linked: list[Any]) -> list[Any]:
+    """A kept object trains the parameters that it holds, though it may have taken them from a global."""
+    if not request.has_subject or not any(isinstance(each, torch.nn.Parameter) for each in linked):
+        return linked
+    subject = request.subject
+    is_module = isinstance(subject, torch.nn.Module)
+    held = (
+        subject.parameters() if is_module else everything_in(subject, torch.Tensor, limit=_PARTS_OF_A_SUBJECT)
+    )
+    own = {id(each) for each in held if isinstance(each, torch.nn.Parameter)}
+    return [each.detach() if id(each) in own else each for each in linked]
 
 
 class _Collector:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import time
@@ -10,6 +11,7 @@ from typing import Any
 
 from aiorpc import codec
 from aiorpc.codec import Encoded, failures
+from aiorpc.codec.definitions import goes_by_value
 from aiorpc.codec.encoder import Name
 from aiorpc.codec.failures import Failed
 from aiorpc.concurrency import loops, modes, side_streams
@@ -36,6 +38,7 @@ from aiorpc.errors import (
     NotFound,
     RefLost,
     RpcError,
+    SerializationError,
     Unauthorized,
     without_frames,
 )
@@ -49,7 +52,9 @@ from aiorpc.runtime.hooks import CallHook
 from aiorpc.runtime.messages import IncomingMessage, to_message
 from aiorpc.runtime.resolving import ResolvedRefs
 from aiorpc.runtime.scope import CallOptions, Parent, current_request
-from aiorpc.runtime.teaching import teach
+from aiorpc.runtime.teaching import report_lost_state, teach
+from aiorpc.scripting import stateless
+from aiorpc.scripting.kept_code import KeptCode, kept_code_of
 from aiorpc.scripting.lessons import Syllabus
 from aiorpc.scripting.shortcuts import syllabus_of
 from aiorpc.scripting.survey import CannotKeep, holds_any
@@ -66,6 +71,8 @@ class Call(Request):
     handle: Handle | None = None  # Of the ref that it acts on.
     encoded: Encoded | None = None  # Only while it is being started.
     grad = 0
+    code: KeptCode | None = None  # What its result may hold of the script.
+    may_start_afresh = False  # On the script's variables, after a lost connection.
     has_history = False  # Whether anything in it may lead into an autograd graph.
     parent: Parent | None = None
     graph: RemoteRef | None = None  # What the callee has kept for it.
@@ -123,7 +130,9 @@ class Call(Request):
         self.scope["metadata"] = dict(options.metadata)
 
     def _encode(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        value = args
+        value, target = args, self.target
+        # A relay would pass the request on without the lessons.
+        keeps_code = self.connection.keeps_code and (target is None or target.owner is None)
         if isinstance(fn, str):
             if not 0 < len(fn) <= 2 * MAX_NAME_LENGTH or not fn.isprintable():
                 raise NotFound(f"{fn!r:.100} cannot be the name of anything")
@@ -133,30 +142,50 @@ class Call(Request):
                 f"cannot send {describe(fn)}: the worker does not allow code, so call a name that it exposes "
                 f"({ALLOW_CODE})"
             )
+        elif not keeps_code and self.connection.keeps_code and goes_by_value(fn):
+            value = (stateless.guarded(fn, stateless.RELAYED), *args)
         else:
             value = (fn, *args)
         if kwargs:
             self.fields["keywords"] = True
             value = (*value, kwargs)
         name, on_loop = lambda: {"fn": fn, "args": args, "kwargs": kwargs}, loops.running() is not None
-        # A relay would pass the request on without the lessons.
-        keeps_code = self.connection.keeps_code and (self.target is None or self.target.owner is None)
         encoded = codec.encode(value, self.sending, name, on_loop, keeps_code)
+        self.code = target and target.code
+        for ref in encoded.refs:
+            if getattr(ref.__handle__.place, "code", None) is not None:
+                self._follow_code_of(ref.__handle__.place)
         self.message = to_message(encoded)
-        if encoded.definitions:
+        if encoded.definitions or self.code is not None:
             encoded = self._teach(encoded, value, name)
         self.encoded = encoded
         if encoded.refs or encoded.differentiable or encoded.kept_refs:
             self.has_history = True
 
+    def _follow_code_of(self, place: Any) -> None:
+        """The call's receiver may run the methods of a value that it is handed."""
+        connection = place.table.connection
+        if connection is self.connection and (self.target is None or self.target.owner is None):
+            self.code = place.code.joined_to(self.code)
+        elif connection.teacher is not None and not connection.closed:
+            with contextlib.suppress(Exception):  # Most receivers run none, and a method from here says why.
+                if not connection.teacher.has_sent(place.code.syllabus_with(())):
+                    ignore_failure(Fetch.take_turn(place))
+
     def _teach(self, encoded: Encoded, value: Any, name: Name) -> Encoded:
         """Returns another encoding if the code has to travel inside the message after all."""
+        named, code = encoded.definitions, self.code
         try:
-            syllabus = syllabus_of(encoded.definitions)
+            syllabus = syllabus_of(named) if code is None else code.syllabus_with(named)
+            if not self.may_start_afresh:
+                report_lost_state(self.connection, syllabus)
+            if named:
+                self._note_code(syllabus, named, value)
             if (data := syllabus.survey.data) and (data & encoded.pickled_ids or holds_any(value, data)):
                 # An argument is also one of the code's variables, and has to stay the same object.
                 encoded = codec.encode_naming(data, value, self.sending)
-                self.message, syllabus = to_message(encoded), Syllabus(encoded.definitions)
+                self.message = to_message(encoded)
+                syllabus = Syllabus([*encoded.definitions, *syllabus.survey.roots[len(named) :]])
             encoded.differentiable += syllabus.differentiable
             encoded.kept_refs = syllabus.survey.refs
             # A lesson brings a ref only once, and this call too has to follow its methods.
@@ -170,15 +199,36 @@ class Call(Request):
                     raise CannotKeep
                 self.message.self_contained = to_message(whole)
         except CannotKeep:
+            if code is not None and not named:
+                raise SerializationError(
+                    f"the object's code cannot follow the script's variables, because {stateless.UNKEEPABLE}"
+                ) from None
+            if goes_by_value(self.function):
+                value = (stateless.guarded(self.function, stateless.UNKEEPABLE), *value[1:])
             self.message = to_message(encoded := codec.encode(value, self.sending, name))
         except RpcError:
             raise
         except Exception as error:
-            raise codec.unsendable(value, self.sending, name, error) from error
+            parts = {**name(), "the object's code": code and code.roots()}  # type: ignore[operator]
+            raise codec.unsendable(value, self.sending, lambda: parts, error) from error
         else:
             self.fields.update(syllabus.fields)
             self.on_taught(syllabus, encoded.size)
         return encoded
+
+    def _note_code(self, syllabus: Syllabus, named: Sequence[Any], value: Any) -> None:
+        # aiorpc's own functions take the user's factory first, and keep nothing that a method is given.
+        is_internal = str(getattr(self.function, "__module__", "")).startswith("aiorpc.")
+        if is_internal and self.target is not None:
+            return
+        called = value[1] if is_internal and len(value) > 1 else self.function
+        roots = syllabus.survey.roots[: len(named)]  # One of them may stand for an equal lambda.
+        if (
+            new := kept_code_of(syllabus.survey, roots, roots[0] if called is named[0] else None)
+        ) is not None:
+            self.code = new.joined_to(self.code)
+            if self.target is not None:
+                self.target.code = new.joined_to(self.target.code)
 
     def on_taught(self, syllabus: Syllabus, own_size: int) -> None:
         """The syllabus holds the user's objects, so only a call that may move keeps it."""
@@ -301,6 +351,8 @@ class Call(Request):
         if reply.held:
             self.graph = RemoteRef(self.connection.refs, self.number)
             self.reach = reply.reach if reply.HasField("reach") else None
+        if reply.written and self.connection.teacher is not None:
+            self.connection.teacher.on_written(reply.written)
         if reply.HasField("failure"):
             message.abandon()
             if reply.unread_lessons and self.connection.teacher is not None:
@@ -399,6 +451,10 @@ class Call(Request):
         elif not message.size:
             return None
         items = [] if refs is None else refs.items()
+        if self.code is not None:
+            for row in message.refs:
+                if type(row.place) is RemoteRef and row.place.owner is None:
+                    row.place.code = self.code.joined_to(row.place.code)
         for hook in self.hooks:
             if (value := hook.read(self, message, items, reply)) is not NotImplemented:
                 return value

@@ -2,11 +2,29 @@
 
 from __future__ import annotations
 
+import dataclasses
+import threading
+import weakref
+from typing import Any
+
 from aiorpc.concurrency.future import add_listener
+from aiorpc.errors import RefLost
 from aiorpc.protocol.message import Message
 from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.messages import to_message
 from aiorpc.scripting.lessons import Syllabus, Teacher
+
+
+@dataclasses.dataclass
+class _Writes:
+    """The identities of the variables and objects that one worker has changed."""
+
+    kept: set[int]  # On the latest connection.
+    lost: set[int]  # With earlier ones, and not yet reported.
+
+
+_writes: weakref.WeakKeyDictionary[Any, dict[str, _Writes]] = weakref.WeakKeyDictionary()  # By endpoint.
+_lock = threading.Lock()
 
 
 def teach(connection: Connection, syllabus: Syllabus, message: Message) -> None:
@@ -16,8 +34,32 @@ def teach(connection: Connection, syllabus: Syllabus, message: Message) -> None:
     message.size += size  # So that it counts against the worker's limits.
 
 
+def report_lost_state(connection: Connection, syllabus: Syllabus) -> None:
+    """Raises, once, if the code would start afresh on state that an earlier connection had."""
+    lost = (connection.teacher or _new_teacher(connection)).lost
+    if lost and (reached := lost.intersection(each.number for each in syllabus.identities)):
+        lost -= reached
+        raise RefLost(
+            f"what {connection.label} had written to this script's variables was lost with the connection. "
+            "The next call starts afresh from the values that they have here"
+        )
+
+
+def give_up_state(endpoint: Any, address: str) -> None:
+    """The program has asked for a fresh worker."""
+    _writes.get(endpoint, {}).pop(address, None)
+
+
 def _new_teacher(connection: Connection) -> Teacher:
-    fresh = Teacher(to_message, connection.outbox.release_kept)
-    teacher = vars(connection).setdefault("teacher", fresh)  # In one step, since threads may race.
+    with _lock:
+        if (teacher := connection.teacher) is not None:
+            return teacher
+        teacher = Teacher(to_message, connection.outbox.release_kept)
+        if connection.address:
+            by_address = _writes.setdefault(connection.endpoint, {})
+            if (earlier := by_address.get(connection.address)) is not None:
+                teacher.lost = earlier.lost | earlier.kept
+            by_address[connection.address] = _Writes(teacher.written, teacher.lost)
+        connection.teacher = teacher
     add_listener(connection.ended, lambda _: teacher.close())
     return teacher

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from aiorpc import codec, lazy
-from aiorpc.codec import definitions, forms
+from aiorpc.codec import definitions, forms, pickling
 from aiorpc.codec.memory import MEMORY
 from aiorpc.lazy import is_tensor, torch, torch_private
 from aiorpc.limits import Limits
@@ -35,10 +35,29 @@ def of_marks(marks: list[Any]) -> bytes:
     return data if len(data) <= _LONGEST_AS_IT_IS else digest(data)
 
 
+def count_writes(tensor: torch.Tensor) -> int:
+    with torch_private.ignoring_subclasses():
+        return 0 if tensor.is_inference() else torch_private.version(tensor)
+
+
+def bytes_in(value: Any) -> int:
+    """Without what it holds."""
+    if type(value) is np.ndarray:
+        return value.nbytes
+    if not is_tensor(value) or not pickling.holds_own_data(value):
+        return sys.getsizeof(value, 0)
+    with torch_private.ignoring_subclasses():
+        return value.numel() * value.itemsize
+
+
 def of_tensor(tensor: torch.Tensor) -> list[Any]:
     with torch_private.ignoring_subclasses():
-        version = 0 if tensor.is_inference() else torch_private.version(tensor)
-        marks = [tensor.requires_grad, version, str(tensor.device)]
+        return [tensor.requires_grad, count_writes(tensor), *of_data(tensor)]
+
+
+def of_data(tensor: torch.Tensor) -> list[Any]:
+    with torch_private.ignoring_subclasses():
+        marks = [str(tensor.device)]
         if _is_its_bytes(tensor):
             start = tensor.data_ptr()
             return [*marks, id(tensor.dtype), *tensor.shape, digest(MEMORY[start : start + tensor.nbytes])]
@@ -58,14 +77,14 @@ def of_array(array: np.ndarray) -> list[Any]:
 
 
 def of_records(container: Any) -> list[Any] | None:
-    """A digest of a container of plain data, and the script's code in it. None if it holds more than that."""
+    """The size and digest of a container of plain data, and the script's code in it. None if it has more."""
     file = io.BytesIO()
     pickler = _RecordPickler(file)
     try:
         pickler.dump(container)
     except Exception:
         return None
-    return [digest(file.getbuffer()), *pickler.definitions]
+    return [file.tell(), digest(file.getbuffer()), *pickler.definitions]
 
 
 class _RecordPickler(pickle.Pickler):

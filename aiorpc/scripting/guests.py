@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import contextvars
 import dataclasses
+import enum
 import os
 import threading
 import weakref
@@ -12,10 +13,17 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from aiorpc.codec import classes
-
-UNSET: Any = object()
+from aiorpc.containers import everything_in
+from aiorpc.errors import SerializationError
+from aiorpc.scripting.lineages import Objects, User
+from aiorpc.scripting.states import UNSET, is_same
 
 _HALF_A_VERSION = 0.5  # For an assignment that falls between two of the sender's.
+_PARTS_OF_A_WRAPPER = 1024
+_CONFLICT = (
+    "conflict: the worker has assigned {0}, and your change starts from the value that it had before. Change "
+    "it on one side only, or assign {0} a new value, which replaces the worker's"
+)
 
 current_visit: contextvars.ContextVar[Visit] = contextvars.ContextVar("aiorpc.visit")
 
@@ -55,15 +63,37 @@ class Assignment:
 
     holder: Any  # A `Namespace`, or a `KeptClass`.
     name: str
-    number: float
     value: Any
-    has_refs: bool
-    reading: object = (
-        None  # The attempt to read a lesson that made it. One that failed may have made another.
-    )
-    may_outlive_calls: bool = (
-        False  # Whether an object's methods may read it when no call carries their code.
-    )
+    number: float
+    has_refs: bool = False
+    identity: int = 0  # It stays while the sender's variable has the same object.
+    is_update: bool = False  # Whether the sender has computed it from the value before.
+    # The attempt to read a lesson that made it. One that failed may have made another.
+    reading: object = None
+    # Whether an object's methods may read it when no call carries their code.
+    may_outlive_calls: bool = False
+    is_written: bool = False  # Whether the sender has been told that the worker has assigned the variable.
+
+    @property
+    def is_state(self) -> bool:
+        """As opposed to what makes up a class, which its copy may hold in another form."""
+        if type(self.holder) is not KeptClass:
+            return True
+        is_code = hasattr(type(self.value), "__get__") or isinstance(self.holder.cls, enum.EnumMeta)
+        return not (is_code or self.name.startswith(("__", "_abc_")))
+
+    def leaves_alone(self, old: Assignment, current: Any) -> bool:
+        """For a variable to which the worker has assigned `current`. It raises if that would be lost."""
+        if not old.identity or not self.identity or self.number == old.number:
+            return False
+        if self.identity != old.identity and not self.is_update:
+            return False
+        inside = (
+            everything_in(current, (), limit=_PARTS_OF_A_WRAPPER) if self.identity == old.identity else ()
+        )
+        if any(each is self.value for each in inside):  # Such as `model = torch.compile(model)`.
+            return True
+        raise SerializationError(_CONFLICT.format(self.name))
 
     def replaces(self, old: Assignment | None) -> bool:
         return (
@@ -113,7 +143,9 @@ def catch_up(new: Assignment, origin: Origin) -> None:
         holder = guest.namespaces.get(namespace) if namespace else new.holder
         if guest.sender == sender and holder is not None:
             guest.assign(
-                dataclasses.replace(new, holder=holder, number=number - _HALF_A_VERSION, reading=None)
+                dataclasses.replace(
+                    new, holder=holder, number=number - _HALF_A_VERSION, identity=0, reading=None
+                )
             )
 
 
@@ -124,6 +156,7 @@ class Guest:
         self.sender = sender
         self.lock = threading.RLock()
         self.namespaces: weakref.WeakValueDictionary[int, Namespace] = weakref.WeakValueDictionary()
+        self.objects = Objects()
         self._id = os.urandom(8)
         self._visits: set[Visit] = set()
         self._contested: list[Namespace] = []
@@ -162,9 +195,14 @@ class Guest:
             namespace, name = new.holder, new.name
             if not new.replaces(old := namespace.assigned.get(name)):
                 return
-            for visit in self._visits if old is not None else ():
-                if old.number in visit.numbers:
-                    self._keep_for(visit, namespace, name, namespace.get(name, UNSET))
+            if old is not None:
+                current = namespace.get(name, UNSET)
+                if not is_same(current, old.value) and new.leaves_alone(old, current):
+                    namespace.assigned[name] = new
+                    return
+                for visit in self._visits:
+                    if old.number in visit.numbers:
+                        self._keep_for(visit, namespace, name, current)
             namespace.assigned[name] = new
             if new.value is UNSET:
                 namespace.pop(name, None)
@@ -173,8 +211,16 @@ class Guest:
 
     def _assign_attribute(self, new: Assignment, cls: type) -> None:
         keeper = classes.keepers.get(cls)
-        if keeper is not None and keeper.guest() is self and new.replaces(keeper.assigned.get(new.name)):
+        if (
+            keeper is not None
+            and keeper.guest() is self
+            and new.replaces(old := keeper.assigned.get(new.name))
+        ):
+            current = vars(cls).get(new.name, UNSET)
+            stays = old and new.is_state and id(current) != old.value and new.leaves_alone(old, current)
             keeper.assigned[new.name] = dataclasses.replace(new, holder=None, value=id(new.value))
+            if stays:
+                return
             if new.value is not UNSET:
                 new.holder.set_state(cls, ({new.name: new.value}, {}))
             elif new.name in vars(cls):
@@ -182,8 +228,29 @@ class Guest:
 
     def withdraw(self, old: Assignment) -> None:
         """The sender's variable has changed. What it held waits for its successor, unless it has refs."""
-        if old.has_refs and not old.may_outlive_calls and isinstance(old.holder, Namespace):
-            self.assign(Assignment(old.holder, old.name, old.number + _HALF_A_VERSION, UNSET, False))
+        is_global = isinstance(old.holder, Namespace)
+        if old.has_refs and not old.may_outlive_calls and is_global and old.holder.get(old.name) is old.value:
+            self.assign(Assignment(old.holder, old.name, UNSET, old.number + _HALF_A_VERSION))
+
+    def newly_assigned(self, assignments: Iterable[Assignment]) -> list[int]:
+        """The identities of those whose variables the worker has assigned since."""
+        found = []
+        for each in assignments:
+            if type(holder := each.holder) is Namespace or type(holder) is _Contested:
+                latest, current = holder.assigned.get(each.name), holder.get(each.name, UNSET)
+            else:
+                keeper = classes.keepers.get(holder.cls)
+                latest, current = (
+                    keeper and keeper.assigned.get(each.name),
+                    vars(holder.cls).get(each.name, UNSET),
+                )
+            is_new = (
+                current is not each.value and not each.is_written and latest and latest.number == each.number
+            )
+            if is_new and each.is_state and not is_same(current, each.value):
+                each.is_written = True
+                found.append(each.identity)
+        return found
 
     def begin(self, visit: Visit, assignments: Iterable[Assignment]) -> None:
         with self.lock:
@@ -213,15 +280,14 @@ class Guest:
                     self._contested.pop().__class__ = Namespace
 
 
-class Visit:
+class Visit(User):
     """One call's view of the script's variables."""
 
-    __slots__ = ("earlier", "guest", "numbers", "reading")
+    __slots__ = ("earlier", "guest", "reading")
 
     def __init__(self, guest: Guest, numbers: list[int]) -> None:
-        self.guest = guest
-        self.numbers = numbers
-        self.reading: object = None  # See `Assignment.reading`.
+        self.guest, self.numbers, self.old_copies = guest, frozenset(numbers), []
+        self.reading: Any = None  # A `Reading`, while it reads a lesson.
         self.earlier: dict[tuple[int, str], Any] = {}  # By the namespace's id and the name.
 
 

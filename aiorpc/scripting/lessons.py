@@ -13,7 +13,9 @@ from typing import Any
 from aiorpc import codec
 from aiorpc.codec import Encoded, Options, bytecode, classes, definitions, pickling
 from aiorpc.errors import LimitExceeded
-from aiorpc.scripting import guests, rebuilding
+from aiorpc.scripting import guests, rebuilding, states
+from aiorpc.scripting.assignments import is_update
+from aiorpc.scripting.lineages import Edition
 from aiorpc.scripting.sources import SourcePickler
 from aiorpc.scripting.survey import MISSING, Globals, Sight, Survey, Variable
 from aiorpc.scripting.versions import Version, Versions, reconcile, sender_id, take_survey
@@ -34,6 +36,11 @@ class Syllabus:
         survey = self.survey = take_survey(roots)
         versions = self.versions = reconcile(survey)
         named = [versions[key] for key in (*map(id, roots), *(each.key for each in survey.variables))]
+        # The worker needs these to tell which objects a call is using, and what it writes to.
+        self.identities = [each for version in versions.values() if (each := version.identity) is not None]
+        for key, version in versions.items():
+            if version.identity is not None and type(survey.sights[key]) is Sight:
+                named += version, version.identity
         linked = [versions[sight.key] for sight in survey.differentiable]
         self.kept = named + linked
         self.numbers = [version.number for version in self.kept]
@@ -68,6 +75,11 @@ class Teacher:
         self._taught: dict[int, tuple[Lesson, weakref.ref[Version]]] = {}
         self._sent: set[int] = set()  # Some of those whose lessons have left.
         self._lock = threading.RLock()
+        self.written: set[int] = set()  # The identities of what the worker has changed.
+        self.lost: set[int] = set()  # Those that it had changed on an earlier connection.
+
+    def has_sent(self, syllabus: Syllabus) -> bool:
+        return not any(map(self._lacks, syllabus.kept))
 
     def teach(self, syllabus: Syllabus, options: Options) -> tuple[Sequence[Lesson], int]:
         """Returns the lessons that have to go ahead of a call, and the size of the new one among them."""
@@ -82,14 +94,17 @@ class Teacher:
         """Of what the worker lacks."""
         taught = self._taught
         with self._lock:
-            lacking = [
-                key
+            new_lineages = {
+                key: version.identity
                 for key, version in versions.items()
-                if version.number not in taught or taught[version.number][0].is_unread
+                if version.identity and type(survey.sights[key]) is Sight and self._lacks(version.identity)
+            }
+            lacking = [
+                key for key, version in versions.items() if key in new_lineages or self._lacks(version)
             ]
             if not lacking:
                 return None
-            if len(taught) + len(lacking) > _MAX_TAUGHT:
+            if len(taught) + len(lacking) + len(new_lineages) > _MAX_TAUGHT:
                 raise LimitExceeded(
                     f"the worker would keep over {_MAX_TAUGHT} objects of this script's code and variables; "
                     "drop functions that are done with, or pass data as arguments"
@@ -99,15 +114,20 @@ class Teacher:
                 map(survey.sights.__getitem__, lacking), key=lambda each: type(each) is not Variable
             )
             uses: dict[Version, int] = {}
-            pickler = functools.partial(_LessonPickler, survey, versions, set(lacking), uses)
-            encoded = codec.encode_with(pickler, list(map(_stand_in, sights)), options)
-            fresh = [versions[sight.key] for sight in sights]
+            updated = {key for key in lacking if versions[key].identity and key not in new_lineages}
+            pickler = functools.partial(_LessonPickler, survey, versions, set(lacking), updated, uses)
+            items = [*map(_stand_in, sights), *(_NewLineage(survey.sights[key]) for key in new_lineages)]
+            encoded = codec.encode_with(pickler, items, options)
+            fresh = [*(versions[sight.key] for sight in sights), *new_lineages.values()]
             defines = [weakref.ref(each, functools.partial(self._forget, each.number)) for each in fresh]
             lesson = Lesson(
                 sender_id(), defines, list(uses), self._unsent(uses), encoded.size, self._to_message(encoded)
             )
             taught.update((each.number, (lesson, watch)) for each, watch in zip(fresh, defines, strict=True))
             return lesson
+
+    def _lacks(self, version: Version) -> bool:
+        return version.number not in self._taught or self._taught[version.number][0].is_unread
 
     def _unsent(self, versions: Iterable[Version]) -> list[Lesson]:
         """The lessons that have these versions, and have yet to leave."""
@@ -120,9 +140,16 @@ class Teacher:
             lesson.is_unread |= lesson.number in numbers
         self._sent.clear()
 
+    def on_written(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            self.written.add(number)
+            if (taught := self._taught.get(number)) is not None and (identity := taught[1]()) is not None:
+                identity.is_written = True
+
     def _forget(self, number: int, _: object) -> None:
         self._taught.pop(number, None)
         self._sent.discard(number)
+        self.written.discard(number)
         self._release(number)
 
     def close(self) -> None:
@@ -134,26 +161,78 @@ def _stand_in(sight: Sight) -> Any:
     return sight.target if type(sight) is Sight else sight
 
 
+@dataclasses.dataclass(slots=True, eq=False)
+class _NewLineage:
+    sight: Sight
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class _Update:
+    """The persistent id of an object that the worker has in another version. It brings the new content."""
+
+    sight: Sight
+
+
 class _LessonPickler(pickling.Pickler, SourcePickler):
     def __init__(
-        self, survey: Survey, versions: Versions, lacking: set[Hashable], uses: dict[Version, int], *rest: Any
+        self,
+        survey: Survey,
+        versions: Versions,
+        lacking: set[Hashable],
+        updated: set[Hashable],
+        uses: dict[Version, int],
+        *rest: Any,
     ) -> None:
         """It fills `uses`, with the index by which the pickle names each."""
         super().__init__(*rest)
         self._survey, self._sights, self._versions = survey, survey.sights, versions
         self._lacking, self._uses = lacking, uses
+        self._updates = {
+            key: _Update(self._sights[key]) for key in updated if type(self._sights[key]) is Sight
+        }
+        self._unfolding: set[Hashable] = set()  # At their next mention, these stand for the new content.
+        self._holding_refs = survey.holders_of_refs()
 
-    def persistent_id(self, obj: Any) -> int | None:
+    def persistent_id(self, obj: Any) -> Any:
         key = obj.key if type(obj) is Globals else id(obj)
-        if key not in self._sights or key in self._lacking:
+        if key not in self._sights:
             return None
-        return self._uses.setdefault(self._versions[key], len(self._uses))
+        if key in self._unfolding:
+            self._unfolding.remove(key)
+            return None
+        return self._updates.get(key) if key in self._lacking else self._index_of(self._versions[key])
+
+    def _index_of(self, version: Any) -> int:
+        return self._uses.setdefault(version, len(self._uses))
+
+    def _edition_of(self, sight: Sight) -> Edition:
+        version, has_refs = self._versions[sight.key], sight.key in self._holding_refs
+        return Edition(version.number, states.count_writes(sight.target), version.doubts, has_refs)
 
     def is_elsewhere(self, obj: Any) -> bool:
         return id(obj) in self._sights and id(obj) not in self._lacking
 
     def reducer_override(self, obj: Any) -> Any:
+        reduced = self._reduce(obj)
+        if (
+            id(obj) in self._updates
+            and type(reduced) is tuple
+            and len(reduced) > 5
+            and reduced[2] is not None
+            and reduced[5]
+        ):
+            self._unfolding.add(id(obj))  # pickle mentions the object again, for the setter of its state.
+        return reduced
+
+    def _reduce(self, obj: Any) -> Any:
         kind = type(obj)
+        if kind is _NewLineage:
+            identity: Any = self._versions[obj.sight.key].identity
+            return rebuilding.lineage, (identity.number, tuple(self._edition_of(obj.sight)), obj.sight.target)
+        if kind is _Update:
+            self._unfolding.add(obj.sight.key)
+            args = self._index_of(self._versions[obj.sight.key].identity), tuple(self._edition_of(obj.sight))
+            return rebuilding.update, args, (obj.sight.target,), None, None, rebuilding.apply_update
         if kind is Variable:
             return self._reduce_variable(obj)
         if kind is Globals:
@@ -174,30 +253,19 @@ class _LessonPickler(pickling.Pickler, SourcePickler):
         if type(holder) is not Globals:
             holder = holder.target, holder.content[5]
         value = () if variable.target is MISSING else (variable.target,)
-        number = self._versions[variable.key].number
+        version: Any = self._versions[variable.key]
         origin = guests.origin_of(variable.holder.target, variable.name, variable.target)
-        return rebuilding.assignment, (
-            holder,
-            variable.name,
-            number,
-            self._has_refs(variable),
-            origin,
-            *value,
-        )
-
-    def _has_refs(self, variable: Variable) -> bool:
-        reached = [variable.key] if self._survey.refs else []
-        seen = set(reached)
-        for key in reached:
-            reached += (new := set(self._sights[key].children) - seen)
-            seen |= new
-        return not seen.isdisjoint(map(id, self._survey.refs))
+        is_computed = is_update(variable.holder.target, variable.name, variable.target)
+        details = version.number, variable.key in self._holding_refs, version.identity.number, is_computed
+        return rebuilding.assignment, (holder, variable.name, details, origin, *value)
 
     def _reduce_function(self, function: Any, holder: Sight) -> Any:
         code, closure = function.__code__, function.__closure__
         names = bytecode.global_names(code)
         values = [*map(holder.target.get, names), *(self._sights[id(cell)].content for cell in closure or ())]
-        attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES} | vars(function)
+        attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
+        if vars(function):  # As one object, which its versions share.
+            attributes["__dict__"] = vars(function)
         args = code, holder, closure, bytecode.submodules(code, values)
         state = attributes, self._new_variables(holder, names)
         return rebuilding.function, args, state, None, None, rebuilding.fill_function

@@ -10,6 +10,7 @@ from typing import Any
 
 from aiorpc.codec import bytecode
 from aiorpc.scripting.guests import UNSET, Assignment, KeptClass, Namespace, Origin, catch_up, current_visit
+from aiorpc.scripting.lineages import Edition, Lineage, Update
 
 
 def namespace(number: int, names: dict[str, Any]) -> Namespace:
@@ -45,12 +46,25 @@ def fill_class(target: type, assignments: list[Assignment]) -> None:
     """They took effect as they were read."""
 
 
+def lineage(number: int, edition: tuple[Any, ...], value: Any) -> Lineage:
+    return current_visit.get().reading.begin_lineage(number, Edition(*edition), value)
+
+
+def update(index_of_lineage: int, edition: tuple[Any, ...]) -> Update:
+    reading = current_visit.get().reading
+    return Update(reading, reading.known[index_of_lineage], Edition(*edition))
+
+
+def apply_update(target: Update, state: tuple[Any]) -> None:
+    target.apply(*state)
+
+
 def assignment(
-    holder: Any, name: str, number: int, has_refs: bool, origin: Origin | None, value: Any = UNSET
+    holder: Any, name: str, details: tuple[int, bool, int, bool], origin: Origin | None, value: Any = UNSET
 ) -> Assignment:
     """It takes effect at once, since rebuilding the next object may run the script's code."""
     visit, holder = current_visit.get(), KeptClass(*holder) if type(holder) is tuple else holder
-    made = Assignment(holder, name, number, value, has_refs, visit.reading)
+    made = Assignment(holder, name, value, *details, visit.reading)
     visit.guest.assign(made)
     if origin is not None:
         catch_up(made, origin)

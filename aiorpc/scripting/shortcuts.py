@@ -1,43 +1,58 @@
-"""Spares the survey for the usual function: one that reaches only modules, constants and others like it."""
+"""Spares the survey for the usual functions and classes: those that reach only code, modules and constants."""
 
 from __future__ import annotations
 
+import operator
 import sys
 import types
+from collections.abc import Sequence
 from typing import Any
 
-from aiorpc.codec import bytecode
+from aiorpc.codec import bytecode, definitions
 from aiorpc.containers import ATOMS
 from aiorpc.scripting import versions
 from aiorpc.scripting.lessons import Syllabus
-from aiorpc.scripting.survey import MISSING, Survey, is_constant
+from aiorpc.scripting.survey import MISSING, Sight, content_of
 
 _MOST_REMEMBERED = 512
+_UNCHANGING = (types.CodeType, property, classmethod, staticmethod)
 
-_known: dict[int, _Shortcut] = {}  # By the id of the code, which they keep alive.
+_known: dict[int, Shortcut] = {}  # By the id of the code, which they keep alive.
 
 
-class _Shortcut:
+class Shortcut:
     """It may hold all that it has seen, since none of that is data."""
 
-    def __init__(self, syllabus: Syllabus, functions: list[Any]) -> None:
-        survey = syllabus.survey
-        self.syllabus, self.root = syllabus, survey.roots[0]
+    def __init__(self, syllabus: Syllabus, sights: list[Sight]) -> None:
+        self.syllabus = syllabus
+        functions = [each.target for each in sights if type(each.target) is types.FunctionType]
+        seen = {variable.key: variable.target for variable in syllabus.survey.variables}
         self._functions = [(each, each.__code__, each.__defaults__) for each in functions]
-        seen = {variable.key: variable.target for variable in survey.variables}
         self._globals = [
             (each.__globals__, name, seen.get(((id(each.__globals__),), name), MISSING))
             for each in functions
             for name in bytecode.global_names(each.__code__)
         ]
+        self._cells = [(each.target, each.content) for each in sights if type(each.target) is types.CellType]
+        classes = [each.target for each in sights if isinstance(each.target, type)]
+        self._classes = [(each, each.__bases__, list(vars(each).values())) for each in classes]
 
-    def holds_for(self, root: Any) -> bool:
-        # One lambda stands for all that the same expression makes.
-        if root is not self.root and not (
-            root.__name__ == "<lambda>"
-            and root.__globals__ is self.root.__globals__
-            and not (root.__defaults__ or self.root.__defaults__ or root.__dict__)
-        ):
+    @classmethod
+    def of(cls, syllabus: Syllabus) -> Shortcut | None:
+        """None if the survey has found anything that could change unnoticed."""
+        sights = [each for each in syllabus.survey.sights.values() if type(each) is Sight]
+        return cls(syllabus, sights) if all(_is_simple(each.target) for each in sights) else None
+
+    def is_for_good(self) -> bool:
+        """Whether holding it keeps no class, captured value or namespace alive."""
+        namespaces = (function.__globals__ for function, *_ in self._functions)
+        return not (self._cells or self._classes) and all(
+            getattr(sys.modules.get(each.get("__name__")), "__dict__", None) is each for each in namespaces
+        )
+
+    def holds_for(self, roots: Sequence[Any]) -> bool:
+        own = self.syllabus.survey.roots
+        if len(roots) != len(own) or not (all(map(operator.is_, roots, own)) or _is_twin(roots, own)):
             return False
         for function, code, defaults in self._functions:
             if function.__code__ is not code or function.__defaults__ is not defaults or function.__dict__:
@@ -45,40 +60,45 @@ class _Shortcut:
         for namespace, name, value in self._globals:
             if namespace.get(name, MISSING) is not value:
                 return False
+        for cell, content in self._cells:
+            if content_of(cell) is not content:
+                return False
+        for cls, bases, values in self._classes:
+            now = vars(cls).values()
+            if (
+                cls.__bases__ is not bases
+                or len(now) != len(values)
+                or not all(map(operator.is_, now, values))
+            ):
+                return False
         return versions.are_latest(self.syllabus.versions)
 
 
 def syllabus_of(roots: Any) -> Syllabus:
     key = id(roots[0].__code__) if len(roots) == 1 and type(roots[0]) is types.FunctionType else 0
-    if (known := _known.get(key)) is not None and known.holds_for(roots[0]):
+    if (known := _known.get(key)) is not None and known.holds_for(roots):
         return known.syllabus
     syllabus = Syllabus(roots)
-    if key and _is_simple(roots[0]) and (functions := _simple_functions(syllabus.survey)):
+    if key and not roots[0].__closure__ and (shortcut := Shortcut.of(syllabus)) and shortcut.is_for_good():
         if len(_known) >= _MOST_REMEMBERED:
             _known.clear()
-        _known[key] = _Shortcut(syllabus, functions)
+        _known[key] = shortcut
     elif known is not None:
         _known.pop(key, None)
     return syllabus
 
 
-def _simple_functions(survey: Survey) -> list[Any]:
-    """None at all if the survey has found anything else."""
-    functions = list(survey.roots)
-    for variable in survey.variables:
-        value, kind = variable.target, type(variable.target)
-        if isinstance(variable.holder.target, type):
-            return []
-        if kind not in ATOMS and not is_constant(value, kind):
-            if kind is not types.FunctionType or not _is_simple(value):
-                return []
-            functions.append(value)
-    return functions
-
-
-def _is_simple(function: Any) -> bool:
-    if function.__closure__ or function.__dict__ or function.__kwdefaults__:
+def _is_twin(roots: Sequence[Any], others: Sequence[Any]) -> bool:
+    """One lambda stands for all that the same expression makes."""
+    new, old = roots[0], others[0]
+    if len(roots) > 1 or type(new) is not types.FunctionType or new.__name__ != "<lambda>":
         return False
-    module = sys.modules.get(function.__globals__.get("__name__"))
-    is_for_good = getattr(module, "__dict__", None) is function.__globals__
-    return is_for_good and ATOMS.issuperset(map(type, function.__defaults__ or ()))
+    has_extras = new.__closure__ or new.__defaults__ or old.__defaults__ or new.__kwdefaults__ or new.__dict__
+    return new.__code__ is old.__code__ and new.__globals__ is old.__globals__ and not has_extras
+
+
+def _is_simple(obj: Any) -> bool:
+    if type(obj) is not types.FunctionType:
+        return type(obj) in _UNCHANGING or type(obj) is types.CellType or isinstance(obj, type)
+    is_bare = not (obj.__dict__ or obj.__kwdefaults__ or definitions.is_wrapper(obj))
+    return is_bare and ATOMS.issuperset(map(type, obj.__defaults__ or ()))

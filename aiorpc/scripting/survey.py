@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import itertools
-import sys
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
@@ -15,7 +14,7 @@ import numpy as np
 
 from aiorpc.codec import Reference, arrays, bytecode, definitions, pickling
 from aiorpc.containers import ATOMS
-from aiorpc.lazy import imported, is_tensor, torch, torch_private
+from aiorpc.lazy import imported, torch, torch_private
 from aiorpc.scripting import digests
 
 MISSING: Any = Ellipsis, "missing"  # The value of an empty cell, or of a variable that was deleted.
@@ -71,6 +70,7 @@ class Survey:
         self.refs: list[Any] = []
         self.data: set[int] = set()  # The ids of what is neither code nor a ref.
         self._names_sent = names_sent
+        self._bytes_of_records = 0  # In the object that is being described.
         self._hook_tables: set[int] = set()
         self._pending = list(self.sights.values())
         for sight in self._pending:
@@ -85,6 +85,17 @@ class Survey:
                 if (again.marks, again.children) != (sight.marks, sight.children):
                     return False
         return True
+
+    def holders_of_refs(self) -> set[Hashable]:
+        """The keys of all that leads to a ref."""
+        parents: dict[Hashable, list[Hashable]] = {}
+        for sight in self.sights.values() if self.refs else ():
+            for child in sight.children:
+                parents.setdefault(child, []).append(sight.key)
+        found: list[Hashable] = list(map(id, self.refs))
+        for key in found:
+            found += parents.pop(key, ())
+        return set(found)
 
     def _describe(self, sight: Sight) -> None:
         target = sight.target
@@ -101,12 +112,13 @@ class Survey:
             self._add_class(sight, marks, target)
         elif kind is not types.CodeType:
             marks.append(id(kind))
+            self._bytes_of_records = 0
             self._add(sight, marks, *self._parts_of(target))
             if issubclass(kind, Reference):
                 self.refs.append(target)
             elif kind not in definitions.FUNCTIONS:
                 self.data.add(id(target))
-                sight.size = target.nbytes if kind is np.ndarray else _bytes_in(target)
+                sight.size = digests.bytes_in(target) + self._bytes_of_records
             if _needs_gradient(target):
                 self.differentiable.append(sight)
         sight.marks = digests.of_marks(marks)
@@ -141,10 +153,11 @@ class Survey:
             parts += function.__closure__
         if function.__defaults__:
             parts += "defaults", function.__defaults__
-        for table in (function.__kwdefaults__, function.__annotations__, function.__dict__):
+        for table in (function.__kwdefaults__, function.__annotations__):
             parts.append(len(table) if table else 0)
             if table:
                 parts += *table, *table.values()
+        parts.append(function.__dict__ or None)
         self._add(sight, marks, parts, parts)
         for name in bytecode.global_names(code):
             if name in namespace:
@@ -171,8 +184,8 @@ class Survey:
         kind = type(obj)
         parts: Sequence[Any] | None = None
         if kind is dict or kind is OrderedDict or kind in _CONTAINERS:
-            if len(obj) >= _MANY:
-                parts = digests.of_records(obj)
+            if len(obj) >= _MANY and (parts := digests.of_records(obj)) is not None:
+                self._bytes_of_records += parts[0]
             if parts is None:
                 parts = list(obj) if kind in _CONTAINERS else [*obj, *obj.values()]
             if kind is OrderedDict and vars(obj):
@@ -226,13 +239,6 @@ def holds_any(value: Any, ids: Collection[int]) -> bool:
             parts = itertools.chain(each, each.values()) if type(each) is dict else each
             pending += (part for part in parts if type(part) not in ATOMS)
     return False
-
-
-def _bytes_in(value: Any) -> int:
-    if not is_tensor(value) or not pickling.holds_own_data(value):
-        return sys.getsizeof(value, 0)
-    with torch_private.ignoring_subclasses():
-        return value.numel() * value.itemsize
 
 
 def content_of(cell: types.CellType) -> Any:

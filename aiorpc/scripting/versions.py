@@ -1,17 +1,18 @@
 """Numbers the states of the objects that surveys find.
 
-An object gets a new version when it has changed, or when anything that it holds has. Workers then rebuild it
-from its unchanged parts, and a call that is running keeps the old one.
+An object gets a new version when it has changed, or when anything that it holds has. All versions of one
+piece of data share an *identity*, by which a worker finds the object to merge the change into.
 
 The user's objects are not kept alive. One that takes no weak reference, such as a list, is known by its id
 and its contents for as long as something that is known holds it. Data that no code reaches any more is
-given up, apart from the latest, which the next lambda may well capture again.
+given up, apart from the latest, which the next lambda may well capture again, and what workers have changed.
 """
 
 from __future__ import annotations
 
 import functools
 import itertools
+import math
 import os
 import sys
 import threading
@@ -27,6 +28,7 @@ from aiorpc.scripting.notebooks import Cells
 from aiorpc.scripting.survey import Globals, Sight, Survey, Variable
 
 _SMALL_BYTES = 1024
+_HELD_BYTES = 1 << 20
 _IDLE_BYTES = 64 << 20
 
 _numbers = itertools.count(1)
@@ -42,10 +44,12 @@ _sender_id = os.urandom(16)
 class Version:
     """Workers keep what it stands for as long as this object lives. A later one has a higher number."""
 
-    __slots__ = ("__weakref__", "number")
+    __slots__ = ("__weakref__", "doubts", "identity", "is_written", "number")
 
-    def __init__(self) -> None:
-        self.number = next(_numbers)
+    def __init__(self, identity: Version | None = None, doubts: int = 0) -> None:
+        """A variable's identity lasts until it is assigned. For `doubts`, see `Edition`."""
+        self.number, self.identity, self.doubts = next(_numbers), identity, doubts
+        self.is_written = False  # For an identity: whether a worker has changed its object.
 
 
 Versions = dict[Hashable, Version]  # By the key of each sight.
@@ -57,7 +61,10 @@ class _Record:
     __slots__ = (
         "cells",
         "children",
+        "constants",
+        "doubts",
         "held",
+        "identity",
         "is_root",
         "key",
         "marks",
@@ -66,6 +73,7 @@ class _Record:
         "size",
         "version",
         "watch",
+        "weight",
     )
 
     def __init__(self, sight: Sight, is_data: bool) -> None:
@@ -74,7 +82,11 @@ class _Record:
         self.version: Version | None = None  # None if it is out of date.
         self.children: list[_Record] = []
         self.parents: set[_Record] = set()
-        self.held: object = None
+        self.constants: object = None
+        self.held: object = None  # The object itself, if only that can tell it from the next with its id.
+        self.identity: Version | None = None
+        self.doubts = 0
+        self.weight = math.inf  # What holding it would keep alive.
         self.names: set[str] = set()  # Of its variables.
         self.cells = Cells() if type(sight) is Globals else None
         self.watch: weakref.ref[Any] | None = None
@@ -85,16 +97,41 @@ class _Record:
         )  # It needs no parent.
         self.size = 0
 
-    def update(self, sight: Sight) -> None:
+    def update(self, sight: Sight, sights: dict[Hashable, Sight]) -> None:
         children = list(map(_records.__getitem__, sight.children))
         if sight.marks == self.marks and children == self.children:
             return
         self.expire()
-        # Holding an empty list tells it from another that would get its id, and costs nothing.
-        is_slight = self.watch is None and not children and sys.getsizeof(sight.target) < _SMALL_BYTES
-        self.held = sight.constants, sight.target if is_slight else None
-        self.marks, self.size = sight.marks, sight.size + _SMALL_BYTES
+        if type(sight) is Variable:
+            self.identity = None
+        elif self.identity is not None and self.watch is None and self.held is None:
+            self._question_identity(sight, children, sights)
+        self.constants, self.marks, self.size = sight.constants, sight.marks, sight.size + _SMALL_BYTES
         self._adopt(children)
+
+    def _question_identity(
+        self, sight: Sight, children: list[_Record], sights: dict[Hashable, Sight]
+    ) -> None:
+        """It may have died, and left its id to the object that is seen now."""
+        has_parent = any(
+            each.key in sights and self.key in sights[each.key].children for each in self.parents
+        )
+        has_child = type(sight.target) is types.CellType or not set(children).isdisjoint(self.children)
+        if not has_parent and (not has_child or type(sight.target) is types.CellType):
+            self.identity = None
+        elif not (has_parent and has_child):
+            self.doubts += 1
+
+    def renew(self, sight: Sight, is_data: bool, is_derived: bool) -> None:
+        """Gives it a version. Its children come first, if they can."""
+        if is_derived or not (is_data or type(sight) is Variable or type(sight.target) is types.CellType):
+            self.identity = None
+        else:
+            self.identity = self.identity or Version()
+        self.version = Version(self.identity, self.doubts)
+        is_light = is_data and not is_derived
+        self.weight = self.size + sum(each.weight for each in self.children) if is_light else math.inf
+        self.held = sight.target if self.watch is None and self.weight < _HELD_BYTES else None
 
     def expire(self) -> None:
         pending = [self]
@@ -121,12 +158,16 @@ class _Record:
             seen |= new
         return False
 
-    def total_size(self) -> int:
+    def with_data_under(self) -> set[_Record]:
         found, pending = {self}, [self]
         for record in pending:
             pending += (new := {each for each in record.children if not each.is_root} - found)
             found |= new
-        return sum(record.size for record in found)
+        return found
+
+    def is_in_use(self) -> bool:
+        """Whether the program still has the object."""
+        return self.watch is not None or (self.held is not None and sys.getrefcount(self.held) > 2)
 
     def forget_all(self) -> None:
         """And the data that only it holds, which would otherwise fall idle in its turn."""
@@ -142,7 +183,7 @@ class _Record:
             _wake(self)
             self.expire()
             self._adopt([])
-            self.held = self.watch = self.marks = None
+            self.held = self.constants = self.identity = self.watch = self.marks = None
             _dead.extend(_records[self.key, name] for name in self.names)
 
 
@@ -199,14 +240,15 @@ def _reconcile(survey: Survey) -> Versions:
             _expire_if_rerun(sight.target, _records[sight.children[0]])
     records = list(map(_records.__getitem__, sights))
     for record, sight in zip(records, sights.values(), strict=True):
-        record.update(sight)
+        record.update(sight, sights)
         if record in _idle:
             _wake(record)
-    versions = {}
-    for record in records:
-        version = versions[record.key] = record.version or Version()
-        record.version = version
-    return versions
+    if outdated := [record for record in reversed(records) if record.version is None]:
+        # A tensor with a history is no object to keep up to date: each version stands in another graph.
+        derived = {sight.key for sight in survey.differentiable if sight.target.grad_fn is not None}
+        for record in outdated:
+            record.renew(sights[record.key], record.key in survey.data, record.key in derived)
+    return {record.key: record.version for record in records}  # type: ignore[misc]
 
 
 def _expire_if_rerun(function: types.FunctionType, holder: _Record) -> None:
@@ -216,6 +258,7 @@ def _expire_if_rerun(function: types.FunctionType, holder: _Record) -> None:
             holder.cells.assigned_again(function.__code__, function.__globals__)
         ):
             _records[holder.key, name].expire()
+            _records[holder.key, name].identity = None
 
 
 def _on_death(record: _Record, _: object, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
@@ -238,16 +281,23 @@ def _bury_dead() -> None:
         if _dead:
             _dead.popleft().forget()
         elif _records.get((orphan := _orphans.pop()).key) is orphan and not orphan.is_reached():
-            orphan.forget() if orphan.watch is None else _leave_idle(orphan)
+            is_plain = orphan.held is not None and not any(each.watch for each in orphan.with_data_under())
+            _leave_idle(orphan) if orphan.watch is not None or is_plain else orphan.forget()
 
 
 def _leave_idle(record: _Record) -> None:
     global _idle_bytes
-    _idle[record] = size, _ = record.total_size(), _surveys
+    _idle[record] = size, _ = sum(each.size for each in record.with_data_under()), _surveys
     _idle_bytes += size
     oldest, (_, since) = next(iter(_idle.items()))
     while _idle_bytes > _IDLE_BYTES and since < _surveys:
-        oldest.forget_all()
+        if oldest.is_in_use() and any(
+            each.identity and each.identity.is_written for each in oldest.with_data_under()
+        ):
+            _wake(oldest)
+            oldest.is_root = True
+        else:
+            oldest.forget_all()
         oldest, (_, since) = next(iter(_idle.items()))
 
 

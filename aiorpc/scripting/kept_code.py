@@ -1,0 +1,105 @@
+"""The script's code that an object on a worker may hold. Each use brings its variables up to date.
+
+A method's name carries no code, so a ref remembers what the calls that made and fed its value could reach.
+"""
+
+from __future__ import annotations
+
+import types
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from aiorpc.codec import bytecode, definitions
+from aiorpc.lazy import torch
+from aiorpc.scripting.lessons import Syllabus
+from aiorpc.scripting.shortcuts import Shortcut
+from aiorpc.scripting.survey import Sight, Survey
+
+_RUN_AT_ONCE = ("<listcomp>", "<setcomp>", "<dictcomp>")
+
+_stand_ins: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+
+
+class KeptCode:
+    """It never changes, and keeps no captured data alive."""
+
+    def __init__(self, held: dict[int, Any], watched: dict[Hashable, weakref.ref[Any]]) -> None:
+        """`held` are classes, and functions that capture nothing. `watched` are closures and their leaves."""
+        self._held, self._watched = held, watched
+        self._shortcut: Shortcut | None = None
+
+    def roots(self) -> list[Any]:
+        alive = [each for weak in self._watched.values() if (each := weak()) is not None]
+        return [*self._held.values(), *alive]
+
+    def syllabus_with(self, own: Sequence[Any]) -> Syllabus:
+        """For a call whose message names `own`."""
+        roots = [*own, *self.roots()]
+        if (known := self._shortcut) is not None and known.holds_for(roots):
+            return known.syllabus
+        syllabus = Syllabus(roots)
+        is_held = len(roots) == len(own) + len(self._held) and all(id(each) in self._held for each in own)
+        self._shortcut = Shortcut.of(syllabus) if is_held else None
+        return syllabus
+
+    def joined_to(self, other: KeptCode | None) -> KeptCode:
+        if other is None or other is self or self._covers(other):
+            return self
+        if other._covers(self):
+            return other
+        watched = {key: weak for key, weak in (other._watched | self._watched).items() if weak() is not None}
+        return KeptCode(other._held | self._held, watched)
+
+    def _covers(self, other: KeptCode) -> bool:
+        return other._held.keys() <= self._held.keys() and all(
+            self._watched.get(key) is weak for key, weak in other._watched.items()
+        )
+
+
+def kept_code_of(survey: Survey, named: Sequence[Any], called: Any) -> KeptCode | None:
+    """What a call that names these may leave behind. The function that is `called` itself is then over."""
+    sights = survey.sights
+    held = [each.target for each in sights.values() if type(each) is Sight and isinstance(each.target, type)]
+    watched: list[Any] = []
+    leaves = {each.key for each in survey.differentiable if each.target.is_leaf}
+    pending: list[tuple[Hashable, bool]] = [(id(each), False) for each in named]
+    seen = set(pending)
+    for key, is_captured in pending:
+        sight = sights[key]
+        target, following = sight.target, sight.children
+        if type(sight) is not Sight:
+            pass
+        elif type(target) is types.FunctionType and not definitions.is_wrapper(target):
+            if target is called:
+                held += (inner := [_stand_in(code, target) for code in _code_made_by(target.__code__)])
+                names = ((following[0], name) for name in bytecode.global_names(target.__code__))
+                following, is_captured = [*following, *filter(sights.__contains__, names)], bool(inner)
+            elif target.__closure__ or target.__defaults__ or target.__kwdefaults__:
+                held.append(_stand_in(target.__code__, target))
+                watched.append(target)
+                is_captured = True
+            else:
+                held.append(target)
+        elif key in leaves and (is_captured or not isinstance(target, torch.nn.Parameter)):
+            watched.append(target)
+        pending += (new := {(each, is_captured) for each in following} - seen)
+        seen |= new
+    if not held and not watched:
+        return None
+    return KeptCode({id(each): each for each in held}, {id(each): weakref.ref(each) for each in watched})
+
+
+def _code_made_by(code: types.CodeType) -> list[types.CodeType]:
+    """Of the functions and classes that it defines."""
+    inner = [each for each in code.co_consts if type(each) is types.CodeType]
+    return [
+        made for each in inner for made in (_code_made_by(each) if each.co_name in _RUN_AT_ONCE else [each])
+    ]
+
+
+def _stand_in(code: types.CodeType, within: Any) -> Any:
+    """A function that mentions the same globals, and captures nothing."""
+    cells = tuple(types.CellType() for _ in code.co_freevars)
+    fresh = types.FunctionType(code, within.__globals__, None, None, cells)
+    return _stand_ins.setdefault((id(code), id(within.__globals__)), fresh)

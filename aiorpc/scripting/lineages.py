@@ -1,0 +1,243 @@
+"""Brings the sender's changes into the worker's objects, and keeps what the worker has written to them.
+
+A change is merged in place, so all that holds the object sees it. But a call that is under way has to keep
+the values of its own moment. Then the change goes into a new copy, and what that call writes to the old one
+follows when it ends.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from aiorpc.errors import SerializationError
+from aiorpc.scripting.states import Conflict, State, Ties, blank_like, count_writes, is_dense, is_reseeded
+
+_PAUSE_FOR_EACH_SECOND_OF_LOOKING = 20
+_BOTH_SIDES = (
+    "conflict: both you and the worker have changed {} of a {} among the script's variables. Change it on "
+    "one side only, or assign its variable a new object, which replaces the worker's"
+)
+_TWO_CALLS = (
+    "conflict: this call has changed {} of a {} among the script's variables, and meanwhile so have you or a "
+    "later call. Wait for a call before you change an object that it writes to"
+)
+
+
+class Edition(NamedTuple):
+    """What the sender says of one version of an object."""
+
+    number: int
+    writes: int  # As a tensor counts them.
+    doubts: int  # How often it may have been another object that got the same id.
+    has_refs: bool
+
+
+class Copy:
+    """An object on the worker. `base` is the state against which its changes are found."""
+
+    __slots__ = ("__weakref__", "base", "edition", "lineage", "sharers", "value", "writes")
+
+    base: State
+
+    def __init__(self, value: Any, edition: Edition, lineage: Lineage) -> None:
+        self.value, self.edition, self.lineage = value, edition, weakref.ref(lineage)
+        self.writes = count_writes(value)
+        self.sharers: list[User] = []  # Those whose copies may have the same memory.
+
+
+class Lineage:
+    """One object of the sender's, through all its versions."""
+
+    __slots__ = ("__weakref__", "is_written", "latest", "number")
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.latest: Copy | None = None
+        self.is_written = False  # Whether the sender has been told so.
+
+
+class User:
+    """A call, from its arrival until its handler has returned."""
+
+    __slots__ = ("numbers", "old_copies")
+
+    numbers: frozenset[int]  # Of the versions that it can reach.
+    old_copies: list[Copy]
+
+
+class Objects:
+    """The data of one client's script."""
+
+    def __init__(self) -> None:
+        self.users: set[User] = set()
+        self.copies: weakref.WeakValueDictionary[int, Copy] = weakref.WeakValueDictionary()  # By id.
+        self.lock = threading.RLock()
+        self._next_slow_look = 0.0
+
+    def add(self, value: Any, edition: Edition, lineage: Lineage) -> Copy:
+        made = self.copies[id(value)] = Copy(value, edition, lineage)
+        return made
+
+    def users_of(self, edition: Edition) -> list[User]:
+        return [user for user in self.users.copy() if edition.number in user.numbers]
+
+    def leave(self, user: User) -> None:
+        """Passes on what it has written to old copies, or raises."""
+        self.users.discard(user)
+        while user.old_copies:
+            old = user.old_copies.pop()
+            with self.lock:
+                latest = (lineage := old.lineage()) and lineage.latest
+                if latest is None or latest.value is old.value or old.base.matches(old.value):
+                    continue
+                base, old.base = old.base, State(old.value, self.copies)
+                with _explained(_TWO_CALLS, old.value):
+                    put_in = base.merge(latest.value, old.value, Ties.RAISE, old.base)
+                    if put_in(latest.value) is not latest.value:
+                        raise Conflict("the values")
+
+    def newly_written(self, lineages: Iterable[Lineage], is_quick: bool = False) -> list[int]:
+        """Large data is read only now and then, so that this costs little of a call's time."""
+        if not self.lock.acquire(blocking=not is_quick):
+            return []
+        try:
+            return self._newly_written(lineages, is_quick)
+        finally:
+            self.lock.release()
+
+    def _newly_written(self, lineages: Iterable[Lineage], is_quick: bool) -> list[int]:
+        found, began, has_looked = [], time.monotonic(), False
+        for lineage in lineages:
+            if lineage.is_written or (latest := lineage.latest) is None:
+                continue
+            value, base = latest.value, latest.base
+            if base.is_slow and (is_quick or began < self._next_slow_look):
+                lineage.is_written = latest.writes != count_writes(value) or base.has_other_length(value)
+            else:
+                lineage.is_written, has_looked = not base.matches(value), has_looked or base.is_slow
+            found += [lineage.number] if lineage.is_written else []
+        if has_looked:
+            now = time.monotonic()
+            self._next_slow_look = now + _PAUSE_FOR_EACH_SECOND_OF_LOOKING * (now - began)
+        return found
+
+    def withdraw(self, value: Any, number: int) -> None:
+        """The sender's object has changed. Its copy lets go of its refs, unless it has state to keep."""
+        old = self.copies.get(id(value))
+        if old is None or old.edition.number != number or not old.edition.has_refs:
+            return
+        lineage = old.lineage()
+        if lineage and lineage.latest is old and not lineage.is_written and not self.users_of(old.edition):
+            # A blank stays in its place, since the next version may hold itself.
+            successor = (
+                None if (blank := blank_like(value)) is None else self.add(blank, old.edition, lineage)
+            )
+            if successor is not None:
+                successor.base = State(blank, self.copies)
+            lineage.latest = successor
+
+
+class Reading:
+    """One attempt to read a lesson."""
+
+    def __init__(self, objects: Objects, known: list[Any]) -> None:
+        self.objects = objects
+        self.known = known  # What the pickle names by index.
+        self._unmarked: list[tuple[Copy, Any]] = []
+
+    def begin_lineage(self, number: int, edition: Edition, value: Any) -> Lineage:
+        lineage = Lineage(number)
+        if id(value) not in self.objects.copies:  # Or it is a singleton, such as a dtype.
+            lineage.latest = self.objects.add(value, edition, lineage)
+            self.mark_later(lineage.latest, value)
+        return lineage
+
+    def mark_later(self, copy: Copy, like: Any) -> None:
+        self._unmarked.append((copy, like))
+
+    def end(self) -> None:
+        """Only now are all objects complete, and known to be kept."""
+        for copy, like in self._unmarked:
+            copy.base = State(like, self.objects.copies)
+        self._unmarked, self.known = [], []
+
+
+class Update:
+    """A new version of an object, as it is read. The pickle uses it as that object's index."""
+
+    def __init__(self, reading: Reading, lineage: Lineage, edition: Edition) -> None:
+        """It picks the target at once, since the new content may hold the object itself."""
+        self._reading, self._lineage, self._edition = reading, lineage, edition
+        self._index, self._target, self._is_late = len(reading.known), None, False
+        self._users: list[User] = []  # Of the copy that will not be the latest.
+        if (old := lineage.latest) is not None:
+            self._is_late = edition.number < old.edition.number  # Calls may begin in any order.
+            if edition.number != old.edition.number:
+                self._users = reading.objects.users_of(edition if self._is_late else old.edition)
+            is_in_use = self._is_late or self._users or not reading.objects.users.isdisjoint(old.sharers)
+            in_place = not is_in_use and edition.doubts == old.edition.doubts
+            self._target = old.value if in_place else blank_like(old.value)
+        reading.known.append(self._target)
+
+    def __int__(self) -> int:
+        return self._index
+
+    def apply(self, fresh: Any) -> None:
+        reading, old = self._reading, self._lineage.latest
+        with reading.objects.lock:
+            if old is None or fresh is old.value:
+                value = fresh
+                reading.mark_later(self._make_latest(value), fresh)
+            else:
+                value = self._apply_late(old, fresh) if self._is_late else self._apply_to(old, fresh)
+        reading.known[self._index] = value
+
+    def _apply_to(self, old: Copy, fresh: Any) -> Any:
+        kept, base = self._reading.objects.copies, old.base
+        if self._edition.doubts != old.edition.doubts and not base.matches(old.value):
+            raise SerializationError(_BOTH_SIDES.format("the items", type(fresh).__name__))
+        self._follow_up(old, fresh)  # First, so that no write of theirs falls in between.
+        at_parting, as_sent = State(old.value, kept) if self._users else base, State(fresh, kept)
+        was_written = self._edition.writes != old.edition.writes
+        with _explained(_BOTH_SIDES, fresh):
+            value = base.merge(old.value, fresh, Ties.AGREE, as_sent, was_written)(self._target)
+        old.base, latest = at_parting, self._make_latest(value)
+        latest.base, latest.writes = as_sent, count_writes(value)
+        if is_dense(value):
+            latest.sharers = [*self._users, *self._reading.objects.users.intersection(old.sharers)]
+        else:
+            self._reading.mark_later(latest, fresh)
+        return value
+
+    def _apply_late(self, latest: Copy, fresh: Any) -> Any:
+        objects = self._reading.objects
+        value = latest.base.merge(latest.value, fresh, Ties.OVERWRITE, State(fresh, objects.copies))(
+            self._target
+        )
+        if value is not latest.value:
+            self._reading.mark_later(copy := objects.add(value, self._edition, self._lineage), value)
+            self._follow_up(copy, latest.value, fresh)
+        if is_dense(value):
+            latest.sharers += self._users
+        return value
+
+    def _follow_up(self, old: Copy, *successors: Any) -> None:
+        for user in () if any(map(is_reseeded, successors)) else self._users:
+            user.old_copies.append(old)
+
+    def _make_latest(self, value: Any) -> Copy:
+        latest = self._lineage.latest = self._reading.objects.add(value, self._edition, self._lineage)
+        return latest
+
+
+@contextlib.contextmanager
+def _explained(text: str, value: Any) -> Iterator[None]:
+    try:
+        yield
+    except Conflict as conflict:
+        raise SerializationError(text.format(conflict, type(value).__name__)) from None

@@ -1,0 +1,58 @@
+"""Runs code that has travelled inside its call. Its variables end with the call, so it may not change them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from aiorpc.codec import Reference
+from aiorpc.containers import everything_in
+from aiorpc.scripting.survey import CannotKeep, Sight, Survey
+
+_LOST = (
+    "the function has changed one of the script's variables, which the worker cannot keep because {}. Keep "
+    "that state in an object behind a ref, or return it"
+)
+RELAYED = "the call was relayed"
+UNKEEPABLE = "one holds a by_value() ref, a stream or a tensor subclass that has to travel with each call"
+
+
+def guarded(function: Callable[..., Any], reason: str) -> Callable[..., Any]:
+    found = everything_in(function, Reference, in_globals=True)
+    fetched = [each for each in found if isinstance(each, Reference) and each.__handle__.by_value]
+    return functools.partial(_run, function, reason, fetched)
+
+
+class _Look(Survey):
+    def __init__(self, function: Any, skipped: list[Any]) -> None:
+        self._skipped = set(map(id, skipped))
+        super().__init__([function], lambda _: ())
+
+    def _describe(self, sight: Sight) -> None:
+        if sight.key not in self._skipped:
+            with contextlib.suppress(CannotKeep, TypeError):  # The second, for what pickle does not take.
+                super()._describe(sight)
+
+    def differs_from(self, earlier: _Look) -> bool:
+        def summary(look: _Look) -> dict[Hashable, Any]:
+            return {key: (sight.marks, sight.children) for key, sight in look.sights.items()}
+
+        return summary(self) != summary(earlier)
+
+
+def _run(function: Any, reason: str, fetched: list[Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The `fetched` values came from refs, and are no part of the script."""
+    before = _Look(function, fetched)
+
+    def checked(result: Any) -> Any:
+        if _Look(function, fetched).differs_from(before):
+            raise RuntimeError(_LOST.format(reason))
+        return result
+
+    async def finish(result: Any) -> Any:
+        return checked(await result)
+
+    result = function(*args, **kwargs)
+    return finish(result) if hasattr(type(result), "__await__") else checked(result)

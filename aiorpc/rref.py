@@ -158,6 +158,18 @@ def when_created(ref: Ref) -> Future[None]:
     return query.start(ref.__handle__.options.timeout)
 
 
+def leaves_of_code(ref: Ref) -> list[Any]:
+    """The script's tensors that require gradients, and that the value's methods can reach.
+
+    As arguments of a method, they arrive as the very tensors that the code uses there.
+    """
+    code = getattr(ref.__handle__.place, "code", None)
+    try:
+        return [] if code is None else code.syllabus_with(()).differentiable
+    except Exception:  # The next call says why.
+        return []
+
+
 def target_of(ref: Ref) -> RemoteRef:
     """What a request names to act on the value."""
     place = ref.__handle__.use()

@@ -15,9 +15,8 @@ from typing import Any
 
 from aiorpc.concurrency.future import Future, add_listener, ignore_failure, reject, resolve
 from aiorpc.concurrency.jobs import off_the_loop
-from aiorpc.containers import everything_in
 from aiorpc.errors import ProtocolError, SerializationError
-from aiorpc.lazy import is_tensor, torch
+from aiorpc.lazy import is_tensor
 from aiorpc.runtime.connection import Connection, Host
 from aiorpc.runtime.hooks import HandlerHook
 from aiorpc.runtime.messages import IncomingMessage
@@ -25,12 +24,12 @@ from aiorpc.runtime.outgoing import Fetch
 from aiorpc.runtime.resolving import ResolvedRefs
 from aiorpc.runtime.scope import current_request
 from aiorpc.scripting.guests import Assignment, Guest, KeptClass, Visit, current_visit
+from aiorpc.scripting.kept_code import without_own_parameters
 from aiorpc.scripting.lineages import Lineage, Reading
 from aiorpc.v1 import exchange_pb2 as pb
 
 logger = logging.getLogger("aiorpc")
 
-_PARTS_OF_A_SUBJECT = 100_000
 _LEAST_PAUSE = 0.05
 _PAUSE_FOR_EACH_SECOND_OF_COLLECTING = 10
 _lesson_of, _value_of = operator.attrgetter("lesson"), operator.attrgetter("value")
@@ -194,7 +193,7 @@ class Loan(HandlerHook):
         request: Any = current_request.get()
         if assignments or self._lineages:
             request.hooks = (*request.hooks, self)
-        return values, _without_own_parameters(request, linked) if linked else linked
+        return values, without_own_parameters(request.subject, linked) if linked else linked
 
     def on_outcome(self, request: Any, outcome: Any, encoded: Any) -> None:
         """Before the next method of the object begins, so that this call no longer counts as under way."""
@@ -219,19 +218,6 @@ class Loan(HandlerHook):
                 self.visit.guest.objects.leave(self.visit)
             except SerializationError as conflict:  # Nobody is left to tell.
                 logger.error("%s", conflict)
-
-
-def _without_own_parameters(request: Any, linked: list[Any]) -> list[Any]:
-    """A kept object trains the parameters that it holds, though it may have taken them from a global."""
-    if not request.has_subject or not any(isinstance(each, torch.nn.Parameter) for each in linked):
-        return linked
-    subject = request.subject
-    is_module = isinstance(subject, torch.nn.Module)
-    held = (
-        subject.parameters() if is_module else everything_in(subject, torch.Tensor, limit=_PARTS_OF_A_SUBJECT)
-    )
-    own = {id(each) for each in held if isinstance(each, torch.nn.Parameter)}
-    return [each.detach() if id(each) in own else each for each in linked]
 
 
 class _Collector:

@@ -11,12 +11,14 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from aiorpc.codec import bytecode, definitions
+from aiorpc.containers import everything_in
 from aiorpc.lazy import torch
 from aiorpc.scripting.lessons import Syllabus
 from aiorpc.scripting.shortcuts import Shortcut
 from aiorpc.scripting.survey import Sight, Survey
 
 _RUN_AT_ONCE = ("<listcomp>", "<setcomp>", "<dictcomp>")
+_PARTS_OF_A_SUBJECT = 100_000
 
 _stand_ins: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 
@@ -88,6 +90,21 @@ def kept_code_of(survey: Survey, named: Sequence[Any], called: Any) -> KeptCode 
     if not held and not watched:
         return None
     return KeptCode({id(each): each for each in held}, {id(each): weakref.ref(each) for each in watched})
+
+
+def without_own_parameters(subject: Any, leaves: list[Any]) -> list[Any]:
+    """On the worker. An object trains the parameters that it holds, even those that it took from a global.
+
+    So they are replaced by tensors that get no gradient for the caller.
+    """
+    if not any(isinstance(each, torch.nn.Parameter) for each in leaves):
+        return leaves
+    if isinstance(subject, torch.nn.Module):
+        held: Any = subject.parameters()
+    else:
+        held = everything_in(subject, (torch.Tensor, types.FunctionType), limit=_PARTS_OF_A_SUBJECT)
+    own = {id(each) for each in held if isinstance(each, torch.nn.Parameter)}
+    return [each.detach() if id(each) in own else each for each in leaves]
 
 
 def _code_made_by(code: types.CodeType) -> list[types.CodeType]:

@@ -1,4 +1,4 @@
-"""Spares the survey for the usual functions and classes: those that reach only code, modules and constants."""
+"""Spares the survey for the usual functions and classes: which reach only code, modules and constants."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Runs code that has travelled inside its call. Its variables end with the call, so it may not change them."""
+"""Runs code that has travelled inside its call. Its variables end with it, so it may not change them."""
 
 from __future__ import annotations
 

@@ -35,7 +35,7 @@ def is_users_function(node: Any) -> bool:
 
 class _Skippable:
     def __init__(self, hook: Callable[[Any], Any], skips: Callable[[], bool], takes_leaf: bool) -> None:
-        functools.update_wrapper(self, hook)
+        functools.update_wrapper(self, hook)  # With its marks.
         self._hook, self._skips, self._takes_leaf = hook, skips, takes_leaf
 
     def __call__(self, tensor: Any) -> Any:
@@ -45,13 +45,40 @@ class _Skippable:
         return None if is_unused or self._skips() else self._hook(tensor)
 
 
-def skip_when(leaf: torch.Tensor, skips: Callable[[], bool]) -> None:
-    """Makes the leaf's present hooks do nothing while `skips()`, and for a gradient of None.
+def skip_when(leaf: torch.Tensor, skips: Callable[[bool], bool]) -> None:
+    """Makes the leaf's present hooks do nothing while `skips(is_copied)`, and for a gradient of None.
 
     They keep their order and their handles. A hook keeps the first `skips` that it is given.
     """
-    tables: Any = leaf._backward_hooks, leaf._post_accumulate_grad_hooks
-    for takes_leaf, table in enumerate(tables):
+    for takes_leaf, table in enumerate(tables_of(leaf)):
         for key, hook in list(table.items()) if table else ():
             if type(hook) is not _Skippable and key in table:
-                OrderedDict.__setitem__(table, key, _Skippable(hook, skips, bool(takes_leaf)))
+                own = functools.partial(skips, key in getattr(table, "copied", ()))
+                OrderedDict.__setitem__(table, key, _Skippable(hook, own, bool(takes_leaf)))
+
+
+def tables_of(leaf: torch.Tensor) -> list[Any]:
+    """Of the hooks before accumulation, and after. One that is empty may be None."""
+    return [leaf._backward_hooks, leaf._post_accumulate_grad_hooks]
+
+
+def unwrap(hook: Any) -> Any:
+    return hook.__wrapped__ if type(hook) is _Skippable else hook
+
+
+def give_copies(leaf: Any, tables: list[Any]) -> None:
+    """Gives the copy of a leaf the hooks of its original, unless its gradients are bound to go there."""
+    if leaf.is_leaf and not any(tables_of(leaf)):
+        for name, table in zip(("_backward_hooks", "_post_accumulate_grad_hooks"), tables, strict=True):
+            if table:
+                table.copied = frozenset(table)
+                setattr(leaf, name, table)
+
+
+def run_copies(leaf: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
+    """Passes a gradient through the hooks of `register_hook` that have come from the original."""
+    table: Any = leaf._backward_hooks
+    for key in sorted(table.keys() & getattr(table, "copied", ())) if table else ():
+        if (changed := unwrap(table[key])(grad)) is not None:
+            grad = changed
+    return grad

@@ -8,6 +8,7 @@ from aiorpc.autograd import (
     nodes,
     passes,
     plan_steps,
+    pushes,
     randomness,
     recomputing,
     requests,
@@ -33,6 +34,7 @@ passes.stop_listeners.append(requests.announce_stop)
 hooks.on_call.append((nodes.is_thread_new, nodes.outrank_finishes))
 hooks.on_call.append((gradients.ambient_context.get, caller.enter_context))
 hooks.on_call.append((randomness.innermost.get, caller.follow_draws))
+hooks.on_call.append((pushes.delivered.__len__, lambda call: pushes.refuse(call.encoded)))
 hooks.on_history.append(caller.on_history)
 hooks.on_recorded.append(caller.on_recorded)
 hooks.on_share.append(caller.on_share)

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Sequence
 from typing import Any
+
+import torch
 
 from aiorpc.autograd import (
     deposits,
     exclusion,
     plain,
+    pushes,
     randomness,
     recomputing,
     saved_tensors,
@@ -42,6 +46,8 @@ def on_request(request: IncomingRequest) -> None:
         if scope.HasField("draws"):
             request.hooks = (*request.hooks, _InCheckpoint(request.connection.refs, scope))
     fields = request.fields
+    if pushes.delivered and fields.operation != pb.OPERATION_BACKWARD:
+        request.hooks = (*request.hooks, pushes.Watch())
     if fields.grad == pb.GRAD_MODE_RECORD:
         request.hooks = (*request.hooks, _Recording())
     elif not fields.grad and fields.operation != pb.OPERATION_BACKWARD:
@@ -112,10 +118,12 @@ class _Reading(HandlerHook):
         if not saved_tensors.may_interrupt(request.subject):
             return None
         is_packed_next = not (request.is_async or request.is_stream or request.guard)
-        reader = exclusion.reading(tentative=True, lingers=is_packed_next)
+        if self._records and request.allows_grad and not isinstance(request, Fetching):
+            reader = saved_tensors.boxing(lingers=is_packed_next)
+        else:
+            reader = exclusion.reading(tentative=True, lingers=is_packed_next)
         self._reader = reader if is_packed_next else None
-        records = self._records and request.allows_grad and not isinstance(request, Fetching)
-        return saved_tensors.boxing(reader) if records else reader
+        return reader
 
     def on_outcome(self, request: HandlerRequest, outcome: Outcome, encoded: Encoded | None) -> None:
         self.close()
@@ -242,6 +250,9 @@ class _Recording(_Reading):
         is_callback = (
             request.depth > 0 or request.connection.is_client or (target is not None and target.is_given)
         )
-        return Graph(
+        graph = Graph(
             self._inputs, outputs, ref_id, parameters, is_callback=is_callback, tied=request.fields.tied
         )
+        if parameters and isinstance(request, Fetching) and isinstance(request.subject, torch.nn.Module):
+            graph.module = weakref.ref(request.subject)
+        return graph

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 import threading
 import time
+from typing import Any
 
 from aiorpc._torch import frames
 from aiorpc.concurrency import leases
@@ -27,15 +28,18 @@ _updating = False
 class reading:
     """Holds updates off. A tentative reader does so only briefly, until it calls `confirm`.
 
-    One that `lingers` goes on after a block that has not raised, until any thread calls `release`.
+    One that `lingers` goes on after a block that has not raised, until any thread calls `release`. The block
+    also runs `inside` that context manager.
     """
 
-    def __init__(self, *, tentative: bool = False, lingers: bool = False) -> None:
+    def __init__(self, *, tentative: bool = False, lingers: bool = False, inside: Any = None) -> None:
         self._seconds = _LAPSE_SECONDS if tentative else math.inf
-        self._lingers = lingers
+        self._lingers, self._inside = lingers, inside
         self.thread = threading.get_ident()
 
     def __enter__(self) -> None:
+        if self._inside is not None:
+            self._inside.__enter__()
         self._outer = leases.this_thread.lease
         if self._outer is not None:
             self._outer.release()
@@ -43,6 +47,8 @@ class reading:
         leases.this_thread.lease = self
 
     def __exit__(self, error_type: object, *_: object) -> None:
+        if self._inside is not None:
+            self._inside.__exit__()
         if self._lingers and error_type is None:
             with _lock:
                 _readers[self] = math.inf

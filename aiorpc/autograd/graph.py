@@ -173,6 +173,7 @@ class Graph:
         "devices",
         "inputs",
         "made",
+        "module",
         "reach",
     )
 
@@ -197,6 +198,7 @@ class Graph:
         self.made = reach.now()
         # A copy does not keep its original alive, unless that is itself a copy and has to pass gradients on.
         self._parameters = [None if each is None else weakref.ref(each) for each in parameters]
+        self.module: weakref.ref[torch.nn.Module] | None = None  # Whose they are, if it has been fetched.
         self._passed_on = [each for each in parameters if each is not None and each in mirrored]
         with recording():
             self._roots: list[Root] | None = [_root(output) for output in outputs] or None
@@ -215,7 +217,12 @@ class Graph:
 
     @property
     def has_parameters(self) -> bool:
-        return bool(self._parameters) and any(each is not None for each in self._live_parameters())
+        if not self._parameters:
+            return False
+        return self._live_module() is not None or any(each is not None for each in self._live_parameters())
+
+    def _live_module(self) -> torch.nn.Module | None:
+        return None if self.module is None else self.module()
 
     @property
     def has_outputs(self) -> bool:
@@ -238,10 +245,15 @@ class Graph:
         return [pair for pair in zip(roots, moved(seeds, self.devices), strict=True) if pair[1] is not None]
 
     def _seeds_for_parameters(self, seeds: Grads) -> dict[torch.Tensor, torch.Tensor]:
+        due = [pair for pair in zip(self._live_parameters(), seeds, strict=True) if pair[1] is not None]
+        has_module = self._live_module() is not None
+        for parameter, seed in due:
+            if has_module if parameter is None else parameter.shape != seed.shape:  # type: ignore[union-attr]
+                raise RuntimeError(unlinked("a parameter has been resized, or replaced at the owner"))
         return {
-            parameter: seed.to(parameter.device)
-            for parameter, seed in zip(self._live_parameters(), seeds, strict=True)
-            if parameter is not None and parameter.requires_grad and seed is not None
+            parameter: seed.to(parameter.device)  # type: ignore[union-attr]
+            for parameter, seed in due
+            if parameter is not None and parameter.requires_grad
         }
 
     def root(self, index: int) -> Root:
@@ -321,6 +333,13 @@ def _reached_by(among: weakref.WeakSet[Graph], tensors: Sequence[Any]) -> list[t
     }
     tensors = [each for each in dict.fromkeys(tensors) if isinstance(each, torch.Tensor)]
     return [each for each in tensors if each in leaves or each.grad_fn in nodes]
+
+
+def unlinked(reason: str) -> str:
+    return (
+        f"the gradients of a fetched module cannot reach its original: {reason}. Fetch it again; or for a "
+        "module on its own, fetch it under ref.with_options(grad=False), or use copy.deepcopy(module)."
+    )
 
 
 SPENT = (

@@ -7,8 +7,8 @@ gives them, and the pass ends by sending that on to the originals.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+import weakref
+from collections.abc import Sequence
 
 import torch
 
@@ -19,27 +19,25 @@ from aiorpc.autograd.passes import Originals, Run, mirrored
 
 def link(parameters: Sequence[torch.Tensor], originals: Originals) -> None:
     for index, parameter in enumerate(parameters):
-        adopt = functools.partial(
-            _adopt, functools.partial(_collect, originals, index, len(parameters), parameter.shape)
-        )
+        adopt = functools.partial(_adopt, originals, index, len(parameters))
         adopt(parameter.requires_grad_())
         successors.follow(parameter, adopt)
 
 
-def _adopt(hook: Callable[[Any], None], parameter: torch.Tensor) -> None:
+def _adopt(originals: Originals, index: int, count: int, parameter: torch.Tensor) -> None:
+    hook = functools.partial(_collect, originals, index, count)
     _torch.add_last_hook(parameter, torch.utils.hooks.unserializable_hook(hook))
-    mirrored[parameter] = True
+    mirrored[parameter], originals.copies[index] = True, weakref.ref(parameter)
 
 
-def _collect(
-    originals: Originals, index: int, count: int, shape: torch.Size, grad: torch.Tensor | None
-) -> None:
-    if grad is None or originals.are_gone or grad.shape != shape:  # Once resized, it is no longer a copy.
+def _collect(originals: Originals, index: int, count: int, grad: torch.Tensor | None) -> None:
+    if grad is None or originals.are_gone:
         return
     run = Run.current(behind_optimizers=False)
-    # Where the pass started, `grad` can only be asking for the copy's own, and a lost owner needs nothing.
-    if run.call is None and (not run.pass_.accumulate or originals.are_out_of_reach):
-        return
-    grads = run.for_originals.setdefault(originals, [None] * count)
-    # A copy, since `.grad` may take this one's memory over, and add to it.
-    grads[index] = gradients.add(grads[index], grad.clone())
+    if run.call is None and not run.pass_.accumulate:
+        return  # Where the pass started, `grad` can only be asking for the copy's own.
+    originals.check_link()
+    if not originals.are_gone:
+        grads = run.for_originals.setdefault(originals, [None] * count)
+        # A copy, since `.grad` may take this one's memory over, and add to it.
+        grads[index] = gradients.add(grads[index], grad.clone())

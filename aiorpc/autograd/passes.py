@@ -98,9 +98,10 @@ class Originals(Protocol):
     """The parameters that some mirrored ones are copies of."""
 
     are_gone: bool
+    copies: dict[int, weakref.ref[torch.Tensor]]  # By position.
 
-    @property
-    def are_out_of_reach(self) -> bool: ...
+    def check_link(self) -> None:
+        """Raises if they are out of reach, and may still exist."""
 
     def add(self, run: Run, grads: Grads) -> Future[Returned]: ...
 
@@ -331,7 +332,7 @@ class Run:
         if accumulators is None:
             accumulators = gradients.accumulators_under(roots)
         self.ledger.borrowed.update(map(id, borrowed))
-        hooked = leaf_hooks.leaves_with_hooks(roots, accumulators) if self.pass_.accumulate else []
+        hooked = leaf_hooks.leaves_with_hooks([*roots, *borrowed], accumulators)
         put_off = self._put_hooks_off(hooked) if hooked and is_partial else []
         if not self.pass_.accumulate:
             self.ledger.wanted += borrowed  # A callback may reach them too.
@@ -367,7 +368,9 @@ class Run:
 
     def _put_hooks_off(self, hooked: list[torch.Tensor]) -> list[torch.Tensor]:
         """Returns those of the leaves that can wait."""
-        leaves = [leaf for leaf in hooked if id(leaf) not in self.ledger.borrowed]
+        for leaf in hooked:
+            guard_hooks(leaf)
+        leaves = [leaf for leaf in hooked if self.pass_.accumulate and id(leaf) not in self.ledger.borrowed]
         # The hooks of an accumulator, such as DDP's, would run both now and then.
         bound = set(gradients.data_parallel_parameters(leaves))
         for node in gradients.accumulators_under(_torch.pin_accumulators(leaves)):
@@ -375,8 +378,6 @@ class Run:
             if after or len(before) > (_refuse_if_stopped in node.metadata) + (_set_aside in node.metadata):
                 bound.add(node.variable)
         leaves = [leaf for leaf in leaves if leaf not in bound]
-        for leaf in leaves:
-            guard_hooks(leaf)
         self._put_off = set(map(id, leaves))
         return leaves
 
@@ -476,12 +477,13 @@ class Run:
 
 def guard_hooks(leaf: torch.Tensor) -> None:
     """Keeps from the leaf's hooks what one process would not show them: a part of a gradient, or None."""
-    leaf_hooks.skip_when(leaf, functools.partial(_is_put_off, id(leaf)))
+    leaf_hooks.skip_when(leaf, functools.partial(_skips_hook, id(leaf)))
 
 
-def _is_put_off(leaf_id: int) -> bool:
+def _skips_hook(leaf_id: int, is_copied: bool) -> bool:
+    """A gradient that goes back to the caller will meet the originals of the copied hooks."""
     run = _this_thread.run
-    return run is not None and leaf_id in run._put_off
+    return run is not None and (leaf_id in run._put_off or (is_copied and leaf_id in run.ledger.borrowed))
 
 
 def _set_aside(leaf_id: int, grads: Grads) -> tuple[None] | None:

@@ -250,7 +250,8 @@ class Plan:
         found = run.execute(roots, seeds, borrowed, prunes=prunes, is_planned=True, is_partial=True)
         late = {leaf: grad for leaf, grad in zip(borrowed, found, strict=True) if grad is not None}
         if self._pass.accumulate:  # The worker may be training what it has kept as its own.
-            run.accumulate({leaf: grad for leaf, grad in late.items() if leaf not in self._lent})
+            own = [leaf for leaf in late if leaf not in self._lent]
+            run.accumulate({leaf: leaf_hooks.run_copies(leaf, late[leaf]) for leaf in own})
         return late
 
     def _send(self, hold: Any, stage: int, payload: Sequence[Any]) -> None:

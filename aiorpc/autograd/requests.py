@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from aiorpc import codec
-from aiorpc.autograd import deposits, fence, gradients, passes
-from aiorpc.autograd.graph import SPENT, Graph
+from aiorpc.autograd import deposits, fence, gradients, passes, pushes
+from aiorpc.autograd.graph import SPENT, Graph, unlinked
 from aiorpc.autograd.passes import Grads, Pass, Returned, Run
 from aiorpc.codec.failures import Failed
 from aiorpc.concurrency import side_streams
@@ -35,6 +35,7 @@ from aiorpc.runtime.handlers import Bound, HandlerRequest, Outcome
 from aiorpc.runtime.messages import IncomingMessage, to_message
 from aiorpc.runtime.outgoing import Call
 from aiorpc.runtime.resolving import ResolvedRefs
+from aiorpc.runtime.scope import current_request
 from aiorpc.v1 import exchange_pb2 as pb
 
 _NO_GRADIENTS = Returned((), {}, None)
@@ -74,13 +75,24 @@ class RemoteParameters:
         self.graph = CalleeGraph(call.graph, 0, call.name, call.reach is not None)
         self.are_gone = False
         self.unawaited: Callable[[], Any] = lambda: None  # The last request that a loop did not wait for.
+        self.copies: dict[int, weakref.ref[torch.Tensor]] = {}
+        self._delivered: pushes.Delivered | None = None
         self._connection = call.graph.table.connection
+        self._is_our_own = call.target is not None and call.target.created is not None
 
-    @property
-    def are_out_of_reach(self) -> bool:
-        return self._connection.closed or self._connection.loop.forked
+    def check_link(self) -> None:
+        connection = self._connection
+        if not connection.closed and not connection.loop.forked:
+            return
+        # A value that this client has made ends when the client closes.
+        self.are_gone = self._is_our_own and connection.says_goodbye
+        if not self.are_gone:
+            reason = str(connection.reason) if connection.closed else "this process has been forked"
+            raise RefLost(unlinked(reason))
 
     def add(self, run: Run, grads: Grads) -> Future[Returned]:
+        if run.pass_.accumulate:
+            self._note_delivery(run)
         if run.pass_.context:  # Only the reply can keep its gradients alive.
             self._connection.loop.refuse_to_block()
         if self._connection.loop.would_block_itself():
@@ -89,6 +101,19 @@ class RemoteParameters:
         return BackwardToParameters(
             self, run.pass_, grads, run.create_graph and self.graph.takes_plans
         ).start()
+
+    def _note_delivery(self, run: Run) -> None:
+        copies = [copy for ref in self.copies.values() if (copy := ref()) is not None]
+        stored = [copy.grad if run.gradients is None else run.gradients.get(copy) for copy in copies]
+        earlier, self._delivered = (
+            self._delivered,
+            pushes.Delivered([grad for grad in stored if grad is not None]),
+        )
+        request = current_request.get()
+        if isinstance(request, HandlerRequest) and not isinstance(request, BackwardHandler):
+            # The copy may be gone by the time that the handler's result is sent.
+            others = [hook for hook in request.hooks if hook is not earlier]
+            request.hooks = (self._delivered, *others)
 
 
 def announce_stop(pass_id: bytes) -> None:

@@ -8,11 +8,10 @@ might interrupt puts what it saves in boxes as it goes.
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -95,12 +94,10 @@ def may_interrupt(subject: object) -> bool:
     return None in locks or id(subject) not in locks
 
 
-@contextlib.contextmanager
-def boxing(reader: exclusion.reading | None = None) -> Iterator[None]:
+def boxing(*, lingers: bool = False) -> exclusion.reading:
     """Around a stretch of forward that an update may interrupt."""
-    reader = reader or exclusion.reading(tentative=True)
-    with reader, torch.autograd.graph.saved_tensors_hooks(_box, _Box.open):
-        yield
+    hooks = torch.autograd.graph.saved_tensors_hooks(_box, _Box.open)
+    return exclusion.reading(tentative=True, lingers=lingers, inside=hooks)
 
 
 def preserve(parameters: Sequence[torch.Tensor], *, everywhere: bool = False) -> None:

@@ -15,9 +15,9 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from aiorpc.codec import arrays, classes, definitions, jagged, torchscript
+from aiorpc.codec import arrays, classes, definitions, hooks, jagged, torchscript
 from aiorpc.codec.table_reader import TableReader
-from aiorpc.codec.table_writer import TableWriter, warn_of_hooks
+from aiorpc.codec.table_writer import TableWriter
 from aiorpc.codec.types import Borrowed, Options, Reference
 from aiorpc.lazy import MOVED_MODULES, has_torch, imported, torch, torch_private
 
@@ -211,8 +211,9 @@ class Pickler(definitions.CodePickler):
             self._note_module(obj)
         elif kind is handle_type:
             self._note_hooks(table() or {} for table in (obj.hooks_dict_ref, *obj.extra_dict_ref))
-        elif kind is OrderedDict and id(obj) in self._hook_tables:
-            kept = [item for item in obj.items() if item[0] in self._hook_tables[id(obj)]]
+        elif issubclass(kind, OrderedDict) and id(obj) in self._hook_tables:
+            keys = self._hook_tables[id(obj)]
+            kept = [(key, hooks.to_send(hook)) for key, hook in obj.items() if key in keys]
             return _hook_table, (handle_type.next_id,), None, None, iter(kept)
         return None
 
@@ -231,15 +232,15 @@ class Pickler(definitions.CodePickler):
     def _note_hooks(self, tables: Iterable[dict[int, Any]]) -> None:
         """Some tables hold hooks, and others their options under the same keys."""
         tables = [table for table in tables if table]
-        kept = {key for table in tables for key, hook in table.items() if _is_structural(hook)}
+        entries = [item for table in tables for item in table.items() if callable(item[1])]
+        kept = {key for key, hook in entries if not hooks.stays_behind(hook)}
         self._hook_tables.update((id(table), kept) for table in tables)
 
     def _note_module(self, module: torch.nn.Module) -> None:
         if tables := [table for table in torch_private.module_hook_tables(module) if table]:
             self._note_hooks(tables)
-            hooks = (hook for table in tables for hook in table.values() if callable(hook))
-            warn_of_hooks(
-                module, (torch_private.unwrap_hook(hook) for hook in hooks if not _is_structural(hook))
+            hooks.warn_of_copies(
+                module, (each for table in tables for each in table.values() if callable(each))
             )
         for parameter in torch_private.own_parameters(module):
             if self.is_elsewhere(parameter):
@@ -265,10 +266,14 @@ class Pickler(definitions.CodePickler):
             row = self._table.add_parameter(tensor) if is_parameter else self._table.add(tensor)
         plain = kind is torch.Tensor or kind is torch.nn.Parameter
         build = (tensor_at, (row,)) if plain else (_subclass, (tensor_at, row, kind))
-        if plain:
-            return (*build, vars(tensor) or None, None, None, _set_attributes)
-        state = tensor.__getstate__() if _overrides(kind, "__getstate__") else vars(tensor) or None
-        return (*build, state, None, None, None if _overrides(kind, "__setstate__") else _set_attributes)
+        state = (
+            tensor.__getstate__() if not plain and _overrides(kind, "__getstate__") else vars(tensor) or None
+        )
+        setter = None if not plain and _overrides(kind, "__setstate__") else _set_attributes
+        if is_parameter and (tables := hooks.tables_to_send(tensor)):
+            self._note_hooks(tables)
+            return (*build, (state, setter, tables), None, None, hooks.set_state_and_hooks)
+        return (*build, state, None, None, setter)
 
 
 class _NamingPickler(Pickler):
@@ -338,8 +343,3 @@ def holds_own_data(tensor: torch.Tensor) -> bool:
 
 def _overrides(kind: type, method: str) -> bool:
     return getattr(kind, method, None) is not getattr(torch.Tensor, method, None)
-
-
-def _is_structural(hook: Any) -> bool:
-    """Weight norm, pruning and lazy layers work by hooks; without them the module would compute wrongly."""
-    return str(getattr(torch_private.unwrap_hook(hook), "__module__", "")).startswith("torch.nn.")

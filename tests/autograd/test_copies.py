@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import copy
 import dataclasses
 import functools
 import gc
@@ -103,6 +104,65 @@ async def test_a_copy_outlives_its_original_and_its_connection(workers):
     for each in (built, dropped, orphan):
         await aiorpc.backward(loss_of(each))
         same(gradients_of(each), gradients_of(expected))
+
+
+async def test_a_copy_raises_if_its_link_ends_while_the_original_may_live(workers):
+    ref = workers[0].remote(layer, 0)
+    async with aiorpc.connect(workers[0].address, token=TOKEN, allow_code=True) as client:
+        await workers[0].call(lend, ref)
+        cut_off = await (await client.call(borrow)).to_here()
+    resized, outdated = await ref.to_here(), await ref.to_here()
+    resized[0].weight.data = resized[0].weight.data[:, :2]
+    await ref.call(replace_last_bias)
+    for loss in (loss_of(cut_off), resized[0].weight.sum(), loss_of(outdated)):
+        with pytest.raises(RuntimeError, match=r"cannot reach its original.*grad=False"):
+            await aiorpc.backward(loss)
+    await aiorpc.backward(loss_of(copy.deepcopy(cut_off)))
+    await assert_same_gradients(RemoteModule(ref), layer(0))
+
+
+_lent = []
+
+
+def lend(ref):
+    _lent.append(ref)
+
+
+def borrow():
+    return _lent.pop()
+
+
+def replace_last_bias(module):
+    module[1].bias = nn.Parameter(module[1].bias.detach())
+
+
+PUSHES = {
+    "as they are": lambda grads: grads,
+    "one": lambda grads: grads[0],
+    "cloned": lambda grads: {str(at): grad.clone() for at, grad in enumerate(grads)},
+    "scaled": lambda grads: [batch(0), *(grad / 3 for grad in grads)],
+    "flat": lambda grads: torch.cat([grad.flatten() for grad in grads]),
+    "arrays": lambda grads: [grad.numpy().copy() for grad in grads],
+}
+
+
+def gradients_to_push(module, how):
+    aiorpc.backward(loss_of(module)).wait()
+    return PUSHES[how]([each.grad for each in module.parameters()])
+
+
+@pytest.mark.parametrize("how", PUSHES)
+def test_a_linked_copys_gradients_are_not_sent_a_second_time(plain_workers, how):
+    ref = plain_workers[0].remote(layer, 0)
+    fetched = ref.to_here().wait()
+    pushed = gradients_to_push(fetched, how)
+    ref.call("load_state_dict", fetched.state_dict()).wait()
+    with pytest.raises(aiorpc.SerializationError, match="grad=False"):
+        ref.call(lambda module, pushed: None, pushed).wait()
+    with pytest.raises(aiorpc.SerializationError, match="grad=False"):
+        plain_workers[1].call(gradients_to_push, ref.by_value(), how).wait()
+    unlinked = ref.with_options(grad=False).to_here().wait()
+    ref.call(lambda module, pushed: None, gradients_to_push(unlinked, how)).wait()
 
 
 async def test_a_fetched_modules_gradients_stay_in_their_context(workers):
@@ -287,7 +347,7 @@ async def test_a_saved_tensor_that_is_overwritten_through_an_alias_raises(worker
         await aiorpc.backward(square_then_overwrite(*await workers[0].call(lambda *both: both, *pair)))
 
 
-async def test_a_module_hook_that_stays_behind_warns_once(workers, recwarn):
+async def test_a_module_hook_that_is_copied_warns_once(workers, recwarn):
     model = nn.Sequential(nn.utils.spectral_norm(nn.Linear(2, 2)), nn.ReLU())
     model.register_forward_pre_hook(torch.utils.hooks.unserializable_hook(lambda *_: None))
     model[1].register_forward_hook(lambda *_: None, with_kwargs=True)

@@ -143,3 +143,32 @@ async def test_an_argument_that_is_not_used_gives_its_leaves_nothing(workers):
     )
     await aiorpc.backward(loss)
     same([used.grad, hooked.grad, behind.grad], [torch.full_like(used, 2), None, None])
+
+
+def halving(module):
+    module.register_forward_hook(lambda module, args, output: output / 2)
+    module.weight.register_hook(lambda grad: grad / 2)
+    module.bias.register_post_accumulate_grad_hook(lambda bias: setattr(bias, "grad", bias.grad / 2))
+    return module
+
+
+def learn(module):
+    module(batch(0)).square().sum().backward()
+    return gradients_of(module)
+
+
+@pytest.mark.filterwarnings("ignore:.*is copied with it")
+async def test_hooks_that_travel_with_a_module_act_once(workers):
+    worker, expected = workers[0], learn(halving(Watched()))
+    placed = await RemoteModule.create(worker, halving(Watched()))
+    await aiorpc.backward((await placed(batch(0))).square().sum())
+    same(await placed.ref.call(gradients_of), expected)
+
+    await aiorpc.backward((await worker.call(apply, passed := halving(Watched()), batch(0))).square().sum())
+    same(gradients_of(passed), expected)
+
+    same([await worker.call(learn, taught := halving(Watched())), gradients_of(taught)], [expected] * 2)
+
+    owned = worker.remote(lambda: halving(Watched()))
+    await aiorpc.backward((await owned.to_here())(batch(0)).square().sum())
+    same(await owned.call(gradients_of), expected)

@@ -150,7 +150,7 @@ def test_an_errors_tensors_and_modules_follow_the_rules_for_values():
     layer = torch.nn.Identity()
     layer.register_forward_hook(lambda *_: "hooked")
     view, layer = at_the_caller(ValueError(torch.arange(1_000_000)[5:7], layer), True).args
-    assert view.tolist() == [5, 6] and layer("plain") == "plain"
+    assert view.tolist() == [5, 6] and layer("plain") == "hooked"
 
 
 @pytest.mark.parametrize(

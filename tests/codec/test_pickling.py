@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.utils import prune
 from torch.testing._internal.two_tensor import TwoTensor
-from torch.utils.hooks import RemovableHandle
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from aiorpc import SerializationError, borrow
 from tests.codec.support import assert_same, decode, encode, with_code
@@ -179,9 +179,10 @@ def test_an_optimizer_still_steps_the_module_that_it_came_with():
 
 
 @pytest.mark.parametrize("handles_first", [False, True])
-def test_a_modules_hooks_stay_home_even_if_they_cannot_be_pickled(handles_first):
+def test_a_modules_hooks_stay_home_if_they_are_marked(handles_first):
     lock, fired = threading.Lock(), []
 
+    @unserializable_hook
     def hook(*args, **kwargs):
         with lock:
             fired.append(args)
@@ -200,12 +201,44 @@ def test_a_modules_hooks_stay_home_even_if_they_cannot_be_pickled(handles_first)
 
 def test_a_hooks_options_stay_home_with_it(monkeypatch):
     model, seen = nn.Identity(), []
-    handle = model.register_forward_hook(lambda *_: None, with_kwargs=True)
+    handle = model.register_forward_hook(unserializable_hook(lambda *_: None), with_kwargs=True)
     arrived = with_code(model)
     monkeypatch.setattr(RemovableHandle, "next_id", handle.id)  # As in another process.
     arrived.register_forward_hook(lambda module, args, result: seen.append(result))
     arrived(5)
     assert seen == [5]
+
+
+@pytest.mark.filterwarnings("ignore:.*is copied with it")
+@pytest.mark.parametrize("handles_first", [False, True])
+def test_a_modules_hooks_come_along_with_their_options_and_handles(handles_first):
+    model, x = nn.Linear(2, 1), torch.full((2,), 3.0)
+    handles = [
+        model.register_forward_hook(lambda module, args, kwargs, result: 2 * result, with_kwargs=True),
+        model.weight.register_hook(lambda grad: grad.clamp(max=1)),
+        model.bias.register_post_accumulate_grad_hook(lambda bias: setattr(bias, "grad", -bias.grad)),
+    ]
+    sent = with_code([handles, model] if handles_first else [model, handles])
+    arrived, handles = sent[::-1] if handles_first else sent
+    arrived(x).backward()
+    assert (arrived.weight.grad.tolist(), arrived.bias.grad.tolist()) == ([[1, 1]], [-2])
+    for handle in handles:
+        handle.remove()
+    arrived.zero_grad()
+    arrived(x).backward()
+    assert (arrived.weight.grad.tolist(), arrived.bias.grad.tolist()) == ([[3, 3]], [1])
+
+
+@pytest.mark.filterwarnings("ignore:.*is copied with it")
+@pytest.mark.parametrize("owner", ["module", "parameter"])
+def test_a_hook_that_cannot_be_pickled_raises_where_it_would_run(owner):
+    model, lock = nn.Linear(2, 1), threading.Lock()
+    register = model.register_forward_hook if owner == "module" else model.weight.register_hook
+    register(lambda *_: lock.locked() or None)
+    arrived = with_code(with_code(model))
+    assert_same(dict(arrived.state_dict()), dict(model.state_dict()))
+    with pytest.raises(RuntimeError, match=r"cannot pickle.*unserializable_hook"):
+        arrived(torch.ones(2)).backward()
 
 
 def pruned(layer):

@@ -39,6 +39,8 @@ _LENDER = "aiorpc.lender"
 # call that waits for a gradient has to be older than all uses of it.
 _derived = WeakIdKeyDictionary()
 
+_users_of_replicas = WeakIdKeyDictionary()  # By the first parameter of a DDP module, the graphs that use it.
+
 _lock = threading.Lock()
 
 
@@ -207,6 +209,8 @@ class Graph:
             self._pins = _torch.pin_accumulators(outputs)  # An output may be a lent leaf itself.
             lent = lenders_of([*(self._accumulators or ()), *accumulators_under(self._pins)])
             self.reach.is_carried |= any(inputs is None or leaf not in inputs.leaves for leaf in lent)
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            self._note_data_parallel()
         with _lock:
             live_graphs.add(self)
             if is_callback:
@@ -214,6 +218,15 @@ class Graph:
         if self._roots is not None:
             saved_tensors.watch(self, self._roots)
             sharing.add_user(self, self._call, self._roots)
+
+    def _note_data_parallel(self) -> None:
+        """DDP reduces once, so all calls that have used it need the one run of a planned pass."""
+        leaves = [node.variable for node in self._accumulators or ()]
+        if replicated := data_parallel_parameters(leaves):
+            with _lock:
+                users = _users_of_replicas.setdefault(replicated[0], weakref.WeakSet())
+                self.reach.is_carried |= any(each.has_outputs for each in users)
+                users.add(self)
 
     @property
     def has_parameters(self) -> bool:
@@ -279,7 +292,7 @@ class Graph:
         # Outputs that this pass left alone may still get a pass of their own, as they could locally.
         is_whole = len(due) == len(seeds)
         accumulators = self._accumulators if is_whole else None
-        if is_whole and not pass_.retain_graph:
+        if is_whole and not pass_.retain_graph and not (self._ref_id and self._only_keeps_arguments()):
             self.inputs = self._roots = self._accumulators = None
         leaves = dict(inputs.leaves.items()) if inputs else {}
         with run.ledger.lock:
@@ -299,6 +312,12 @@ class Graph:
         for row, grad in zip(leaves.values(), found, strict=True):
             by_row[row] = add(by_row.get(row), grad)
         return [by_row.get(row) for row in inputs.rows], run
+
+    def _only_keeps_arguments(self) -> bool:
+        """Whether a ref's value has no history here. Any number of passes may then go through it."""
+        claim = self.root(0).node.next_functions[0][0]  # type: ignore[union-attr]
+        sources = claim.next_functions[1:]
+        return bool(sources) and all(getattr(node, "boundary", self) is self.inputs for node, _ in sources)
 
     def backward_to_parameters(self, pass_: Pass, seeds: Grads, create_graph: bool) -> tuple[Grads, Run]:
         """Adds what the copies of the result's parameters got. Any number of passes may."""

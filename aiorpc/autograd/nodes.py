@@ -32,6 +32,10 @@ _NO_HIGHER_ORDER = (
     "create_graph=True cannot cross this call: its worker runs an older aiorpc, or the pass has started "
     "inside another, as that of a reentrant checkpoint does"
 )
+_OUTDATED = (
+    "a worker has kept an argument, and computed with it after it was changed here, as by an optimizer. Pass "
+    "the tensor to each call that uses it, or let the worker own it."
+)
 
 # Held while nodes that were put off are being built.
 _building = threading.RLock()
@@ -82,7 +86,18 @@ class Token:
 class CallLink(Boundary):
     """What the two nodes share. It refers to neither, nor to the callee, which may hold on to `_Finish`."""
 
-    __slots__ = ("depth", "devices", "inputs", "is_gate", "made", "reach", "refusal", "runs_code", "tied")
+    __slots__ = (
+        "depth",
+        "devices",
+        "inputs",
+        "is_gate",
+        "made",
+        "reach",
+        "refusal",
+        "runs_code",
+        "tied",
+        "versions",
+    )
 
     def __init__(self, devices: list[torch.device]) -> None:
         self.devices = devices  # Of the inputs.
@@ -94,6 +109,7 @@ class CallLink(Boundary):
         self.reach: Reach | None = None
         self.refusal: str | None = None
         self.depth: int | None = None
+        self.versions: dict[int, int] = {}  # By position, of the leaves that a pass has been through.
 
     def set_reach(self, is_carried: bool, open_refs: Sequence[bytes]) -> None:
         reach = Reach()
@@ -230,6 +246,12 @@ class _Finish(torch.autograd.Function):
         else:
             return (None,) * (2 + link.inputs + len(link.tied))
         grads = moved(grads, link.devices) if grads else [None] * link.inputs
+        if not run.pass_.retain_graph:
+            for at, ((node, _), grad) in enumerate(zip(ctx.next_functions[1:], grads, strict=False)):
+                if grad is not None and hasattr(node, "variable"):
+                    version = _torch.version(node.variable)
+                    if link.versions.setdefault(at, version) != version:
+                        raise RuntimeError(_OUTDATED)
         if types.NoneType in map(type, grads):
             edges = zip(ctx.next_functions[1:], grads, strict=False)
             _pass_none_on([node for (node, _), grad in edges if grad is None])

@@ -10,11 +10,12 @@ import torch
 
 from aiorpc import _torch
 from aiorpc._torch import patches
-from aiorpc.autograd import gradients, plans, sharing
+from aiorpc.autograd import fence, gradients, plans, sharing
 from aiorpc.autograd import roots as ours
 from aiorpc.autograd.gradients import Root, nodes_under
 from aiorpc.autograd.graph import reached_by_callbacks
 from aiorpc.autograd.passes import ANCHOR, Run, mirrored, plain_pass
+from aiorpc.concurrency import loops
 
 
 def _run(
@@ -37,6 +38,8 @@ def _run(
             return engine(*arguments, accumulate_grad=accumulate_grad)
         finally:
             run.engines -= 1
+    if loops.running() is None:
+        fence.wait(lambda each: each.kind.is_pass)  # One that nobody has awaited may need the same nodes.
     is_planned, _ = plans.is_needed(roots, inputs, create_graph)
     if accumulate_grad and (context_id := gradients.ambient_context.get()) >= gradients.FIRST_NATIVE_CONTEXT:
         if is_planned or _has_calls(roots):

@@ -391,3 +391,24 @@ async def test_a_kept_reentrant_checkpoint_reaches_a_module_argument(workers):
     await aiorpc.backward(await shelf.call("weigh", 1))
     theirs(batch(0)).sin().sum().backward()
     same(gradients_of(ours), gradients_of(theirs))
+
+
+class Scale:
+    def __init__(self, factor):
+        self.kept = factor
+
+    keep, weigh = Shelf.keep, Shelf.weigh
+
+
+@pytest.mark.parametrize("way", ["constructor", "method"])
+async def test_a_kept_leaf_gets_the_gradient_of_each_pass_until_it_is_changed(workers, way):
+    x = leaf()
+    scale = workers[0].remote(Scale, x if way == "constructor" else None)
+    if way == "method":
+        await scale.call("keep", x)
+    for factor in (1, 2):
+        await aiorpc.backward(await scale.call("weigh", factor))
+    same(x.grad, torch.full_like(x, 3))
+    torch.optim.SGD([x], lr=0.1).step()
+    with pytest.raises(RuntimeError, match="has kept an argument"):
+        await aiorpc.backward(await scale.call("weigh", 1))

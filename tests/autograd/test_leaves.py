@@ -1,5 +1,6 @@
 """What a leaf gets from a pass: its whole gradient, in its own layout, through its hooks."""
 
+import asyncio
 import contextlib
 import copy
 
@@ -12,7 +13,7 @@ import aiorpc
 from aiorpc.nn import RemoteModule
 from aiorpc.optim import DistributedOptimizer
 from tests.autograd.test_contexts import context_gradients
-from tests.nn.models import assert_same_state, batch, gradients_of
+from tests.nn.models import assert_same_state, batch, gradients_of, layer
 
 same = torch.testing.assert_close
 
@@ -172,3 +173,18 @@ async def test_hooks_that_travel_with_a_module_act_once(workers):
     owned = worker.remote(lambda: halving(Watched()))
     await aiorpc.backward((await owned.to_here())(batch(0)).square().sum())
     same(await owned.call(gradients_of), expected)
+
+
+async def test_ddp_in_a_handler_reduces_the_gradient_of_all_its_calls(workers):
+    local = layer(0)
+    async with aiorpc.process_group(workers[:2]):
+        refs = [each.remote(lambda: nn.parallel.DistributedDataParallel(layer(0))) for each in workers[:2]]
+        outputs = []
+        for first in (0, 2):
+            outputs += await asyncio.gather(
+                *(ref.call("forward", batch(first + at)) for at, ref in enumerate(refs))
+            )
+        await aiorpc.backward(sum(outputs).sum())
+        (sum(local(batch(seed)) for seed in range(4)).sum() / 2).backward()
+        for ref in refs:
+            same(await ref.call(lambda ddp: gradients_of(ddp.module)), gradients_of(local))

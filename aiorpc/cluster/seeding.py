@@ -87,7 +87,7 @@ def _sources_of(fn: Any) -> list[Source]:
     reached, functions = [], [fn]
     # If this fails, the call will too, and say why. Or the code is not kept, and may then change nothing.
     with contextlib.suppress(Exception):
-        sights = Survey([lambda: fn], lambda _: ()).sights.values()
+        sights = Survey([lambda: fn]).sights.values()
         reached = [sight.target for sight in sights if is_generator(sight.target)]
         functions = [constant for sight in sights for constant in sight.constants]
     # A `RandomState` is pickled with its bit generator, which is not one more.

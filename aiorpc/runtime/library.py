@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from aiorpc.codec import Reference
 from aiorpc.concurrency.future import Future, add_listener, ignore_failure, reject, resolve
 from aiorpc.concurrency.jobs import off_the_loop
 from aiorpc.errors import ProtocolError, SerializationError
@@ -91,13 +92,13 @@ class Library:
                 lesson.defines.append((index, weakref.ref(entry)))
 
     def release(self, numbers: Iterable[int]) -> None:
-        for number in numbers:
-            if (entry := self._entries.pop(number, None)) is None:
-                pass
-            elif type(entry.value) is Assignment:
-                self._guest.withdraw(entry.value)
-            else:
-                self._guest.objects.withdraw(entry.value, number)
+        values = {each: entry.value for each in numbers if (entry := self._entries.pop(each, None))}
+        drops_a_ref = any(issubclass(type(each), Reference) for each in values.values())
+        for number, value in values.items():
+            if type(value) is Assignment:
+                self._guest.withdraw(value)
+            elif drops_a_ref:
+                self._guest.objects.withdraw(value, number)
 
     def lend(self, request: pb.Request, message: IncomingMessage) -> Loan:
         """The message then waits for its lessons too."""
@@ -199,7 +200,9 @@ class Loan(HandlerHook):
         """Before the next method of the object begins, so that this call no longer counts as under way."""
         guest, self._has_returned = self.visit.guest, True
         guest.objects.leave(self.visit)
-        self._written = guest.objects.newly_written(self._lineages) if self._lineages else []
+        if self._lineages:
+            caller = request.fields.name, request.fields.kept[0]
+            self._written = guest.objects.newly_written(self._lineages, caller)
 
     def on_reply(self, reply: dict[str, Any]) -> None:
         if not self._has_begun:
@@ -207,7 +210,7 @@ class Loan(HandlerHook):
             return
         guest = self.visit.guest
         if not self._has_returned:  # It has failed, or was a stream. The loop must not wait for a lock.
-            self._written = guest.objects.newly_written(self._lineages, is_quick=True)
+            self._written = guest.objects.newly_written(self._lineages, None)
         if written := [*self._written, *guest.newly_assigned(self._assignments)]:
             reply["written"] = written
 

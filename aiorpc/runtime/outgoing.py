@@ -221,7 +221,7 @@ class Call(Request):
         is_internal = str(getattr(self.function, "__module__", "")).startswith("aiorpc.")
         if is_internal and self.target is not None:
             return
-        called = value[1] if is_internal and len(value) > 1 else self.function
+        called = getattr(value[1], "factory", value[1]) if is_internal and len(value) > 1 else self.function
         roots = syllabus.survey.roots[: len(named)]  # One of them may stand for an equal lambda.
         if (
             new := kept_code_of(syllabus.survey, roots, roots[0] if called is named[0] else None)

@@ -11,13 +11,16 @@ import contextlib
 import threading
 import time
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 from aiorpc.errors import SerializationError
+from aiorpc.lazy import is_tensor
 from aiorpc.scripting.states import Conflict, State, Ties, blank_like, count_writes, is_dense, is_reseeded
 
+_SECONDS_OF_A_FREE_LOOK = 1e-4
 _PAUSE_FOR_EACH_SECOND_OF_LOOKING = 20
+_FUNCTIONS_REMEMBERED = 1024
 _BOTH_SIDES = (
     "conflict: both you and the worker have changed {} of a {} among the script's variables. Change it on "
     "one side only, or assign its variable a new object, which replaces the worker's"
@@ -46,7 +49,7 @@ class Copy:
 
     def __init__(self, value: Any, edition: Edition, lineage: Lineage) -> None:
         self.value, self.edition, self.lineage = value, edition, weakref.ref(lineage)
-        self.writes = count_writes(value)
+        self.writes = count_writes(value) if is_tensor(value) else None
         self.sharers: list[User] = []  # Those whose copies may have the same memory.
 
 
@@ -59,6 +62,13 @@ class Lineage:
         self.number = number
         self.latest: Copy | None = None
         self.is_written = False  # Whether the sender has been told so.
+
+    def has_changed(self, may_look: bool, may_be_slow: bool) -> bool:
+        if (latest := self.latest) is None:
+            return False
+        if may_look and (may_be_slow or not latest.base.is_slow):
+            return not latest.base.matches(latest.value)
+        return latest.writes is not None and latest.writes != count_writes(latest.value)
 
 
 class User:
@@ -77,7 +87,7 @@ class Objects:
         self.users: set[User] = set()
         self.copies: weakref.WeakValueDictionary[int, Copy] = weakref.WeakValueDictionary()  # By id.
         self.lock = threading.RLock()
-        self._next_slow_look = 0.0
+        self._next_looks: dict[Hashable, float] = {}
 
     def add(self, value: Any, edition: Edition, lineage: Lineage) -> Copy:
         made = self.copies[id(value)] = Copy(value, edition, lineage)
@@ -101,51 +111,53 @@ class Objects:
                     if put_in(latest.value) is not latest.value:
                         raise Conflict("the values")
 
-    def newly_written(self, lineages: Iterable[Lineage], is_quick: bool = False) -> list[int]:
-        """Large data is read only now and then, so that this costs little of a call's time."""
-        if not self.lock.acquire(blocking=not is_quick):
-            return []
-        try:
-            return self._newly_written(lineages, is_quick)
-        finally:
-            self.lock.release()
+    def newly_written(self, lineages: list[Lineage], caller: Hashable) -> list[int]:
+        """Looks after a function's first call, and then so that it costs little of the calls' time.
 
-    def _newly_written(self, lineages: Iterable[Lineage], is_quick: bool) -> list[int]:
-        found, began, has_looked = [], time.monotonic(), False
-        for lineage in lineages:
-            if lineage.is_written or (latest := lineage.latest) is None:
-                continue
-            value, base = latest.value, latest.base
-            if base.is_slow and (is_quick or began < self._next_slow_look):
-                lineage.is_written = latest.writes != count_writes(value) or base.has_other_length(value)
-            else:
-                lineage.is_written, has_looked = not base.matches(value), has_looked or base.is_slow
-            found += [lineage.number] if lineage.is_written else []
-        if has_looked:
-            now = time.monotonic()
-            self._next_slow_look = now + _PAUSE_FOR_EACH_SECOND_OF_LOOKING * (now - began)
-        return found
+        In between, it goes by what torch has counted. With no `caller`, it reads no large data.
+        """
+        began = time.monotonic()
+        is_due = began >= self._next_looks.get(caller, 0.0) and self.lock.acquire(blocking=False)
+        try:
+            found = [
+                each
+                for each in lineages
+                if not each.is_written and each.has_changed(is_due, caller is not None)
+            ]
+        finally:
+            if is_due:
+                self.lock.release()
+        if is_due and (spent := time.monotonic() - began) > _SECONDS_OF_A_FREE_LOOK:
+            if len(self._next_looks) >= _FUNCTIONS_REMEMBERED:
+                self._next_looks.clear()
+            self._next_looks[caller] = began + _PAUSE_FOR_EACH_SECOND_OF_LOOKING * spent
+        for each in found:
+            each.is_written = True
+        return [each.number for each in found]
 
     def withdraw(self, value: Any, number: int) -> None:
-        """The sender's object has changed. Its copy lets go of its refs, unless it has state to keep."""
+        """The sender has dropped a ref. What may hold it is given up, unless it has state to keep."""
         old = self.copies.get(id(value))
         if old is None or old.edition.number != number or not old.edition.has_refs:
             return
-        lineage = old.lineage()
-        if lineage and lineage.latest is old and not lineage.is_written and not self.users_of(old.edition):
-            # A blank stays in its place, since the next version may hold itself.
-            successor = (
-                None if (blank := blank_like(value)) is None else self.add(blank, old.edition, lineage)
-            )
-            if successor is not None:
-                successor.base = State(blank, self.copies)
-            lineage.latest = successor
+        if (lineage := old.lineage()) is None or not self.lock.acquire(blocking=False):
+            return
+        try:
+            if lineage.latest is old and not self.users_of(old.edition) and old.base.matches(value):
+                lineage.latest = None
+                if (blank := blank_like(value)) is not None:  # The next version may hold itself.
+                    lineage.latest = self.add(blank, old.edition, lineage)
+                    lineage.latest.base = State(blank, self.copies)
+        finally:
+            self.lock.release()
 
 
 class Reading:
     """One attempt to read a lesson."""
 
     def __init__(self, objects: Objects, known: list[Any]) -> None:
+        """It has the lock until its `end`, as the copies have no bases before then."""
+        objects.lock.acquire()
         self.objects = objects
         self.known = known  # What the pickle names by index.
         self._unmarked: list[tuple[Copy, Any]] = []
@@ -162,9 +174,12 @@ class Reading:
 
     def end(self) -> None:
         """Only now are all objects complete, and known to be kept."""
-        for copy, like in self._unmarked:
-            copy.base = State(like, self.objects.copies)
-        self._unmarked, self.known = [], []
+        try:
+            for copy, like in self._unmarked:
+                copy.base = State(like, self.objects.copies)
+        finally:
+            self._unmarked, self.known = [], []
+            self.objects.lock.release()
 
 
 class Update:
@@ -189,12 +204,10 @@ class Update:
 
     def apply(self, fresh: Any) -> None:
         reading, old = self._reading, self._lineage.latest
-        with reading.objects.lock:
-            if old is None or fresh is old.value:
-                value = fresh
-                reading.mark_later(self._make_latest(value), fresh)
-            else:
-                value = self._apply_late(old, fresh) if self._is_late else self._apply_to(old, fresh)
+        if old is None or fresh is old.value:
+            reading.mark_later(self._make_latest(value := fresh), fresh)
+        else:
+            value = self._apply_late(old, fresh) if self._is_late else self._apply_to(old, fresh)
         reading.known[self._index] = value
 
     def _apply_to(self, old: Copy, fresh: Any) -> Any:
@@ -202,13 +215,15 @@ class Update:
         if self._edition.doubts != old.edition.doubts and not base.matches(old.value):
             raise SerializationError(_BOTH_SIDES.format("the items", type(fresh).__name__))
         self._follow_up(old, fresh)  # First, so that no write of theirs falls in between.
-        at_parting, as_sent = State(old.value, kept) if self._users else base, State(fresh, kept)
+        at_parting = State(old.value, kept) if self._users else base
+        # The merge may give a tensor other data. Any other object has parts that are yet to be completed.
+        as_sent = State(fresh, kept) if is_dense(fresh) else None
         was_written = self._edition.writes != old.edition.writes
         with _explained(_BOTH_SIDES, fresh):
             value = base.merge(old.value, fresh, Ties.AGREE, as_sent, was_written)(self._target)
         old.base, latest = at_parting, self._make_latest(value)
-        latest.base, latest.writes = as_sent, count_writes(value)
-        if is_dense(value):
+        if as_sent is not None:
+            latest.base = as_sent
             latest.sharers = [*self._users, *self._reading.objects.users.intersection(old.sharers)]
         else:
             self._reading.mark_later(latest, fresh)
@@ -216,9 +231,7 @@ class Update:
 
     def _apply_late(self, latest: Copy, fresh: Any) -> Any:
         objects = self._reading.objects
-        value = latest.base.merge(latest.value, fresh, Ties.OVERWRITE, State(fresh, objects.copies))(
-            self._target
-        )
+        value = latest.base.merge(latest.value, fresh, Ties.OVERWRITE)(self._target)
         if value is not latest.value:
             self._reading.mark_later(copy := objects.add(value, self._edition, self._lineage), value)
             self._follow_up(copy, latest.value, fresh)

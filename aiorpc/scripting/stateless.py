@@ -28,7 +28,7 @@ def guarded(function: Callable[..., Any], reason: str) -> Callable[..., Any]:
 class _Look(Survey):
     def __init__(self, function: Any, skipped: list[Any]) -> None:
         self._skipped = set(map(id, skipped))
-        super().__init__([function], lambda _: ())
+        super().__init__([function])
 
     def _describe(self, sight: Sight) -> None:
         if sight.key not in self._skipped:

@@ -182,10 +182,10 @@ class _Digester(pickle.Pickler):
         return self.digest(obj) if is_dense(obj) else None
 
     def digest(self, obj: Any) -> bytes:
-        if is_dense(obj):
-            return digests.of_marks(digests.of_data(obj) if is_tensor(obj) else digests.of_array(obj))
         if type(obj) in _CONTAINERS and not obj:
             return b""
+        if is_dense(obj):
+            return digests.of_marks(digests.of_data(obj) if is_tensor(obj) else digests.of_array(obj))
         self._root = obj
         try:
             self.dump(obj)
@@ -298,11 +298,8 @@ class State:
             and self._data == self._data_of(obj)
         )
 
-    def has_other_length(self, obj: Any) -> bool:
-        return bool(self._items) and len(self._items) != len(obj)
-
     def merge(
-        self, ours: Any, theirs: Any, ties: Ties, their_state: State, was_written: bool = False
+        self, ours: Any, theirs: Any, ties: Ties, their_state: State | None = None, was_written: bool = False
     ) -> Callable[[Any], Any]:
         """Raises `Conflict`, or returns what puts the result in an object and returns that or a stand-in.
 
@@ -318,7 +315,7 @@ class State:
         attributes = self._attributes.merge(old_attributes, _attributes_of(theirs), ties, digester)
         own_data, other_data = (
             self._data_of(ours),
-            their_state._data if is_dense(theirs) else self._data_of(theirs),
+            their_state._data if their_state and is_dense(theirs) else self._data_of(theirs),
         )
         is_ours_new, is_theirs_new = own_data != self._data, was_written or other_data != self._data
         is_tie = is_ours_new and is_theirs_new and own_data != other_data

@@ -6,7 +6,7 @@ import io
 import itertools
 import types
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 import cloudpickle
@@ -60,16 +60,27 @@ class Variable(Sight):
     name: str
 
 
+class Past:
+    """What earlier surveys have found. This one knows of none."""
+
+    def names_sent(self, holder: Hashable) -> Collection[str]:
+        """The variables that a class or a namespace had."""
+        return ()
+
+    def has_written_parts(self, container: Hashable) -> bool:
+        """Whether a worker has changed an object in it, which so has to stay an object of its own."""
+        return False
+
+
 class Survey:
-    def __init__(self, roots: Sequence[Any], names_sent: Callable[[Hashable], Collection[str]]) -> None:
-        """`names_sent` gives the variables that a class or a namespace had before."""
+    def __init__(self, roots: Sequence[Any], past: Past | None = None) -> None:
         self.roots = roots
         self.sights: dict[Hashable, Sight] = {id(root): Sight(id(root), root) for root in roots}
         self.variables: list[Variable] = []
         self.differentiable: list[Sight] = []
         self.refs: list[Any] = []
         self.data: set[int] = set()  # The ids of what is neither code nor a ref.
-        self._names_sent = names_sent
+        self._past = past or Past()
         self._bytes_of_records = 0  # In the object that is being described.
         self._hook_tables: set[int] = set()
         self._pending = list(self.sights.values())
@@ -78,7 +89,7 @@ class Survey:
 
     def is_unchanged(self) -> bool:
         """Whether the objects would still be pickled as they were seen. Variables and cells always would."""
-        others = Survey((), self._names_sent)
+        others = Survey((), self._past)
         for sight in self.sights.values():
             if type(sight) is Sight and not isinstance(sight.target, type | types.CellType):
                 others._describe(again := Sight(sight.key, sight.target))
@@ -162,13 +173,13 @@ class Survey:
         for name in bytecode.global_names(code):
             if name in namespace:
                 self._add_variable(holder, name, namespace[name])
-            elif name in self._names_sent(key):
+            elif name in self._past.names_sent(key):
                 self._add_variable(holder, name, MISSING)
 
     def _add_class(self, sight: Sight, marks: list[Any], cls: type) -> None:
         sight.content = _, _, (attributes, _), *_ = _classes.reducer_override(cls)
         self._add(sight, marks, parts := (type(cls), *cls.__bases__), parts)
-        for name in dict.fromkeys(itertools.chain(attributes, list(self._names_sent(sight.key)))):
+        for name in dict.fromkeys(itertools.chain(attributes, list(self._past.names_sent(sight.key)))):
             # pickle caches the first in the class. The second is made anew each time, and is mostly empty.
             if name != "__slotnames__" and (name != "_abc_impl" or attributes[name]):
                 self._add_variable(sight, name, attributes.get(name, MISSING))
@@ -184,7 +195,8 @@ class Survey:
         kind = type(obj)
         parts: Sequence[Any] | None = None
         if kind is dict or kind is OrderedDict or kind in _CONTAINERS:
-            if len(obj) >= _MANY and (parts := digests.of_records(obj)) is not None:
+            is_whole = len(obj) >= _MANY and not self._past.has_written_parts(id(obj))
+            if is_whole and (parts := digests.of_records(obj)) is not None:
                 self._bytes_of_records += parts[0]
             if parts is None:
                 parts = list(obj) if kind in _CONTAINERS else [*obj, *obj.values()]

@@ -25,7 +25,7 @@ from typing import Any
 from aiorpc.codec import Reference
 from aiorpc.forking import on_fork
 from aiorpc.scripting.notebooks import Cells
-from aiorpc.scripting.survey import Globals, Sight, Survey, Variable
+from aiorpc.scripting.survey import Globals, Past, Sight, Survey, Variable
 
 _SMALL_BYTES = 1024
 _HELD_BYTES = 1 << 20
@@ -165,6 +165,10 @@ class _Record:
             found |= new
         return found
 
+    @property
+    def is_written(self) -> bool:
+        return (identity := self.identity) is not None and identity.is_written
+
     def is_in_use(self) -> bool:
         """Whether the program still has the object."""
         return self.watch is not None or (self.held is not None and sys.getrefcount(self.held) > 2)
@@ -204,7 +208,7 @@ def _owner_of(sight: Sight) -> Any:
 
 def take_survey(roots: Sequence[Any]) -> Survey:
     """This runs the user's code, and so holds no lock."""
-    return Survey(roots, _names_sent)
+    return Survey(roots, _Records())
 
 
 def are_latest(versions: Versions) -> bool:
@@ -222,9 +226,14 @@ def reconcile(survey: Survey) -> Versions:
     return versions
 
 
-def _names_sent(holder: Hashable) -> Collection[str]:
-    record = _records.get(holder)
-    return () if record is None else record.names
+class _Records(Past):
+    def names_sent(self, holder: Hashable) -> Collection[str]:
+        record = _records.get(holder)
+        return () if record is None else record.names
+
+    def has_written_parts(self, container: Hashable) -> bool:
+        record = _records.get(container)
+        return record is not None and any(each.is_written for each in record.with_data_under() - {record})
 
 
 def _reconcile(survey: Survey) -> Versions:
@@ -291,9 +300,7 @@ def _leave_idle(record: _Record) -> None:
     _idle_bytes += size
     oldest, (_, since) = next(iter(_idle.items()))
     while _idle_bytes > _IDLE_BYTES and since < _surveys:
-        if oldest.is_in_use() and any(
-            each.identity and each.identity.is_written for each in oldest.with_data_under()
-        ):
+        if oldest.is_in_use() and any(each.is_written for each in oldest.with_data_under()):
             _wake(oldest)
             oldest.is_root = True
         else:

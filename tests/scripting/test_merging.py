@@ -21,6 +21,8 @@ MERGED = {
     "nested": ("x = {'n': 0, 'a': [1]}", "x['n'] += 1", "x['a'] = [x['a'][0] + 1]", "x"),
     "large dict": ("x = dict.fromkeys(range(600), 0)", "x[1] += 1", "x[2] += 1", "x"),
     "records": ("x = [{'n': 0} for _ in range(600)]", "x[1]['n'] += 1", "x[2]['n'] += 1", "x"),
+    "growing": ("x = [{'n': 0} for _ in range(511)]", "x[1]['n'] += 1", "x.append({'n': 0})", "x"),
+    "shrinking": ("x = [{'n': 0} for _ in range(512)]", "x[1]['n'] += 1", "x[2]['n'] += 1; x.pop()", "x"),
     "list": ("x = [0, 0]", "x[0] += 1", "x[1] += 2", "x"),
     "appended": ("x = []", "x.append('there')", "x.append('here')", "x"),
     "deque": ("x = collections.deque([0], 4)", "x.append(1)", "x.append(2)", "list(x)"),

@@ -151,7 +151,7 @@ class Call(Request):
             value = (*value, kwargs)
         name, on_loop = lambda: {"fn": fn, "args": args, "kwargs": kwargs}, loops.running() is not None
         encoded = codec.encode(value, self.sending, name, on_loop, keeps_code)
-        self.code = target and target.code
+        self.code = None if target is None else target.code
         for ref in encoded.refs:
             if getattr(ref.__handle__.place, "code", None) is not None:
                 self._follow_code_of(ref.__handle__.place)

@@ -61,7 +61,7 @@ def is_newly_seeded(generator: Any) -> bool:
 def reseed(generator: Any, seed: int) -> None:
     if isinstance(generator, np.random.BitGenerator):
         with generator.lock:  # Unlike `state`, this covers the seed sequence, from which `spawn` derives.
-            generator.__setstate__(type(generator)(seed).__getstate__())
+            copy_state(type(generator)(seed), generator)
     elif isinstance(generator, np.random.RandomState):
         generator.seed(divmod(seed, 1 << 32))
     elif isinstance(generator, random.Random):

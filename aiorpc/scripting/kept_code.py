@@ -62,7 +62,9 @@ class KeptCode:
 def kept_code_of(survey: Survey, named: Sequence[Any], called: Any) -> KeptCode | None:
     """What a call that names these may leave behind. The function that is `called` itself is then over."""
     sights = survey.sights
-    held = [each.target for each in sights.values() if type(each) is Sight and isinstance(each.target, type)]
+    held: list[Any] = [
+        each.target for each in sights.values() if type(each) is Sight and isinstance(each.target, type)
+    ]
     watched: list[Any] = []
     leaves = {each.key for each in survey.differentiable if each.target.is_leaf}
     pending: list[tuple[Hashable, bool]] = [(id(each), False) for each in named]

@@ -102,7 +102,7 @@ class Objects:
         while user.old_copies:
             old = user.old_copies.pop()
             with self.lock:
-                latest = (lineage := old.lineage()) and lineage.latest
+                latest = None if (lineage := old.lineage()) is None else lineage.latest
                 if latest is None or latest.value is old.value or old.base.matches(old.value):
                     continue
                 base, old.base = old.base, State(old.value, self.copies)

@@ -47,7 +47,8 @@ class Shortcut:
         """Whether holding it keeps no class, captured value or namespace alive."""
         namespaces = (function.__globals__ for function, *_ in self._functions)
         return not (self._cells or self._classes) and all(
-            getattr(sys.modules.get(each.get("__name__")), "__dict__", None) is each for each in namespaces
+            getattr(sys.modules.get(each.get("__name__", "")), "__dict__", None) is each
+            for each in namespaces
         )
 
     def holds_for(self, roots: Sequence[Any]) -> bool:

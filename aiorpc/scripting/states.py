@@ -9,13 +9,13 @@ from __future__ import annotations
 import contextlib
 import copy
 import enum
-import functools
 import io
 import itertools
 import marshal
 import operator
 import pickle
 import types
+import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Container
 from typing import Any
@@ -50,7 +50,18 @@ class Ties(enum.Enum):
     OVERWRITE = enum.auto()
 
 
-@functools.lru_cache(maxsize=1024)
+def _for_each_class(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """A cache that keeps no class alive, nor so the globals of its methods."""
+    known: weakref.WeakKeyDictionary[type, Any] = weakref.WeakKeyDictionary()
+
+    def cached(kind: Any) -> Any:
+        found = known.get(kind, UNSET)
+        return known.setdefault(kind, function(kind)) if found is UNSET else found
+
+    return cached
+
+
+@_for_each_class
 def _open_base(kind: type) -> type | None:
     """The built-in type under a class that keeps all else in attributes. None if it hides something."""
     if kind is types.CellType:
@@ -65,12 +76,12 @@ def _open_base(kind: type) -> type | None:
     return None if base is object and is_reduced else base
 
 
-@functools.lru_cache(maxsize=1024)
-def _slots(kind: type) -> dict[str, Any]:
+@_for_each_class
+def _slots(kind: type) -> set[str]:
     if kind is types.CellType:
-        return {"cell_contents": vars(kind)["cell_contents"]}
+        return {"cell_contents"}
     return {
-        name: each
+        name
         for base in kind.__mro__
         if base is defaultdict or base not in _OPEN_TYPES
         for name, each in vars(base).items()
@@ -101,9 +112,9 @@ def _attributes_of(obj: Any) -> dict[str, Any]:
         with torch_private.ignoring_subclasses():
             return {"requires_grad": obj.requires_grad, **vars(obj)}
     found = dict(vars(obj)) if type(obj).__dictoffset__ else {}
-    for name, slot in _slots(type(obj)).items():
+    for name in _slots(type(obj)):
         with contextlib.suppress(AttributeError, ValueError):  # It is empty.
-            found[name] = slot.__get__(obj)
+            found[name] = object.__getattribute__(obj, name)
     return found
 
 
@@ -123,12 +134,12 @@ def _set_items(obj: Any, old: Fields, new: Fields) -> None:
 
 def _set_attributes(obj: Any, old: dict[str, Any], new: dict[str, Any]) -> None:
     """It runs none of the class's own code."""
-    slots = _slots(type(obj)) if _open_base(type(obj)) else {}
+    slots = _slots(type(obj)) if _open_base(type(obj)) else ()
     for name in {**old, **new}:
         if (value := new.get(name, UNSET)) is old.get(name, UNSET):
             continue
         if name in slots:
-            slots[name].__delete__(obj) if value is UNSET else slots[name].__set__(obj, value)
+            object.__delattr__(obj, name) if value is UNSET else object.__setattr__(obj, name, value)
         elif name == "requires_grad" and is_tensor(obj):
             obj.requires_grad_(value)
         else:

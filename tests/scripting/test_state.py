@@ -300,7 +300,9 @@ async def test_a_clients_state_goes_when_it_leaves(run, worker, tmp_path):
     run("""
         import os, weakref
         class Model: pass
+        at_home = Model()
         def load():
+            at_home.is_used = True
             Model.loaded = globals()["model"] = Model()
             weakref.finalize(Model.loaded, os.mkdir, path)
     """)

@@ -30,9 +30,11 @@ from aiorpc.concurrency.future import (
     loop_of,
 )
 from aiorpc.concurrency.gathering import combine
+from aiorpc.concurrency.loops import Loop
 from aiorpc.protocol.refs import RemoteRef
 from aiorpc.rref import RRef, target_of
 from aiorpc.runtime import hooks
+from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.delays import Delay
 from aiorpc.runtime.outgoing import Call
 
@@ -95,18 +97,22 @@ class Extent:
         self.is_locked = is_locked
         self.values: set[Hashable] = set()
         self.workers: set[bytes] = set()
-        self.loops: set[loops.Loop] = set()
+        self.connections: set[Connection] = set()
         for ref in refs:
             self.add(target_of(ref))
 
     def add(self, place: RemoteRef) -> None:
         self.values.add(place.id or (id(place.table), place.number))
         self.workers.add((place.owner or place.table.peer).id)
-        self.loops.add(place.table.connection.loop)
+        self.connections.add(place.table.connection)
+
+    @property
+    def loops(self) -> list[Loop]:
+        return [each.loop for each in self.connections]
 
     def can_block(self) -> bool:
         """Whether this thread may wait for an operation without holding up an event loop."""
-        return loops.running() is None and not any(map(loops.Loop.would_block_itself, self.loops))
+        return loops.running() is None and not any(map(Loop.would_block_itself, self.loops))
 
 
 class _Failure:
@@ -132,7 +138,6 @@ class Operation:
     failure: _Failure | None = None
     # Of a pass, until it is done.
     awaited: Callable[[], Iterable[Future[Any]]] | None = None
-    leaves: Callable[[], Iterable[Any]] | None = None
     on_cancel: Callable[[], None] | None = None
     _needs: Sequence[tuple[Operation, Future[Any]]] = ()
 
@@ -185,7 +190,7 @@ class Operation:
                     self._note_failure(future)
         else:
             self.future, self.is_live = None, False
-        self.awaited = self.leaves = self.on_cancel = None
+        self.awaited = self.on_cancel = None
         self._needs = ()
 
     def _note_failure(self, future: Future[Any]) -> None:
@@ -352,7 +357,7 @@ def wait_for(futures: Iterable[Future[Any]]) -> None:
             # A pass has no loop of its own, and may come to need the one that this thread should be running.
             for each in _program.get():
                 needed = filter(None, (*each.extent.loops, *map(loop_of, (each.awaited or tuple)())))
-                if each.future is not None and any(map(loops.Loop.would_block_itself, needed)):
+                if each.future is not None and any(map(Loop.would_block_itself, needed)):
                     raise RuntimeError(_NOT_AWAITED)
                 if future is each.future:
                     break

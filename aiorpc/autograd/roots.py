@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.graph import GradientEdge
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from aiorpc.autograd import fence, gradients, plans
+from aiorpc.autograd import early_reads, fence, gradients, plans
 from aiorpc.autograd.graph import reached_by_callbacks
-from aiorpc.autograd.passes import ANCHOR, Pass, Run, context_holds, give_up, recording
+from aiorpc.autograd.passes import ANCHOR, Pass, Run, context_holds, empty, give_up, recording
 from aiorpc.concurrency import side_streams
 from aiorpc.concurrency.future import Future
 from aiorpc.concurrency.jobs import in_thread
@@ -40,34 +39,16 @@ class Prepared(NamedTuple):
     def start(self, kind: fence.Kind = fence.BACKWARD) -> Future[Any]:
         """Runs it on a thread, in program order. Once the future is cancelled, it adds no more gradients."""
         operation = fence.Operation(kind, _ANYWHERE, self.pass_.context)
-        operation.awaited, operation.leaves = self._awaited, self._leaves
+        operation.awaited = self._awaited
         operation.on_cancel = functools.partial(give_up, self.pass_.id)
         work = functools.partial(fence.run_pass, self.ahead, self.run)
-        return operation.follow(in_thread(side_streams.bind(side_streams.current(), work)))
+        future = operation.follow(in_thread(side_streams.bind(side_streams.current(), work)))
+        if self.pass_.context or kind is fence.GRAD:
+            return future
+        return early_reads.hold_off(future, self.roots)
 
     def _awaited(self) -> list[Future[Any]]:
         return [*self.ahead, *(each for run in self.runs[:] for each in run.started.copy().values())]
-
-    def _leaves(self) -> list[torch.Tensor]:
-        return gradients.leaves_of(self.roots, gradients.accumulators_under(self.roots))
-
-
-def _refuse_early_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    """torch's own clipping and optimizers read `.grad` at once, so they cannot be put in order."""
-    if isinstance(optimizer, fence.KeepsOrder):
-        return
-    for each in fence.unfinished():
-        if each.kind is fence.BACKWARD and not each.context_id and (leaves := each.leaves) is not None:
-            own = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-            if not own.isdisjoint(map(id, leaves())):
-                raise RuntimeError(
-                    "aiorpc.backward() is still computing this optimizer's gradients. Await it first, or use "
-                    "a DistributedOptimizer, which keeps its place behind it."
-                )
-    fence.wait(lambda each: each.kind is fence.BACKWARD and each.future is None and not each.context_id)
-
-
-_watch_torchs_optimizers = functools.cache(lambda: register_optimizer_step_pre_hook(_refuse_early_step))
 
 
 def backward(
@@ -79,7 +60,6 @@ def backward(
     inputs: Tensors | None = None,
 ) -> Future[None]:
     """`torch.autograd.backward` as a future. Inside an `autograd.context()`, gradients go there."""
-    _watch_torchs_optimizers()
     return backward_pass(own_context(), tensors, grad_tensors, retain_graph, create_graph, inputs).start()
 
 
@@ -193,6 +173,9 @@ def _prepared(
                     plan.lead(roots, seeds, wanted, prunes)
                     found = list(map(run.ledger.found.get, wanted or ()))
                 result = finish(run, found)
+        except BaseException:
+            _drop_abandoned_nodes()
+            raise
         finally:
             holds.extend(run.holds if pass_.context else ())
             run.holds = []
@@ -200,6 +183,13 @@ def _prepared(
         return result
 
     return Prepared(pass_, run_pass, roots, fence.ahead_of(pass_.context), runs)
+
+
+def _drop_abandoned_nodes() -> None:
+    """A pass that fails leaves nodes in its thread's queue, which hold their graphs until the next pass."""
+    with recording():
+        leaf = empty(requires_grad=True)
+        torch.autograd.grad(leaf.sum(), leaf)
 
 
 def _run_in_order(run: Run, roots: Any, seeds: Any, wanted: list[torch.Tensor] | None) -> Found:

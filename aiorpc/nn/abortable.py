@@ -10,7 +10,6 @@ from __future__ import annotations
 import atexit
 import concurrent.futures
 import contextlib
-import contextvars
 import functools
 import inspect
 import operator
@@ -37,7 +36,7 @@ _EXIT_SECONDS = 1.0
 _ABORTED = "the process group was aborted"
 
 _aborted_nccl: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
-_checked_group: contextvars.ContextVar[Any] = contextvars.ContextVar("aiorpc.checked_group", default=None)
+_step_checks: list[Callable[[], None]] = []
 _groups: weakref.WeakSet[AbortableGroup] = weakref.WeakSet()
 on_fork(after_in_child=_groups.clear)  # Their connections are the parent's.
 
@@ -72,23 +71,23 @@ def wait_for_queued(group: dist.ProcessGroup) -> None:
 
 
 @contextlib.contextmanager
-def checking_steps(group: dist.ProcessGroup) -> Iterator[None]:
-    """In the block, an optimizer raises where it would step on a collective that has been broken up."""
+def checking_steps(check: Callable[[], None]) -> Iterator[None]:
+    """In the block, `check` comes before the step of any optimizer in the process."""
     _watch_optimizers()
-    token = _checked_group.set(group)
+    _step_checks.append(check)
     try:
         yield
     finally:
-        _checked_group.reset(token)
+        _step_checks.remove(check)
 
 
 def _check_step(*_: object) -> None:
-    if (group := _checked_group.get()) is not None:
-        wait_for_queued(group)
-        check_not_aborted(group)
+    for check in _step_checks.copy():
+        check()
 
 
-_watch_optimizers = functools.cache(lambda: register_optimizer_step_pre_hook(_check_step))
+# Once and for good, since torch's list of hooks must not change while another thread steps.
+_watch_optimizers = functools.cache(functools.partial(register_optimizer_step_pre_hook, _check_step))
 
 
 def is_in_collective(group: dist.ProcessGroup) -> bool:

@@ -25,9 +25,9 @@ from aiorpc.lowlevel import Ref
 from aiorpc.nn import batches
 from aiorpc.nn.lockstep import Lockstep, connection_loop, first_failure
 from aiorpc.nn.nesting import RemoteModel
-from aiorpc.nn.remote_module import RemoteModule, in_order, send_mode, send_state_dict
+from aiorpc.nn.remote_module import RemoteModule, in_order, refuse_leaves, send_mode, send_state_dict
 from aiorpc.nn.replica import Recipe, Replica
-from aiorpc.rref import RRef
+from aiorpc.rref import RRef, leaves_of_code
 
 T = TypeVar("T")
 
@@ -78,6 +78,7 @@ class DataParallel(RemoteModel):
             raise TypeError(f"args is a tuple or a list, not {type(args).__name__}")
         if isinstance(factory, torch.nn.Module) and (args or kwargs):
             raise TypeError("a module is copied as it is, so it takes no args or kwargs")
+        refuse_leaves(args, kwargs)
         if not 0 < gradient_predivide_factor < math.inf:
             raise ValueError(f"gradient_predivide_factor must be positive, not {gradient_predivide_factor}")
         options = dict(ddp_kwargs or {})
@@ -123,9 +124,10 @@ class DataParallel(RemoteModel):
             _refuse_hidden_gradients(parts[0])
             # A view would take on the history of later in-place operations on the batch.
             parts = [batches.map_once(lambda t: t.clone() if t.requires_grad else t, part) for part in parts]
-        step = _Step(self, parts, real) if torch.is_grad_enabled() else None
+        leaves = leaves_of_code(self.replicas[0].ref) if torch.is_grad_enabled() else []
+        step = _Step(self, parts, real, leaves) if torch.is_grad_enabled() else None
         arguments = [
-            (part, step and [each.requires_grad for each in batches.tensors_of(part)], rank >= real)
+            (part, step and [each.requires_grad for each in batches.tensors_of(part)], rank >= real, *leaves)
             for rank, part in enumerate(parts)
         ]
 
@@ -198,7 +200,8 @@ class _Step:
     different orders, and the collectives inside would not pair up.
     """
 
-    def __init__(self, owner: DataParallel, parts: list[Any], real: int) -> None:
+    def __init__(self, owner: DataParallel, parts: list[Any], real: int, leaves: list[torch.Tensor]) -> None:
+        """`leaves` are the script's global tensors that the model's code uses."""
         self._owner = owner
         self._reduces = owner._reduces
         if not self._reduces:
@@ -207,7 +210,7 @@ class _Step:
         self._inputs = [
             tensor
             for part in parts
-            for tensor in dict.fromkeys(batches.tensors_of(part))
+            for tensor in (*dict.fromkeys(batches.tensors_of(part)), *leaves)
             if tensor.requires_grad
         ]
         self._input_devices = [tensor.device for tensor in self._inputs]

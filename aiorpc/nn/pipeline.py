@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from aiorpc import _torch
-from aiorpc.autograd import contexts, fence
+from aiorpc.autograd import contexts, early_reads, fence
 from aiorpc.concurrency.future import Future
 from aiorpc.concurrency.gathering import all_done, gather
 from aiorpc.nn import batches, schedule
@@ -86,7 +86,8 @@ class Pipeline(RemoteModel):
             )
         modules, context_id = [stage.ref for stage in self.stages], contexts.id_of(None)
         step = schedule.Step(modules, (args, kwargs, target), loss_fn, self.microbatches)
-        return in_order(fence.BACKWARD, self.stages, step.start, context_id=context_id, lock=schedule.sending)
+        done = in_order(fence.BACKWARD, self.stages, step.start, context_id=context_id, lock=schedule.sending)
+        return early_reads.hold_off(done, step.roots) if step.roots and not context_id else done
 
     def state_dict(self) -> Future[dict[str, Any]]:
         """A copy of the state, as `nn.Sequential(*stages)` would give it."""

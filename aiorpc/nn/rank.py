@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import os
 import socket
 import struct
@@ -14,6 +15,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from aiorpc._torch import distributed as torch_distributed
@@ -52,6 +54,7 @@ class Rank:
         if dist.is_initialized():
             self._undo.close()
             raise RuntimeError("the worker has a default process group already")
+        self._aborted = threading.Event()
         self._store: Any = None
         self._server: Any = None  # Of the store. Only this holds it, so dropping it ends every wait there.
 
@@ -79,6 +82,7 @@ class Rank:
             dist.init_process_group(
                 self._backend, store=store, rank=self._rank, world_size=self._size, timeout=timeout
             )
+        self._undo.enter_context(abortable.checking_steps(functools.partial(_check_step, self._aborted)))
         store.set_timeout(timeout or torch_distributed.default_timeout(dist.get_backend()))
 
     def leave(self) -> None:
@@ -89,6 +93,7 @@ class Rank:
 
     async def abort(self) -> None:
         self._server = None
+        self._aborted.set()
         await asyncio.to_thread(_abort_groups)
 
     async def waiting_at(self) -> int | None:
@@ -98,6 +103,16 @@ class Rank:
             map(torch_distributed.is_in_collective, groups)
         )
         return sum(map(torch_distributed.operations_started, groups)) if is_waiting else None
+
+
+def _check_step(aborted: threading.Event) -> None:
+    """NCCL's operations return once they are queued, and one that is aborted leaves garbage."""
+    if torch.cuda.is_initialized() and any(
+        "nccl" in each for each in torch_distributed.registered_groups().values()
+    ):
+        torch.cuda.current_stream().synchronize()
+    if aborted.is_set():
+        raise RuntimeError("the process group was aborted, so the gradients may not have been reduced")
 
 
 def _abort_groups() -> None:

@@ -70,6 +70,7 @@ class RemoteModule(RemoteModel):
         """
         if not isinstance(args, tuple | list):
             raise TypeError(f"args is a tuple or a list, not {type(args).__name__}")
+        refuse_leaves(args, kwargs)
         client = client.with_options(grad=False)
         if isinstance(factory, str):
             ref = client.remote(factory, *args, **(kwargs or {}))
@@ -132,6 +133,16 @@ class RemoteModule(RemoteModel):
     def _adopt(self, parameter: RRef[Any]) -> RRef[Any]:
         vars(parameter)["_module"] = self.ref
         return parameter
+
+
+def refuse_leaves(args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> None:
+    """A factory gets copies of its arguments, and only a parameter's copy goes on requiring gradients."""
+    for each in _torch.leaves_of((tuple(args), dict(kwargs or {}))):
+        if type(each) is torch.Tensor and each.requires_grad and each.is_leaf:
+            raise TypeError(
+                "the factory gets a copy of this tensor, so no gradient would reach it. Pass it to each "
+                "forward, make it an nn.Parameter to train the copy, or detach() it."
+            )
 
 
 def in_order(

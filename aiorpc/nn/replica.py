@@ -21,6 +21,7 @@ from aiorpc.nn import abortable, batches, reduction
 from aiorpc.nn.process_group import Membership
 from aiorpc.nn.sync_batchnorm import SyncBatchNorm, convert, set_padding
 from aiorpc.rref import RRef
+from aiorpc.scripting.kept_code import without_own_parameters
 
 
 @dataclasses.dataclass
@@ -155,7 +156,9 @@ class Replica:
     def ready(self) -> None:
         """The task that only joins."""
 
-    def forward(self, shard: Any, differentiable: list[bool] | None, is_padding: bool) -> Any:
+    def forward(
+        self, shard: Any, differentiable: list[bool] | None, is_padding: bool, *leaves: torch.Tensor
+    ) -> Any:
         """`differentiable` has a flag for each tensor of `shard`, or is None if there is to be no graph."""
         if self._reduced:
             torch_distributed.broadcast_buffers_if_due(self._ddp)
@@ -176,6 +179,7 @@ class Replica:
         with torch.set_grad_enabled(differentiable is not None):
             args, kwargs = batches.map_tensors(place, shard)
             output = self._module(*args, **kwargs)
+        inputs += [each.requires_grad_() for each in without_own_parameters(self._module, list(leaves))]
         tensors = batches.tensors_of(output) if differentiable is not None else []
         positions = [at for at, tensor in enumerate(tensors) if tensor.requires_grad]
         recording = RRef(Recording(inputs, tensors, is_padding)) if differentiable is not None else None
@@ -227,8 +231,15 @@ class Replica:
 
     def run(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         # On a device's one autograd thread, two groups' blocking all-reduces could wait for each other.
-        assert self._membership.group is not None
-        checking = abortable.checking_steps(self._membership.group)
+        request, group = current_request.get(), self._membership.group
+
+        def check_step() -> None:
+            """NCCL's operations run behind the function, and one that is aborted leaves garbage."""
+            if group is not None and current_request.get() is request:
+                abortable.wait_for_queued(group)
+                abortable.check_not_aborted(group)
+
+        checking = abortable.checking_steps(check_step)
         with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False), checking:
             return fn(self._ddp, self._membership.rank, self._membership.size, *args, **kwargs)
 

@@ -21,7 +21,7 @@ from aiorpc.concurrency.gathering import gather
 from aiorpc.lowlevel import when_created
 from aiorpc.nn import batches, loss_shares, stage
 from aiorpc.nn.stage import Parcel, parcel_of
-from aiorpc.rref import RRef
+from aiorpc.rref import RRef, leaves_of_code
 
 # A stage gets so much of the batch at the start, and fetches the rest as it goes.
 _FED_AT_ONCE_BYTES = 4 << 20
@@ -71,11 +71,15 @@ class Step:
     def __init__(self, modules: Sequence[RRef[Any]], batch: Any, loss_fn: Any, microbatches: int) -> None:
         """`batch` is the positional arguments, the keywords and the target."""
         self._modules = [module.with_options(grad=False) for module in modules]
+        self._global_leaves = list(map(leaves_of_code, modules))
         self._pass = passes.Pass(os.urandom(16), True, False, contexts.id_of(None))
         parts = batches.split(batch, microbatches, 0)
         self._arguments = [parcel_of((args, kwargs)) for args, kwargs, _ in parts]
         self._targets = [parcel_of(target) for _, _, target in parts]
         self._loss_fn = (None, []) if loss_fn is None else parcel_of(loss_fn)
+        # Those of the pass here, once the stages have sent their gradients.
+        self.roots = [each for _, own in (*self._arguments, *self._targets, self._loss_fn) for each in own]
+        self.roots += [each for own in self._global_leaves for each in own]
         rows = [next(each.shape[0] for each in batches.tensors_of(part) if each.dim()) for part in parts]
         if not sum(rows):
             raise ValueError("the batch has no rows")
@@ -131,17 +135,19 @@ class Step:
         }
         loss = (self._weights, self._loss_fn[0]) if is_last else (None, None)
         return self._modules[index].remote(
-            stage.Stage, tuple(self._pass), feeds[:count], *loss
+            stage.Stage, tuple(self._pass), feeds[:count], self._global_leaves[index], *loss
         ).by_value(), later
 
     def _finish(self, done: Future[list[Any]]) -> Any:
-        first, last = done.value()[0], done.value()[len(self._modules) - 1]
+        ends = done.value()[: len(self._modules)]
+        first, last = ends[0], ends[-1]
         if last["has_uneven_divisors"]:
             warnings.warn(loss_shares.UNEVEN, stacklevel=1)
         returned = [
             *((self._arguments[index][1], grads) for index, grads in first["arguments"].items()),
             *((self._targets[index][1], grads) for index, grads in last["target"].items()),
             (self._loss_fn[1], last["loss_fn"]),
+            *zip(self._global_leaves, (each["globals"] for each in ends), strict=True),
         ]
         due = [pair for each in returned for pair in zip(*each, strict=True) if pair[1] is not None]
         if not due:

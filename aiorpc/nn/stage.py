@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,12 +12,13 @@ import torch
 from aiorpc import _torch
 from aiorpc.autograd import gradients, saved_tensors
 from aiorpc.autograd.graph import Graph, Inputs
-from aiorpc.autograd.passes import Grads, Pass
+from aiorpc.autograd.passes import Grads, Pass, Run
 from aiorpc.concurrency import modes
 from aiorpc.concurrency.future import Future, ignore_failure
 from aiorpc.nn import batches, loss_shares, packets
 from aiorpc.nn.remote_module import forward_on_device
 from aiorpc.rref import RRef
+from aiorpc.scripting.kept_code import without_own_parameters
 
 Parcel = tuple[bytes, list[Any], list[int]]
 """A packet without its history, and the rows of the leaves that need gradients."""
@@ -35,9 +37,10 @@ def parcel_of(value: Any) -> tuple[Parcel, list[torch.Tensor]]:
 class Stage:
     def __init__(
         self,
-        _module: object,
+        module: torch.nn.Module,
         pass_: Sequence[Any],
         feeds: list[Any],
+        global_leaves: list[torch.Tensor],
         weights: list[float] | None,
         loss_fn: Parcel | None,
     ) -> None:
@@ -48,13 +51,15 @@ class Stage:
         self._pass = Pass(*pass_)
         self._feeds: dict[int, Any] = dict(enumerate(feeds))
         self._weights, self._loss_fn = weights, loss_fn
+        self._global_leaves = without_own_parameters(module, global_leaves)
         # For each microbatch that awaits its backward: its graph, and how many inputs each parcel has.
         self._graphs: dict[int, tuple[Graph, list[int]]] = {}
         self._runs: list[object] = []  # They keep a context's gradients alive.
+        self._with_hooks: list[Run] = []  # A leaf's hooks are to see the gradient of the whole batch.
         self._loss: Any = 0.0
         self._loss_dtype = torch.float32
         self._divisors = loss_shares.Divisors()
-        self._for_caller: dict[str, Any] = {"arguments": {}, "target": {}, "loss_fn": []}
+        self._for_caller: dict[str, Any] = {"arguments": {}, "target": {}, "loss_fn": [], "globals": []}
 
     def work(
         self, module: torch.nn.Module, backward: Any, forward: Any, later_feed: tuple[int, RRef[Any]] | None
@@ -77,7 +82,9 @@ class Stage:
         """Returns the parcel for the next stage or, on the last, the seed of the backward."""
         feed = self._feeds.pop(index, (None, None))
         arguments, target = feed.wait() if isinstance(feed, Future) else feed
-        inputs, counts, (given, target, loss_fn) = _linked([incoming or arguments, target, self._loss_fn])
+        inputs, counts, (given, target, loss_fn) = _linked(
+            [incoming or arguments, target, self._loss_fn], self._global_leaves
+        )
         value = packets.unpack(given)
         args, kwargs = value if incoming is None else (value if isinstance(value, tuple) else (value,), {})
         output = forward_on_device(module, *args, **kwargs)
@@ -105,15 +112,19 @@ class Stage:
                 grads, run = graph.backward(self._pass, seeds)
                 if run.has_state_to_keep:
                     self._runs += [run.gradients, *run.holds]
-                run.finish_root()
+                if run.has_hooks_to_run:
+                    self._with_hooks.append(run)
+                run.check_balance()
             finally:
                 outer.install()
-        grads = list(grads) or [None] * (given + targets + functions)
+        grads = list(grads) or [None] * (given + targets + functions + len(self._global_leaves))
         if targets:
             self._for_caller["target"][index] = grads[given : given + targets]
-        if functions:
-            earlier = self._for_caller["loss_fn"] or [None] * functions
-            self._for_caller["loss_fn"] = list(map(gradients.add, earlier, grads[-functions:]))
+        shared = grads[given + targets :]
+        for name, part in (("loss_fn", shared[:functions]), ("globals", shared[functions:])):
+            if part:
+                earlier = self._for_caller[name] or [None] * len(part)
+                self._for_caller[name] = list(map(gradients.add, earlier, part))
         if is_first and given:
             self._for_caller["arguments"][index] = grads[:given]
         return None if is_first else grads[:given]
@@ -122,6 +133,8 @@ class Stage:
         """Whether the step has failed or not."""
         self._graphs.clear()
         self._feeds.clear()
+        while self._with_hooks:
+            self._with_hooks.pop().finish_root()
         result, self._for_caller = self._for_caller, {}
         if isinstance(self._loss, torch.Tensor):
             result["loss"] = self._loss.to(self._loss_dtype)
@@ -138,7 +151,7 @@ def end(_module: object, stage: Stage) -> dict[str, Any]:
     return stage.end()
 
 
-def _linked(parcels: list[Parcel | None]) -> tuple[Inputs, list[int], list[Any]]:
+def _linked(parcels: list[Parcel | None], kept: list[torch.Tensor]) -> tuple[Inputs, list[int], list[Any]]:
     """Makes the parcels' tensors the inputs of one graph. Returns how many each has, and their packets."""
     leaves: list[Any] = []
     rows, starts = [], []
@@ -148,7 +161,7 @@ def _linked(parcels: list[Parcel | None]) -> tuple[Inputs, list[int], list[Any]]
         leaves += own
     for row in rows:
         leaves[row] = leaves[row].detach()  # The loss function's serve every microbatch.
-    inputs = Inputs(leaves, rows, rows)
+    inputs = Inputs(leaves, rows, rows, kept)
     opened = [
         each and (each[0], leaves[at : at + len(each[1])]) for each, at in zip(parcels, starts, strict=True)
     ]
@@ -171,8 +184,14 @@ def _loss_of(output: Any, target: Any, loss_fn: Any, watch: loss_shares.Divisors
     return loss
 
 
+class _WithoutCode(packets.Packer):
+    def name_of(self, obj: Any) -> Any:
+        """The bytes of code depend on reference counts."""
+        return "code" if type(obj) is types.CodeType else None
+
+
 def _state_of(loss_fn: Any) -> list[Any]:
-    data, leaves = packets.pack(loss_fn)
+    data, leaves = _WithoutCode().pack(loss_fn)
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
     # A generator's state is a new tensor of bytes each time.
     return [data, *(each.tolist() if _is_bytes(each) else _torch.version(each) for each in tensors)]

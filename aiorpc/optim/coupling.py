@@ -7,6 +7,7 @@ gradients differ widely in size, so whatever comes from all of them together sho
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,7 +24,7 @@ COUPLED = (
     "create(), or give each module an optimizer of its own. To clip, use optimizer.clip_grad_norm_()."
 )
 
-_STEPS = 3
+_EXPONENTS = (-2, 0, 4)  # Of the gradients' size, in one step after the other.
 _MAX_SIZE = 6  # Of a dimension.
 
 
@@ -37,24 +38,25 @@ def couples(
 ) -> bool:
     """False too for a class that cannot step on made-up parameters."""
 
-    def train(shards: Sequence[int], louder: int | None = None) -> dict[int, list[Any]]:
-        return _train(optimizer_class, defaults, groups, {at: layout[at] for at in shards}, louder, device)
+    def train(shards: Sequence[int], factors: dict[int, float]) -> dict[int, list[Any]]:
+        return _train(optimizer_class, defaults, groups, {at: layout[at] for at in shards}, factors, device)
 
-    def seeded(louder: int | None) -> dict[int, list[Any]]:
+    def seeded(factors: dict[int, float]) -> dict[int, list[Any]]:
         with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-            return train(everything, louder)
+            return train(everything, factors)
 
     everything = range(len(layout))
     try:
-        whole = train(everything)
-        if all(_are_close(train([at])[at], whole[at]) for at in everything):
-            return False
-        if _are_close(train(everything), whole):
+        whole = train(everything, {})
+        if all(_are_close(train([at], {})[at], whole[at]) for at in everything):
+            # Does an overflow in one shard hold up another?
+            return not _are_close(train(everything, {0: math.inf})[1], whole[1])
+        if _are_close(train(everything, {}), whole):
             return True
         # It draws random numbers. With the same ones, do one shard's gradients reach another?
-        whole = seeded(None)
-        return _are_close(seeded(None), whole) and not all(
-            _are_close(seeded(louder)[at], whole[at]) for louder, at in ((0, 1), (1, 0))
+        whole = seeded({})
+        return _are_close(seeded({}), whole) and not all(
+            _are_close(seeded({1 - at: 10})[at], whole[at]) for at in (0, 1)
         )
     except Exception:
         return False
@@ -65,10 +67,13 @@ def _train(
     defaults: Settings,
     groups: Sequence[Settings],
     shards: dict[int, dict[int, list[tuple[int, ...]]]],
-    louder: int | None,
+    factors: dict[int, float],
     device: torch.device,
 ) -> dict[int, list[Any]]:
-    """For each shard, how its parameters have moved, their state, and their groups' numbers."""
+    """For each shard, how its parameters have moved, their state, and their groups' numbers.
+
+    Some shards' gradients are multiplied by `factors`.
+    """
     generators = {at: torch.Generator().manual_seed(at) for at in shards}
 
     def noise(at: int, shape: Sequence[int]) -> torch.Tensor:
@@ -92,21 +97,17 @@ def _train(
             group["lr"] = max(group["lr"], 0.01)  # A warm-up may start from nothing.
     if hasattr(optimizer, "train"):
         optimizer.train()
-    for step in range(_STEPS):
+    for step in range(len(_EXPONENTS)):
         for at, _, parameter, _ in made:
-            scale = 10.0 ** (3 * ((at + step) % 2) - 1 + 2 * (at == louder))
+            scale = 10.0 ** _EXPONENTS[(at + step) % len(_EXPONENTS)] * factors.get(at, 1)
             parameter.grad = noise(at, parameter.shape) * scale
         optimizer.step()
     found: dict[int, list[Any]] = {at: [] for at in shards}
     for at, index, parameter, start in made:
-        kept = (
-            *optimizer.state.get(parameter, {}).values(),
-            *settings_of(param_groups[indices.index(index)]).values(),
-        )
-        found[at] += [
-            parameter.detach() - start,
-            *(each for each in kept if isinstance(each, torch.Tensor | float)),
-        ]
+        settings = settings_of(param_groups[indices.index(index)])
+        kept = *optimizer.state.get(parameter, {}).values(), *settings.values()
+        numbers = (each for each in kept if isinstance(each, torch.Tensor | float))
+        found[at] += [parameter.detach() - start, *numbers]
     return found
 
 

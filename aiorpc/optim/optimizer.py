@@ -13,8 +13,9 @@ import torch
 from aiorpc import _torch
 from aiorpc.autograd import contexts, fence
 from aiorpc.autograd.contexts import Context
-from aiorpc.concurrency.future import Future, add_listener, has_failed
+from aiorpc.concurrency.future import Future, add_listener, failed, has_failed
 from aiorpc.concurrency.gathering import all_done, gather
+from aiorpc.errors import RefLost
 from aiorpc.nn import data_parallel
 from aiorpc.optim import coupling, shard
 from aiorpc.optim.placement import Part, Placement, Slot, Tie, on_loop_of, parse_groups, parse_ties, place
@@ -283,6 +284,8 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
             self._adding, local = None, self._local
         if list(map(_parameters_of, self.param_groups)) != self._members:
             raise RuntimeError(_REGROUPED)
+        if kind is fence.STEP and any(map(_is_closed, extent.connections)):
+            return failed(RefLost("a worker of the optimizer is out of reach, so no worker takes the step"))
         if self.defaults != self._known_defaults:
             self._send_defaults()
         if data_parallel.unreduced and kind.reads_gradients and not context_id:
@@ -392,6 +395,7 @@ def step_unless(
         optimizer._overflows = None
 
 
+_is_closed = operator.attrgetter("closed")
 _parameters_of = operator.itemgetter("params")
 
 

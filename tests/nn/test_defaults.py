@@ -1,5 +1,7 @@
 """Remote models in programs that could go wrong without a word."""
 
+import contextlib
+import os
 import threading
 import time
 
@@ -11,8 +13,9 @@ from torch.nn.functional import mse_loss
 
 import aiorpc
 from aiorpc.nn import DataParallel, Pipeline, RemoteModule
+from aiorpc.nn.process_group import choose_nccl_interface, reachable_host
 from aiorpc.optim import DistributedOptimizer
-from tests.nn.models import assert_same_state, batch, gradients_of, layer
+from tests.nn.models import assert_same_gradients, assert_same_state, batch, gradients_of, layer
 from tests.support import PATIENCE, stat_reaches
 
 
@@ -24,6 +27,28 @@ async def test_a_remote_model_is_refused_as_a_part_of_a_module(workers):
             holder.body = model
     holder.parts, holder.inner = [module], nn.ReLU()
     assert list(holder.children()) == [holder.inner]
+
+
+async def test_a_factory_refuses_a_leaf_that_it_would_cut_off(workers):
+    leaf = torch.ones(2, 2, requires_grad=True)
+    for create, where in (RemoteModule.create, workers[0]), (DataParallel.create, workers[:1]):
+        with pytest.raises(TypeError, match="no gradient would reach it"):
+            create(where, nn.Embedding, (2, 2), {"_weight": leaf})
+
+
+def clamp_gradient(module):
+    module[0].weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+
+
+async def test_a_hook_in_a_stage_sees_the_whole_batchs_gradient(workers):
+    local = nn.Sequential(layer(0), layer(1))
+    stages = [await RemoteModule.create(*each) for each in zip(workers, local, strict=False)]
+    for stage, module in zip(stages, local, strict=True):
+        stage.ref.call(clamp_gradient), clamp_gradient(module)
+    await Pipeline(stages, microbatches=3).forward_backward(batch(0), target=batch(1), loss_fn=mse_loss)
+    mse_loss(local(batch(0)), batch(1)).backward()
+    for stage, module in zip(stages, local, strict=True):
+        await assert_same_gradients(stage, module)
 
 
 class Hanging(nn.Linear):
@@ -138,6 +163,41 @@ async def test_an_optimizer_under_run_does_not_step_once_the_group_is_broken_up(
         await model.run(step_whatever_happens)
     await stat_reaches(workers[0], "calls_in_flight", 0)
     await assert_same_state(model, layer(0))
+
+
+def reduce_or_fail(fails):
+    if fails:
+        raise ArithmeticError
+    with contextlib.suppress(RuntimeError):  # NCCL would not raise here.
+        dist.all_reduce(torch.ones(1))
+
+
+async def test_an_optimizer_does_not_step_in_a_default_group_that_was_aborted(workers):
+    def step():
+        torch.optim.SGD(layer(0).parameters(), lr=0.1).step()
+
+    async with aiorpc.process_group(workers[:2], backend="gloo"):
+        await workers[0].call(step)
+        for call in [workers[0].call(reduce_or_fail, False), workers[1].call(reduce_or_fail, True)]:
+            with pytest.raises(ArithmeticError):
+                await call
+        await stat_reaches(workers[0], "calls_in_flight", 0)
+        with pytest.raises(RuntimeError, match="was aborted"):
+            await workers[0].call(step)
+    await workers[0].call(step)
+
+
+def test_nccl_keeps_to_loopback_among_local_workers(monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    choose_nccl_interface("192.0.2.1")
+    assert not os.environ
+    choose_nccl_interface(reachable_host(0, ["127.0.0.1:1", "localhost:2"]))
+    assert os.environ == {"NCCL_SOCKET_IFNAME": "=lo"}
+    with pytest.raises(RuntimeError, match="loopback only"):
+        choose_nccl_interface("192.0.2.1")
+    os.environ["NCCL_SOCKET_IFNAME"] = "eth0"
+    choose_nccl_interface("127.0.0.1")
+    assert os.environ == {"NCCL_SOCKET_IFNAME": "eth0"}
 
 
 def register(ddp, _rank, _size, factor):

@@ -117,6 +117,12 @@ class ByLargestWeight(torch.optim.SGD):
         super().step()
 
 
+class SkippingOverflows(torch.optim.SGD):
+    def step(self):
+        if all(gradient.isfinite().all() for gradient in gradients_in(self)):
+            super().step()
+
+
 class Noisy(torch.optim.SGD):
     def step(self):
         for gradient in gradients_in(self):
@@ -139,7 +145,9 @@ class LayerWise(torch.optim.SGD):
         super().step()
 
 
-@pytest.mark.parametrize("kind", [Clipping, ByLargestWeight, NoisyAndNormalized, functools.partial(Clipping)])
+@pytest.mark.parametrize(
+    "kind", [Clipping, SkippingOverflows, ByLargestWeight, NoisyAndNormalized, functools.partial(Clipping)]
+)
 async def test_a_class_that_couples_parameters_needs_them_in_one_place(workers, kind):
     with pytest.raises(TypeError, match="from other parameters too"):
         await split_and_whole(workers, kind, lr=0.0)
@@ -150,12 +158,18 @@ async def test_a_class_that_couples_parameters_needs_them_in_one_place(workers, 
     assert len(optimizer.param_groups) == 1
 
 
-@pytest.mark.parametrize("kind", [LayerWise, Noisy])
+class PlainAdam(torch.optim.Adam): ...
+
+
+class PlainAdafactor(torch.optim.Adafactor): ...
+
+
+@pytest.mark.parametrize("kind", [LayerWise, PlainAdam, PlainAdafactor, Noisy])
 async def test_a_class_that_does_not_is_taken(workers, kind):
     model, ours, local, theirs = await split_and_whole(workers, kind, lr=0.1)
     await backward_both(model, local)
     await ours.step(), theirs.step()
-    if kind is LayerWise:
+    if kind is not Noisy:
         await assert_same_state(model, local)
 
 

@@ -18,7 +18,7 @@ import aiorpc
 from aiorpc.nn import Pipeline, RemoteModule, split
 from aiorpc.optim import DistributedOptimizer
 from tests.nn.models import assert_same_state, batch, gradients_of, layer
-from tests.support import PATIENCE, eventually
+from tests.support import PATIENCE, TOKEN, eventually, stat_reaches
 
 same = torch.testing.assert_close
 
@@ -126,6 +126,15 @@ async def test_a_step_is_not_taken_after_clipping_has_raised_or_a_pass_was_cance
     await assert_same_state(model, local)
 
 
+async def test_a_cancelled_pass_leaves_no_graph_on_the_workers(workers):
+    model, _, _ = await two_stages(workers)
+    backward = aiorpc.backward((await model(batch(0))).sum())
+    await asyncio.sleep(0.01)  # Into the pass, most of the time.
+    backward.cancel()
+    for worker in workers:
+        await stat_reaches(worker, "graphs", 0)
+
+
 class RefusingVectors(torch.optim.SGD):
     def step(self):
         if len(self.param_groups[0]["params"]) == 4:
@@ -214,15 +223,51 @@ async def test_a_split_model_waits_for_its_step_on_the_loop(workers):
     same(model.state_dict(), local.state_dict())
 
 
-async def test_torchs_optimizer_refuses_to_run_ahead_of_its_backward(workers):
+async def test_torchs_tools_refuse_to_run_ahead_of_their_backward_on_the_loop(workers):
     first, other, last = layer(0), layer(1), await RemoteModule.create(workers[0], Faulty)
     optimizers = [torch.optim.SGD(each.parameters(), lr=0.1) for each in (first, other)]
     backward = aiorpc.backward((await last(first(batch(0)))).sum())
-    with pytest.raises(RuntimeError, match="Await it first"):
-        optimizers[0].step()
+    for tool in (optimizers[0].step, first.zero_grad):
+        with pytest.raises(RuntimeError, match="Await that first"):
+            tool()
     optimizers[1].step()
     await backward
     optimizers[0].step()
+
+
+@pytest.mark.parametrize("in_a_pipeline", [False, True])
+def test_torchs_tools_wait_for_their_backward_on_a_thread(plain_workers, in_a_pipeline):
+    local = nn.Sequential(layer(0), Faulty(0.02))
+    first, last = copy.deepcopy(local[0]), RemoteModule.create(plain_workers[0], local[1]).wait()
+    pipeline = Pipeline([last], microbatches=1)
+
+    def backward(x):
+        if in_a_pipeline:
+            return pipeline.forward_backward(first(x), target=x, loss_fn=mse_loss)
+        return aiorpc.backward(mse_loss(last(first(x)).wait(), x))
+
+    for module, start in (first, backward), (local[0], lambda x: mse_loss(local(x), x).backward()):
+        optimizer = torch.optim.SGD(module.parameters(), lr=0.1)
+        start(batch(0)), module.zero_grad()
+        start(batch(1)), nn.utils.clip_grad_norm_(module.parameters(), 0.01), optimizer.step()
+    same(first.state_dict(), local[0].state_dict())
+    optimizer = torch.optim.SGD(first.parameters(), lr=0.1)
+    last.ref.call(setattr, "fails", True)
+    backward(batch(2))
+    with pytest.raises(ArithmeticError):
+        optimizer.step()
+    same(first.state_dict(), local[0].state_dict())
+
+
+async def test_no_worker_steps_once_one_is_known_to_be_lost(workers):
+    first = await RemoteModule.create(workers[0], layer(0))
+    async with aiorpc.connect(workers[1].address, token=TOKEN, allow_code=True) as client:
+        last = await RemoteModule.create(client, layer(1))
+        optimizer = await DistributedOptimizer.create(torch.optim.SGD, [first, last], lr=0.1)
+        await aiorpc.backward((await last(await first(batch(0)))).sum())
+    with pytest.raises(aiorpc.RefLost):
+        await optimizer.step()
+    await assert_same_state(first, layer(0))
 
 
 class Interrupting(nn.Linear):

@@ -14,7 +14,7 @@ _LAST_HOOK = -1  # The key of `_torch.add_last_hook`.
 
 def leaves_with_hooks(roots: Iterable[Any], accumulators: Iterable[Any]) -> list[torch.Tensor]:
     """The leaves, of these accumulators or among the roots, that a user has given a hook."""
-    found = {}
+    found: dict[torch.Tensor, None] = {}
     for each in (*roots, *accumulators):
         leaf = each if isinstance(each, torch.Tensor) else getattr(each, "variable", None)
         if leaf is not None and leaf.is_leaf:
@@ -36,13 +36,13 @@ def is_users_function(node: Any) -> bool:
 class _Skippable:
     def __init__(self, hook: Callable[[Any], Any], skips: Callable[[], bool], takes_leaf: bool) -> None:
         functools.update_wrapper(self, hook)  # With its marks.
-        self._hook, self._skips, self._takes_leaf = hook, skips, takes_leaf
+        self.hook, self._skips, self._takes_leaf = hook, skips, takes_leaf
 
     def __call__(self, tensor: Any) -> Any:
         grad = tensor.grad if self._takes_leaf else tensor
         # The hooks of `register_multi_grad_hook` count their calls.
         is_unused = grad is None and self.__module__ != torch.autograd.graph.__name__
-        return None if is_unused or self._skips() else self._hook(tensor)
+        return None if is_unused or self._skips() else self.hook(tensor)
 
 
 def skip_when(leaf: torch.Tensor, skips: Callable[[bool], bool]) -> None:
@@ -63,7 +63,7 @@ def tables_of(leaf: torch.Tensor) -> list[Any]:
 
 
 def unwrap(hook: Any) -> Any:
-    return hook.__wrapped__ if type(hook) is _Skippable else hook
+    return hook.hook if type(hook) is _Skippable else hook
 
 
 def give_copies(leaf: Any, tables: list[Any]) -> None:

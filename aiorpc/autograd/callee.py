@@ -115,7 +115,8 @@ class _Reading(HandlerHook):
         return functools.partial(exclusion.reading, tentative=True)
 
     def on_start(self, request: HandlerRequest, args: Any) -> Any:
-        if not saved_tensors.may_interrupt(request.subject):
+        # A batch has only steps.
+        if not isinstance(request, HandlerRequest) or not saved_tensors.may_interrupt(request.subject):
             return None
         is_packed_next = not (request.is_async or request.is_stream or request.guard)
         if self._records and request.allows_grad and not isinstance(request, Fetching):

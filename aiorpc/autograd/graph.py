@@ -315,8 +315,8 @@ class Graph:
 
     def _only_keeps_arguments(self) -> bool:
         """Whether a ref's value has no history here. Any number of passes may then go through it."""
-        claim = self.root(0).node.next_functions[0][0]  # type: ignore[union-attr]
-        sources = claim.next_functions[1:]
+        edge: Any = self.root(0)
+        sources = edge.node.next_functions[0][0].next_functions[1:]  # Of the token.
         return bool(sources) and all(getattr(node, "boundary", self) is self.inputs for node, _ in sources)
 
     def backward_to_parameters(self, pass_: Pass, seeds: Grads, create_graph: bool) -> tuple[Grads, Run]:

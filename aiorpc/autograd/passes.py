@@ -12,6 +12,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import itertools
 import os
 import threading
 import weakref
@@ -359,7 +360,7 @@ class Run:
             self.run_hooks()
         # In a plan, a context may have gradients for the borrowed leaves that are meant to stay.
         if self.pass_.accumulate and (is_planned or self.gradients is None):
-            lent = [caught.pop(leaf, None) for leaf in borrowed]
+            lent = list(map(caught.pop, borrowed, itertools.repeat(None)))
             if self.gradients is not None:
                 self.gradients.absorb(caught, self.create_graph)
             return lent

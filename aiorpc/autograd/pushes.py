@@ -34,7 +34,8 @@ class Delivered(HandlerHook):
         dense = [grad for grad in grads if grad.layout is torch.strided and grad.numel()]
         self._likes = [torch.empty_like(grad, device="meta") for grad in dense]
         self._sketches = list(map(_sketch, dense))
-        delivered[key := id(self)] = weakref.ref(self, lambda _: delivered.pop(key, None))
+        key = id(self)
+        delivered[key] = weakref.ref(self, lambda _: delivered.pop(key, None))
 
     def on_outcome(self, request: Any, outcome: Any, encoded: Encoded | None) -> None:
         if encoded is not None:
@@ -57,7 +58,7 @@ class Delivered(HandlerHook):
         candidates = [whole.split(sizes) for row in rows if (whole := _read_as(flat, row)) is not None]
         for start in range(len(rows) - len(likes) + 1):
             if _read_as(likes[0], rows[start]) is not None:
-                candidates.append(tuple(map(_read_as, likes, rows[start:])))  # type: ignore[arg-type]
+                candidates.append(tuple(map(_read_as, likes, rows[start:])))
         return any(
             self._is_multiple(parts) for parts in candidates if all(each is not None for each in parts)
         )

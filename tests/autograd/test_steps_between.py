@@ -125,7 +125,7 @@ def test_a_step_waits_for_a_long_forward_without_gradients(monkeypatch):
 async def test_a_batched_function_runs_beside_an_optimizer(lane):
     module, service = layer(0), aiorpc.Service()
     optimizer = await DistributedOptimizer.create(torch.optim.SGD, module.parameters(), lr=1.0)
-    service.expose(lambda x: module(x), name="infer", batch=aiorpc.Batch(max_size=2))
+    service.expose(lambda x: module(torch.stack(x)), name="infer", batch=aiorpc.Batch(max_size=2))
     async with aiorpc.serve(service) as server, aiorpc.connect(server.address) as client:
         same(await client.call("infer", batch(0)[0]), module(batch(0)[0]))
     await optimizer.zero_grad()

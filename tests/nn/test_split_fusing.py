@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 import time
 
@@ -107,6 +108,8 @@ class Forwards(nn.Module):
 )
 def test_calls_travel_together_only_if_nothing_looks_in_between(plain_workers, trips, name, expected):
     assert_trains_alike(*twins(Forwards(name), {"layers": plain_workers[0]}), rounds=1)
+    if sys.version_info < (3, 11) and name in ("nested", "skipping"):  # It cannot tell one line's calls apart.
+        expected = [1] * sum(expected)
     assert trips == expected
 
 

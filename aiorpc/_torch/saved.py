@@ -83,7 +83,7 @@ class _OpaqueSaved(Saved):
             super().register_hooks(pack, unpack)
 
 
-_Kind = Saved if hasattr(torch._C._autograd.SavedTensor, "unpack_hook") else _OpaqueSaved
+_Kind = Saved if {"unpack", "unpack_hook"} <= set(dir(torch._C._autograd.SavedTensor)) else _OpaqueSaved
 
 
 def saved_tensors(node: Any) -> Iterator[Saved]:

@@ -188,3 +188,19 @@ async def test_ddp_in_a_handler_reduces_the_gradient_of_all_its_calls(workers):
         (sum(local(batch(seed)) for seed in range(4)).sum() / 2).backward()
         for ref in refs:
             same(await ref.call(lambda ddp: gradients_of(ddp.module)), gradients_of(local))
+
+
+def stepping_in_backward():
+    module = layer(0)
+    for parameter in module.parameters():
+        optimizer = torch.optim.Adam([parameter], lr=0.1)
+        parameter.register_post_accumulate_grad_hook(lambda _, own=optimizer: own.step() or own.zero_grad())
+    return module
+
+
+async def test_an_optimizer_in_a_hook_steps_once_for_a_layer_that_is_called_twice(workers):
+    remote, local = await RemoteModule.create(workers[0], stepping_in_backward), stepping_in_backward()
+    for seed in range(2):
+        await aiorpc.backward((await remote(await remote(batch(seed)))).square().sum())
+        local(local(batch(seed))).square().sum().backward()
+    await assert_same_state(remote, local)

@@ -6,6 +6,7 @@ import torch
 import aiorpc
 from tests.autograd.test_backward import gradient, leaf, same
 from tests.nn.models import batch, gradients_of, layer
+from tests.support import TOKEN
 
 
 def unroll(module, x):
@@ -111,3 +112,13 @@ async def test_streams_need_a_name_exposed_with_grad():
             with pytest.raises(RuntimeError, match=r"'closed_.*grad=True"):
                 await aiorpc.backward((output + x).sum())
         assert not any(each.requires_grad for each in await outputs("closed", [x.detach()]))
+
+
+async def test_gradients_cross_a_relayed_stream(workers):
+    def make(peer):
+        return aiorpc.current().peers[peer].remote(layer, 0)
+
+    async with aiorpc.connect(workers[0].address, token=TOKEN, allow_code=True) as only:
+        module, x = await only.call(make, workers[1].name), leaf()
+        await aiorpc.backward(sum([item["state"].sum() async for item in module.stream(unroll, x)]))
+    same(x.grad, gradient(lambda x: sum(item["state"] for item in unroll(layer(0), x))))

@@ -26,7 +26,18 @@ from aiorpc.v1 import exchange_pb2 as pb
 class RemoteRef:
     """Keeps something alive at the other end of `table`, until this object is dropped."""
 
-    __slots__ = ("_life", "calls", "code", "created", "id", "number", "owner", "table", "used")
+    __slots__ = (
+        "_life",
+        "calls",
+        "code",
+        "code_of_copies",
+        "created",
+        "id",
+        "number",
+        "owner",
+        "table",
+        "used",
+    )
 
     def __init__(
         self, table: RefTable, number: int, ref_id: bytes = b"", owner: pb.Identity | None = None
@@ -38,6 +49,7 @@ class RemoteRef:
         self.created: Future[Any] | None = None  # The request that makes the hold, if this side sent one.
         self.used = False
         self.code: Any = None  # A `KeptCode`, if the value may hold some of this side's script.
+        self.code_of_copies: Any = None  # The part of that which goes wherever the value is passed by value.
         self.calls: dict[int, Any] = {}  # This side's unanswered methods of the value, by number.
 
     def __del__(self) -> None:

@@ -41,6 +41,8 @@ class Creation(Call):
 
     def send(self) -> Future[Any]:
         self.result.place, self.new_ref.code = self.new_ref, self.code
+        # Not what it has only inherited: a stage's output must not take the stage's code to the next worker.
+        self.new_ref.code_of_copies = self.own_code and self.own_code.classes()
         return super().send()
 
     def ref(self) -> Any:

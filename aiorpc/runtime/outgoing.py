@@ -72,6 +72,7 @@ class Call(Request):
     encoded: Encoded | None = None  # Only while it is being started.
     grad = 0
     code: KeptCode | None = None  # What its result may hold of the script.
+    own_code: KeptCode | None = None  # The part of that which the call itself names.
     may_start_afresh = False  # On the script's variables, after a lost connection.
     has_history = False  # Whether anything in it may lead into an autograd graph.
     parent: Parent | None = None
@@ -154,7 +155,7 @@ class Call(Request):
         self.code = None if target is None else target.code
         for ref in encoded.refs:
             if getattr(ref.__handle__.place, "code", None) is not None:
-                self._follow_code_of(ref.__handle__.place)
+                self._follow_code_of(ref.__handle__.place, ref.__handle__.by_value, keeps_code)
         self.message = to_message(encoded)
         if encoded.definitions or self.code is not None:
             encoded = self._teach(encoded, value, name)
@@ -162,11 +163,12 @@ class Call(Request):
         if encoded.refs or encoded.differentiable or encoded.kept_refs:
             self.has_history = True
 
-    def _follow_code_of(self, place: Any) -> None:
+    def _follow_code_of(self, place: Any, by_value: bool, keeps_code: bool) -> None:
         """The call's receiver may run the methods of a value that it is handed."""
         connection = place.table.connection
-        if connection is self.connection and (self.target is None or self.target.owner is None):
-            self.code = place.code.joined_to(self.code)
+        if keeps_code and (connection is self.connection or by_value):
+            code = place.code if connection is self.connection else place.code_of_copies
+            self.code = self.code if code is None else code.joined_to(self.code)
         elif connection.teacher is not None and not connection.closed:
             with contextlib.suppress(Exception):  # Most receivers run none, and a method from here says why.
                 if not connection.teacher.has_sent(place.code.syllabus_with(())):
@@ -226,7 +228,7 @@ class Call(Request):
         if (
             new := kept_code_of(syllabus.survey, roots, roots[0] if called is named[0] else None)
         ) is not None:
-            self.code = new.joined_to(self.code)
+            self.own_code, self.code = new, new.joined_to(self.code)
             if self.target is not None:
                 self.target.code = new.joined_to(self.target.code)
 
@@ -372,8 +374,13 @@ class Call(Request):
         is_slow = message.size > 0 and message.is_slow_to_read(self.connection.receiving)
         if message.waits or message.defect is not None:
             self.when_ready(message, read, is_slow)
-        else:
+        elif is_slow or self.hooks:
             self._on_ready(read, is_slow, None)
+        else:
+            try:
+                resolve(self.future, read())
+            except BaseException as error:  # Unpickling runs arbitrary code.
+                self._on_ready(read, False, without_frames(error))
 
     def resolve_refs(self, message: IncomingMessage, grad: int) -> ResolvedRefs | None:
         if message.defect is not None:

@@ -45,6 +45,10 @@ class KeptCode:
         self._shortcut = Shortcut.of(syllabus) if is_held else None
         return syllabus
 
+    def classes(self) -> KeptCode | None:
+        found = {key: each for key, each in self._held.items() if isinstance(each, type)}
+        return KeptCode(found, {}) if found else None
+
     def joined_to(self, other: KeptCode | None) -> KeptCode:
         if other is None or other is self or self._covers(other):
             return self

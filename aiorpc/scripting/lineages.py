@@ -36,7 +36,7 @@ class Edition(NamedTuple):
 
     number: int
     writes: int  # As a tensor counts them.
-    doubts: int  # How often it may have been another object that got the same id.
+    doubts: int  # How often it has changed in a way that cannot be merged, or another may have got its id.
     has_refs: bool
 
 

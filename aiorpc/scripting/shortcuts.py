@@ -80,7 +80,8 @@ def syllabus_of(roots: Any) -> Syllabus:
     if (known := _known.get(key)) is not None and known.holds_for(roots):
         return known.syllabus
     syllabus = Syllabus(roots)
-    if key and not roots[0].__closure__ and (shortcut := Shortcut.of(syllabus)) and shortcut.is_for_good():
+    is_simple = key and not roots[0].__closure__ and not syllabus.survey.data
+    if is_simple and (shortcut := Shortcut.of(syllabus)) and shortcut.is_for_good():
         if len(_known) >= _MOST_REMEMBERED:
             _known.clear()
         _known[key] = shortcut

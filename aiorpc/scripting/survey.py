@@ -6,13 +6,13 @@ import io
 import itertools
 import types
 from collections import OrderedDict
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
-from aiorpc.codec import Reference, arrays, bytecode, definitions, pickling
+from aiorpc.codec import Reference, arrays, bytecode, definitions, hooks, pickling
 from aiorpc.containers import ATOMS
 from aiorpc.lazy import imported, torch, torch_private
 from aiorpc.scripting import digests
@@ -34,7 +34,7 @@ class CannotKeep(Exception):
 class Sight:
     """An object as the survey found it."""
 
-    __slots__ = ("children", "constants", "content", "key", "marks", "size", "target")
+    __slots__ = ("children", "constants", "content", "hook_keys", "key", "marks", "size", "target")
 
     def __init__(self, key: Hashable, target: Any) -> None:
         self.key, self.target = key, target
@@ -43,6 +43,7 @@ class Sight:
         self.size = 0  # Roughly, without its children.
         self.constants: list[Any] = []  # Those whose ids are in the marks.
         self.content: Any = None  # Of a cell. For a class, how cloudpickle would rebuild it.
+        self.hook_keys: Sequence[int] = ()  # Of a parameter's hooks that travel.
 
 
 class Globals(Sight):
@@ -130,6 +131,9 @@ class Survey:
             elif kind not in definitions.FUNCTIONS:
                 self.data.add(id(target))
                 sight.size = digests.bytes_in(target) + self._bytes_of_records
+            if imported("torch") and issubclass(kind, torch.nn.Parameter) and pickling.holds_own_data(target):
+                sight.hook_keys = [key for key, _ in _travelling(hooks.tables_to_send(target))]
+                marks += sight.hook_keys
             if _needs_gradient(target):
                 self.differentiable.append(sight)
         sight.marks = digests.of_marks(marks)
@@ -209,6 +213,8 @@ class Survey:
                 raise CannotKeep
             parts = [id(obj.__handle__)]
         elif imported("torch"):
+            if issubclass(kind, torch.nn.Module):
+                return self._parts_of_module(obj)
             parts = self._parts_of_torch_type(obj, kind)
         return (self._reduced(obj), self._reduced(obj)) if parts is None else (parts, parts)
 
@@ -218,13 +224,17 @@ class Survey:
                 return [kind, *digests.of_tensor(obj), *vars(obj).items()]
             if obj.requires_grad and not torch.nn.parameter.is_lazy(obj):
                 raise CannotKeep
-        elif issubclass(kind, torch.nn.parallel.DistributedDataParallel):
-            return [obj.module]
-        elif issubclass(kind, torch.nn.Module):
-            self._hook_tables.update(map(id, torch_private.module_hook_tables(obj)))
         elif kind is torch.utils.hooks.RemovableHandle:
             return [obj.id]
         return None
+
+    def _parts_of_module(self, module: Any) -> Parts:
+        if isinstance(module, torch.nn.parallel.DistributedDataParallel):
+            return [module.module], [module.module]
+        self._hook_tables.update(map(id, tables := list(torch_private.module_hook_tables(module))))
+        # A hook that cannot be pickled is left behind, and must not fail the survey.
+        found = [(key, hooks.to_send(hook) is hook and hook) for key, hook in _travelling(tables)]
+        return self._reduced(module) + found, self._reduced(module) + found
 
     def _reduced(self, obj: Any) -> list[Any]:
         reducer = cloudpickle.Pickler.dispatch_table.get(type(obj))
@@ -238,6 +248,12 @@ class Survey:
                 *(item for item in state.items() if id(item[1]) not in self._hook_tables)
             )
         return parts
+
+
+def _travelling(tables: Iterable[Any]) -> list[tuple[int, Any]]:
+    """The hooks that go along with their module or parameter, with their keys."""
+    entries = (entry for table in tables if table for entry in table.items())
+    return [(key, hook) for key, hook in entries if callable(hook) and not hooks.stays_behind(hook)]
 
 
 def holds_any(value: Any, ids: Collection[int]) -> bool:

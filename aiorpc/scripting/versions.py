@@ -64,6 +64,7 @@ class _Record:
         "constants",
         "doubts",
         "held",
+        "hook_keys",
         "identity",
         "is_root",
         "key",
@@ -86,6 +87,7 @@ class _Record:
         self.held: object = None  # The object itself, if only that can tell it from the next with its id.
         self.identity: Version | None = None
         self.doubts = 0
+        self.hook_keys = sight.hook_keys
         self.weight = math.inf  # What holding it would keep alive.
         self.names: set[str] = set()  # Of its variables.
         self.cells = Cells() if type(sight) is Globals else None
@@ -106,6 +108,8 @@ class _Record:
             self.identity = None
         elif self.identity is not None and self.watch is None and self.held is None:
             self._question_identity(sight, children, sights)
+        if sight.hook_keys != self.hook_keys:  # They cannot be merged.
+            self.doubts, self.hook_keys = self.doubts + 1, sight.hook_keys
         self.constants, self.marks, self.size = sight.constants, sight.marks, sight.size + _SMALL_BYTES
         self._adopt(children)
 

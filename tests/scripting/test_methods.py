@@ -102,3 +102,33 @@ async def test_a_variable_that_can_no_longer_be_sent_is_named(run, worker):
     run("factor = threading.Lock()")
     with pytest.raises(aiorpc.SerializationError, match="global factor"):
         await ref.call("forward", 1)
+
+
+async def test_a_copy_on_another_worker_follows_the_script_too(run, workers):
+    ref = workers[0].remote(run(SCRIPT).Scaled)
+    copy = workers[1].remote(run("f = lambda it: it").f, ref.by_value())
+    for run.factor in (1, 2):
+        output = await workers[2].call(run("f = lambda it: it(1)").f, ref.by_value())
+        assert output.tolist() == (await copy.call("forward", 1)).tolist() == [3 * run.factor] * 2
+        assert (await aiorpc.grad(output.sum(), run.leaf))[0].tolist() == [3 * run.factor] * 2
+    for each in workers[1:]:
+        await each.call(gc.collect)  # The fetches brought the owner's copy of the class, which is a cycle.
+
+
+@pytest.mark.filterwarnings("ignore:the .* hook")
+async def test_hooks_that_come_and_go_at_home_are_followed(run, worker):
+    run("""
+        net, factor = torch.nn.Linear(1, 1), 2
+        def step():
+            net.zero_grad(); (output := net(torch.ones(1))).backward()
+            return output.item(), net.bias.grad.item()
+    """)
+    for change in (
+        "",
+        "handle = net.register_forward_hook(lambda module, args, output: output * factor)",
+        "factor = 3",
+        "handle.remove()",
+        "handle = net.bias.register_hook(lambda grad: grad * 5)",
+        "handle.remove()",
+    ):
+        assert await worker.call(run(change).step) == run.step(), change

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import sys
 import types
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -12,8 +13,14 @@ import torch
 
 T = TypeVar("T", bound=torch.Tensor)
 
-# The attributes of a module that hold its hooks, and how it has been compiled.
-HOOK_ATTRIBUTES = frozenset({"_compiled_call_impl", *(n for n in vars(torch.nn.Module()) if "hook" in n)})
+# The attributes of a module that hold its hooks, transformers' note of its own, and how it is compiled.
+HOOK_ATTRIBUTES = frozenset(
+    {
+        "_compiled_call_impl",
+        "_output_capturing_hooks_installed",
+        *(n for n in vars(torch.nn.Module()) if "hook" in n),
+    }
+)
 
 # A module's tables of the hooks that run when it is called.
 call_hooks = operator.attrgetter(
@@ -61,12 +68,16 @@ def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
             tensor._backward_hooks = other._backward_hooks
 
 
+def has_global_call_hooks() -> bool:
+    return any(_global_call_hooks(torch.nn.modules.module))
+
+
 def is_called_plainly(module: torch.nn.Module) -> bool:
     """Whether calling it only runs its class's `forward`."""
-    own, shared = vars(module), torch.nn.modules.module
+    own = vars(module)
     return not (
         any(call_hooks(module))
-        or any(_global_call_hooks(shared))
+        or has_global_call_hooks()
         or "forward" in own
         or own.get("_compiled_call_impl") is not None
     )
@@ -107,6 +118,14 @@ def picklable(function: Any) -> Any:
 
 def _call_operator(name: str, /, *args: Any, **kwargs: Any) -> Any:
     return operator.attrgetter(name)(torch.ops)(*args, **kwargs)
+
+
+def register_with_transformers(modules: Sequence[Any]) -> None:
+    """Its models return hidden states and router losses only if `__init__` has put them in a register."""
+    register: Any = getattr(sys.modules.get("transformers.modeling_utils"), "_CAN_RECORD_REGISTRY", None)
+    for each in modules if register is not None else ():
+        if hasattr(type(each), "_can_record_outputs"):
+            register[str(type(each)) if type(register) is dict else each] = each._can_record_outputs
 
 
 def restore_parametrized_class(module: Any) -> None:

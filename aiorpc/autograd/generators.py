@@ -5,6 +5,7 @@ Hold `lock` to call any of the functions but `run_from`. Random operators hold i
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import threading
 from collections.abc import Callable
@@ -63,6 +64,22 @@ def switch(device: torch.device) -> None:
         holder[device] = _observe(device)
         _put(device, wanted[device])
         _loaded[device] = wanted
+
+
+def state_for(seed: int, device: torch.device) -> torch.Tensor:
+    with contextlib.suppress(NotImplementedError):
+        return torch.Generator(device).manual_seed(seed).get_state()
+    backend = torch.get_device_module(device)  # One from outside torch may have only its default generators.
+    before = {
+        each: _state_of(each)
+        for at in range(backend.device_count())
+        for each in [torch.device(device.type, at)]
+    }
+    backend.manual_seed_all(seed)
+    state = _state_of(device)
+    for each, earlier in before.items():
+        backend.set_rng_state(earlier, each)
+    return state
 
 
 def run_from(

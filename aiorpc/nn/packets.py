@@ -16,7 +16,7 @@ from aiorpc.errors import SerializationError
 from aiorpc.lowlevel import Ref
 
 Packet = tuple[bytes, list[Any]]
-"""A pickle, and its leaves: the tensors, refs and classes, which are for the codec to carry."""
+"""A pickle, and its leaves: the tensors, refs, classes and sentinels, which are for the codec to carry."""
 
 _LEAVES = (torch.Tensor, Ref, type)
 _ONE_TENSOR = b""
@@ -43,7 +43,7 @@ class Packer(CodePickler):
         """Unlike `persistent_id`, this is asked once for an object, and never about the built-in types."""
         if (name := self.name_of(obj)) is not None:
             return _by_name, (name,)
-        if not issubclass(type(obj), _LEAVES):
+        if not issubclass(type(obj), _LEAVES) and type(obj) is not object:
             return super().reducer_override(obj)
         if issubclass(type(obj), torch.Tensor) and obj.layout is torch.jagged:
             return jagged.rebuild, jagged.reduce(obj)[1]

@@ -1,5 +1,6 @@
 """Neighbouring placed modules share a round trip wherever the forward could not tell, and nowhere else."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -108,7 +109,10 @@ class Forwards(nn.Module):
 )
 def test_calls_travel_together_only_if_nothing_looks_in_between(plain_workers, trips, name, expected):
     assert_trains_alike(*twins(Forwards(name), {"layers": plain_workers[0]}), rounds=1)
-    if sys.version_info < (3, 11) and name in ("nested", "skipping"):  # It cannot tell one line's calls apart.
+    if sys.version_info < (3, 11) and name in (
+        "nested",
+        "skipping",
+    ):  # It cannot tell one line's calls apart.
         expected = [1] * sum(expected)
     assert trips == expected
 
@@ -192,3 +196,47 @@ def test_threads_lose_no_change(plain_workers):
 def test_random_models_agree_with_one_process(plain_workers):
     for seed in range(20):
         split_programs.check(plain_workers[:2], seed)
+
+
+class Logging(nn.Module):
+    calls = 0
+
+    def forward(self, x, log):
+        self.calls += 1
+        log.append(torch.rand(()))
+        if x > 1:
+            raise ValueError("too large")
+        return x + 1
+
+
+class Catching(nn.Sequential):
+    def forward(self, x, log, catches):
+        if not catches:
+            return self[2](self[1](self[0](x, log), log), log)
+        with contextlib.suppress(ValueError):
+            for layer in self:
+                x = layer(x, log)
+        return x
+
+
+def test_what_changed_before_an_error_stays_changed(plain_workers):
+    found = []
+    for model in twins(Catching(Logging(), Logging(), Logging()), {"*": plain_workers[0]}):
+        torch.manual_seed(0)
+        with pytest.raises(ValueError, match="too large"):
+            model(1, log := [], catches=False)
+        found.append([model(0, log, catches=True), log, [each.calls for each in model], torch.rand(())])
+    assert_close(*found)
+
+
+class Growing(nn.Sequential):
+    def forward(self, x):
+        kept = [x]
+        for at in range(len(kept)):
+            kept.append(x)
+            x = self[at](x)
+        return x
+
+
+def test_a_loop_is_not_taken_to_be_longer_than_it_is(plain_workers):
+    assert_trains_alike(*twins(Growing(*stack()), {"*": plain_workers[0]}), rounds=1)

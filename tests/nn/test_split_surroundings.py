@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import aiorpc
 from aiorpc.nn import RemoteModule, split
+from tests.nn import own_layers, own_settings
 from tests.nn.models import assert_same_split_gradients, assert_trains_alike, batch, layer, stack, twins
 from tests.support import TOKEN
 
@@ -87,6 +88,14 @@ def test_a_state_dict_is_saved_copied_and_sent_as_plain_tensors(plain_workers):
     assert_close(ours.state_dict(), theirs.state_dict())
     with pytest.raises(ValueError, match="read-only"):
         state["0.0.bias"].numpy()[0] = 1
+
+
+def test_giving_a_state_dicts_value_other_memory_leaves_the_model_alone(plain_workers):
+    ours, theirs = twins(stack(1), {"0": plain_workers[0]})
+    for value in ours.state_dict().values():
+        value.data = value.data.half()
+        assert value.zero_().dtype is torch.float16
+    assert_close(ours.state_dict(), theirs.state_dict())
 
 
 def test_a_state_dict_outlives_the_connection(workers):
@@ -185,13 +194,29 @@ def test_a_callback_changes_its_closure(placed):
     assert count == 2
 
 
-def test_a_list_that_is_changed_by_two_routes_is_refused(plain_workers):
-    shared = []
-    model = Running(lambda given: (shared.append(1), given.append(2)))
-    split(model, {"": plain_workers[0]}).wait()
+def test_a_local_class_changes_its_closure(plain_workers):
+    seen = []
+
+    class Telling(nn.Module):
+        def forward(self, x):
+            seen.append(x)
+
+    model = split(Telling(), {"": plain_workers[0]}).wait()
+    model(1), model(2)
+    assert seen == [1, 2]
+
+
+LOG = []
+
+
+def logged(given):
+    given.append(len(LOG))
+
+
+def test_a_changed_argument_that_is_also_a_global_is_refused(placed):
     with pytest.raises(RuntimeError, match="by two routes"):
-        model(shared)
-    assert shared == []
+        placed(logged)(LOG)
+    assert LOG == []
 
 
 SCRIPT = """
@@ -244,6 +269,86 @@ def test_the_settings_of_the_users_own_module_are_followed(placed, monkeypatch):
         assert model(1) == 6
     del TABLE["uses"]
     assert (model(1), TABLE["uses"]) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("way", "holder", "name"),
+    [
+        ("global", own_layers, "FACTOR"),
+        ("decorator", own_layers, "FACTOR"),
+        ("class", own_layers.Base, "factor"),
+        ("class", own_layers.Ways, "factor"),
+        ("held_module", own_settings, "FACTOR"),
+        ("import", own_settings, "FACTOR"),
+        ("default", own_layers.options, "factor"),
+        ("object_with_a_lock", own_layers.guarded, "factor"),
+    ],
+)
+def test_a_setting_is_followed_however_the_code_finds_it(plain_workers, monkeypatch, way, holder, name):
+    model = split(own_layers.Ways(), {"": plain_workers[0]}).wait()
+    assert model(way) == 1
+    with monkeypatch.context() as patch:
+        patch.setattr(holder, name, 3, raising=False)
+        assert (model(way), model("identity")) == (3, True)
+    assert model(way) == 1
+
+
+def test_what_was_made_on_the_worker_stays_there(plain_workers):
+    def load():
+        from tests.nn import own_layers
+
+        own_layers.TABLE = 7
+
+    plain_workers[2].call(load).wait()
+    model = split(own_layers.Ways(), {"": plain_workers[2]}).wait()
+    assert [model("table"), model("kernel"), model("kernel")] == [7, 4, 4]
+
+
+def test_an_argument_that_is_also_an_attribute_is_one_object(plain_workers):
+    class Counting(nn.Module):
+        def forward(self, given):
+            given.append(1)
+            return len(self.own)
+
+    (model := Counting()).own = []
+    split(model, {"": plain_workers[0]}).wait()
+    assert [model(model.own), model(model.own), model.own] == [1, 2, [1, 1]]
+
+
+IN_BACKWARD = """
+seen = []
+
+class Scaled(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 1)
+    backward = staticmethod(lambda ctx, grad: seen.append(grad.item()) or grad * Layer.by)
+
+class Layer(torch.nn.Module):
+    def forward(self, x):
+        (y := Scaled.apply(x)).register_hook(lambda grad: setattr(self, "gradient", grad))
+        return y * 2
+"""
+
+
+@pytest.mark.parametrize("backward", [torch.Tensor.backward, lambda loss: aiorpc.backward(loss).wait()])
+def test_backward_shares_attributes_and_globals_too(plain_workers, backward):
+    exec(IN_BACKWARD, script := {"__name__": "__main__", "torch": torch})
+    model = split(script["Layer"](), {"": plain_workers[0]}).wait()
+    for step in (1, 2):
+        loss = step * model(leaf := torch.ones((), requires_grad=True))
+        script["Layer"].by = 10 * step
+        backward(loss)
+        assert (model.gradient, leaf.grad, script["seen"][-1]) == (2 * step, 20 * step * step, 2 * step)
+    script.clear()
+
+
+def test_changes_to_a_placed_modules_class_are_followed(plain_workers, monkeypatch):
+    ours = split(nn.Sequential(nn.Sequential(nn.Tanh()), own_layers.Ways()), {"*": plain_workers[0]}).wait()
+    monkeypatch.setattr(own_layers.Ways, "factor", 1, raising=False)
+    type(ours[1]).factor = 3
+    assert ours[1]("class") == own_layers.Ways()("class") == 3
+    ours[0][0].__class__ = nn.Sigmoid
+    with pytest.warns(UserWarning, match="piece by piece"):
+        assert ours[0](torch.zeros(())) == 0.5
 
 
 @pytest.mark.parametrize(

@@ -92,6 +92,11 @@ def test_hidden_states_and_attentions(halves):
     assert_close(*((each.hidden_states, each.attentions) for each in outputs))
 
 
+def test_a_backbone_that_is_placed_whole_returns_its_hidden_states(plain_workers):
+    models = twins(llama(), {"model": plain_workers[2]})
+    assert_close(*(model(IDS, output_hidden_states=True).hidden_states for model in models))
+
+
 @pytest.mark.parametrize("when", ["before", "after"])
 @pytest.mark.parametrize("use_reentrant", [False, True])
 def test_gradient_checkpointing(everything, when, use_reentrant):

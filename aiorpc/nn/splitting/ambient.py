@@ -91,15 +91,17 @@ def _as_state(data: bytes) -> torch.Tensor:
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
-def lend(ask: Callable[[Ambient], tuple[T, Generators]], device_type: str, *, all_generators: bool) -> T:
-    """At the caller. `ask` also returns the states of the generators that the worker drew from."""
-    with seeds.Loan() as loan:
+def lend(
+    ask: Callable[[Ambient], tuple[T, Generators]], device_type: str, *, all_generators: bool, may_draw: bool
+) -> tuple[T, bool]:
+    """At the caller. `ask` also returns the states that the worker has drawn to, and this whether it drew."""
+    with seeds.Loan(may_draw=may_draw) as loan:
         lent = _as_bytes(loan.state), _other_generators() if all_generators else b""
         result, (state, others) = ask((device_type, _settings(), lent))
         loan.end_at(_as_state(state) if state else None)
     if others:
         _set_other_generators(others)
-    return result
+    return result, bool(state)
 
 
 def run_in(caller: Ambient, device: torch.device, function: Callable[[], T]) -> tuple[T, Generators]:

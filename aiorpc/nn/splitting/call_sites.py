@@ -15,8 +15,9 @@ from typing import NamedTuple
 from aiorpc.codec import bytecode
 
 _SIMPLE_STATEMENTS = (ast.Assign, ast.Expr, ast.Return)
-# A `try` is missing: its handler would find the variables of an earlier moment than that of the error.
-_BLOCKS = (ast.For, ast.While, ast.If, ast.With)
+# No block that could catch an error, since the variables would be those of an earlier moment.
+_BLOCKS = (ast.For, ast.While, ast.If)
+_MODES = ("no_grad", "enable_grad", "set_grad_enabled", "inference_mode", "autocast", "record_function")
 _OPERANDS_OF = (ast.Call, ast.keyword, ast.Subscript, ast.Attribute, ast.Tuple, ast.BinOp, ast.UnaryOp)
 _SEE_ALL_VARIABLES = frozenset({"locals", "vars", "eval", "exec", "breakpoint"})
 
@@ -55,12 +56,17 @@ def _find(code: types.CodeType, filename: str, offset: int, line: int) -> CallSi
     if not (
         statements
         and isinstance(statements[-1], _SIMPLE_STATEMENTS)
-        and all(isinstance(node, _BLOCKS) for node in statements[:-1])
+        and all(isinstance(node, _BLOCKS) or _only_sets_a_mode(node) for node in statements[:-1])
         and all(isinstance(node, _OPERANDS_OF) for node in expressions)
     ):
         return None
     reads = sorted((name.lineno, name.id) for name in _names_read(function))
     return CallSite(function.body, statements, expressions, {name: line for line, name in reads})  # type: ignore[attr-defined]
+
+
+def _only_sets_a_mode(node: ast.stmt) -> bool:
+    managers = (ast.unparse(item.context_expr).partition("(")[0] for item in getattr(node, "items", ()))
+    return isinstance(node, ast.With) and all(each.rpartition(".")[2] in _MODES for each in managers)
 
 
 @functools.lru_cache(maxsize=16)

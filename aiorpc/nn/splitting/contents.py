@@ -47,6 +47,10 @@ def slots_of(kind: Any) -> dict[str, Any]:
     return slots | {name: member for name, member in members if type(member) is types.MemberDescriptorType}
 
 
+def is_split(module: torch.nn.Module) -> bool:
+    return any(PLACE in vars(each) for each in module.modules())
+
+
 def items_of(target: Any) -> list[Any]:
     """A dict's keys, and then its values."""
     if isinstance(target, dict):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import marshal
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -103,7 +103,7 @@ class Writer(Packer):
     def __init__(
         self,
         site: bytes,
-        known: dict[int, Snapshot] | None = None,
+        known: Mapping[int, Snapshot] | None = None,
         *,
         fetches: Callable[[Location], bool] | None = None,
         leaves_out: Callable[[torch.nn.Module], bool] | None = None,
@@ -123,7 +123,7 @@ class Writer(Packer):
 
     def name_of(self, obj: Any) -> Any:
         kind = type(obj)
-        if kind is types.FunctionType or issubclass(kind, type):
+        if kind is types.FunctionType or issubclass(kind, type | types.ModuleType):
             self.code.append(obj)
         for root, snapshot in self._known:
             if (path := snapshot.path_of(obj)) is not None:
@@ -160,6 +160,11 @@ class ChangeWriter(Writer):
 
     def reply(self, value: Any) -> Reply:
         packet = self.pack(value)
+        if any(isinstance(each, torch.Tensor) and each.retains_grad for each in packet[1]):
+            raise RuntimeError(
+                "a placed module called retain_grad() on a tensor that goes to the caller, whose copy would "
+                "not get that gradient. Keep the gradient with tensor.register_hook() instead."
+            )
         shelf = RRef(self._kept) if self._kept else None
         on_shelves.update(dict.fromkeys(self._kept))
         return packet, shelf
@@ -212,13 +217,15 @@ def ask(
     function: Callable[..., Any],
     *args: Any,
     device_type: str,
+    may_draw: bool,
     all_generators: bool = False,
-) -> Reply:
+) -> tuple[Reply, bool]:
     """`function` also gets the caller's `Ambient`, and returns what `ambient.run_in` does."""
     return ambient.lend(
         lambda caller: wait_for(subject.call(function, caller, *args)),
         device_type,
         all_generators=all_generators,
+        may_draw=may_draw,
     )
 
 
@@ -235,11 +242,11 @@ def exempting(modules: Callable[[Any], bool]) -> Callable[[Any], bool]:
     return lambda each: (is_on_a_shelf if isinstance(each, torch.Tensor) else modules)(each)
 
 
-def changes_to_send(arguments: Snapshot) -> list[Any]:
+def changes_to_send(arguments: Snapshot, is_left_out: Callable[[int], bool] = lambda _: False) -> list[Any]:
     """For `checked`. What is put into a plain list or dict travels, as a single number does."""
     plain: list[Change] = []
     in_objects: list[Change] = []
-    for change in arguments.changes():
+    for change in (each for each in arguments.changes() if not is_left_out(id(each.target))):
         is_in_object = change.fields or str in map(type, arguments.path_of(change.target) or ())
         (in_objects if is_in_object and not is_overwrite(change) else plain).append(change)
     return [Keeping(None), *plain, Keeping(lambda tensor: tensor.dim() > 0), *in_objects]
@@ -255,12 +262,16 @@ def checked(*lists: Sequence[Change | None]) -> list[list[Change]]:
     changed: set[int] = set()
     for change in (change for each in real for change in each if change.content is not None):
         if id(change.target) in changed:
-            raise RuntimeError(
-                f"a placed module changed one {type(change.target).__name__} by two routes, and its worker "
-                "has a copy for each. Reach it only as an argument, as an attribute or as a global."
-            )
+            refuse_two_routes(change.target)
         changed.add(id(change.target))
     return real
+
+
+def refuse_two_routes(target: Any) -> NoReturn:
+    raise RuntimeError(
+        f"a placed module changed a {type(target).__name__} that it reaches by two routes, and its worker "
+        "has a copy for each. Reach it only as an argument, or only as a global."
+    )
 
 
 def device_of(arguments: Any, otherwise: torch.device) -> torch.device:

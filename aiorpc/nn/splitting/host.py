@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Collection, Sequence
@@ -49,6 +50,8 @@ class Host(nn.Module):
         self._tensors: list[torch.Tensor] = []
         self._tied: dict[int, torch.Tensor] = {}  # By row, those that have copies elsewhere.
         self._variables = variables.Receiver()
+        self._before_backward: Snapshot | None = None
+        self._error: Exception | None = None
         self._unconfirmed: tuple[int, list[Change]] = (
             0,
             [],
@@ -88,6 +91,7 @@ class Host(nn.Module):
             module.__setstate__(state)
             if parametrize.is_parametrized(module):
                 insides.restore_parametrized_class(module)
+        insides.register_with_transformers(modules)
         self._placed, self._module_ids = modules, set(map(id, modules))
         self._attributes = Snapshot(modules, exchange.exempting(lambda _: False))  # As the caller has them.
 
@@ -108,71 +112,63 @@ class Host(nn.Module):
         update: variables.Update,
         script_classes: Sequence[type],
     ) -> tuple[Reply, Generators]:
-        """Calls modules in turn. The reply has the last one's result, and all that they changed."""
+        """Calls modules in turn. The reply has the last one's result, and all that they changed.
+
+        A request without steps comes before or after a backward pass.
+        """
         self._start_from(numbers[1])
         attributes, reader = self._attributes, self._reader({MODULES: self._attributes})
-        self._variables.update(update, reader.request)
-        steps, ends = reader.request(*request)
+        steps, ends, is_after_backward = reader.request(*request)
+        given = reader.arguments
         arguments = Snapshot(steps, exchange.exempting(lambda module: id(module) in self._module_ids))
-        globals_ = self._variables.install(script_classes)
-        called = [self._placed[index] for index, _, _ in steps]
-
-        def has_changed_state(module: nn.Module) -> bool:
-            return attributes.may_differ(module) or bool(self._variables.changes(globals_))
-
-        in_modules = in_variables = None
+        self._variables.update(update, reader.request, attributes)
+        globals_ = self._before_backward if is_after_backward else None
+        globals_ = globals_ or self._variables.install(script_classes)
+        if not steps:
+            self._before_backward = None if is_after_backward else globals_
+        progress = _Progress(
+            self._placed, self._device, attributes, lambda: self._variables.changes(globals_)
+        )
+        with ties.noting_writes(self._tied) as written:
+            result, drawn = ambient.run_in(caller, self._device, lambda: progress.run(steps, ends))
+        self._error, progress.error = progress.error, None
+        in_modules = attributes.changes(progress.changed if steps else None)
+        in_variables = self._variables.changes(globals_)
+        value = (
+            *(result, None if self._error else progress.count),
+            exchange.changes_to_send(arguments, attributes.has),
+            [Keeping(None), *(each for each in in_variables if not attributes.has(id(each.target)))],
+            [
+                *filter(exchange.is_overwrite, in_modules),
+                Keeping(lambda tensor: tensor.grad_fn is None),
+                *(change for change in in_modules if not exchange.is_overwrite(change)),
+            ],
+            written,
+        )
         try:
-            with ties.noting_writes(self._tied) as written:
-                (result, count, changed), drawn = ambient.run_in(
-                    caller, self._device, lambda: self._run_steps(steps, ends, has_changed_state)
-                )
-            in_modules, in_variables = attributes.changes(changed), self._variables.changes(globals_)
-            value = (
-                *(result, count, exchange.changes_to_send(arguments)),
-                [Keeping(None), *(each for each in in_variables if not attributes.has(id(each.target)))],
-                [
-                    *filter(exchange.is_overwrite, in_modules),
-                    Keeping(lambda tensor: tensor.grad_fn is None),
-                    *(change for change in in_modules if not exchange.is_overwrite(change)),
-                ],
-                written,
-            )
             known = {ARGUMENTS: arguments, MODULES: attributes, VARIABLES: globals_}
-            reply = ChangeWriter(self._site, known, arguments=reader.arguments).reply(value)
+            reply = ChangeWriter(self._site, known, arguments=given).reply(value)
         finally:
-            self._note(numbers[0], attributes.changes(called) if in_modules is None else in_modules)
-            if in_variables is None:
-                in_variables = self._variables.changes(globals_)
+            self._note(numbers[0], in_modules)
             self._variables.undo_in_script(globals_, in_variables)
         ambient.extend_to_backward(caller, reply[0][1])
         return reply, drawn
 
-    def _run_steps(
-        self, steps: Sequence[Step], ends: Collection[int], has_changed_state: Callable[[nn.Module], bool]
-    ) -> tuple[Any, int, list[nn.Module]]:
-        uses = (outputs.steps_in((*args, *kwargs.values())) for _, args, kwargs in steps)
-        last_use = {earlier: at for at, used in enumerate(uses) for earlier in used}
-        results: dict[int, Any] = {}
-        changed = []
-        for at, (index, args, kwargs) in enumerate(steps):
-            args = outputs.filled(args, results)
-            kwargs = {name: outputs.filled(value, results) for name, value in kwargs.items()}
-            results = {earlier: each for earlier, each in results.items() if last_use.get(earlier, 0) > at}
-            module = self._placed[index]
-            results[at] = seeds.run_on(self._device, functools.partial(module, *args, **kwargs))
-            if has_changed_state(module):
-                changed.append(module)
-            if changed and at in ends:
-                break
-        return results[at], at + 1, changed
+    def raise_error(self) -> None:
+        """That of the last run, whose caller first takes what had changed until then."""
+        try:
+            raise self._error or RuntimeError("the last forward did not fail")
+        finally:
+            self._error = None
 
     def _note(self, number: int, changes: list[Change]) -> None:
         self._unconfirmed = number, self._attributes.undoing(changes)
         self._attributes.refresh(changes)
 
     def _start_from(self, agreed: int) -> None:
-        """Undoes the last request's changes to attributes, if it failed or its caller was interrupted."""
+        """Undoes the last request's changes to attributes, if its reply was not taken, as after Ctrl-C."""
         (number, undoing), self._unconfirmed = self._unconfirmed, (0, [])
+        self._error = None
         if number != agreed:
             for change in undoing:
                 change.apply()
@@ -180,6 +176,40 @@ class Host(nn.Module):
 
     def _reader(self, roots: dict[int, Any]) -> Reader:
         return Reader(self._site, self._device, StandIn, roots)
+
+
+@dataclasses.dataclass
+class _Progress:
+    """Through the steps of one request."""
+
+    modules: Sequence[nn.Module]
+    device: torch.device
+    attributes: Snapshot
+    changes_in_variables: Callable[[], list[Change]]
+    count: int = 0
+    changed: list[nn.Module] = dataclasses.field(default_factory=list)
+    error: Exception | None = None
+
+    def run(self, steps: Sequence[Step], ends: Collection[int]) -> Any:
+        uses = (outputs.steps_in((*args, *kwargs.values())) for _, args, kwargs in steps)
+        last_use = {earlier: at for at, used in enumerate(uses) for earlier in used}
+        results: dict[int, Any] = {}
+        for at, (index, args, kwargs) in enumerate(steps):
+            module, self.count = self.modules[index], at + 1
+            try:
+                args = outputs.filled(args, results)
+                kwargs = {name: outputs.filled(value, results) for name, value in kwargs.items()}
+                results = {
+                    earlier: each for earlier, each in results.items() if last_use.get(earlier, 0) > at
+                }
+                results[at] = seeds.run_on(self.device, functools.partial(module, *args, **kwargs))
+            except Exception as error:
+                self.error = error
+            if self.attributes.may_differ(module) or self.changes_in_variables():
+                self.changed.append(module)
+            if self.error or (self.changed and at in ends):
+                break
+        return results.get(self.count - 1)
 
 
 def run(

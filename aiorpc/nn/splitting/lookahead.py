@@ -156,10 +156,16 @@ class _Lookahead(Evaluator):
 
     def _remaining(self, node: ast.For) -> Sequence[Any]:
         """The loop's iterator is out of reach, so its place is found from its variables."""
-        if _rebinds_its_header(node):
-            raise Unknowable
         count, items, current = len(self.holders), self.iterated(node.iter), self.value(node.target)
-        del self.holders[count:]  # The function read them before the first call.
+        read = self.holders[count:]
+        if _may_change_its_header(node, reads_state=bool(read)):
+            raise Unknowable
+        # The function read the others before the first call, but it walks through a list as it goes.
+        self.holders[count:] = lists = [each for each in read if isinstance(each, list | dict | set)]
+        if lists and any(
+            isinstance(each, ast.Slice) or getattr(each, "id", "") == "len" for each in ast.walk(node.iter)
+        ):
+            raise Unknowable
         (at,) = [at for at, item in enumerate(items) if are_same(item, current)]
         return items[at + 1 :]
 
@@ -220,9 +226,16 @@ class _Lookahead(Evaluator):
 
 
 @functools.lru_cache(maxsize=1024)
-def _rebinds_its_header(loop: ast.For) -> bool:
-    def names(*nodes: ast.AST) -> list[ast.Name]:
-        return [each for node in nodes for each in ast.walk(node) if isinstance(each, ast.Name)]
-
-    header = {each.id for each in names(loop.target, loop.iter)}
-    return any(each.id in header and not isinstance(each.ctx, ast.Load) for each in names(*loop.body))
+def _may_change_its_header(loop: ast.For, *, reads_state: bool) -> bool:
+    """Whether the earlier turns may have changed what the header gives."""
+    body = [each for statement in loop.body for each in ast.walk(statement)]
+    stores = [each for each in body if isinstance(getattr(each, "ctx", None), ast.Store | ast.Del)]
+    header = {
+        each.id for node in (loop.target, loop.iter) for each in ast.walk(node) if isinstance(each, ast.Name)
+    }
+    if any(isinstance(each, ast.Name) and each.id in header for each in stores):
+        return True
+    has_other_calls = sum(isinstance(each, ast.Call) for each in body) > 1
+    return reads_state and (
+        has_other_calls or any(isinstance(each, ast.Attribute | ast.Subscript) for each in stores)
+    )

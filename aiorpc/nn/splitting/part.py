@@ -12,10 +12,10 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from aiorpc._torch import modules as insides
+from aiorpc import _torch
 from aiorpc.nn.packets import Packet
-from aiorpc.nn.splitting import exchange, host, reach, variables
-from aiorpc.nn.splitting.contents import PLACE
+from aiorpc.nn.splitting import exchange, host, outputs, reach, variables
+from aiorpc.nn.splitting.contents import is_split
 from aiorpc.nn.splitting.exchange import (
     ARGUMENTS,
     MODULES,
@@ -27,6 +27,7 @@ from aiorpc.nn.splitting.exchange import (
     Writer,
 )
 from aiorpc.nn.splitting.host import Host, Step
+from aiorpc.nn.splitting.obstacles import Obstacles
 from aiorpc.nn.splitting.snapshots import Change, Snapshot
 from aiorpc.nn.splitting.stand_ins import StandIn
 from aiorpc.rref import RRef
@@ -51,12 +52,19 @@ class Part:
         self._attributes = self._look_at(modules)  # As the worker has them.
         self._only_modules = Snapshot.of_roots(modules)
         self._changed_here: dict[int, nn.Module] = {}
-        self._obstacles: dict[int, tuple[str | None, list[Any]]] = {}
+        self._obstacles: dict[int, Obstacles] = {}
+        self._classes = {key: type(each) for key, each in inside.items()}
+        self._not_drawing: set[int] = set()  # The modules that drew no random numbers when they last ran.
+        self._has_changed_variables = False
+        self._last_pass = -1
         self._needing_gradients = WeakIdKeyDictionary()  # Among the tensors that were assigned here.
         self._lock = threading.RLock()
         # A request has a number, and names the last one whose changes both sides have.
         self._numbers, self._latest, self._agreed = itertools.count(1), 0, 0
-        self._variables = variables.Sender(functools.partial(_pack, site, self._attributes, _is_split))
+        self._variables = variables.Sender(
+            reach.Reach(set(map(host.class_to_send, modules))),
+            functools.partial(_pack, site, self._attributes, is_split),
+        )
         held = self._attributes.objects_under(modules)
         self._note_tensors_given(held, set(map(id, tensors)).__contains__)
         code = (host.class_to_send(each) if id(each) in inside else each for each in held)
@@ -73,48 +81,91 @@ class Part:
                 known = self._inspect(held)
             elif (known := self._obstacles.get(index)) is None:  # type: ignore[assignment]
                 known = self._obstacles[index] = self._inspect(self._attributes.objects_under([module]))
-        return known[0] or ("a module inside it has a hook" if any(known[1]) else None)
+            return known.first(lambda: self._variables.up_to_date().uses_a_split_model)
 
     def run(
-        self, steps: list[Step], ends: list[int], *, holds_changes_back: bool
+        self, steps: list[Step], ends: list[int], *, holds_changes_back: bool, is_after_backward: bool = False
     ) -> tuple[Any, int, Callable[[], None]]:
         """Returns the last result, how many steps ran, and a function that applies what was held back.
 
         Once a step has changed an attribute or a global, the worker stops at the next of the `ends`.
         """
-        device = exchange.device_of(steps[0], self._device)
-        writer = Writer(self._site, {MODULES: self._only_modules}, fetches=lambda each: each.is_locked)
-        request = writer.request((steps, ends))
+        device = exchange.device_of(steps[:1], self._device)
         with self._lock:
             self._send_changes()
-            reply, roots = self._ask(request, writer.code, device)
+            writer = self._writer_for(steps)
+            reply, roots = self._ask(
+                steps, writer.request((steps, ends, is_after_backward)), writer.code, device
+            )
             known = {MODULES: self._attributes, ARGUMENTS: steps, VARIABLES: roots}
             result, count, *changes, written = Reader(self._site, device, StandIn, known).reply(reply)
             changes = exchange.checked(*changes)
+            for target in variables.are_in_both(roots, steps, [*changes[0], *changes[1]]):
+                exchange.refuse_two_routes(target)
+            apply = functools.partial(self._apply, self._latest, roots, *changes)
+            if not (is_held_back := holds_changes_back and count is not None and any(changes)):
+                apply()
+            for row in written:
+                self._tensors[row].spread_from(self._site)
+            if count is None:
+                exchange.wait_for(self._host.call(Host.raise_error))
             # The steps that did not run are taken to be like it, or each would cut another long chain short.
             expected = [index for index, _, _ in steps[count - 1 :]]
             (self.changing.update if any(changes[1:]) else self.changing.difference_update)(expected)
-            apply = functools.partial(self._apply, self._latest, roots, *changes)
-            if not (is_held_back := holds_changes_back and any(changes)):
-                apply()
-        for row in written:
-            self._tensors[row].spread_from(self._site)
+            self._has_changed_variables |= bool(changes[1])  # A checkpoint does that again in backward.
+        if self._has_changed_variables or self._variables.reach.runs_in_backward:
+            for node in {getattr(each, "grad_fn", None) for each in reply[0][1] if torch.is_tensor(each)} - {
+                None
+            }:
+                node.register_prehook(self._surround_backward)  # type: ignore[union-attr]
         return result, count, apply if is_held_back else _do_nothing
 
-    def _ask(self, request: Request, code: list[Any], device: torch.device) -> tuple[Reply, list[Any]]:
+    def _surround_backward(self, _grads: Any) -> None:
+        """Hooks and custom Functions on the worker use attributes and globals too."""
+
+        def catch_up(is_after_backward: bool) -> None:
+            with self._lock, torch.no_grad():
+                self._changed_here.update(enumerate(self._modules))
+                self.run([], [], holds_changes_back=False, is_after_backward=is_after_backward)
+
+        if (number := _torch.backward_pass_id()) != self._last_pass:
+            self._last_pass = number
+            catch_up(False)
+            _torch.after_backward_pass(lambda: catch_up(True))
+
+    def _writer_for(self, steps: list[Step]) -> Writer:
+        """An argument that is also among the modules' attributes has to stay one object."""
+        kind, known = Writer, self._only_modules
+        values = outputs.flat(each for _, args, kwargs in steps for each in (*args, *kwargs.values()))
+        if any(self._attributes.has(id(each)) and not isinstance(each, torch.Tensor) for each in values):
+            held = self._attributes.objects_under(self._modules[index] for index, _, _ in steps)
+            named = (
+                *self._modules,
+                *(each for each in held if not isinstance(each, torch.Tensor | nn.Module)),
+            )
+            kind, known = ChangeWriter, self._attributes.naming_only(named)
+        return kind(self._site, {MODULES: known}, fetches=lambda each: each.is_locked)
+
+    def _ask(
+        self, steps: list[Step], request: Request, code: list[Any], device: torch.device
+    ) -> tuple[Reply, list[Any]]:
+        called = {index for index, _, _ in steps}
         try:
             update = self._variables.update(code)
             roots = self._variables.roots()
-            return exchange.ask(
+            reply, has_drawn = exchange.ask(
                 self._host,
                 host.run,
-                *(request, self._next_numbers(), update, *self._variables.reach.script_classes),
+                *(request, self._next_numbers(), update, *self._variables.script_classes),
                 device_type=device.type,
+                may_draw=not called <= self._not_drawing,
                 all_generators=self._variables.reach.uses_other_generators,
-            ), roots
+            )
         except BaseException:
             self._variables.forget()
             raise
+        (self._not_drawing.difference_update if has_drawn else self._not_drawing.update)(called)
+        return reply, roots
 
     def _apply(
         self,
@@ -149,6 +200,7 @@ class Part:
             with torch.no_grad():
                 exchange.wait_for(self._host.call(Host.take_changes, packet, self._next_numbers()))
             self._agree_on(changes)
+            self._not_drawing.clear()
         self._changed_here.clear()
 
     def _look_at(self, modules: Sequence[nn.Module]) -> Snapshot:
@@ -160,16 +212,8 @@ class Part:
             if is_new and (each.requires_grad or isinstance(each, nn.Parameter)):
                 self._needing_gradients[each] = None
 
-    def _inspect(self, held: list[Any]) -> tuple[str | None, list[Any]]:
-        """Takes a module and all under it. Also returns the tables in which a hook would be an obstacle."""
-        inner = [each for each in held[1:] if isinstance(each, nn.Module)]
-        if any(map(self._is_outside, inner)):
-            return "it holds a module that is not on its worker", []
-        if any("forward" in vars(each) for each in inner):
-            return "the forward of a module inside it has been replaced", []
-        if any(isinstance(each, torch.Tensor) and each in self._needing_gradients for each in held):
-            return "it has been given a parameter, or a tensor that needs gradients", []
-        return None, [table for each in inner for table in insides.call_hooks(each)]
+    def _inspect(self, held: list[Any]) -> Obstacles:
+        return Obstacles(held, self._is_outside, self._needing_gradients, self._classes)
 
 
 def _pack(
@@ -190,7 +234,3 @@ def _pack(
 
 def _do_nothing() -> None:
     pass
-
-
-def _is_split(module: nn.Module) -> bool:
-    return any(PLACE in vars(each) for each in module.modules())

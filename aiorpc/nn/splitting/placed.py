@@ -52,6 +52,16 @@ class Placed(nn.Module):
         return _blank, (self.plain_class,), state_of(self)
 
 
+class _PassesAssignmentsOn(type):
+    """`type(module).name = value` is meant for the module's own class."""
+
+    def __setattr__(cls, name: str, value: Any) -> None:
+        if "plain_class" in vars(cls) and not name.startswith(("__", "_abc")):
+            setattr(vars(cls)["plain_class"], name, value)
+        else:
+            super().__setattr__(name, value)
+
+
 def _blank(kind: type[nn.Module]) -> nn.Module:
     return object.__new__(kind)
 
@@ -97,4 +107,5 @@ def _placed_class(plain: Any) -> type[nn.Module]:
     members |= {"plain_class": plain, "forward": forward}
     if plain.__call__ is not nn.Module.__call__:
         members["__call__"] = call
-    return types.new_class(plain.__name__, (Placed, plain), exec_body=lambda body: body.update(members))
+    metaclass = types.new_class(type(plain).__name__, (_PassesAssignmentsOn, type(plain)))
+    return metaclass(plain.__name__, (Placed, plain), members)

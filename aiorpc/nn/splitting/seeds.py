@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -21,19 +22,23 @@ on_fork(after_in_child=_open_loans.clear)
 class Loan:
     """At the caller, for one request. In a checkpoint it is logged like a random operator."""
 
+    def __init__(self, *, may_draw: bool) -> None:
+        """One that is not expected to draw leaves other threads' loans alone."""
+        self._may_draw = may_draw
+
     def __enter__(self) -> Loan:
         region = randomness.active()
         self._replay = region and region.replay
         with generators.lock:
             self._found = self.state = generators.read(CPU)
-            if _open_loans and not self._replay:  # Another thread's worker is drawing these very numbers.
-                self.state, self._found = _derived(self._found, b"lent"), _derived(self._found, b"kept")
-                generators.write(CPU, self._found)
+            if self._may_draw and _open_loans:  # Another thread's worker may be drawing these very numbers.
+                self.state = _derived(self._found, os.urandom(8))
             self._logged: list[Any] = [self.state, None]
             if region is not None:
                 self._logged = region.take(Loan, self._logged) or self._logged
                 self.state = self._logged[0]
-            _open_loans.add(self)
+            if self._may_draw and self.state is self._found:
+                _open_loans.add(self)
         return self
 
     def end_at(self, state: torch.Tensor | None) -> None:
@@ -42,7 +47,7 @@ class Loan:
             self._logged[1] = state
         elif CPU not in self._replay.log.starts:
             return
-        if (state := self._logged[1]) is not None:
+        if (state := self._logged[1]) is not None and (self._replay or self.state is self._found):
             with generators.lock:
                 now = generators.read(CPU)
                 is_untouched = torch.equal(now, self._found)
@@ -72,4 +77,4 @@ def run_on(device: torch.device, function: Callable[[], T]) -> T:
 
 def _derived(state: torch.Tensor, salt: bytes, device: torch.device = CPU) -> torch.Tensor:
     digest = hashlib.blake2b(state.numpy().tobytes() + salt, digest_size=7).digest()
-    return torch.Generator(device).manual_seed(int.from_bytes(digest, "little")).get_state()
+    return generators.state_for(int.from_bytes(digest, "little"), device)

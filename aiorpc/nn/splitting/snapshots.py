@@ -125,7 +125,7 @@ class _Holder(_Node):
         elif isinstance(target, CONTAINERS) and not isinstance(target, tuple):
             yield target, self.items
         if hasattr(target, "__dict__"):
-            yield vars(target).values(), self.seen.values()
+            yield from ((vars(target).keys(), self.seen.keys()), (vars(target).values(), self.seen.values()))
 
 
 class _Values(_Node):
@@ -170,7 +170,7 @@ class _Opaque(_Node):
 def _pickle_of(value: Any) -> bytes | None:
     try:
         return cloudpickle.dumps(value)
-    except (pickle.PicklingError, TypeError):  # Then the other process has no copy.
+    except Exception:  # Then the other process has no copy.
         return None
 
 
@@ -208,6 +208,11 @@ class Snapshot:
         """One that only names them."""
         snapshot = Snapshot((), bool)
         snapshot._nodes = {id(root): _Node(root, None, index) for index, root in enumerate(roots)}
+        return snapshot
+
+    def naming_only(self, objects: Iterable[Any]) -> Snapshot:
+        snapshot = Snapshot((), bool)
+        snapshot._nodes = {id(each): self._nodes[id(each)] for each in objects}
         return snapshot
 
     def path_of(self, target: Any) -> Path | None:

@@ -153,8 +153,12 @@ def _run_there(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]
     arguments = [(tuple(args), kwargs)]
     request = Writer(site, fetches=lambda _: True).request((insides.picklable(func), local, arguments))
     is_gradient = name in ("get grad", "get _grad")
-    reply = exchange.ask(
-        shelf, _run_operator, request, site, local[0].location.row, is_gradient, device_type=device.type
+    reply, _ = exchange.ask(
+        shelf,
+        _run_operator,
+        *(request, site, local[0].location.row, is_gradient),
+        device_type=device.type,
+        may_draw=name not in ("clone", "detach", "get grad"),
     )
     _, result, views, changes, written = Reader(site, device, StandIn, {ARGUMENTS: arguments}).reply(reply)
     for change in exchange.checked(changes)[0]:

@@ -40,6 +40,7 @@ _WRITES = {
     *(f"__i{name}__" for name in _AUGMENTED),
 }
 _KEEP_THE_VALUES = {
+    "set_",
     "requires_grad_",
     "detach_",
     "share_memory_",
@@ -99,11 +100,13 @@ class Fetched(torch.Tensor):
             result = _call_with_plain_tensors(func, args, kwargs)
         else:
             with _torch.ignoring_subclasses():
-                if name == "set data":
-                    args[0].detach().copy_(args[1])
-                result = None if name == "set data" else func(*args, **kwargs)
+                result = func(*args, **kwargs)
         for each in written:
             each.source.store()
+        if name in ("set data", "set_") and type(args[0]) is Fetched:  # It has other memory now.
+            del args[0].source
+            args[0].__class__ = torch.Tensor  # type: ignore[assignment]
+            return result
         if isinstance(result, np.ndarray):
             result.flags.writeable = False  # A write to it could not be passed on.
         with _torch.ignoring_subclasses():
@@ -141,7 +144,7 @@ def _targets_of(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[
         name.partition(".")[0].endswith("_") and not name.endswith("__") and name not in _KEEP_THE_VALUES
     )
     first = args[0] if args else next(iter(kwargs.values()), None)
-    writes_first = is_in_place or name in _WRITES or name == "set data" or kwargs.get("inplace")
+    writes_first = is_in_place or name in _WRITES or kwargs.get("inplace")
     return _torch.leaves_of((first if writes_first else None, kwargs.get("out")))
 
 

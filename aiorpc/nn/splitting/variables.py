@@ -9,55 +9,83 @@ from __future__ import annotations
 import contextlib
 import inspect
 import pkgutil
+import threading
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from aiorpc.errors import SerializationError
+from aiorpc.containers import everything_in
+from aiorpc.nn import packets
 from aiorpc.nn.packets import Packet
+from aiorpc.nn.splitting.contents import ABSENT
 from aiorpc.nn.splitting.exchange import is_on_a_shelf
-from aiorpc.nn.splitting.reach import Key, Reach, origin_of
+from aiorpc.nn.splitting.reach import DEFAULTS, Key, Reach, is_users, origin_of
 from aiorpc.nn.splitting.snapshots import Change, Snapshot
 
-Update = tuple[
-    list[Any] | None, Packet | None
-]  # Where functions come from, and the values that have changed.
+# Where functions come from, which variables there are, and the values that have changed. None is no news.
+Update = tuple[list[Any] | None, list[Key] | None, Packet | None]
 
 _SEPARATOR = " "
+_MAX_DEPTH = 8
+
+_ever_installed: set[Key] = set()
+_added: dict[str, tuple[Any, str]] = {}  # The variables that the worker's own code lacks.
 
 
 def _is_exempt(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and is_on_a_shelf(value)
 
 
+def _value_of(holder: Any, name: str) -> Any:
+    return getattr(holder, name) if name in DEFAULTS else vars(holder).get(name, ABSENT)
+
+
 class Sender:
     """The caller's side."""
 
-    def __init__(self, pack: Callable[[Any], Packet]) -> None:
-        self.reach = Reach()
+    def __init__(self, reach: Reach, pack: Callable[[Any], Packet]) -> None:
+        self.reach = reach
         self._pack = pack
         self.forget()
+
+    @property
+    def script_classes(self) -> list[type]:
+        """They go with each request, unless they would bring a whole model along."""
+        return [] if self.reach.uses_a_split_model else self.reach.script_classes
 
     def forget(self) -> None:
         """After a request that may not have arrived, or may have changed them there."""
         self._sent: dict[Key, tuple[list[Any], Snapshot]] = {}
+        self._holders: dict[Key, Any] = {}
+        self._stay: set[Key] = set()
         self._checked: tuple[Reach | None, int] = None, 0
+
+    def up_to_date(self) -> Reach:
+        self.reach = self.reach.up_to_date()
+        return self.reach
 
     def update(self, code: Iterable[Any]) -> Update:
         self.reach.add(code)
-        reach = self.reach = self.reach.up_to_date()
+        reach = self.up_to_date()
         origins = None
         if self._checked != (checked := (reach, len(reach.origins))):
             origins = [(*key, origin) for key, origin in reach.origins.items()]
             self._checked = checked
-        changed = {}
-        for key, holder in reach.variables.items():
-            value = vars(holder)[key[1]]
-            if not self._is_as_sent(key, value) and self._prepare(key, value):
-                changed[key] = value
-        return origins, self._pack(changed) if changed else None
+        changed, pending = {}, list(reach.variables.items())
+        for (path, name), holder in pending:
+            value = _value_of(holder, name)
+            if not self._is_as_sent((path, name), value) and self._prepare((path, name), value):
+                changed[path, name] = value
+            if (path, name) in self._stay and path.count(".") < _MAX_DEPTH and _has_fields_to_send(value):
+                inner = f"{path}{'.' if ':' in path else ':'}{name}"
+                pending += [((inner, field), value) for field in vars(value)]
+        before, self._holders = self._holders, dict(pending)
+        for key in before.keys() - self._holders.keys():
+            self._sent.pop(key, None)
+        keys = None if origins is None and before.keys() == self._holders.keys() else list(self._holders)
+        return origins, keys, self._pack(changed) if changed else None
 
     def _is_as_sent(self, key: Key, value: Any) -> bool:
         box, snapshot = self._sent.get(key, (None, None))
@@ -66,9 +94,11 @@ class Sender:
     def _prepare(self, key: Key, value: Any) -> bool:
         """Of what cannot travel, such as a lock or a file, the worker keeps its own."""
         box = [value]
+        self._stay.discard(key)
         try:
             _, leaves = self._pack(box)
-        except (SerializationError, RuntimeError):
+        except Exception:
+            self._stay.add(key)
             self._sent[key] = box, Snapshot.of_roots([box])
             return False
         if any(isinstance(each, torch.Tensor) and each.requires_grad for each in leaves):
@@ -79,19 +109,39 @@ class Sender:
 
     def roots(self) -> list[Any]:
         """What the paths of the worker's changes start from."""
-        values = {_SEPARATOR.join(key): vars(holder)[key[1]] for key, holder in self.reach.variables.items()}
-        return [types.SimpleNamespace(**values), *self.reach.script_classes]
+        values = {
+            _SEPARATOR.join(key): _value_of(holder, key[1])
+            for key, holder in self._holders.items()
+            if key not in self._stay
+        }
+        return [types.SimpleNamespace(**values), *self.script_classes]
 
     def take(self, roots: Sequence[Any], changes: Sequence[Change]) -> None:
         """After the changes have been applied to the roots."""
         for change in changes:
             for name, value in change.fields.items() if change.target is roots[0] else ():
                 path, name = name.split(_SEPARATOR)
-                setattr(pkgutil.resolve_name(path), name, value)
+                setattr(self._holders[path, name], name, value)
         if changes:
-            for key, holder in self.reach.variables.items():
-                if not self._is_as_sent(key, vars(holder).get(key[1])):
+            for key, holder in self._holders.items():
+                if not self._is_as_sent(key, _value_of(holder, key[1])):
                     self._sent.pop(key, None)  # It could be changed back here before the next request.
+
+
+def are_in_both(roots: Sequence[Any], arguments: Any, changes: Sequence[Change]) -> Iterator[Any]:
+    """The changed objects that a module can reach as an argument and as a variable, and so has twice."""
+    if changes and (vars(roots[0]) or roots[1:]):
+        in_variables = Snapshot(roots, lambda each: True)
+        if found := [each.target for each in changes if in_variables.has(id(each.target))]:
+            in_arguments = set(map(id, everything_in(arguments, torch.Tensor)))
+            yield from (each for each in found if id(each) in in_arguments)
+
+
+def _has_fields_to_send(value: Any) -> bool:
+    """For an object that cannot travel whole, such as settings with a lock."""
+    return type(value) in (types.SimpleNamespace, threading.local) or (
+        is_users(type(value).__module__) and hasattr(value, "__dict__")
+    )
 
 
 class Receiver:
@@ -101,31 +151,83 @@ class Receiver:
         self._values = types.SimpleNamespace()
         self._places: dict[str, tuple[Any, str]] = {}
 
-    def update(self, update: Update, read: Callable[[Packet], Any]) -> None:
-        origins, packet = update
+    def update(self, update: Update, read: Callable[[Packet], Any], attributes: Snapshot) -> None:
+        origins, keys, packet = update
         for path, name, origin in origins or ():
             _check_origin(path, name, tuple(origin))
+        for key in () if keys is None else self._places.keys() - set(map(_SEPARATOR.join, keys)):
+            del self._places[key], vars(self._values)[key]
         for (path, name), value in read(packet).items() if packet else ():
-            if (holder := _resolve(path)) is not None:
-                self._places[key := _SEPARATOR.join((path, name))] = holder, name
-                vars(self._values)[key] = value
+            if (holder := _resolve(path)) is None:
+                continue
+            own = _value_of(holder, name)
+            if (
+                value is None
+                and own is not None
+                and own is not ABSENT
+                and (path, name) not in _ever_installed
+            ):
+                continue  # A placeholder at the caller, for what has been made here.
+            _ever_installed.add((path, name))
+            self._places[key := _SEPARATOR.join((path, name))] = holder, name
+            if own is ABSENT:
+                _added[key] = holder, name
+            # Other code here may know its own by identity, as with a sentinel.
+            keeps_own = own is not ABSENT and not attributes.has(id(value)) and _are_alike(own, value)
+            vars(self._values)[key] = own if keeps_own else value
 
     def install(self, script_classes: Sequence[type]) -> Snapshot:
         """Another model on this worker may have installed others."""
+        for key in _added.keys() - self._places.keys():
+            if _value_of(*_added[key]) is not ABSENT:
+                delattr(*_added[key])
         for key, (holder, name) in self._places.items():
-            setattr(holder, name, vars(self._values)[key])
+            if _value_of(holder, name) is not (value := vars(self._values)[key]):
+                setattr(holder, name, value)
         self._roots = [self._values, *script_classes] if self._places or script_classes else []
         return Snapshot(self._roots, _is_exempt)
 
     def changes(self, snapshot: Snapshot) -> list[Change]:
         for key, (holder, name) in self._places.items():
-            vars(self._values)[key] = vars(holder).get(name)
-        return snapshot.changes(self._roots)
+            vars(self._values)[key] = getattr(holder, name, None)
+        return list(filter(None, map(_what_can_travel, snapshot.changes(self._roots))))
 
     def undo_in_script(self, snapshot: Snapshot, changes: Sequence[Change]) -> None:
         """The caller makes them its own, and then they arrive with the classes."""
-        for undoing in snapshot.undoing(each for each in changes if snapshot.path_of(each.target)[0]):  # type: ignore[index]
-            undoing.apply()
+        in_script = [each for each in changes if snapshot.path_of(each.target)[0]]  # type: ignore[index]
+        for change, undoing in zip(in_script, snapshot.undoing(in_script), strict=True):
+            names = {*change.fields, *change.removed}
+            Change(
+                undoing.target,
+                None if change.content is None else undoing.content,
+                {name: value for name, value in undoing.fields.items() if name in names},
+                [name for name in undoing.removed if name in names],
+            ).apply()
+
+
+def _what_can_travel(change: Change) -> Change | None:
+    """The rest stays here, such as a kernel that the forward has compiled."""
+    fields = {name: value for name, value in change.fields.items() if _packed(value) is not None}
+    content = None if _packed(change.content) is None else change.content
+    has_any = fields or content is not None or change.removed
+    return change._replace(content=content, fields=fields) if has_any else None
+
+
+def _packed(value: Any) -> Packet | None:
+    try:
+        return packets.pack(value)
+    except Exception:
+        return None
+
+
+def _are_alike(own: Any, value: Any) -> bool:
+    ours, theirs = _packed(own), _packed(value)
+    if ours is None or theirs is None or ours[0] != theirs[0]:
+        return False
+    return all(
+        one is other or type(one) is type(other) is object
+        for one, other in zip(ours[1], theirs[1], strict=True)
+    )
 
 
 def _resolve(path: str) -> Any:

@@ -1,0 +1,48 @@
+"""Finds what keeps a placed module from running on its worker as a whole."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container
+from typing import Any
+
+import torch
+from torch import nn
+
+from aiorpc._torch import modules as insides
+
+
+class Obstacles:
+    """Those of one module, for as long as its attributes stay the same."""
+
+    def __init__(
+        self,
+        held: list[Any],
+        is_outside: Callable[[nn.Module], bool],
+        needing_gradients: Container[torch.Tensor],
+        classes: dict[int, type],
+    ) -> None:
+        """`held` is the module and all under it. `classes` are the modules' as they were placed, by id."""
+        self._inner = inner = [each for each in held[1:] if isinstance(each, nn.Module)]
+        self._classes = [classes.get(id(each)) for each in inner]
+        self._hooks = [table for each in inner for table in insides.call_hooks(each)]
+        self._has_script_code = any(
+            base.__module__ == "__main__" for each in held for base in type(each).__mro__
+        )
+        self._lasting = None
+        if any(map(is_outside, inner)):
+            self._lasting = "it holds a module that is not on its worker"
+        elif any("forward" in vars(each) for each in inner):
+            self._lasting = "the forward of a module inside it has been replaced"
+        elif any(isinstance(each, torch.Tensor) and each in needing_gradients for each in held):
+            self._lasting = "it has been given a parameter, or a tensor that needs gradients"
+
+    def first(self, script_uses_a_split_model: Callable[[], bool]) -> str | None:
+        if self._lasting is not None:
+            return self._lasting
+        if any(self._hooks) or (self._inner and insides.has_global_call_hooks()):
+            return "a module inside it has a hook"
+        if list(map(type, self._inner)) != self._classes:
+            return "a module inside it has been given another class"
+        if self._has_script_code and script_uses_a_split_model():
+            return "its code uses a split model through a global"
+        return None

@@ -1,0 +1,3 @@
+"""Settings that `own_layers` reads."""
+
+FACTOR = 1

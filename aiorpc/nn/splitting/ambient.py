@@ -120,7 +120,7 @@ def run_in(caller: Ambient, device: torch.device, function: Callable[[], T]) -> 
         return result, (_as_bytes(after), b"" if others_after == others else others_after)
 
 
-def extend_to_backward(caller: Ambient, outputs: list[Any]) -> None:
+def extend_to_backward(caller: Ambient, nodes: Callable[[], set[Any]]) -> None:
     """Backward kernels and a checkpoint's recomputation need the forward's settings too."""
 
     def enter(_grads: Any) -> None:
@@ -129,9 +129,8 @@ def extend_to_backward(caller: Ambient, outputs: list[Any]) -> None:
         _torch.after_backward_pass(stack.close)
 
     if caller[1] != _process.own_settings:
-        for each in outputs:
-            if isinstance(each, torch.Tensor) and each.grad_fn is not None:
-                each.grad_fn.register_prehook(enter)
+        for each in nodes():
+            each.register_prehook(enter)
 
 
 class _Process:

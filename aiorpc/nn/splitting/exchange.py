@@ -229,6 +229,11 @@ def ask(
     )
 
 
+def nodes_of(reply: Reply) -> set[Any]:
+    """Where a backward pass enters the graph behind it."""
+    return {each.grad_fn for each in reply[0][1] if isinstance(each, torch.Tensor)} - {None}
+
+
 def wait_for(call: Future[Any]) -> Any:
     try:
         return call.wait()

@@ -151,7 +151,7 @@ class Host(nn.Module):
         finally:
             self._note(numbers[0], in_modules)
             self._variables.undo_in_script(globals_, in_variables)
-        ambient.extend_to_backward(caller, reply[0][1])
+        ambient.extend_to_backward(caller, lambda: exchange.nodes_of(reply))
         return reply, drawn
 
     def raise_error(self) -> None:

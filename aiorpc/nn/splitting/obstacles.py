@@ -17,11 +17,10 @@ class Obstacles:
     def __init__(
         self,
         held: list[Any],
-        is_outside: Callable[[nn.Module], bool],
         needing_gradients: Container[torch.Tensor],
         classes: dict[int, type],
     ) -> None:
-        """`held` is the module and all under it. `classes` are the modules' as they were placed, by id."""
+        """`held` is the module and all under it. `classes` are those of the modules on the worker, by id."""
         self._inner = inner = [each for each in held[1:] if isinstance(each, nn.Module)]
         self._classes = [classes.get(id(each)) for each in inner]
         self._hooks = [table for each in inner for table in insides.call_hooks(each)]
@@ -29,7 +28,7 @@ class Obstacles:
             base.__module__ == "__main__" for each in held for base in type(each).__mro__
         )
         self._lasting = None
-        if any(map(is_outside, inner)):
+        if None in self._classes:
             self._lasting = "it holds a module that is not on its worker"
         elif any("forward" in vars(each) for each in inner):
             self._lasting = "the forward of a module inside it has been replaced"

@@ -59,9 +59,8 @@ class Balancer:
         chosen.last_turn = next(self._turns)
         return chosen
 
-    def count_live(self) -> int:
-        """At least 1, since a call may wait for a replica."""
-        return sum(each.is_live for each in self.replicas) or 1
+    def live_connections(self) -> list[Connection | None]:
+        return [each.connection for each in self.replicas if each.is_live]
 
     def choose_any(self) -> Replica:
         """If none is live, one that was: its connection turns the call away, and so starts the search."""

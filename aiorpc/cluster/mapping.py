@@ -6,10 +6,11 @@ Quick items of plain data share a call, since a call would cost more than they d
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import dataclasses
 import time
 from collections import deque
-from collections.abc import AsyncIterable, Callable, Iterable
+from collections.abc import AsyncIterable, Callable, Collection, Iterable
 from typing import Any, Generic, Protocol, TypeVar
 
 from aiorpc.cluster import shares
@@ -17,6 +18,7 @@ from aiorpc.cluster.seeding import Seeding
 from aiorpc.cluster.shares import NotPlain
 from aiorpc.concurrency.future import Future, add_listener, finished, has_failed, ignore_failure, resolve
 from aiorpc.concurrency.loops import Loop
+from aiorpc.scripting.stateless import Look
 
 T = TypeVar("T")
 
@@ -37,8 +39,8 @@ class Workforce:
     """What a map needs of its pool."""
 
     loop: Loop
-    start: Callable[[Any, tuple[Any, ...]], Started]
-    count: Callable[[], int]  # Of the replicas.
+    start: Callable[[Any, tuple[Any, ...], bool], Started]  # The flag is `MovingCall`'s `may_renew`.
+    connections: Callable[[], list[Any]]  # Of the live replicas.
     can_share_calls: Callable[[], bool]
     seeding: Seeding | None  # None for an exposed name.
 
@@ -82,6 +84,7 @@ class Results(Generic[T]):
         self, workforce: Workforce, fn: Any, items: Iterable[Any] | AsyncIterable[Any], concurrency: int
     ) -> None:
         self._workforce, self._fn, self._concurrency = workforce, fn, concurrency
+        self._root = [fn]  # In a list, an importable function counts as a constant.
         self._shares: deque[_Share] = deque()  # In order.
         self._unsent: deque[_Share] = deque()
         self._ready: deque[T] = deque()
@@ -89,6 +92,9 @@ class Results(Generic[T]):
         self._reading: asyncio.Future[Any] | None = None  # The next item of an async source.
         self._running = self._ahead = self._bytes_ahead = 0
         self._share_size = 1
+        self._source_writes = False  # To the variables that `fn` uses, so that each item needs its own.
+        # A collection runs no code as it is read.
+        self._looks: list[Look] | None = None if isinstance(items, Collection) or type(fn) is str else []
         self._is_async = not isinstance(items, Iterable) and isinstance(items, AsyncIterable)
         self._source: Any = aiter(items) if self._is_async else iter(items)  # type: ignore[arg-type]
 
@@ -165,7 +171,7 @@ class Results(Generic[T]):
         return False
 
     def _send_more(self) -> None:
-        replicas, began = self._workforce.count(), time.monotonic()
+        replicas, began = len(self._workforce.connections()) or 1, time.monotonic()
         slots = self._concurrency * replicas
         most_ahead = max(_AHEAD_FOR_EACH_REPLICA * replicas, 2 * slots)
         while self._running < slots:
@@ -188,7 +194,7 @@ class Results(Generic[T]):
         plain: list[Any] = []
         deadline, can_share = time.monotonic() + shares.SECONDS, self._workforce.can_share_calls()
         try:
-            while len(plain) < room and (not plain or time.monotonic() < deadline):
+            while len(plain) < room and not (plain and (self._source_writes or time.monotonic() > deadline)):
                 if (item := self._read_item()) is _END:
                     break
                 try:
@@ -221,7 +227,19 @@ class Results(Generic[T]):
             return _END
         if item is _END:
             self._source = None
+        elif self._looks is not None:
+            self._watch_source(self._looks)
         return item
+
+    def _watch_source(self, looks: list[Look]) -> None:
+        """Compares the function's variables at the first two items, which have a call each."""
+        self._looks = None
+        with contextlib.suppress(Exception):  # The call says what cannot be sent.
+            looks.append(Look(self._root, []))
+            if len(looks) == 1:
+                self._looks = looks
+            else:
+                self._source_writes = looks[1].differs_from(looks[0])
 
     def _add(self, items: list[Any], *, is_plain: bool) -> None:
         if items:
@@ -230,12 +248,11 @@ class Results(Generic[T]):
             self._send(share)
 
     def _send(self, share: _Share) -> None:
-        start, seeding = self._workforce.start, self._workforce.seeding
+        workforce, seeding = self._workforce, self._workforce.seeding
         item = shares.pack(share.items) if share.is_plain else share.items.pop()
-        if seeding is not None and (arguments := seeding.arguments(item, share.is_plain)) is not None:
-            share.call, share.is_seeded = start(seeding.work, arguments), True
-        else:
-            share.call = start(shares.run, (self._fn, item)) if share.is_plain else start(self._fn, (item,))
+        seeded = seeding and seeding.call_for(item, share.is_plain, workforce.connections())
+        function, args = seeded or ((shares.run, (self._fn, item)) if share.is_plain else (self._fn, (item,)))
+        share.call, share.is_seeded = workforce.start(function, args, not self._source_writes), bool(seeded)
         self._running += 1
         arrivals = self._arrivals
         ignore_failure(share.call.future)
@@ -252,7 +269,7 @@ class Results(Generic[T]):
             share.error = asyncio.CancelledError() if call.future.cancelled() else call.future.exception()
         elif share.is_seeded and seeding is not None:
             outcome, drawn_from = call.future.value()
-            share.error = seeding.clash(drawn_from, call.connection)
+            share.error = seeding.on_reply(drawn_from, call.connection)
         else:
             outcome = call.future.value()
         if share.error is None and not share.is_plain:

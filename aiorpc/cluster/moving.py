@@ -26,9 +26,12 @@ class MovingCall(Call):
     reply_size = 0
     may_start_afresh = True  # Each replica has its own state, so no call can count on that of another.
 
-    def __init__(self, balancer: Balancer, retries: int | None = None) -> None:
-        """A map's call runs again up to `retries` times if its connection is lost."""
-        self._retries, self._is_of_map = retries or 0, retries is not None
+    def __init__(self, balancer: Balancer, retries: int = 0, may_renew: bool = False) -> None:
+        """A map's call runs again up to `retries` times if its connection is lost.
+
+        With `may_renew`, it moves even if the script's variables have changed, and takes their new values.
+        """
+        self._retries, self._may_renew = retries, may_renew
         self._balancer = balancer
         self._replica = balancer.choose_any()
         self._snapshot = NOTHING
@@ -140,7 +143,7 @@ class MovingCall(Call):
 
     def _renewed(self, old: Syllabus, error: RpcError) -> Syllabus:
         """A map's items are called at no particular moment, so one may take the variables as they are now."""
-        new = Syllabus(old.survey.roots) if self._is_of_map else None
+        new = Syllabus(old.survey.roots) if self._may_renew else None
         if new is None or list(map(id, new.differentiable)) != list(map(id, old.differentiable)):
             raise error
         self.fields.update(new.fields)

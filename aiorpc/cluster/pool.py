@@ -91,8 +91,8 @@ class Pool:
         own_modes, context = modes.current(), contextvars.copy_context()
         seeding = None if isinstance(fn, str) else Seeding(fn, len(balancer.replicas) > 1 or retries > 0)
 
-        def start(function: Function, args: tuple[Any, ...]) -> MovingCall:
-            call, readers_modes = MovingCall(balancer, retries), own_modes.install()
+        def start(function: Function, args: tuple[Any, ...], may_renew: bool) -> MovingCall:
+            call, readers_modes = MovingCall(balancer, retries, may_renew), own_modes.install()
             try:
                 context.run(call.invoke, function, args, {}, self._options)
             finally:
@@ -103,7 +103,7 @@ class Pool:
             opened = filter(None, (each.connection for each in balancer.replicas))
             return is_plain_code and all(each.keeps_code and each.allow_code for each in opened)
 
-        workforce = Workforce(self._lifetime.loop, start, balancer.count_live, can_share_calls, seeding)
+        workforce = Workforce(self._lifetime.loop, start, balancer.live_connections, can_share_calls, seeding)
         return Results(workforce, fn, items, concurrency)
 
     def with_options(

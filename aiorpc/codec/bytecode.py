@@ -31,14 +31,14 @@ def global_names(code: types.CodeType) -> tuple[str, ...]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _all_names(code: types.CodeType) -> set[str]:
+def all_names(code: types.CodeType) -> set[str]:
     return {name for each in with_nested(code) for name in each.co_names}
 
 
 def submodules(code: types.CodeType, values: Iterable[object]) -> list[str]:
     """Those of the modules among `values` that the code may mention, and that it cannot be sure to find."""
     pending = [value.__name__ for value in values if isinstance(value, types.ModuleType)]
-    names = _all_names(code) if pending else ()
+    names = all_names(code) if pending else ()
     found = []
     while pending:
         package = pending.pop()

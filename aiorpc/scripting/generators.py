@@ -29,10 +29,18 @@ def core_of(generator: Any) -> Any:
     return generator.bit_generator if isinstance(generator, np.random.Generator) else generator
 
 
+def parts_of(generator: Any) -> list[Any]:
+    """The bit generator and the seed sequence inside one of NumPy's, which are pickled with it."""
+    if isinstance(generator, np.random.RandomState):
+        inner = [each for each in generator.__reduce__()[1] if is_generator(each)]
+        return [*inner, *(part for each in inner for part in parts_of(each))]
+    return [getattr(generator, "seed_seq", None)] if isinstance(generator, np.random.BitGenerator) else []
+
+
 def _state_of(generator: Any) -> Any:
     if isinstance(generator, random.Random):
         return generator.getstate()
-    if isinstance(generator, np.random.BitGenerator):
+    if isinstance(generator, np.random.BitGenerator | np.random.SeedSequence):
         return generator.state
     if isinstance(generator, np.random.RandomState):
         return generator.get_state(legacy=False)
@@ -68,6 +76,14 @@ def reseed(generator: Any, seed: int) -> None:
         generator.seed(seed)
     else:
         generator.manual_seed(seed)
+
+
+def reseed_defaults(number: int) -> None:
+    """Derives new seeds for the process's own generators from their states and the number."""
+    random.seed(random.getrandbits(64) + number)
+    np.random.seed([*np.random.randint(1 << 31, size=2), number % (1 << 32)])
+    if imported("torch"):
+        torch.manual_seed(int(torch.randint(1 << 62, (), device="cpu")) + number)
 
 
 def copy_state(source: Any, target: Any) -> None:

@@ -56,15 +56,16 @@ class Copy:
 class Lineage:
     """One object of the sender's, through all its versions."""
 
-    __slots__ = ("__weakref__", "is_written", "latest", "number")
+    __slots__ = ("__weakref__", "is_disowned", "is_written", "latest", "number")
 
     def __init__(self, number: int) -> None:
         self.number = number
         self.latest: Copy | None = None
         self.is_written = False  # Whether the sender has been told so.
+        self.is_disowned = False  # Whether what the worker writes to it is of no worth.
 
     def has_changed(self, may_look: bool, may_be_slow: bool) -> bool:
-        if (latest := self.latest) is None:
+        if (latest := self.latest) is None or self.is_disowned:
             return False
         if may_look and (may_be_slow or not latest.base.is_slow):
             return not latest.base.matches(latest.value)
@@ -96,13 +97,19 @@ class Objects:
     def users_of(self, edition: Edition) -> list[User]:
         return [user for user in self.users.copy() if edition.number in user.numbers]
 
+    def disown(self, values: list[Any]) -> None:
+        """From now on, the sender's changes to these overwrite the worker's."""
+        for copy in filter(None, (self.copies.get(id(each)) for each in values)):
+            if (lineage := copy.lineage()) is not None:
+                lineage.is_disowned = True
+
     def leave(self, user: User) -> None:
         """Passes on what it has written to old copies, or raises."""
         self.users.discard(user)
         while user.old_copies:
             old = user.old_copies.pop()
             with self.lock:
-                latest = None if (lineage := old.lineage()) is None else lineage.latest
+                latest = None if (lineage := old.lineage()) is None or lineage.is_disowned else lineage.latest
                 if latest is None or latest.value is old.value or old.base.matches(old.value):
                     continue
                 base, old.base = old.base, State(old.value, self.copies)
@@ -212,7 +219,8 @@ class Update:
 
     def _apply_to(self, old: Copy, fresh: Any) -> Any:
         kept, base = self._reading.objects.copies, old.base
-        if self._edition.doubts != old.edition.doubts and not base.matches(old.value):
+        ties = Ties.OVERWRITE if self._lineage.is_disowned else Ties.AGREE
+        if ties is Ties.AGREE and self._edition.doubts != old.edition.doubts and not base.matches(old.value):
             raise SerializationError(_BOTH_SIDES.format("the items", type(fresh).__name__))
         self._follow_up(old, fresh)  # First, so that no write of theirs falls in between.
         at_parting = State(old.value, kept) if self._users else base
@@ -220,7 +228,7 @@ class Update:
         as_sent = State(fresh, kept) if is_dense(fresh) else None
         was_written = self._edition.writes != old.edition.writes
         with _explained(_BOTH_SIDES, fresh):
-            value = base.merge(old.value, fresh, Ties.AGREE, as_sent, was_written)(self._target)
+            value = base.merge(old.value, fresh, ties, as_sent, was_written)(self._target)
         old.base, latest = at_parting, self._make_latest(value)
         if as_sent is not None:
             latest.base = as_sent

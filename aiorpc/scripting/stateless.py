@@ -25,7 +25,9 @@ def guarded(function: Callable[..., Any], reason: str) -> Callable[..., Any]:
     return functools.partial(_run, function, reason, fetched)
 
 
-class _Look(Survey):
+class Look(Survey):
+    """What a function reaches, to compare with what it reaches later."""
+
     def __init__(self, function: Any, skipped: list[Any]) -> None:
         self._skipped = set(map(id, skipped))
         super().__init__([function])
@@ -35,8 +37,8 @@ class _Look(Survey):
             with contextlib.suppress(CannotKeep, TypeError):  # The second, for what pickle does not take.
                 super()._describe(sight)
 
-    def differs_from(self, earlier: _Look) -> bool:
-        def summary(look: _Look) -> dict[Hashable, Any]:
+    def differs_from(self, earlier: Look) -> bool:
+        def summary(look: Look) -> dict[Hashable, Any]:
             return {key: (sight.marks, sight.children) for key, sight in look.sights.items()}
 
         return summary(self) != summary(earlier)
@@ -44,10 +46,10 @@ class _Look(Survey):
 
 def _run(function: Any, reason: str, fetched: list[Any], /, *args: Any, **kwargs: Any) -> Any:
     """The `fetched` values came from refs, and are no part of the script."""
-    before = _Look(function, fetched)
+    before = Look(function, fetched)
 
     def checked(result: Any) -> Any:
-        if _Look(function, fetched).differs_from(before):
+        if Look(function, fetched).differs_from(before):
             raise RuntimeError(_LOST.format(reason))
         return result
 

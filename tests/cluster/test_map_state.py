@@ -2,6 +2,7 @@
 
 import functools
 import random
+import sys
 import time
 
 import numpy as np
@@ -97,6 +98,67 @@ async def test_one_worker_draws_what_one_process_would(workers):
     async with aiorpc.pool(workers[:1]) as pool:
         there = [await collect(pool.map(fn, torch.ones(3), concurrency=1)) for _ in range(2)]
     assert there == [[fn(), fn(), fn()], [fn(), fn(), fn()]]
+
+
+DEFAULTS = {
+    "torch": ("torch.manual_seed", "torch.rand((), dtype=torch.float64).item()"),
+    "numpy": ("np.random.seed", "np.random.rand()"),
+    "random": ("random.seed", "random.random()"),
+}
+
+
+def script_with(seed, draw):
+    return Notebook()(f"""
+        import random, time, torch, numpy as np
+        def set_up(n): {seed}(n)
+        def draw(_): time.sleep(0.002); return {draw}
+        def repeatable(n): set_up(n); return draw(n)
+    """)
+
+
+@pytest.mark.parametrize("calls", DEFAULTS.values(), ids=DEFAULTS)
+async def test_workers_that_were_seeded_alike_repeat_no_number(workers, pool, calls):
+    script = script_with(*calls)
+    for items in (range(12), torch.ones(12)):
+        for worker in workers:
+            await worker.call(script.set_up, 0)
+        assert len(set(await collect(pool.map(script.draw, items)))) == 12
+
+
+@pytest.mark.parametrize("calls", DEFAULTS.values(), ids=DEFAULTS)
+async def test_an_item_that_sets_its_seed_gets_the_numbers_of_one_process(workers, pool, calls):
+    repeatable = script_with(*calls).repeatable
+    expected = [await workers[0].call(repeatable, n) for n in range(12)]
+    assert await collect(pool.map(repeatable, range(12))) == expected
+
+
+@pytest.mark.parametrize("make", GENERATORS.values(), ids=GENERATORS)
+async def test_the_caller_may_draw_the_items_from_the_generator_that_they_share(pool, make):
+    draw, drawn = in_a_global(generator := make()), []
+    for _ in range(2):
+        drawn += await collect(pool.map(draw, (draw_from(generator) for _ in range(12))))
+    assert len(set(drawn)) == 24
+
+
+async def test_a_generator_is_found_through_its_module(pool):
+    script = Notebook()
+    script.helpers = sys.modules[__name__]
+    script("def f(item): return helpers.draw_imported(item)")
+    assert len(set(await collect(pool.map(script.f, range(20))))) == 20
+
+
+async def test_a_map_fails_if_two_workers_spawn_from_one_seed_sequence(pool):
+    sequence = np.random.SeedSequence(0)
+    derived = pool.map(lambda n: draw_from(np.random.default_rng([sequence.entropy, n])), range(6))
+    assert await collect(derived) == [np.random.default_rng([0, n]).random() for n in range(6)]
+    with pytest.raises(RuntimeError, match="same numbers"):
+        await collect(pool.map(lambda _: draw_from(np.random.default_rng(sequence.spawn(1)[0])), range(30)))
+
+
+async def test_each_item_sees_the_variables_as_its_iterator_has_left_them(pool):
+    config = {}
+    items = (config.update(n=n) for n in range(100))
+    assert await collect(pool.map(lambda _: config["n"], items)) == list(range(100))
 
 
 def surroundings(_item):

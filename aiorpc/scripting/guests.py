@@ -6,6 +6,7 @@ import builtins
 import contextvars
 import dataclasses
 import enum
+import operator
 import os
 import threading
 import weakref
@@ -55,6 +56,34 @@ class _Contested(Namespace):
         if value is UNSET:
             raise KeyError(name)
         return value
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class _ContestedAttribute:
+    """Does the same for an attribute of a class."""
+
+    cls: type
+    name: str
+    value: Any
+
+    def __get__(self, instance: object = None, owner: Any = None) -> Any:
+        visit = current_visit.get(None)
+        value = self.value if visit is None else visit.earlier.get((id(self.cls), self.name), self.value)
+        return getattr(super(self.cls, owner or self.cls), self.name) if value is UNSET else value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ([self.__get__()], 0)
+
+    def settle(self) -> None:
+        if vars(self.cls).get(self.name) is self:
+            type.__setattr__(self.cls, self.name, self.value)
+            if self.value is UNSET:
+                type.__delattr__(self.cls, self.name)
+
+
+def _attribute_of(cls: type, name: str) -> Any:
+    value = vars(cls).get(name, UNSET)
+    return value.value if type(value) is _ContestedAttribute else value
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -159,7 +188,7 @@ class Guest:
         self.objects = Objects()
         self._id = os.urandom(8)
         self._visits: set[Visit] = set()
-        self._contested: list[Namespace] = []
+        self._contested: list[Namespace | _ContestedAttribute] = []
         _guests.add(self)
 
     def namespace(self, number: int, names: dict[str, Any]) -> Namespace:
@@ -209,22 +238,38 @@ class Guest:
             else:
                 namespace[name] = new.value
 
-    def _assign_attribute(self, new: Assignment, cls: type) -> None:
-        keeper = classes.keepers.get(cls)
-        if (
-            keeper is not None
-            and keeper.guest() is self
-            and new.replaces(old := keeper.assigned.get(new.name))
-        ):
-            current = vars(cls).get(new.name, UNSET)
-            stays = old and new.is_state and id(current) != old.value and new.leaves_alone(old, current)
-            keeper.assigned[new.name] = dataclasses.replace(new, holder=None, value=id(new.value))
-            if stays:
-                return
-            if new.value is not UNSET:
-                new.holder.set_state(cls, ({new.name: new.value}, {}))
-            elif new.name in vars(cls):
-                delattr(cls, new.name)
+    def _assign_attribute(self, new: Assignment, cls: type, visit: Visit | None = None) -> None:
+        """`visit` is of a call that needs this version, even if a later one is in place."""
+        if (keeper := classes.keepers.get(cls)) is None or keeper.guest() is not self:
+            return
+        if not new.replaces(old := keeper.assigned.get(name := new.name)):
+            if visit is not None and old.number > new.number and new.is_state:
+                self._keep_attribute_for([visit], cls, name, new.value)
+            return
+        current = _attribute_of(cls, name)
+        stays = old and new.is_state and id(current) != old.value and new.leaves_alone(old, current)
+        keeper.assigned[name] = dataclasses.replace(new, holder=None, value=id(new.value))
+        if stays:
+            return
+        if old is not None and new.is_state:
+            earlier = [each for each in self._visits if old.number in each.numbers]
+            self._keep_attribute_for(earlier, cls, name, current)
+        if type(contested := vars(cls).get(name)) is _ContestedAttribute and new.is_state:
+            contested.value = new.value
+        elif new.value is not UNSET:
+            new.holder.set_state(cls, ({name: new.value}, {}))
+        elif name in vars(cls):
+            delattr(cls, name)
+
+    def _keep_attribute_for(self, visits: list[Visit], cls: type, name: str, value: Any) -> None:
+        latest = _attribute_of(cls, name)
+        if not visits or hasattr(type(value), "__get__") or hasattr(type(latest), "__get__"):
+            return
+        for visit in visits:
+            visit.earlier[id(cls), name] = value
+        if type(vars(cls).get(name)) is not _ContestedAttribute:
+            self._contested.append(contested := _ContestedAttribute(cls, name, latest))
+            type.__setattr__(cls, name, contested)
 
     def withdraw(self, old: Assignment) -> None:
         """The sender's variable has changed. What it held waits for its successor, unless it has refs."""
@@ -242,7 +287,7 @@ class Guest:
                 keeper = classes.keepers.get(holder.cls)
                 latest, current = (
                     keeper and keeper.assigned.get(each.name),
-                    vars(holder.cls).get(each.name, UNSET),
+                    _attribute_of(holder.cls, each.name),
                 )
             is_new = (
                 current is not each.value and not each.is_written and latest and latest.number == each.number
@@ -256,7 +301,7 @@ class Guest:
         with self.lock:
             for each in assignments:
                 if type(holder := each.holder) is KeptClass:
-                    self._assign_attribute(each, holder.cls)
+                    self._assign_attribute(each, holder.cls, visit)
                 elif (latest := holder.assigned.get(each.name)) is None or latest.number < each.number:
                     self.assign(each)
                 elif latest.number > each.number:
@@ -277,7 +322,10 @@ class Guest:
             visit.earlier.clear()
             if self._contested and not any(each.earlier for each in self._visits):
                 while self._contested:
-                    self._contested.pop().__class__ = Namespace
+                    if isinstance(contested := self._contested.pop(), Namespace):
+                        contested.__class__ = Namespace
+                    else:
+                        contested.settle()
 
 
 class Visit(User):
@@ -288,7 +336,7 @@ class Visit(User):
     def __init__(self, guest: Guest, numbers: list[int]) -> None:
         self.guest, self.numbers, self.old_copies = guest, frozenset(numbers), []
         self.reading: Any = None  # A `Reading`, while it reads a lesson.
-        self.earlier: dict[tuple[int, str], Any] = {}  # By the namespace's id and the name.
+        self.earlier: dict[tuple[int, str], Any] = {}  # By the id of the namespace or class, and the name.
 
 
 _guests: weakref.WeakSet[Guest] = weakref.WeakSet()

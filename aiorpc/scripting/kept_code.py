@@ -83,12 +83,10 @@ def kept_code_of(survey: Survey, named: Sequence[Any], called: Any) -> KeptCode 
                 held += (inner := [_stand_in(code, target) for code in _code_made_by(target.__code__)])
                 names = ((following[0], name) for name in bytecode.global_names(target.__code__))
                 following, is_captured = [*following, *filter(sights.__contains__, names)], bool(inner)
-            elif target.__closure__ or target.__defaults__ or target.__kwdefaults__:
+            else:  # Holding the function itself would pile up a loop's lambdas.
                 held.append(_stand_in(target.__code__, target))
-                watched.append(target)
-                is_captured = True
-            else:
-                held.append(target)
+                is_captured = bool(target.__closure__ or target.__defaults__ or target.__kwdefaults__)
+                watched += [target] if is_captured or vars(target) else []
         elif key in leaves and (is_captured or not isinstance(target, torch.nn.Parameter)):
             watched.append(target)
         pending += (new := {(each, is_captured) for each in following} - seen)

@@ -246,6 +246,10 @@ class _Table:
         """Both began as this table. Where ours is unchanged it takes theirs, which may be a newer copy."""
         if self.matches(ours, digester):
             return theirs
+        # After `clear()` the worker's own entries should go too, but not after a `del` of each other one.
+        is_emptied = len(self) > 0 and not theirs and ties is not Ties.OVERWRITE
+        if is_emptied and type(ours) is dict and ours.keys() - self._values.keys():
+            raise Conflict("the items")
         if type(ours) is dict:
             return self._merge_dicts(ours, theirs, ties, digester)
         if self.matches(theirs[: len(self)], digester):

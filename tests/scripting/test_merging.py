@@ -75,6 +75,7 @@ async def test_changes_on_both_sides_add_up(worker, setup, there, here, seen):
 CONFLICTS = {
     "entry": ("x = {'n': 0}", "x['n'] += 1", "x['n'] += 5", "x['n']"),
     "deleted entry": ("x = {'n': 0}", "x['n'] += 1", "del x['n']", "x['n']"),
+    "cleared": ("x = {0: 0}", "x['n'] = 1", "x.clear()", "x['n']"),
     "record": ("x = [{'n': 0} for _ in range(600)]", "x[1]['n'] += 1", "x[1]['n'] += 5", "x[1]['n']"),
     "shrunk": ("x = [{'n': 0} for _ in range(512)]", "x[1]['n'] += 1", "x.pop(0)", "x[1]['n']"),
     "inserted": ("x = [0]", "x.append(1)", "x.insert(0, 5)", "x[1]"),
@@ -162,6 +163,27 @@ async def test_what_a_call_under_way_writes_to_its_older_copy_is_not_lost(run, w
     else:
         with pytest.raises(aiorpc.SerializationError, match="conflict"):
             await slow
+
+
+async def test_each_call_of_a_sweep_sees_the_class_attributes_of_its_own_moment(run, worker):
+    run("""
+        class Config:
+            rate, sizes, arrived = 0, [], []
+        class Special(Config): pass
+        async def train():
+            Config.arrived.append(0)
+            while len(Config.arrived) < 5:
+                await asyncio.sleep(0.01)
+            return Config.rate, Special().rate, len(Special.sizes)
+        def plain(): return vars(Config)["rate"] == 4
+    """)
+    calls = []
+    for n in range(5):
+        run.Config.rate = n
+        calls.append(worker.call(run.train))
+        run.Config.sizes.append(n)
+    assert await asyncio.gather(*calls) == [(n, n, n) for n in range(5)]
+    assert await worker.call(run.plain)
 
 
 async def test_queued_methods_see_their_own_moment_and_count_together(run, worker):

@@ -132,3 +132,13 @@ async def test_hooks_that_come_and_go_at_home_are_followed(run, worker):
         "handle.remove()",
     ):
         assert await worker.call(run(change).step) == run.step(), change
+
+
+async def test_a_ref_does_not_keep_each_lambda_that_its_methods_are_given(run, worker):
+    ref, given = worker.remote(list, [1]), []
+    run("def make(): return lambda n: -n")
+    for _ in range(5):
+        given.append(weakref.ref(key := run.make()))
+        await ref.call("sort", key=key)
+    gc.collect()
+    assert [each() for each in given[1:-1]] == [None] * 3

@@ -248,12 +248,13 @@ class _Run(IncomingRequest):
 
     async def _call(self, batched: Batched) -> Any:
         work, inherited = batched.bind(self._callers), self._callers[0].modes
+        guards = [guard for hook in self.hooks if (guard := hook.around_steps(self)) is not None]
         if inspect.iscoroutinefunction(batched.function):
-            return await WithModes(work(), inherited)
+            return await WithModes(work(), inherited, guards)
         self.busy = True  # A thread cannot be interrupted, and the next batch must not overlap it.
-        result = await self._on_thread(work, inherited)
+        result = await self._on_thread(lambda: modes.guarded(guards, work)(), inherited)
         self.busy = False
-        return await WithModes(result, inherited) if inspect.isawaitable(result) else result
+        return await WithModes(result, inherited, guards) if inspect.isawaitable(result) else result
 
     def _on_thread(self, work: Callable[[], Any], inherited: Modes) -> Future[Any]:
         def run() -> Any:

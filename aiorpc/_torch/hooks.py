@@ -9,7 +9,24 @@ from typing import Any
 
 import torch
 
-_LAST_HOOK = -1  # The key of `_torch.add_last_hook`.
+_LAST_HOOK = -1
+
+
+class _WithTail(OrderedDict[int, Any]):
+    """A table that ends with the last hook, and then those that have been copied."""
+
+    copied: tuple[int, ...] = ()
+
+    def __setitem__(self, key: int, hook: Any) -> None:
+        super().__setitem__(key, hook)
+        for each in (_LAST_HOOK, *self.copied):
+            # torch reads the plain dict, whose order `move_to_end` does not change.
+            super().__setitem__(each, self.pop(each))
+
+
+def add_last_hook(leaf: torch.Tensor, hook: Callable[[Any], None]) -> None:
+    """Gives a leaf without hooks one that runs after any that it gets later."""
+    leaf._backward_hooks = _WithTail({_LAST_HOOK: hook})
 
 
 def leaves_with_hooks(roots: Iterable[Any], accumulators: Iterable[Any]) -> list[torch.Tensor]:
@@ -66,13 +83,24 @@ def unwrap(hook: Any) -> Any:
     return hook.hook if type(hook) is _Skippable else hook
 
 
-def give_copies(leaf: Any, tables: list[Any]) -> None:
-    """Gives the copy of a leaf the hooks of its original, unless its gradients are bound to go there."""
-    if leaf.is_leaf and not any(tables_of(leaf)):
-        for name, table in zip(("_backward_hooks", "_post_accumulate_grad_hooks"), tables, strict=True):
-            if table:
-                table.copied = frozenset(table)
-                setattr(leaf, name, table)
+def give_copies(leaf: Any, tables: list[Any], can_run: Callable[[Any], bool]) -> None:
+    """Gives the copy of a leaf the hooks of its original.
+
+    Those of a linked copy come after its last hook, since what that collects will meet the originals.
+    """
+    own, after = tables_of(leaf)
+    if not leaf.is_leaf or after or (own and len(own) > (_LAST_HOOK in own)):
+        return
+    if own:
+        tables = [OrderedDict(item for item in (each or {}).items() if can_run(item[1])) for each in tables]
+        for key, hook in tables[0].items():
+            own.copied += (key,)
+            own[key] = hook
+        tables[0] = None
+    for name, table in zip(("_backward_hooks", "_post_accumulate_grad_hooks"), tables, strict=True):
+        if table:
+            table.copied = frozenset(table)
+            setattr(leaf, name, table)
 
 
 def run_copies(leaf: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:

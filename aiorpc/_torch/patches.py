@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from aiorpc._torch import keep_alive
 
@@ -165,9 +165,39 @@ def wrap_backward_passes(run: Callable[..., Any]) -> None:
 
 
 @_once
-def watch_steps(before: Callable[..., None]) -> None:
-    """Every optimizer's `step` begins with `before(optimizer, args, kwargs)`."""
-    register_optimizer_step_pre_hook(before)
+def watch_steps(check: Callable[..., None]) -> None:
+    """Every optimizer's `step` begins and ends with `check(optimizer, args, kwargs)`."""
+    register_optimizer_step_pre_hook(check)
+    register_optimizer_step_post_hook(check)
+
+
+@_once
+def watch_zero_grad(before: Callable[..., None]) -> None:
+    """`Module.zero_grad` begins by calling `before` with its arguments."""
+    module_class: Any = torch.nn.Module
+    zero_grad = module_class.zero_grad
+
+    @functools.wraps(zero_grad)
+    def tell_and_zero(*args: Any, **kwargs: Any) -> None:
+        before(*args, **kwargs)
+        zero_grad(*args, **kwargs)
+
+    module_class.zero_grad = tell_and_zero
+
+
+@_once
+def watch_clipping(before: Callable[[list[torch.Tensor]], None]) -> None:
+    """torch's clipping calls `before(parameters)` before it changes a gradient."""
+
+    def tell_and_clip(clip: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        before(parameters := [parameters] if isinstance(parameters, torch.Tensor) else list(parameters))
+        return clip(parameters, *args, **kwargs)
+
+    utils = torch.nn.utils
+    # `clip_grad_norm_` calls the first, however it has been imported.
+    for module, name in (utils.clip_grad, "_clip_grads_with_norm_"), (utils, "clip_grad_value_"):
+        clip = getattr(module, name)
+        setattr(module, name, functools.update_wrapper(functools.partial(tell_and_clip, clip), clip))
 
 
 @_once

@@ -20,7 +20,7 @@ from aiorpc.autograd import (
     sharing,
     streams,
 )
-from aiorpc.autograd.gradients import ambient_context
+from aiorpc.autograd.gradients import FIRST_NATIVE_CONTEXT, ambient_context
 from aiorpc.autograd.graph import Graph, Inputs
 from aiorpc.autograd.nodes import Token, refusal
 from aiorpc.autograd.passes import mirrored
@@ -59,6 +59,8 @@ def on_request(request: IncomingRequest) -> None:
 class _InContext(HandlerHook):
     def __init__(self, context: int) -> None:
         self._context = context
+        if context >= FIRST_NATIVE_CONTEXT:
+            plain.watch_contexts()
 
     def enter(self) -> None:
         ambient_context.set(self._context)
@@ -172,8 +174,8 @@ class _Recording(_Reading):
             return deposits.refuse(item, refusal(request.fields.name))
         return item
 
-    def on_differentiable_item(self, request: HandlerRequest, encoded: Encoded, message: Message) -> None:
-        if request.allows_grad or self._is_refused:
+    def on_encoded_item(self, request: HandlerRequest, encoded: Encoded, message: Message) -> None:
+        if encoded.differentiable and (request.allows_grad or self._is_refused):
             streams.offer_history(encoded, message)
 
     def on_outcome(self, request: HandlerRequest, outcome: Outcome, encoded: Encoded | None) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from aiorpc.autograd import deposits, mirrors, plain, randomness, streams
+from aiorpc.autograd import deposits, fence, mirrors, plain, randomness, streams
 from aiorpc.autograd.gradients import ambient_context
 from aiorpc.autograd.nodes import CallLink, RecordedCall, Token, refusal
 from aiorpc.autograd.passes import recording
@@ -70,6 +70,9 @@ class _Results(CallHook):
         self._tokens = tokens
         self._recorded = recorded
 
+    def ahead_of_item(self) -> list[Future[Any]]:
+        return fence.ahead_of(ambient_context.get())
+
     def read(self, call: Call, message: IncomingMessage, refs: list[Any], reply: pb.Reply | None) -> Any:
         link, options = self._recorded.link, call.connection.receiving
         if refs and self._tokens:
@@ -124,6 +127,7 @@ class _Results(CallHook):
 
 def _tie_to_ref(creation: Creation, recorded: RecordedCall) -> None:
     link = recorded.link
+    link.fingerprints = {}
     pending: Future[Any] = Future(creation.connection.loop)
     recorded.graph = pending
     token = creation.result.token = Token(creation.new_ref.id, recorded=recorded)

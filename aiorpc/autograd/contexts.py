@@ -7,7 +7,7 @@ import secrets
 
 import torch
 
-from aiorpc.autograd import plain, roots
+from aiorpc.autograd import context_guards, plain, roots
 from aiorpc.autograd.gradients import FIRST_NATIVE_CONTEXT, Gradients, ambient_context, of_context
 from aiorpc.concurrency.future import Future
 
@@ -26,14 +26,15 @@ class Context:
     def __enter__(self) -> Context:
         if self._entered is not None:
             raise RuntimeError("a gradient context can be entered only once")
-        plain.watch_passes()
+        plain.watch_contexts()
         self._gradients = of_context(self.id)
         roots.context_holds[self.id] = []
         self._entered = ambient_context.set(self.id)
         return self
 
     def __exit__(self, *_: object) -> None:
-        assert self._entered is not None
+        assert self._entered is not None and self._gradients is not None
+        context_guards.has_lost_pass.set(self._gradients.awaits_step and not self._gradients.was_read)
         self._gradients = None
         del roots.context_holds[self.id]
         ambient_context.reset(self._entered)
@@ -53,7 +54,9 @@ class Context:
 
     def gradients(self) -> dict[torch.Tensor, torch.Tensor]:
         """The gradients of this process's leaves."""
-        return self._open_gradients().to_dict()
+        apart = self._open_gradients()
+        apart.was_read = True
+        return apart.to_dict()
 
     def _open_gradients(self) -> Gradients:
         if self._gradients is None:
@@ -62,13 +65,21 @@ class Context:
 
 
 def id_of(context: Context | None) -> int:
-    """Of an open context. None stands for the one that this task is in, and 0 for none at all."""
+    """Of an open context, for an optimizer or a pipeline.
+
+    None stands for the one that this task is in, and 0 for none at all.
+    """
+    context_guards.has_lost_pass.set(False)
     if context is None:
-        return roots.own_context()
-    if not isinstance(context, Context):
+        context_id = roots.own_context()
+    elif isinstance(context, Context):
+        context._open_gradients()
+        context_id = context.id
+    else:
         raise TypeError(f"expected a gradient context, not {type(context).__name__}")
-    context._open_gradients()
-    return context.id
+    if context_id:
+        of_context(context_id).awaits_step = False
+    return context_id
 
 
 def holds_of(context_id: int) -> object:

@@ -35,6 +35,9 @@ FIRST_NATIVE_CONTEXT = 1 << 62
 class Gradients:
     """A sum of gradients for each leaf."""
 
+    was_read = False  # By the user.
+    awaits_step = False  # Since a plain `backward()`, whose author may expect the gradients in `.grad`.
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._sums: dict[torch.Tensor, torch.Tensor] = {}
@@ -138,7 +141,6 @@ def are_all_none(grads: Sequence[torch.Tensor | None]) -> bool:
 
 
 _of_context: weakref.WeakValueDictionary[int, Gradients] = weakref.WeakValueDictionary()
-_filled_in = WeakIdKeyDictionary()  # For a leaf, the contexts whose gradients are in its `.grad`.
 _lock = threading.Lock()
 
 
@@ -148,42 +150,13 @@ def of_context(context_id: int) -> Gradients:
         gradients = _of_context.get(context_id)
         if gradients is None:
             gradients = _of_context[context_id] = Gradients()
-            patches.watch_steps(_refuse_to_miss_context)
         return gradients
 
 
-def _refuse_to_miss_context(optimizer: torch.optim.Optimizer, *_: object) -> None:
+def of_native_context() -> Gradients | None:
+    """This process's share of the one that this task or handler runs in."""
     context_id = ambient_context.get()
-    apart = _of_context.get(context_id) if context_id >= FIRST_NATIVE_CONTEXT else None
-    if apart is None:
-        return
-    for group in optimizer.param_groups:
-        if any(apart.get(each) is not None and each.grad is None for each in group["params"]):
-            raise RuntimeError(
-                f"this {type(optimizer).__name__} reads .grad, but the gradients are in the gradient "
-                "context. Use a DistributedOptimizer, or leave the context out."
-            )
-
-
-def note_plain_backward(context_id: int, leaves: Sequence[torch.Tensor]) -> None:
-    """Before a backward that involves no call fills their `.grad`, though it runs in a context."""
-    for leaf in leaves:
-        earlier = _filled_in.get(leaf, frozenset()) if leaf.grad is not None else frozenset()
-        _filled_in[leaf] = earlier | {context_id}
-
-
-def collect_from_grad(context_id: int, leaves: Sequence[torch.Tensor]) -> None:
-    """Moves into the context what such passes have left in `.grad`."""
-    noted = {leaf: _filled_in.get(leaf, ()) for leaf in leaves} if _filled_in else {}
-    due = [leaf for leaf, contexts in noted.items() if context_id in contexts and leaf.grad is not None]
-    if any(len(noted[leaf]) > 1 for leaf in due):
-        raise RuntimeError(
-            "tensor.backward() has mixed the gradients of several contexts in .grad; use aiorpc.backward"
-        )
-    for leaf in due:
-        found, leaf.grad = {leaf: leaf.grad}, None
-        of_context(context_id).absorb(found)
-        del _filled_in[leaf]
+    return _of_context.get(context_id) if context_id >= FIRST_NATIVE_CONTEXT else None
 
 
 node_of_edge = operator.itemgetter(0)

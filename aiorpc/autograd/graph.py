@@ -47,7 +47,17 @@ _lock = threading.Lock()
 class Inputs(reach.Boundary):
     """A call's differentiable arguments. Making this links them, in the list of `tensors`."""
 
-    __slots__ = ("_are_gradients", "_pins", "_versions", "call", "history", "leaves", "linked_rows", "rows")
+    __slots__ = (
+        "_are_gradients",
+        "_pins",
+        "_versions",
+        "call",
+        "history",
+        "leaves",
+        "linked",
+        "linked_rows",
+        "rows",
+    )
 
     def __init__(
         self, tensors: list[Any], rows: list[int], linked_rows: list[int], kept: Sequence[Any] = ()
@@ -75,6 +85,7 @@ class Inputs(reach.Boundary):
         if self.linked_rows:
             with recording():
                 linked = _Arguments.apply(self, [tensors[row] for row in self.linked_rows], ANCHOR)
+            self.linked = list(map(weakref.ref, linked))
             for row, tensor in zip(self.linked_rows, linked, strict=True):
                 tensors[row] = tensor
 
@@ -388,6 +399,10 @@ class _Arguments(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
         inputs, run = ctx.boundary, Run.current()
+        if run.call is None and run.pass_.accumulate and run.gradients is None:
+            # The handler's own pass. In one process it could read these gradients from `.grad`.
+            alive = ((ref(), grad) for ref, grad in zip(inputs.linked, grads, strict=True))
+            run.accumulate({each: grad for each, grad in alive if each is not None and each.grad_fn is ctx})
         if run.plan is not None:
             run.plan.send_to_arguments(inputs, dict(zip(inputs.linked_rows, grads, strict=True)))
         if run.plan is not None or are_all_none(grads):

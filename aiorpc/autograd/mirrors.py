@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import torch
 
-from aiorpc import _torch
+from aiorpc._torch import hooks as leaf_hooks
 from aiorpc.autograd import gradients, successors
 from aiorpc.autograd.passes import Originals, Run, mirrored
 
@@ -26,7 +26,7 @@ def link(parameters: Sequence[torch.Tensor], originals: Originals) -> None:
 
 def _adopt(originals: Originals, index: int, count: int, parameter: torch.Tensor) -> None:
     hook = functools.partial(_collect, originals, index, count)
-    _torch.add_last_hook(parameter, torch.utils.hooks.unserializable_hook(hook))
+    leaf_hooks.add_last_hook(parameter, torch.utils.hooks.unserializable_hook(hook))
     mirrored[parameter], originals.copies[index] = True, weakref.ref(parameter)
 
 

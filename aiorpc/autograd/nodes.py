@@ -89,6 +89,7 @@ class CallLink(Boundary):
     __slots__ = (
         "depth",
         "devices",
+        "fingerprints",
         "inputs",
         "is_gate",
         "made",
@@ -96,7 +97,6 @@ class CallLink(Boundary):
         "refusal",
         "runs_code",
         "tied",
-        "versions",
     )
 
     def __init__(self, devices: list[torch.device]) -> None:
@@ -109,7 +109,8 @@ class CallLink(Boundary):
         self.reach: Reach | None = None
         self.refusal: str | None = None
         self.depth: int | None = None
-        self.versions: dict[int, int] = {}  # By position, of the leaves that a pass has been through.
+        # By position, of the leaves that a pass has been through. None unless the callee may keep them.
+        self.fingerprints: dict[int, torch.Tensor] | None = None
 
     def set_reach(self, is_carried: bool, open_refs: Sequence[bytes]) -> None:
         reach = Reach()
@@ -242,21 +243,33 @@ class _Finish(torch.autograd.Function):
         if link in run.started:
             grads = run.collect(run.result_of(link))
         elif run.plan is not None:
-            grads = run.plan.receive(link)
+            grads, link.fingerprints = run.plan.receive(link), link.fingerprints or {}
         else:
             return (None,) * (2 + link.inputs + len(link.tied))
         grads = moved(grads, link.devices) if grads else [None] * link.inputs
-        if not run.pass_.retain_graph:
-            for at, ((node, _), grad) in enumerate(zip(ctx.next_functions[1:], grads, strict=False)):
-                if grad is not None and hasattr(node, "variable"):
-                    version = _torch.version(node.variable)
-                    if link.versions.setdefault(at, version) != version:
-                        raise RuntimeError(_OUTDATED)
+        if link.fingerprints is not None and not run.pass_.retain_graph:
+            _check_unchanged(link.fingerprints, ctx.next_functions[1:], grads)
         if types.NoneType in map(type, grads):
             edges = zip(ctx.next_functions[1:], grads, strict=False)
             _pass_none_on([node for (node, _), grad in edges if grad is None])
         side_streams.keep_for_this_stream(grads)  # The engine takes this node's stream for their maker.
         return None, None, *grads, *[empty()] * len(link.tied)
+
+
+def _check_unchanged(fingerprints: dict[int, torch.Tensor], edges: Sequence[Any], grads: Grads) -> None:
+    for at, ((node, _), grad) in enumerate(zip(edges, grads, strict=False)):
+        if grad is not None and hasattr(node, "variable"):
+            now = _fingerprint(node.variable.detach())
+            if fingerprints.setdefault(at, now) is not now and not torch.equal(fingerprints[at], now):
+                raise RuntimeError(_OUTDATED)
+
+
+def _fingerprint(leaf: torch.Tensor) -> torch.Tensor:
+    """Fused optimizers and writes to `.data` leave the version as it is. A sum of integers has no order."""
+    if type(leaf) is not torch.Tensor or leaf.layout is not torch.strided or leaf.is_nested:
+        return torch.tensor(_torch.version(leaf))
+    kind = torch.int32 if leaf.itemsize >= 4 else torch.int16 if leaf.itemsize == 2 else torch.int8
+    return leaf.resolve_conj().resolve_neg().contiguous().view(-1).view(kind).sum(dtype=kind)
 
 
 def _pass_none_on(pending: list[Any]) -> None:

@@ -10,7 +10,7 @@ import torch
 
 from aiorpc import _torch
 from aiorpc._torch import patches
-from aiorpc.autograd import fence, gradients, plans, sharing
+from aiorpc.autograd import context_guards, fence, gradients, plans, sharing
 from aiorpc.autograd import roots as ours
 from aiorpc.autograd.gradients import Root, nodes_under
 from aiorpc.autograd.graph import reached_by_callbacks
@@ -38,6 +38,7 @@ def _run(
             return engine(*arguments, accumulate_grad=accumulate_grad)
         finally:
             run.engines -= 1
+    context_guards.has_lost_pass.set(False)
     if loops.running() is None:
         fence.wait(lambda each: each.kind.is_pass)  # One that nobody has awaited may need the same nodes.
     is_planned, _ = plans.is_needed(roots, inputs, create_graph)
@@ -45,10 +46,11 @@ def _run(
         if is_planned or _has_calls(roots):
             if _torch.backward_pass_id() >= 0:
                 raise RuntimeError("in a gradient context, a checkpoint needs use_reentrant=False")
+            gradients.of_context(context_id).awaits_step = True
             return ours.backward_pass(
                 ours.own_context(), roots, seeds, retain_graph, create_graph, inputs or None
             )()
-        gradients.note_plain_backward(
+        context_guards.note_plain_backward(
             context_id,
             gradients.leaves_of(inputs or roots, gradients.accumulators_under(() if inputs else roots)),
         )
@@ -69,4 +71,10 @@ def _has_calls(roots: Sequence[Root]) -> bool:
     return any(leaf is ANCHOR or leaf in mirrored for leaf in leaves)
 
 
-watch_passes = functools.partial(patches.wrap_backward_passes, _run)
+watch_passes = functools.cache(functools.partial(patches.wrap_backward_passes, _run))
+
+
+@functools.cache
+def watch_contexts() -> None:
+    watch_passes()
+    context_guards.watch()

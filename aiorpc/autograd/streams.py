@@ -19,6 +19,7 @@ from aiorpc.errors import ProtocolError
 from aiorpc.protocol.handoff import RefRow
 from aiorpc.protocol.message import Message
 from aiorpc.protocol.owned import new_id, owned
+from aiorpc.runtime.messages import has_history
 
 
 def offer_history(encoded: Encoded, message: Message) -> None:
@@ -34,7 +35,7 @@ def offer_history(encoded: Encoded, message: Message) -> None:
 def take_history(decoder: Decoder, rows: Sequence[RefRow], refs: list[Any]) -> None:
     """At the consumer, before the item is built."""
     tensors, needy = decoder.table.tensors, decoder.differentiable_rows(module_parameters=False)
-    if not (rows and rows[-1].by_value and rows[-1].token):
+    if not has_history(rows):
         return
     blanks = refs[-1]
     if type(blanks) is not tuple or len(blanks) != len(needy):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from aiorpc.autograd import exclusion, gradients, passes, saved_tensors
+from aiorpc.autograd import context_guards, exclusion, gradients, passes, saved_tensors
 
 
 def preserve(parameters: Sequence[torch.Tensor], context_id: int) -> None:
@@ -27,7 +27,7 @@ def with_gradients_of(
 def _swapping_in(context_id: int, parameters: Sequence[torch.Tensor]) -> Iterator[None]:
     with exclusion.updating():
         apart = gradients.of_context(context_id)
-        gradients.collect_from_grad(context_id, parameters)
+        context_guards.collect_from_grad(context_id, parameters)
         before = [parameter.grad for parameter in parameters]
         try:
             for parameter in parameters:

@@ -61,7 +61,7 @@ def set_state_and_hooks(parameter: Any, parts: tuple[Any, Any, list[Any]]) -> No
     state, setter, tables = parts
     if state is not None:
         (setter or type(parameter).__setstate__)(parameter, state)
-    _leaf_hooks.give_copies(parameter, tables)
+    _leaf_hooks.give_copies(parameter, tables, lambda hook: type(hook) is not LeftBehind)
 
 
 def warn_of_copies(owner: object, hooks: Iterable[Any]) -> None:

@@ -17,7 +17,7 @@ from aiorpc.concurrency.modes import guarded
 from aiorpc.protocol.message import Message
 from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.handlers import NO_SUBJECT, HandlerRequest, Outcome
-from aiorpc.runtime.messages import to_message
+from aiorpc.runtime.messages import has_history, to_message
 from aiorpc.runtime.ordering import ObjectLock
 from aiorpc.v1 import exchange_pb2 as pb
 
@@ -33,9 +33,11 @@ class StreamRequest(HandlerRequest):
         super().__init__(connection, envelope, fields)
         self._credit = fields.credit
         self._credited = asyncio.Event()
+        self._unread = 0  # Items with a history. The reader may step the weights before it asks for more.
 
     def on_credit(self, items: int) -> None:
         self._credit += items
+        self._unread -= not items
         self._credited.set()
 
     async def complete(self, result: Any) -> Outcome:
@@ -87,7 +89,7 @@ class StreamRequest(HandlerRequest):
         return None if item is _END else self._encode(item)
 
     async def _has_credit(self) -> bool:
-        while self._credit <= 0:
+        while self._credit <= 0 or self._unread > 0:
             self._credited.clear()
             await self._credited.wait()
         while self._link_is_behind():
@@ -140,13 +142,14 @@ class StreamRequest(HandlerRequest):
             item = hook.on_yield(self, item)
         encoded = codec.encode(item, self.sending, "item", later)
         message = to_message(encoded)
-        for hook in self.hooks if encoded.differentiable else ():
-            hook.on_differentiable_item(self, encoded, message)
+        for hook in self.hooks:
+            hook.on_encoded_item(self, encoded, message)
         return message
 
     def _send(self, message: Message) -> None:
         if not self.replied:
             self._credit -= 1
+            self._unread += self.fields.paced and has_history(message.refs)
             self.connection.received.send_item(self, message)
 
 

@@ -57,6 +57,10 @@ class CallHook:
 
     def on_item(self, size: int) -> None: ...
 
+    def ahead_of_item(self) -> list[Any]:
+        """The futures that have to end before a generator goes on from an item with a history."""
+        return []
+
     def on_complete(self) -> None:
         """The reply's large buffers, which follow it, are there too."""
 
@@ -88,7 +92,7 @@ class HandlerHook:
         """Returns the item of a stream that is to be sent."""
         return item
 
-    def on_differentiable_item(self, request: Any, encoded: Any, message: Any) -> None:
+    def on_encoded_item(self, request: Any, encoded: Any, message: Any) -> None:
         """May add refs to the message."""
 
     def on_outcome(self, request: Any, outcome: Any, encoded: Any) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from aiorpc.codec import Buffer, Decoder, Encoded, Options
@@ -13,13 +13,18 @@ from aiorpc.codec.structure import Parsed, parse_if_quick
 from aiorpc.concurrency.future import Future, add_listener, copy_outcome, has_failed, ignore_failure
 from aiorpc.concurrency.jobs import off_the_loop
 from aiorpc.errors import LimitExceeded, ProtocolError, RefLost, RpcError, SerializationError
-from aiorpc.protocol.handoff import take
+from aiorpc.protocol.handoff import RefRow, take
 from aiorpc.protocol.message import Message
 from aiorpc.protocol.owned import owned
 from aiorpc.protocol.refs import RemoteRef
 from aiorpc.runtime.connection import Connection
 from aiorpc.transport.deliveries import Delivery
 from aiorpc.v1 import exchange_pb2 as pb
+
+
+def has_history(rows: Sequence[RefRow | None]) -> bool:
+    """Whether the last of an item's refs leads to the history of its tensors."""
+    return bool(rows) and (last := rows[-1]) is not None and last.by_value and last.token
 
 
 def to_message(encoded: Encoded) -> Message:

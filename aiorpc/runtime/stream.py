@@ -11,17 +11,19 @@ from aiorpc.concurrency.future import (
     Future,
     add_listener,
     copy_outcome,
+    end_of,
     finished,
     has_failed,
     ignore_failure,
     reject,
     resolve,
 )
+from aiorpc.concurrency.gathering import all_done
 from aiorpc.errors import ProtocolError, RpcError
 from aiorpc.protocol.refs import RemoteRef
 from aiorpc.runtime import hooks
 from aiorpc.runtime.connection import Connection
-from aiorpc.runtime.messages import IncomingMessage
+from aiorpc.runtime.messages import IncomingMessage, has_history
 from aiorpc.runtime.outgoing import Call
 from aiorpc.v1 import exchange_pb2 as pb
 
@@ -40,6 +42,8 @@ class StreamCall(Call):
         self.rank = 0
         self.window = self._credit = fields.setdefault("credit", connection.endpoint.limits.stream_window)
         self.items: deque[Future[Any]] = deque()  # In order; a small one may be complete before a large one.
+        self.with_history: set[Future[Any]] = set()  # The producer stops after each.
+        fields.setdefault("paced", self.reads_items)
         self._unfinished: set[IncomingMessage] = set()
         self._readers: list[Future[None]] = []
         add_listener(self.future, lambda _: connection.loop.post(self._on_last))
@@ -49,10 +53,16 @@ class StreamCall(Call):
         if self.is_queued and not self.answered:
             self.connection.outbox.put({"id": self.number, "credit": {"items": items}})
 
+    def resume(self) -> None:
+        """On the reader's thread, so that the generator goes on behind what that has started."""
+        ahead = all_done([end_of(each) for hook in self.hooks for each in hook.ahead_of_item()])
+        add_listener(ahead, lambda _: self.connection.loop.post(self.grant, 0))
+
     def discard(self) -> None:
         ignore_failure(self.future)
         self.future.cancel()
         self.items.clear()
+        self.with_history.clear()
         self._drop_unfinished()
 
     def _on_last(self) -> None:
@@ -84,6 +94,8 @@ class StreamCall(Call):
             return
         item: Future[Any] = Future()
         ignore_failure(item)
+        if self.reads_items and has_history(message.refs):
+            self.with_history.add(item)
         self.items.append(item)
         self._unfinished.add(message)
         read = self.reader_of(message)
@@ -154,6 +166,7 @@ class Stream(Generic[T]):
     def __init__(self, call: StreamCall) -> None:
         self._call = call
         self._consumed = 0
+        self._is_paused = False
         self._closed = False
 
     def __del__(self) -> None:
@@ -164,7 +177,7 @@ class Stream(Generic[T]):
         return self
 
     async def __anext__(self) -> T:
-        while not self._closed and not self._call.is_readable:
+        while self._must_wait():
             await self._call.readable()
         return self._take(StopAsyncIteration)
 
@@ -172,7 +185,7 @@ class Stream(Generic[T]):
         return self
 
     def __next__(self) -> T:
-        while not self._closed and not self._call.is_readable:
+        while self._must_wait():
             self._call.readable().wait()
         return self._take(StopIteration)
 
@@ -198,6 +211,12 @@ class Stream(Generic[T]):
     async def __aexit__(self, *_: object) -> None:
         self.close()
 
+    def _must_wait(self) -> bool:
+        if self._is_paused:
+            self._is_paused = False
+            self._call.resume()
+        return not self._closed and not self._call.is_readable
+
     def _take(self, end: type[Exception]) -> T:
         call = self._call
         try:
@@ -212,6 +231,8 @@ class Stream(Generic[T]):
             raise end
         if has_failed(item):
             self.close()
+        self._is_paused = item in call.with_history
+        call.with_history.discard(item)
         self._consumed += 1
         if 2 * self._consumed >= call.window:
             call.connection.loop.post(call.grant, self._consumed)

@@ -2,6 +2,7 @@ import asyncio
 
 import pytest
 import torch
+from torch.nn.utils import clip_grad_norm_
 from torch.utils.checkpoint import checkpoint
 
 import aiorpc
@@ -154,3 +155,71 @@ def test_a_reentrant_checkpoint_around_a_call_is_refused_in_a_context(plain_work
     y = checkpointed(lambda x: plain_workers[0].call(torch.sin, x).wait(), batch(0).requires_grad_(), True)
     with aiorpc.autograd.context(), pytest.raises(RuntimeError, match="use_reentrant=False"):
         y.sum().backward()
+
+
+def step_with_a_closure(module, learn):
+    module.zero_grad()
+    torch.optim.LBFGS(module.parameters()).step(learn)
+
+
+def step_with_zeros_in_grad(module, _):
+    for each in module.parameters():
+        each.grad = torch.zeros_like(each)
+    torch_step(module)
+
+
+@pytest.mark.parametrize(
+    "tool",
+    [
+        step_with_a_closure,
+        step_with_zeros_in_grad,
+        lambda module, _: clip_grad_norm_(module.parameters(), 1.0),
+        lambda module, _: torch.nn.utils.clip_grad_value_(module.parameters(), 1.0),
+    ],
+)
+def test_tools_that_read_grad_raise_in_a_context(plain_workers, tool):
+    head = layer(0)
+
+    def learn():
+        (loss := plain_workers[0].call(torch.sum, head(batch(0))).wait()).backward()
+        return loss
+
+    with aiorpc.autograd.context(), pytest.raises(RuntimeError, match="in the gradient context"):
+        learn()
+        tool(head, learn)
+
+
+def test_zero_grad_clears_a_context_whose_gradients_may_be_stepped_by_hand(plain_workers):
+    head, local = layer(0), layer(0)
+    with aiorpc.autograd.context() as context:
+        for seed in range(2):
+            head.zero_grad()
+            plain_workers[0].call(torch.sum, head(batch(seed))).wait().backward()
+        for each, grad in context.gradients().items():
+            each.grad = grad.clone()
+        torch_step(head)
+    local(batch(1)).sum().backward()
+    torch_step(local)
+    same(head.state_dict(), local.state_dict())
+
+
+def test_a_step_after_the_block_of_a_plain_backward_raises(plain_workers):
+    body = RemoteModule.create(plain_workers[0], layer, (0,)).wait()
+    optimizer = DistributedOptimizer.create(torch.optim.SGD, [body], lr=0.1).wait()
+    with aiorpc.autograd.context():
+        body(batch(0)).wait().sum().backward()
+    with pytest.raises(RuntimeError, match="step inside its block"):
+        optimizer.step()
+
+
+@pytest.mark.heavy
+async def test_a_handlers_own_backward_is_stepped_in_its_callers_context(lane):
+    async with aiorpc.spawn(1) as (fresh,):  # Nothing has been recorded there.
+        body, local = await RemoteModule.create(fresh, layer, (0,)), layer(0)
+        optimizer = await DistributedOptimizer.create(torch.optim.SGD, [body], lr=0.1)
+        with aiorpc.autograd.context():
+            await body.ref.call(lambda module, x: module(x).sum().backward(), batch(0))
+            await optimizer.step()
+        local(batch(0)).sum().backward()
+        torch_step(local)
+        same(await body.state_dict(), local.state_dict())

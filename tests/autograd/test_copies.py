@@ -354,3 +354,16 @@ async def test_a_module_hook_that_is_copied_warns_once(workers, recwarn):
     for _ in range(2):
         await RemoteModule.create(workers[0], model)
     assert [str(each.message)[:15] for each in recwarn] == ["the ReLU's hook"]
+
+
+@pytest.mark.parametrize(
+    "change", [torch.clone, torch.Tensor.half, lambda grad: grad.clamp(-0.01, 0.01), aiorpc.streamed]
+)
+def test_one_matrix_of_a_linked_copys_gradients_is_recognized(plain_workers, change):
+    ref = plain_workers[0].remote(lambda: torch.manual_seed(0) and nn.Linear(4, 16))
+    wide = ref.to_here().wait()
+    wide(batch(0)).sin().sum().backward()
+    ref.call(lambda _, *others: None, wide.weight.detach(), torch.arange(64.0).view(16, 4)).wait()
+    grad = wide.weight.grad
+    with pytest.raises(aiorpc.RpcError, match="count twice"):
+        ref.call(lambda _, rows: list(rows), change([grad] if change is aiorpc.streamed else grad)).wait()

@@ -412,3 +412,14 @@ async def test_a_kept_leaf_gets_the_gradient_of_each_pass_until_it_is_changed(wo
     torch.optim.SGD([x], lr=0.1).step()
     with pytest.raises(RuntimeError, match="has kept an argument"):
         await aiorpc.backward(await scale.call("weigh", 1))
+
+
+@pytest.mark.parametrize(
+    "step", [lambda x: torch.optim.SGD([x], lr=0.1, fused=True).step(), lambda x: x.data.sub_(x.grad)]
+)
+async def test_a_kept_argument_raises_after_a_step_that_leaves_its_version(workers, step):
+    kept = workers[0].remote(lambda x: x, x := torch.ones(3, requires_grad=True))
+    await aiorpc.backward(await kept.call(torch.sum))
+    step(x)
+    with pytest.raises(RuntimeError, match="has kept an argument"):
+        await aiorpc.backward(await kept.call(torch.sum))

@@ -171,8 +171,8 @@ async def test_hooks_that_travel_with_a_module_act_once(workers):
     same([await worker.call(learn, taught := halving(Watched())), gradients_of(taught)], [expected] * 2)
 
     owned = worker.remote(lambda: halving(Watched()))
-    await aiorpc.backward((await owned.to_here())(batch(0)).square().sum())
-    same(await owned.call(gradients_of), expected)
+    await aiorpc.backward((fetched := await owned.to_here())(batch(0)).square().sum())
+    same([await owned.call(gradients_of), gradients_of(fetched)], [expected] * 2)
 
 
 async def test_ddp_in_a_handler_reduces_the_gradient_of_all_its_calls(workers):
@@ -204,3 +204,13 @@ async def test_an_optimizer_in_a_hook_steps_once_for_a_layer_that_is_called_twic
         await aiorpc.backward((await remote(await remote(batch(seed)))).square().sum())
         local(local(batch(seed))).square().sum().backward()
     await assert_same_state(remote, local)
+
+
+async def test_a_handlers_backward_fills_the_grad_of_its_argument(workers):
+    def saliency(x):
+        for _ in range(2):
+            x.square().sum().backward()
+        return x.grad
+
+    x = batch(0).requires_grad_()
+    same([await workers[0].call(saliency, x), x.grad], [4 * x.detach()] * 2)

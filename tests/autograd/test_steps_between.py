@@ -129,3 +129,16 @@ async def test_a_batched_function_runs_beside_an_optimizer(lane):
     async with aiorpc.serve(service) as server, aiorpc.connect(server.address) as client:
         same(await client.call("infer", batch(0)[0]), module(batch(0)[0]))
     await optimizer.zero_grad()
+
+
+async def test_a_batched_function_never_sees_half_a_step(lane):
+    twins, service = Twins(), aiorpc.Service()
+    optimizer = await DistributedOptimizer.create(Halting, twins.parameters())
+    service.expose(lambda x: [twins.second.item()] * len(x), name="read", batch=aiorpc.Batch())
+    async with aiorpc.serve(service) as server, aiorpc.connect(server.address) as client:
+        await client.call("read", 0)
+        Halting.halfway.clear()
+        stepping = asyncio.ensure_future(asyncio.to_thread(lambda: optimizer.step().wait()))
+        assert await asyncio.to_thread(Halting.halfway.wait, PATIENCE)
+        assert await client.call("read", 0) == 1
+        await stepping

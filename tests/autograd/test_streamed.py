@@ -4,6 +4,8 @@ import pytest
 import torch
 
 import aiorpc
+from aiorpc.nn import RemoteModule
+from aiorpc.optim import DistributedOptimizer
 from tests.autograd.test_backward import gradient, leaf, same
 from tests.nn.models import batch, gradients_of, layer
 from tests.support import TOKEN
@@ -122,3 +124,23 @@ async def test_gradients_cross_a_relayed_stream(workers):
         module, x = await only.call(make, workers[1].name), leaf()
         await aiorpc.backward(sum([item["state"].sum() async for item in module.stream(unroll, x)]))
     same(x.grad, gradient(lambda x: sum(item["state"] for item in unroll(layer(0), x))))
+
+
+def predictions(module):
+    return (module(batch(seed)) for seed in range(4))
+
+
+def test_a_generator_does_not_run_ahead_of_the_readers_steps(plain_workers):
+    local, remote = layer(0), RemoteModule.create(plain_workers[0], layer, (0,)).wait()
+    for items, optimizer in [
+        (
+            remote.ref.stream(predictions),
+            DistributedOptimizer.create(torch.optim.SGD, [remote], lr=0.1).wait(),
+        ),
+        (predictions(local), torch.optim.SGD(local.parameters(), lr=0.1)),
+    ]:
+        for item in items:
+            optimizer.zero_grad()
+            item.square().mean().backward()
+            optimizer.step()
+    same(remote.state_dict().wait(), local.state_dict())

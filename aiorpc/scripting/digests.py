@@ -35,7 +35,16 @@ def of_marks(marks: list[Any]) -> bytes:
     return data if len(data) <= _LONGEST_AS_IT_IS else digest(data)
 
 
+def is_own_data(value: Any) -> bool:
+    """Whether it is a tensor that holds its own data."""
+    if not is_tensor(value):
+        return False
+    return type(value) is torch.nn.Parameter or type(value) is torch.Tensor or pickling.holds_own_data(value)
+
+
 def count_writes(tensor: torch.Tensor) -> int:
+    if type(tensor) is torch.nn.Parameter and not tensor.is_inference():
+        return torch_private.version(tensor)
     with torch_private.ignoring_subclasses():
         return 0 if tensor.is_inference() else torch_private.version(tensor)
 
@@ -44,7 +53,7 @@ def bytes_in(value: Any) -> int:
     """Without what it holds."""
     if type(value) is np.ndarray:
         return value.nbytes
-    if not is_tensor(value) or not pickling.holds_own_data(value):
+    if not is_own_data(value):
         return sys.getsizeof(value, 0)
     with torch_private.ignoring_subclasses():
         return value.numel() * value.itemsize

@@ -281,18 +281,14 @@ class Guest:
         """The identities of those whose variables the worker has assigned since."""
         found = []
         for each in assignments:
-            if type(holder := each.holder) is Namespace or type(holder) is _Contested:
-                latest, current = holder.assigned.get(each.name), holder.get(each.name, UNSET)
-            else:
-                keeper = classes.keepers.get(holder.cls)
-                latest, current = (
-                    keeper and keeper.assigned.get(each.name),
-                    _attribute_of(holder.cls, each.name),
-                )
-            is_new = (
-                current is not each.value and not each.is_written and latest and latest.number == each.number
-            )
-            if is_new and each.is_state and not is_same(current, each.value):
+            is_global = type(holder := each.holder) is not KeptClass
+            current = (holder if is_global else holder.cls.__dict__).get(each.name, UNSET)
+            if current is each.value or each.is_written or not each.is_state:
+                continue
+            if not is_global:
+                holder, current = classes.keepers.get(holder.cls), _attribute_of(holder.cls, each.name)
+            latest = None if holder is None else holder.assigned.get(each.name)
+            if latest and latest.number == each.number and not is_same(current, each.value):
                 each.is_written = True
                 found.append(each.identity)
         return found

@@ -7,16 +7,15 @@ follows when it ends.
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import time
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from aiorpc.errors import SerializationError
-from aiorpc.lazy import is_tensor
-from aiorpc.scripting.states import Conflict, State, Ties, blank_like, count_writes, is_dense, is_reseeded
+from aiorpc.scripting import digests
+from aiorpc.scripting.states import Conflict, State, Ties, blank_like, is_dense, is_reseeded
 
 _SECONDS_OF_A_FREE_LOOK = 1e-4
 _PAUSE_FOR_EACH_SECOND_OF_LOOKING = 20
@@ -49,7 +48,7 @@ class Copy:
 
     def __init__(self, value: Any, edition: Edition, lineage: Lineage) -> None:
         self.value, self.edition, self.lineage = value, edition, weakref.ref(lineage)
-        self.writes = count_writes(value) if is_tensor(value) else None
+        self.writes = digests.count_writes(value) if digests.is_own_data(value) else None
         self.sharers: list[User] = []  # Those whose copies may have the same memory.
 
 
@@ -69,7 +68,7 @@ class Lineage:
             return False
         if may_look and (may_be_slow or not latest.base.is_slow):
             return not latest.base.matches(latest.value)
-        return latest.writes is not None and latest.writes != count_writes(latest.value)
+        return latest.writes is not None and latest.writes != digests.count_writes(latest.value)
 
 
 class User:
@@ -113,10 +112,12 @@ class Objects:
                 if latest is None or latest.value is old.value or old.base.matches(old.value):
                     continue
                 base, old.base = old.base, State(old.value, self.copies)
-                with _explained(_TWO_CALLS, old.value):
+                try:
                     put_in = base.merge(latest.value, old.value, Ties.RAISE, old.base)
                     if put_in(latest.value) is not latest.value:
                         raise Conflict("the values")
+                except Conflict as conflict:
+                    raise SerializationError(_TWO_CALLS.format(conflict, type(old.value).__name__)) from None
 
     def newly_written(self, lineages: list[Lineage], caller: Hashable) -> list[int]:
         """Looks after a function's first call, and then so that it costs little of the calls' time.
@@ -227,8 +228,10 @@ class Update:
         # The merge may give a tensor other data. Any other object has parts that are yet to be completed.
         as_sent = State(fresh, kept) if is_dense(fresh) else None
         was_written = self._edition.writes != old.edition.writes
-        with _explained(_BOTH_SIDES, fresh):
+        try:
             value = base.merge(old.value, fresh, ties, as_sent, was_written)(self._target)
+        except Conflict as conflict:
+            raise SerializationError(_BOTH_SIDES.format(conflict, type(fresh).__name__)) from None
         old.base, latest = at_parting, self._make_latest(value)
         if as_sent is not None:
             latest.base = as_sent
@@ -248,17 +251,9 @@ class Update:
         return value
 
     def _follow_up(self, old: Copy, *successors: Any) -> None:
-        for user in () if any(map(is_reseeded, successors)) else self._users:
+        for user in () if not self._users or any(map(is_reseeded, successors)) else self._users:
             user.old_copies.append(old)
 
     def _make_latest(self, value: Any) -> Copy:
         latest = self._lineage.latest = self._reading.objects.add(value, self._edition, self._lineage)
         return latest
-
-
-@contextlib.contextmanager
-def _explained(text: str, value: Any) -> Iterator[None]:
-    try:
-        yield
-    except Conflict as conflict:
-        raise SerializationError(text.format(conflict, type(value).__name__)) from None

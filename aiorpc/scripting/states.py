@@ -22,7 +22,7 @@ from typing import Any
 
 import numpy as np
 
-from aiorpc.codec import Reference, arrays, definitions, forms, pickling
+from aiorpc.codec import Reference, arrays, definitions, forms
 from aiorpc.containers import ATOMS
 from aiorpc.lazy import is_tensor, torch, torch_private
 from aiorpc.scripting import digests, generators
@@ -52,11 +52,14 @@ class Ties(enum.Enum):
 
 def _for_each_class(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """A cache that keeps no class alive, nor so the globals of its methods."""
-    known: weakref.WeakKeyDictionary[type, Any] = weakref.WeakKeyDictionary()
+    known: dict[int, Any] = {}
 
     def cached(kind: Any) -> Any:
-        found = known.get(kind, UNSET)
-        return known.setdefault(kind, function(kind)) if found is UNSET else found
+        try:
+            return known[id(kind)]
+        except KeyError:
+            weakref.finalize(kind, known.pop, id(kind), None).atexit = False
+            return known.setdefault(id(kind), function(kind))
 
     return cached
 
@@ -93,7 +96,7 @@ def is_dense(obj: Any) -> bool:
     """Whether it is a tensor or an array whose data has a digest."""
     if type(obj) is np.ndarray:
         return arrays.is_plain(obj.dtype)
-    return is_tensor(obj) and pickling.holds_own_data(obj)
+    return digests.is_own_data(obj)
 
 
 def _items_of(obj: Any) -> Fields:
@@ -107,7 +110,7 @@ def _items_of(obj: Any) -> Fields:
 
 def _attributes_of(obj: Any) -> dict[str, Any]:
     if _open_base(type(obj)) is None:
-        if not (is_tensor(obj) and is_dense(obj)):
+        if not digests.is_own_data(obj):
             return {}
         with torch_private.ignoring_subclasses():
             return {"requires_grad": obj.requires_grad, **vars(obj)}
@@ -143,7 +146,7 @@ def _set_attributes(obj: Any, old: dict[str, Any], new: dict[str, Any]) -> None:
         elif name == "requires_grad" and is_tensor(obj):
             obj.requires_grad_(value)
         else:
-            vars(obj).pop(name) if value is UNSET else vars(obj).update({name: value})
+            vars(obj).pop(name) if value is UNSET else vars(obj).__setitem__(name, value)
 
 
 def blank_like(obj: Any) -> Any:
@@ -163,6 +166,8 @@ def _is_scalar(value: Any) -> bool:
 def is_same(first: Any, second: Any) -> bool:
     if first is second:
         return True
+    if type(first) is str:
+        return type(second) is str and first == second
     return _is_scalar(first) and _is_scalar(second) and marshal.dumps(first, 2) == marshal.dumps(second, 2)
 
 
@@ -217,9 +222,13 @@ class _Table:
     def __init__(self, values: Fields, digester: _Digester, is_ordered: bool = True) -> None:
         self._values, self._is_ordered = values, is_ordered
         self._digests: dict[Any, bytes] = {}  # Of the values that can change unnoticed.
-        if not ATOMS.issuperset(map(type, _values_in(values))):
+        if values and not ATOMS.issuperset(map(type, _values_in(values))):
             for key, value in _pairs_in(values):
-                if not _is_scalar(value) and not digester.counts_by_identity(value):
+                if (
+                    type(value) not in ATOMS
+                    and not _is_scalar(value)
+                    and not digester.counts_by_identity(value)
+                ):
                     self._digests[key] = digester.digest(value)
 
     def __len__(self) -> int:
@@ -233,14 +242,23 @@ class _Table:
 
     def matches(self, now: Fields, digester: _Digester) -> bool:
         old = self._values
-        if len(now) != len(old):
-            return False
+        if len(now) != len(old) or not old:
+            return len(now) == len(old)
         is_in_order = type(old) is list or all(map(operator.is_, old, now)) or all(map(is_same, old, now))
         if not is_in_order and (self._is_ordered or old.keys() != now.keys()):
             return False
-        is_shallow_match = is_in_order and all(map(operator.is_, _values_in(old), _values_in(now)))
-        keys = self._digests if is_shallow_match else (key for key, _ in _pairs_in(now))
-        return all(self._had(key, now[key], digester) for key in keys)
+        digested = self._digests
+        if not digested and is_in_order and all(map(operator.is_, _values_in(old), _values_in(now))):
+            return True
+        for key, value in _pairs_in(now):
+            was = old[key] if type(old) is list else old.get(key, UNSET)
+            if key not in digested:
+                is_kept = value is was or is_same(was, value)
+            elif is_kept := type(value) is type(was):  # Most are empty tables of hooks.
+                is_kept = not (digested[key] or value) or digester.digest(value) == digested[key]
+            if not is_kept:
+                return False
+        return True
 
     def merge(self, ours: Fields, theirs: Fields, ties: Ties, digester: _Digester) -> Fields:
         """Both began as this table. Where ours is unchanged it takes theirs, which may be a newer copy."""
@@ -300,7 +318,7 @@ class State:
         self._items = _Table(_items_of(obj), digester, not issubclass(type(obj), set))
         self._attributes = _Table(_attributes_of(obj), digester, False)
         self._data = self._data_of(obj)
-        size = digests.bytes_in(obj) if is_dense(obj) else 0
+        size = digests.bytes_in(obj) if self._data is not None and is_dense(obj) else 0
         self.is_slow = len(self._items) >= _QUICK_ITEMS or size >= _QUICK_BYTES
 
     def _data_of(self, obj: Any) -> bytes | None:
@@ -354,7 +372,7 @@ class State:
 
 def count_writes(obj: Any) -> int:
     """Those that torch has noticed, for a tensor."""
-    return digests.count_writes(obj) if is_tensor(obj) and is_dense(obj) else 0
+    return digests.count_writes(obj) if digests.is_own_data(obj) else 0
 
 
 def is_reseeded(obj: Any) -> bool:
@@ -401,4 +419,5 @@ def _merged_data(ours: Any, theirs: Any, in_place: bool, is_taken: bool, was_wri
 
 
 def _have_one_layout(first: Any, second: Any, also: str) -> bool:
-    return all(getattr(first, name) == getattr(second, name) for name in ("shape", "dtype", also))
+    layout_of = operator.attrgetter("shape", "dtype", also)
+    return layout_of(first) == layout_of(second)

@@ -12,7 +12,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from aiorpc.codec import Reference, arrays, bytecode, definitions, hooks, pickling
+from aiorpc.codec import Reference, arrays, bytecode, definitions, hooks
 from aiorpc.containers import ATOMS
 from aiorpc.lazy import imported, torch, torch_private
 from aiorpc.scripting import digests
@@ -21,6 +21,7 @@ MISSING: Any = Ellipsis, "missing"  # The value of an empty cell, or of a variab
 
 _MANY = 512
 _CONTAINERS = (list, set, tuple, frozenset)
+_ALWAYS_DATA = frozenset({dict, OrderedDict, *_CONTAINERS})
 _BY_VALUE = (tuple, frozenset)
 _classes = cloudpickle.Pickler(io.BytesIO())
 
@@ -131,19 +132,24 @@ class Survey:
             elif kind not in definitions.FUNCTIONS:
                 self.data.add(id(target))
                 sight.size = digests.bytes_in(target) + self._bytes_of_records
-            if imported("torch") and issubclass(kind, torch.nn.Parameter) and pickling.holds_own_data(target):
-                sight.hook_keys = [key for key, _ in _travelling(hooks.tables_to_send(target))]
-                marks += sight.hook_keys
-            if _needs_gradient(target):
-                self.differentiable.append(sight)
+            if imported("torch") and issubclass(kind, torch.Tensor):
+                self._note_tensor(sight, marks)
         sight.marks = digests.of_marks(marks)
+
+    def _note_tensor(self, sight: Sight, marks: list[Any]) -> None:
+        is_parameter = issubclass(type(tensor := sight.target), torch.nn.Parameter)
+        if is_parameter and digests.is_own_data(tensor) and (tables := hooks.tables_to_send(tensor)):
+            sight.hook_keys = [key for key, _ in _travelling(tables)]
+            marks += sight.hook_keys
+        if _needs_gradient(tensor):
+            self.differentiable.append(sight)
 
     def _add(self, sight: Sight, marks: list[Any], values: Sequence[Any], repeated: Sequence[Any]) -> None:
         for value, again in zip(values, repeated, strict=False):
             kind = type(value)
             if kind in ATOMS:
                 marks.append(value)
-            elif is_constant(value, kind):
+            elif kind not in _ALWAYS_DATA and is_constant(value, kind):
                 marks.append((id(value),))
                 sight.constants.append(value)
             elif value is again and kind not in _BY_VALUE:
@@ -220,7 +226,7 @@ class Survey:
 
     def _parts_of_torch_type(self, obj: Any, kind: type) -> Sequence[Any] | None:
         if issubclass(kind, torch.Tensor):
-            if pickling.holds_own_data(obj):
+            if digests.is_own_data(obj):
                 return [kind, *digests.of_tensor(obj), *vars(obj).items()]
             if obj.requires_grad and not torch.nn.parameter.is_lazy(obj):
                 raise CannotKeep
@@ -233,8 +239,10 @@ class Survey:
             return [module.module], [module.module]
         self._hook_tables.update(map(id, tables := list(torch_private.module_hook_tables(module))))
         # A hook that cannot be pickled is left behind, and must not fail the survey.
-        found = [(key, hooks.to_send(hook) is hook and hook) for key, hook in _travelling(tables)]
-        return self._reduced(module) + found, self._reduced(module) + found
+        entries = _travelling(tables) if any(tables) else ()
+        found = [(key, hooks.to_send(hook) is hook and hook) for key, hook in entries]
+        parts = self._reduced(module) + found
+        return parts, parts if _is_its_attributes(type(module)) else self._reduced(module) + found
 
     def _reduced(self, obj: Any) -> list[Any]:
         reducer = cloudpickle.Pickler.dispatch_table.get(type(obj))
@@ -244,10 +252,20 @@ class Survey:
         parts = [tuple(part) if isinstance(part, Iterator) else part for part in reduced]
         if len(parts) > 2 and type(state := parts[2]) is dict:
             # Its items are copied into the new object, so the dict itself is not worth following.
-            parts[2:3] = itertools.chain(
-                *(item for item in state.items() if id(item[1]) not in self._hook_tables)
-            )
+            skipped = self._hook_tables
+            parts[2:3] = [part for item in state.items() if id(item[1]) not in skipped for part in item]
         return parts
+
+
+def _is_its_attributes(kind: Any) -> bool:
+    """Whether pickling such a module makes nothing anew."""
+    base = torch.nn.Module
+    return (kind.__reduce_ex__, kind.__reduce__, kind.__getstate__, kind.__basicsize__) == (
+        base.__reduce_ex__,
+        base.__reduce__,
+        base.__getstate__,
+        base.__basicsize__,
+    )
 
 
 def _travelling(tables: Iterable[Any]) -> list[tuple[int, Any]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 import traceback
 
 import torch
@@ -11,9 +12,11 @@ _CALL_OF_MODULE = torch.nn.Module._call_impl.__code__
 
 
 def is_in_forward(thread_id: int) -> bool:
-    """Whether the thread is inside a call of a module."""
+    """Whether the thread is inside a call of a module, and not waiting there for another thread."""
     top = sys._current_frames().get(thread_id)
-    return top is not None and any(
+    if top is None or top.f_globals is vars(threading):
+        return False
+    return any(
         frame.f_code is _CALL_OF_MODULE or frame.f_code.co_name == "forward"
         for frame, _ in traceback.walk_stack(top)
     )

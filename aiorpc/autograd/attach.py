@@ -5,6 +5,7 @@ from aiorpc.autograd import (
     callee,
     caller,
     gradients,
+    ledgers,
     nodes,
     passes,
     plan_steps,
@@ -39,6 +40,6 @@ hooks.on_history.append(caller.on_history)
 hooks.on_recorded.append(caller.on_recorded)
 hooks.on_share.append(caller.on_share)
 hooks.on_request.append(callee.on_request)
-hooks.on_notice.append(lambda cancel: passes.stop(cancel.pass_id))
+hooks.on_notice.append(lambda cancel: ledgers.stop(cancel.pass_id))
 hooks.operations[pb.OPERATION_BACKWARD] = plan_steps.handler_for
 hooks.counters["graphs"] = live_graphs.__len__

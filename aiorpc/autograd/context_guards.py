@@ -23,8 +23,7 @@ def _refuse(tool: str, fix: str, parameters: Iterable[torch.Tensor]) -> None:
         return
     for each in parameters:
         # Whoever has read the gradients may have copied them to `.grad`.
-        is_in_grad = each.grad is not None and (apart.was_read or each.grad is apart.get(each))
-        if apart.get(each) is not None and not is_in_grad:
+        if apart.get(each) is not None and (each.grad is None or not apart.was_read):
             raise RuntimeError(
                 f"{tool} reads .grad, but the gradients are in the gradient context. Use {fix}, or leave the "
                 "context out."

@@ -7,7 +7,7 @@ import secrets
 
 import torch
 
-from aiorpc.autograd import context_guards, plain, roots
+from aiorpc.autograd import context_guards, fence, plain, roots
 from aiorpc.autograd.gradients import FIRST_NATIVE_CONTEXT, Gradients, ambient_context, of_context
 from aiorpc.concurrency.future import Future
 
@@ -55,6 +55,7 @@ class Context:
     def gradients(self) -> dict[torch.Tensor, torch.Tensor]:
         """The gradients of this process's leaves."""
         apart = self._open_gradients()
+        fence.wait(lambda each: each.kind.is_pass and each.context_id == self.id)
         apart.was_read = True
         return apart.to_dict()
 

@@ -23,8 +23,9 @@ from aiorpc.autograd.gradients import (
     nodes_above,
     nodes_under,
 )
+from aiorpc.autograd.ledgers import Ledger
 from aiorpc.autograd.nodes import guard_shared_memory
-from aiorpc.autograd.passes import ANCHOR, Grads, Ledger, Pass, Run, mirrored, recording
+from aiorpc.autograd.passes import ANCHOR, Grads, Pass, Run, mirrored, recording
 from aiorpc.protocol.refs import RemoteRef
 
 live_graphs: weakref.WeakSet[Graph] = weakref.WeakSet()

@@ -21,8 +21,9 @@ from torch.autograd.graph import GradientEdge
 from aiorpc import _torch
 from aiorpc._torch import hooks as leaf_hooks
 from aiorpc.autograd.gradients import are_all_none, moved, node_of_edge, nodes_under
-from aiorpc.autograd.passes import ANCHOR, Grads, RemoteGraph, Run, empty, guard_hooks, recording
+from aiorpc.autograd.passes import ANCHOR, Grads, RemoteGraph, Run, empty, recording
 from aiorpc.autograd.reach import Boundary, Reach, loose_ends, now
+from aiorpc.autograd.steering import guard_hooks
 from aiorpc.concurrency import side_streams
 from aiorpc.concurrency.future import Future
 

@@ -2,9 +2,6 @@
 
 A `Pass` spans processes. Each time a process's engine runs for it, that is a `Run`; runs form a tree, in
 which each keeps its children alive. The runs of one pass in one process share a `Ledger`.
-
-A leaf may be in several runs, and its hooks have to see the sum. So the gradient of a leaf with hooks waits
-in the ledger, until the root goes down the tree a second time.
 """
 
 from __future__ import annotations
@@ -16,8 +13,8 @@ import itertools
 import os
 import threading
 import weakref
-from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -25,12 +22,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from aiorpc import _torch
 from aiorpc._torch import hooks as leaf_hooks
-from aiorpc.autograd import exclusion, fence, gradients, saved_tensors, sharing
-from aiorpc.autograd.gradients import Gradients, Root
+from aiorpc.autograd import exclusion, fence, gradients, ledgers, saved_tensors, sharing
+from aiorpc.autograd.gradients import Root
+from aiorpc.autograd.steering import Grads, Steering, guard_hooks, this_thread
 from aiorpc.concurrency.future import Future
-from aiorpc.errors import RefLost
-
-Grads = Sequence[torch.Tensor | None]
 
 # An input of all our nodes. It makes a result differentiable when only the worker has parameters, and
 # asking for its gradient makes the engine run those nodes.
@@ -48,8 +43,6 @@ mirrored = WeakIdKeyDictionary()
 # Each tells the workers of a pass that has been given up here.
 stop_listeners: list[Callable[[bytes], None]] = []
 
-_ID_BYTES = 16
-_REMEMBERED_STOPS = 1024
 _NOTHING_TO_DO = contextlib.nullcontext()
 
 
@@ -107,78 +100,35 @@ class Originals(Protocol):
     def add(self, run: Run, grads: Grads) -> Future[Returned]: ...
 
 
-# Passes whose ledger went with gradients still in it. One that comes back has lost a connection on the way.
-# This only gives the error its type: the root's balance catches any that have been forgotten here.
-_dropped: deque[bytes] = deque(maxlen=256)
-
-
-class Ledger:
-    def __init__(self, pass_id: bytes) -> None:
-        self._pass_id = pass_id
-        self.lock = threading.Lock()
-        self.deposits: dict[bytes, tuple[list[torch.Tensor | None], int]] = {}  # Ref id -> sums and count.
-        self.wanted: list[torch.Tensor] = []  # What `grad()` asks for, which a callback may reach.
-        self.found = Gradients()
-        self.for_hooks: dict[torch.Tensor, torch.Tensor] = {}
-        self.borrowed: set[int] = set()  # The ids of the leaves that stand for a caller's.
-        self.of_calls: list[Run] = []  # The runs that are in a call's graph at the moment.
-        self.started: list[dict[object, Future[Any]]] = []  # Of each run.
-        self.is_stopped = pass_id in _stopped
-
-    def __del__(self) -> None:
-        if self.deposits:
-            _dropped.append(self._pass_id)
-
-
-_ledgers: weakref.WeakValueDictionary[bytes, Ledger] = weakref.WeakValueDictionary()
-_plain_runs: weakref.WeakValueDictionary[int, Run] = weakref.WeakValueDictionary()
-_lock = threading.Lock()
-_stopped: OrderedDict[bytes, None] = OrderedDict()
-
-
-def stop(pass_id: bytes) -> None:
-    """From now on the pass adds no gradient in this process, even if it has yet to get here."""
-    with _lock:
-        _stopped[pass_id[:_ID_BYTES]] = None  # It comes from outside, and may have any length.
-        if len(_stopped) > _REMEMBERED_STOPS:
-            _stopped.popitem(last=False)
-        ledger = _ledgers.get(pass_id)
-    if ledger is not None:
-        ledger.is_stopped = True
-        for future in [each for started in ledger.started for each in started.copy().values()]:
-            future.cancel()
-
-
 def give_up(pass_id: bytes) -> None:
     """Stops the pass on the workers too, ahead of any later request, such as a `zero_grad()`."""
-    stop(pass_id)
+    ledgers.stop(pass_id)
     for listener in stop_listeners:
         listener(pass_id)
 
 
-class _ThreadState(threading.local):
-    run: Run | None = None
-    has_inputs = False  # Of the plain pass that this thread is in.
+class _PlainPass(threading.local):
+    has_inputs = False
 
 
-_this_thread = _ThreadState()
+_plain = _PlainPass()  # The one that this thread is in.
+_plain_runs: weakref.WeakValueDictionary[int, Run] = weakref.WeakValueDictionary()
+_lock = threading.Lock()
 
 
 @contextlib.contextmanager
 def plain_pass(*, has_inputs: bool) -> Iterator[None]:
     """Around a pass of torch's own. The hook of one of its inputs cannot ask the engine what kind it is."""
-    outer, _this_thread.has_inputs = _this_thread.has_inputs, has_inputs
+    outer, _plain.has_inputs = _plain.has_inputs, has_inputs
     try:
         yield
     finally:
-        _this_thread.has_inputs = outer
+        _plain.has_inputs = outer
 
 
-class Run:
+class Run(Steering):
     plan: Planned | None = None
     engines = 0  # More than one inside a reentrant checkpoint.
-    _set_aside: dict[int, torch.Tensor | None] | None = None  # By the id of a leaf.
-    _put_off: Collection[int] = ()  # The ids of the leaves whose hooks run later.
     _unfinished: tuple[Callable[[], Future[Returned]], ...] = ()  # The children that have such leaves.
 
     def __init__(self, pass_: Pass, call: object = None, *, create_graph: bool = False) -> None:
@@ -193,27 +143,19 @@ class Run:
         self.balance: Counter[bytes] = Counter()  # Deposits less claims, in this run and below it.
         self.excused: set[bytes] = set()
         self.gradients = gradients.of_context(pass_.context) if pass_.context else None
-        with _lock:
-            self.ledger = _ledgers.setdefault(pass_.id, Ledger(pass_.id))
+        self.ledger = ledgers.ledger_of(pass_.id)
         self.ledger.started.append(self.started)
-        if pass_.id in _dropped:
-            raise RefLost("a connection was lost during backward, and gradients with it", maybe_ran=True)
-
-    @staticmethod
-    def is_running() -> bool:
-        """Whether this thread's engine was started by aiorpc, and not by a plain call of torch."""
-        return _this_thread.run is not None
 
     @staticmethod
     def current(*, behind_optimizers: bool = True) -> Run:
         """The run that the engine is in. For a plain `tensor.backward()`, the first node to ask makes it."""
-        run = _this_thread.run
+        run = this_thread.run
         if run is not None:
             return run
         task = _torch.backward_pass_id()
         run = _plain_runs.get(task)
         if run is None:
-            accumulate = not _this_thread.has_inputs and _torch.backward_pass_is_whole()
+            accumulate = not _plain.has_inputs and _torch.backward_pass_is_whole()
             new = Run(Pass(os.urandom(16), accumulate, _torch.backward_pass_keeps_graph()))
             with _lock:
                 run = _plain_runs.setdefault(task, new)
@@ -226,7 +168,7 @@ class Run:
 
     @property
     def is_current(self) -> bool:
-        return _this_thread.run is self
+        return this_thread.run is self
 
     @property
     def is_nested(self) -> bool:
@@ -238,7 +180,7 @@ class Run:
 
     @property
     def has_hooks_to_run(self) -> bool:
-        return bool(self._put_off or self._unfinished)
+        return bool(self.put_off or self._unfinished)
 
     def unsettled(self) -> dict[bytes, int]:
         if not self.balance:
@@ -250,7 +192,7 @@ class Run:
         self.check_not_stopped()
         if not self.pass_.retain_graph and sharing.is_needed_later(roots, self.call):
             self.pass_ = self.pass_._replace(retain_graph=True)
-        outer, _this_thread.run = _this_thread.run, self
+        outer, this_thread.run = this_thread.run, self
         saved_tensors.watch(self, roots)
         _pins = _torch.pin_accumulators(roots)
         try:
@@ -262,13 +204,9 @@ class Run:
             self.check_not_stopped()
         finally:
             saved_tensors.unwatch(self)
-            _this_thread.run = outer
+            this_thread.run = outer
             if self.started:
                 self.wait_for_started()
-
-    def check_not_stopped(self) -> None:
-        if self.ledger.is_stopped:
-            raise RuntimeError("the backward pass was cancelled")
 
     def start(self, key: object, future: Future[Any]) -> None:
         """Takes a remote backward that has just been sent."""
@@ -333,8 +271,11 @@ class Run:
         if accumulators is None:
             accumulators = gradients.accumulators_under(roots)
         self.ledger.borrowed.update(map(id, borrowed))
-        hooked = leaf_hooks.leaves_with_hooks([*roots, *borrowed], accumulators)
-        put_off = self._put_hooks_off(hooked) if hooked and is_partial else []
+        needs_hooks = is_partial or self.gradients is not None
+        hooked = leaf_hooks.leaves_with_hooks([*roots, *borrowed], accumulators) if needs_hooks else []
+        for leaf in hooked if is_partial else ():
+            guard_hooks(leaf)
+        put_off = self.put_hooks_off(hooked) if hooked and is_partial and self.pass_.accumulate else []
         if not self.pass_.accumulate:
             self.ledger.wanted += borrowed  # A callback may reach them too.
             sums, wanted = self.ledger.found, list(dict.fromkeys(self.ledger.wanted))
@@ -349,7 +290,7 @@ class Run:
                 caught = self._accumulate(roots, seeds, accumulators, apart, put_off)
             else:
                 caught = self._capture(roots, seeds, leaves, [ANCHOR])
-                self._keep_for_hooks(put_off, caught)
+                self.keep_for_hooks(put_off, caught)
                 if with_hooks := gradients.hooks_of(hooked, accumulators, borrowed):
                     sums.absorb_through(with_hooks, caught, self.create_graph)
         elif is_planned:
@@ -367,33 +308,11 @@ class Run:
         sums.absorb(caught, self.create_graph)
         return [sums.take(leaf) for leaf in borrowed]
 
-    def _put_hooks_off(self, hooked: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Returns those of the leaves that can wait."""
-        for leaf in hooked:
-            guard_hooks(leaf)
-        leaves = [leaf for leaf in hooked if self.pass_.accumulate and id(leaf) not in self.ledger.borrowed]
-        # The hooks of an accumulator, such as DDP's, would run both now and then.
-        bound = set(gradients.data_parallel_parameters(leaves))
-        for node in gradients.accumulators_under(_torch.pin_accumulators(leaves)):
-            before, after = _torch.node_hooks(node)
-            if after or len(before) > (_refuse_if_stopped in node.metadata) + (_set_aside in node.metadata):
-                bound.add(node.variable)
-        leaves = [leaf for leaf in leaves if leaf not in bound]
-        self._put_off = set(map(id, leaves))
-        return leaves
-
-    def _keep_for_hooks(self, leaves: Sequence[torch.Tensor], caught: dict[torch.Tensor, Any]) -> None:
-        sums = self.ledger.for_hooks
-        for leaf in leaves:
-            if (grad := caught.pop(leaf, None)) is not None:
-                with self.ledger.lock:
-                    sums[leaf] = gradients.add(sums.get(leaf), grad)
-
     def run_hooks(self) -> None:
         """When the pass is through, gives the leaves that have hooks their gradients, here and below."""
         with self.ledger.lock:
             sums, self.ledger.for_hooks = self.ledger.for_hooks, {}
-        self._put_off = ()
+        self.put_off = ()
         if sums:  # First, since a fetched module's go on to its owner.
             pins = _torch.pin_accumulators(sums)
             self.execute(list(sums), list(sums.values()), (), gradients.accumulators_under(pins))
@@ -427,27 +346,18 @@ class Run:
 
         The first are locked, and get what other threads add too. Two plans could lock in opposite orders.
         """
-        # Nothing can interrupt the engine from outside, and a hook cannot safely be added once it runs.
-        for node in accumulators:
-            if _refuse_if_stopped not in node.metadata:
-                node.metadata[_refuse_if_stopped] = node.register_prehook(_refuse_if_stopped)
         aside = [*aside, *put_off]
-        pins = _torch.pin_accumulators(aside) if aside else ()
-        for node in gradients.accumulators_under(pins) if pins else ():
-            if _set_aside not in node.metadata:
-                node.metadata[_set_aside] = node.register_prehook(
-                    functools.partial(_set_aside, id(node.variable))
-                )
-        found = self._set_aside = dict.fromkeys(map(id, aside))
+        _pins = self.steer(accumulators, aside)
+        found = self.set_aside = dict.fromkeys(map(id, aside))
         diverting: Any = gradients.diverted(apart) if apart else contextlib.nullcontext({})
         try:
             with diverting as caught, self.running(roots):
                 torch.autograd.backward(roots, seeds, self.pass_.retain_graph, self.create_graph)
         finally:
-            self._set_aside = None
+            self.set_aside = None
         if aside:
             caught.update(zip(aside, map(found.get, map(id, aside)), strict=True))
-            self._keep_for_hooks(put_off, caught)
+            self.keep_for_hooks(put_off, caught)
         return caught
 
     def _capture(
@@ -461,41 +371,18 @@ class Run:
         return dict(zip(leaves, found, strict=False))
 
     def finish_root(self) -> None:
-        self._send_to_originals()
-        if self._put_off or self._unfinished:
+        if self.for_originals:
+            self._send_to_originals()
+        if self.put_off or self._unfinished:
             self.run_hooks()
         self.holds = []
-        self.check_balance()
+        if self.balance:
+            self.check_balance()
 
     def check_balance(self) -> None:
-        if self.balance and self.unsettled():
+        if self.unsettled():
             raise RuntimeError(
                 "a gradient reached the value behind an RRef, but not the call that made it. Pass the RRef "
                 "as an argument of each call that uses it, in the process that created it; use "
                 "retain_graph=True if an earlier pass went through it; or detach the value."
             )
-
-
-def guard_hooks(leaf: torch.Tensor) -> None:
-    """Keeps from the leaf's hooks what one process would not show them: a part of a gradient, or None."""
-    leaf_hooks.skip_when(leaf, functools.partial(_skips_hook, id(leaf)))
-
-
-def _skips_hook(leaf_id: int, is_copied: bool) -> bool:
-    """A gradient that goes back to the caller will meet the originals of the copied hooks."""
-    run = _this_thread.run
-    return run is not None and (leaf_id in run._put_off or (is_copied and leaf_id in run.ledger.borrowed))
-
-
-def _set_aside(leaf_id: int, grads: Grads) -> tuple[None] | None:
-    run = _this_thread.run
-    if run is None or run._set_aside is None or leaf_id not in run._set_aside:
-        return None
-    run._set_aside[leaf_id] = gradients.add(run._set_aside[leaf_id], grads[0])
-    return (None,)
-
-
-def _refuse_if_stopped(_grads: object) -> None:
-    run = _this_thread.run
-    if run is not None and run.ledger.is_stopped:
-        run.check_not_stopped()

@@ -14,7 +14,8 @@ from aiorpc.autograd import context_guards, fence, gradients, plans, sharing
 from aiorpc.autograd import roots as ours
 from aiorpc.autograd.gradients import Root, nodes_under
 from aiorpc.autograd.graph import reached_by_callbacks
-from aiorpc.autograd.passes import ANCHOR, Run, mirrored, plain_pass
+from aiorpc.autograd.passes import ANCHOR, mirrored, plain_pass
+from aiorpc.autograd.steering import this_thread
 from aiorpc.concurrency import loops
 
 
@@ -31,8 +32,7 @@ def _run(
 ) -> Any:
     engine = functools.partial(engine, **newer)
     arguments = roots, seeds, retain_graph, create_graph, inputs, allow_unreachable
-    if Run.is_running():
-        run = Run.current()
+    if (run := this_thread.run) is not None:
         run.engines += 1
         try:
             return engine(*arguments, accumulate_grad=accumulate_grad)

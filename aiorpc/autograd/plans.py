@@ -21,7 +21,7 @@ import torch
 
 from aiorpc import _torch
 from aiorpc._torch import hooks as leaf_hooks
-from aiorpc.autograd import gradients, passes, reach
+from aiorpc.autograd import gradients, ledgers, passes, reach
 from aiorpc.autograd.gradients import Root
 from aiorpc.autograd.graph import OUT_OF_REACH, Graph, Inputs, any_is_in_a_result, lenders_of, live_graphs
 from aiorpc.autograd.nodes import CallLink
@@ -202,7 +202,7 @@ class Plan:
                 self.run.collect(future.value())
         except BaseException:
             # Only the root tells everybody, or it might hear of a cancellation before the cause.
-            (passes.give_up if self.run.call is None else passes.stop)(self._pass.id)
+            (passes.give_up if self.run.call is None else ledgers.stop)(self._pass.id)
             raise
         finally:
             self.run.plan, self._own_roots, self._nodes, self._held_back = None, (), set(), {}

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from aiorpc import codec
-from aiorpc.autograd import deposits, fence, gradients, passes, pushes
+from aiorpc.autograd import deposits, fence, gradients, ledgers, pushes
 from aiorpc.autograd.graph import SPENT, Graph, unlinked
 from aiorpc.autograd.passes import Grads, Pass, Returned, Run
 from aiorpc.codec.failures import Failed
@@ -122,15 +122,6 @@ def announce_stop(pass_id: bytes) -> None:
         connection.loop.post(connection.outbox.put, {"cancel": {"pass_id": pass_id}})
 
 
-def _settings_of(pass_: Pass) -> dict[str, Any]:
-    return {
-        "pass_id": pass_.id,
-        "accumulate": pass_.accumulate,
-        "retain_graph": pass_.retain_graph,
-        "context": pass_.context,
-    }
-
-
 def _is_not_found(error: BaseException) -> bool:
     return isinstance(error, Failed) and error.failure.kind == pb.FAILURE_KIND_NOT_FOUND
 
@@ -144,7 +135,8 @@ class Backward(Call):
     kind = "backward"
 
     def __init__(self, graph: CalleeGraph, pass_: Pass, grads: Grads, **settings: Any) -> None:
-        fields = {"operation": pb.OPERATION_BACKWARD, "backward": _settings_of(pass_) | settings}
+        of_pass = dict(zip(("pass_id", "accumulate", "retain_graph", "context"), pass_, strict=True))
+        fields = {"operation": pb.OPERATION_BACKWARD, "backward": of_pass | settings}
         super().__init__(graph.ref.table.connection, fields, graph.ref)
         self.function, self._inputs, self._pass = graph.name, graph.inputs, pass_
         self._only_tokens = not settings and not deposits.has_data(grads)
@@ -270,7 +262,7 @@ class BackwardHandler(HandlerRequest):
 
     def interrupt(self) -> None:
         super().interrupt()
-        passes.stop(self.fields.backward.pass_id)
+        ledgers.stop(self.fields.backward.pass_id)
 
     def modes(self) -> Modes:
         return GRAD

@@ -28,13 +28,13 @@ def _swapping_in(context_id: int, parameters: Sequence[torch.Tensor]) -> Iterato
     with exclusion.updating():
         apart = gradients.of_context(context_id)
         context_guards.collect_from_grad(context_id, parameters)
+        parameters = list(dict.fromkeys(parameters))
         before = [parameter.grad for parameter in parameters]
         try:
             for parameter in parameters:
-                parameter.grad = apart.get(parameter)
+                parameter.grad = apart.take(parameter)
             yield
-            for parameter in parameters:
-                apart.set(parameter, parameter.grad)
         finally:
             for parameter, gradient in zip(parameters, before, strict=True):
+                apart.set(parameter, parameter.grad)
                 parameter.grad = gradient

@@ -142,3 +142,20 @@ async def test_a_batched_function_never_sees_half_a_step(lane):
         assert await asyncio.to_thread(Halting.halfway.wait, PATIENCE)
         assert await client.call("read", 0) == 1
         await stepping
+
+
+def test_a_step_does_not_wait_for_a_forward_that_waits_for_it(monkeypatch):
+    monkeypatch.setattr(exclusion, "_LAPSE_SECONDS", 0.01)
+    begun, stepped, seen = threading.Event(), threading.Event(), []
+
+    def forward():
+        with exclusion.reading(tentative=True):
+            begun.set()
+            seen.append(stepped.wait(PATIENCE))
+
+    (thread := threading.Thread(target=forward)).start()
+    assert begun.wait(PATIENCE)
+    with exclusion.updating():
+        stepped.set()
+    thread.join()
+    assert seen == [True]

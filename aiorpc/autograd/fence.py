@@ -8,39 +8,31 @@ it depends on it. A failure goes on failing its dependents until somebody has lo
 
 from __future__ import annotations
 
+import asyncio
 import contextvars
 import functools
-import logging
 import operator
-import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
+from aiorpc import _torch
+from aiorpc.autograd.operations import CLEAR, INSPECT, READ, Extent, Kind, Operation, PassFuture, under_way
 from aiorpc.concurrency import loops
-from aiorpc.concurrency.future import (
-    Future,
-    add_listener,
-    block_on,
-    end_of,
-    failed,
-    failure_of,
-    has_failed,
-    ignore_failure,
-    loop_of,
-)
+from aiorpc.concurrency.future import Future, add_listener, block_on, end_of, failure_of, has_failed, loop_of
 from aiorpc.concurrency.gathering import combine
 from aiorpc.concurrency.loops import Loop
+from aiorpc.forking import on_fork
 from aiorpc.protocol.refs import RemoteRef
-from aiorpc.rref import RRef, target_of
 from aiorpc.runtime import hooks
-from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.delays import Delay
+from aiorpc.runtime.handles import Handle, Ref
 from aiorpc.runtime.outgoing import Call
+from aiorpc.runtime.scope import current_request
 
 T = TypeVar("T")
 
-logger = logging.getLogger("aiorpc")
+Program = tuple[Operation, ...]
 
 _NOT_AWAITED = (
     "this has to come after a backward pass or an optimizer call that is still under way, and blocking here "
@@ -48,198 +40,60 @@ _NOT_AWAITED = (
     "`await aiorpc.backward(loss)`."
 )
 _POLL_SECONDS = 0.05
-_GRADIENTS, _WEIGHTS, _MODE = 1, 2, 4
+_RECENT = 64  # So many of a task's operations are all kept.
 
-_lock = threading.RLock()
+forwards: list[Any] = ["__call__", "forward"]
+"""The methods that read no gradient, and so may overlap a backward pass."""
+
 _is_live = operator.attrgetter("is_live")
-
-
-class Kind(NamedTuple):
-    """What an operation does to a model."""
-
-    reads: int = 0
-    writes: int = 0
-    is_pass: bool = False  # It may reach any model.
-
-    @property
-    def changes_values(self) -> bool:
-        return bool(self.writes & ~_MODE)
-
-    @property
-    def reads_gradients(self) -> bool:
-        return bool(self.reads & _GRADIENTS)
-
-    @property
-    def changes_weights(self) -> bool:
-        return bool(self.writes & _WEIGHTS)
-
-
-READ = Kind(_WEIGHTS)  # A forward or a state dict.
-BACKWARD = Kind(_WEIGHTS, _GRADIENTS, is_pass=True)
-GRAD = Kind(is_pass=True)
-CLEAR = Kind(writes=_GRADIENTS)
-SCALE = Kind(_GRADIENTS, _GRADIENTS)
-STEP = Kind(_GRADIENTS | _WEIGHTS, _WEIGHTS)
-LOAD = Kind(writes=_WEIGHTS)
-SWITCH = Kind(writes=_MODE)
-RUN = Kind(_WEIGHTS, _MODE)  # The user's own function, whose failure is its own business.
 
 
 class KeepsOrder:
     """Marks an optimizer whose methods go through `start`."""
 
 
-class Extent:
-    """The values that an operation acts on, and where they are."""
-
-    def __init__(self, refs: Iterable[RRef[Any]] = (), *, is_locked: bool = True) -> None:
-        """Unless it `is_locked`, the workers do not keep it in order with the model's other calls."""
-        self.is_locked = is_locked
-        self.values: set[Hashable] = set()
-        self.workers: set[bytes] = set()
-        self.connections: set[Connection] = set()
-        for ref in refs:
-            self.add(target_of(ref))
-
-    def add(self, place: RemoteRef) -> None:
-        self.values.add(place.id or (id(place.table), place.number))
-        self.workers.add((place.owner or place.table.peer).id)
-        self.connections.add(place.table.connection)
-
-    @property
-    def loops(self) -> list[Loop]:
-        return [each.loop for each in self.connections]
-
-    def can_block(self) -> bool:
-        """Whether this thread may wait for an operation without holding up an event loop."""
-        return loops.running() is None and not any(map(Loop.would_block_itself, self.loops))
+class _Inside(Program):
+    """The program of an operation's own work, which has had its turn."""
 
 
-class _Failure:
-    """An error, until somebody has seen it. Otherwise it is logged in the end, or at exit."""
-
-    def __init__(self, error: BaseException) -> None:
-        self.error: BaseException | None = error
-        weakref.finalize(self, _log_if_unseen, vars(self))
-
-
-def _log_if_unseen(failure: dict[str, Any]) -> None:
-    if failure["error"] is not None:
-        logger.error("a call failed and nobody looked at its future", exc_info=failure["error"])
-
-
-class Operation:
-    """A pass, an optimizer call or the like, which a task has started."""
-
-    is_live = True  # Until it has succeeded.
-    future: Future[Any] | None = None  # Until it is done.
-    sent: Future[None] | None = None  # If its calls were delayed. It keeps no error, and so no frames.
-    delay: Delay | None = None  # Only in the one that stands for it while its calls are being made.
-    failure: _Failure | None = None
-    # Of a pass, until it is done.
-    awaited: Callable[[], Iterable[Future[Any]]] | None = None
-    on_cancel: Callable[[], None] | None = None
-    _needs: Sequence[tuple[Operation, Future[Any]]] = ()
-
-    def __init__(self, kind: Kind, extent: Extent, context_id: int = 0) -> None:
-        self.kind, self.extent, self.context_id = kind, extent, context_id
-
-    def conflicts(self, earlier: Iterable[Operation]) -> tuple[list[Future[Any]], list[Future[Any]]]:
-        """What it has to wait for, and what it fails with."""
-        kind, extent, waits = self.kind, self.extent, []
-        self._needs = needs = []
-        for other in earlier:
-            if (future := other.future) is not None and has_failed(future):
-                other._on_done(future)  # The user may have seen it before its listener has run.
-            future, failure = other.future, other.failure  # In the reverse order of `_on_done`.
-            is_read = kind.reads & other.kind.writes
-            if other.kind.is_pass:
-                is_needed = is_read and other.context_id == self.context_id
-                is_awaited: object = kind.writes and not kind.is_pass
-            else:
-                is_needed = is_read and not extent.values.isdisjoint(other.extent.values)
-                is_near = not extent.workers.isdisjoint(other.extent.workers)
-                is_awaited = is_near and other.kind.writes and (is_read or not other.extent.is_locked)
-            if other.sent and not other.sent.done() and not extent.workers.isdisjoint(other.extent.workers):
-                waits.append(other.sent)
-            if is_needed and future is None and failure and (error := failure.error) is not None:
-                ignore_failure(future := failed(error))
-            if is_needed and future is not None:
-                needs.append((other, future))
-            elif is_awaited and future is not None:
-                waits.append(future)
-        return waits, [future for _, future in needs]
-
-    def follow(self, future: Future[T], earlier: tuple[Operation, ...] | None = None) -> Future[T]:
-        """Puts it last among the task's operations, until `future` is done."""
-        if earlier is None:
-            earlier = unfinished() if any(map(_is_live, _program.get())) else ()
-        self.future = future
-        if self.kind.is_pass:
-            future.__class__ = _PassFuture
-        _program.set((*earlier, self))
-        add_listener(future, self._on_done)
-        return future
-
-    def _on_done(self, future: Future[Any]) -> None:
-        if has_failed(future):
-            if future.cancelled() and (on_cancel := self.on_cancel) is not None:
-                on_cancel()
-            with _lock:
-                if self.future is future:
-                    self._note_failure(future)
-        else:
-            self.future, self.is_live = None, False
-        self.awaited = self.on_cancel = None
-        self._needs = ()
-
-    def _note_failure(self, future: Future[Any]) -> None:
-        if (error := failure_of(future)) is not None:
-            causes = [other.failure for other, needed in self._needs if failure_of(needed) is error]
-            self.failure = causes[0] if causes else _Failure(error) if self.kind.changes_values else None
-            if self.failure is not None:
-                _PassFuture.share(future, self.failure)  # type: ignore[arg-type]
-        self.future = None
-
-
-class _PassFuture(Future[T]):
-    """Ctrl-C in its `wait` stops the pass, as it does torch's own."""
-
-    __slots__ = ()
-
-    def wait(self, timeout: float | None = None) -> T:
-        try:
-            return super().wait(timeout)
-        except KeyboardInterrupt:
-            self.cancel()
-            raise
-        finally:
-            del self  # The error's traceback holds this frame.
-
-    def share(self, failure: _Failure) -> None:
-        """For any failed future. From now on, a look at it counts for all that failed for the same reason."""
-        own: Any = self._unseen
-        self._unseen = failure  # type: ignore[assignment]
-        if own.error is None:
-            failure.error = None
-        own.error = None
-
+_INSIDE = _Inside()
 
 # A new task inherits it, and so comes after what its parent had started.
-_program: contextvars.ContextVar[tuple[Operation, ...]] = contextvars.ContextVar("aiorpc.program", default=())
+_program: contextvars.ContextVar[Program] = contextvars.ContextVar("aiorpc.program", default=())
+# The operations of all tasks whose calls are delayed.
+_delayed: dict[Operation, None] = {}
+_models: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
 
 
-def unfinished() -> tuple[Operation, ...]:
+def unfinished() -> Program:
     """This task's operations that are under way, or whose failure it has not seen. Oldest first."""
     kept: dict[Hashable, Operation] = {}
-    for each in _program.get():
-        if each.future is not None:
+    program = _program.get()
+    for age, each in enumerate(program, _RECENT - len(program)):
+        if each.future is not None and age < 0 and each.is_needed:
+            # Or a loop that never waits would take quadratic time.
+            kept[each.kind, each.context_id, frozenset(each.extent.values)] = each
+        elif each.future is not None:
             kept[each] = each
         elif each.sent is not None and not each.sent.done():
             kept[frozenset(each.extent.workers)] = each  # It comes after the one that it replaces.
         elif each.failure is not None and each.failure.error is not None:
             kept[each.failure, each.kind, each.context_id, frozenset(each.extent.values)] = each
     return tuple(kept.values())
+
+
+def follow(operation: Operation, future: Future[T], earlier: Program | None = None) -> Future[T]:
+    """Puts it last among the task's operations, until `future` is done."""
+    if earlier is None:
+        earlier = unfinished() if any(map(_is_live, _program.get())) else ()
+    operation.future = future
+    if operation.kind.is_pass:
+        future.__class__ = PassFuture
+    if operation.kind.writes and loops.running() is not None:
+        under_way[operation] = asyncio.current_task()
+    _program.set((*earlier, operation))
+    add_listener(future, operation.on_done)
+    return future
 
 
 def start(
@@ -250,14 +104,21 @@ def start(
     *,
     lock: Any = None,
     blocks: bool = False,
+    remainder: Callable[[], Future[Any]] | None = None,
 ) -> Future[T]:
     """Runs `send`, whose calls are delayed if they have to be, and then go out together under `lock`.
 
-    With `blocks`, this thread waits for its turn instead, if it can.
+    With `blocks`, this thread waits for its turn instead, if it can. If the future is cancelled, the
+    operation lasts until the one from `remainder` is done.
     """
     operation, delay = Operation(kind, extent, context_id), None
+    operation.remainder = remainder
     earlier = unfinished() if any(map(_is_live, _program.get())) else ()
-    waits, needs = operation.conflicts(earlier) if earlier else ((), ())
+    waits, needs = operation.conflicts(earlier) if earlier else ([], [])
+    if _delayed:
+        waits += _delayed_on(extent)
+    if under_way and (orphans := _orphans()):
+        waits += [each for own in Operation(kind, extent, context_id).conflicts(orphans) for each in own]
     if waits or needs:
         if blocks and extent.can_block():
             wait_for([*waits, *needs])
@@ -266,7 +127,7 @@ def start(
             inside.delay = delay = Delay(waits, needs, collects=True, lock=lock)
             operation.sent = end_of(delay.sent)
     # A continuation that `send` sets up inherits this, and so does not wait for its own operation.
-    _program.set((inside,) if delay else ())
+    _program.set(_Inside([inside]) if delay else _INSIDE)
     try:
         future = send()
     except BaseException:
@@ -276,7 +137,10 @@ def start(
         if delay is not None:
             inside.delay = None
             delay.close()
-    return operation.follow(future, earlier)
+    if operation.sent is not None and kind.writes:
+        _delayed[operation] = None
+        add_listener(operation.sent, lambda _: _delayed.pop(operation, None))
+    return follow(operation, future, earlier)
 
 
 def current_delay() -> Delay | None:
@@ -285,35 +149,87 @@ def current_delay() -> Delay | None:
     return program[0].delay if program else None
 
 
+# What other tasks have started. Their failures are theirs.
+
+
+def _may_be_waited_for() -> bool:
+    """Whether this code may be a part of another task's operation."""
+    request = current_request.get()
+    is_nested = request is not None and request.depth > 0
+    return is_nested or type(_program.get()) is _Inside or _torch.backward_pass_id() >= 0
+
+
+def _delayed_on(extent: Extent) -> list[Future[Any]]:
+    """A delay does not cost a call its place in line. Of those on the same values, the last is sent last."""
+    left, waits = set() if _may_be_waited_for() else extent.values.copy(), []
+    for each in reversed(_delayed.copy()):
+        if each.sent is not None and not left.isdisjoint(each.extent.values):
+            waits.append(each.sent)
+            if not (left := left - each.extent.values):
+                break
+    return waits
+
+
+def _orphans() -> list[Operation]:
+    """What this loop's tasks have left unfinished at their end. This may be the task that awaited them."""
+    loop, tasks = loops.running(), under_way.copy()
+    ended = {task for task in set(tasks.values()) if task and task.done() and task.get_loop() is loop}
+    if not ended or _may_be_waited_for():
+        return []
+    return [each for each, task in tasks.items() if task in ended]
+
+
+# Single calls.
+
+
 def _delay_if_due(call: Call) -> None:
-    """Any single call counts as a forward of the values that it names."""
+    """A call reads the weights of the values that it names and maybe their gradients."""
     program = _program.get()
-    if program[0].delay is not None:
+    if program and program[0].delay is not None:
         call.delay = program[0].delay
         return
     for each in program:
-        if each.is_live and (each.kind.writes & _WEIGHTS or each.sent or not each.extent.is_locked):
+        if each.is_live and (
+            (each.kind.writes and each.kind is not CLEAR) or each.sent or not each.extent.is_locked
+        ):
             break
     else:
-        if not any(map(_is_live, program)):
-            _program.set(())
-        return
-    _program.set(earlier := unfinished())
-    operation = Operation(READ, extent := Extent())
+        if not _delayed:
+            if type(program) is tuple and not any(map(_is_live, program)):
+                _program.set(())
+            return
+    earlier, extent = unfinished(), Extent()
     extent.workers.add(call.connection.refs.peer.id)
     for place in (call.target, *(row.place for row in call.message.refs)):
         if isinstance(place, RemoteRef):
             extent.add(place)
             if place.created is not None:  # A ref that was never made stands for the cause.
                 extent.values.update(*(each.extent.values for each in _failed_like(place.created, earlier)))
+    operation = Operation(INSPECT if _may_use_gradients(call) else READ, extent)
     waits, needs = operation.conflicts(earlier)
+    waits += _delayed_on(extent)
     if waits or needs:
         call.delay = delay = Delay(waits, needs)
         operation.sent = end_of(delay.sent)
-        _program.set((*earlier, operation))
+        earlier = (*earlier, operation)
         add_listener(call.future, lambda _: delay.close())  # It may fail before it is sent.
         if call.new_ref is None:
             add_listener(call.future, functools.partial(_hand_over, earlier))
+    _program.set(type(program)(earlier))
+
+
+def _may_use_gradients(call: Call) -> bool:
+    """Other calls may be what a pass is waiting for."""
+    if call.kind == "backward" or call.function in forwards:
+        return False
+    named = {call.target, *(row.place for row in call.message.refs)} - {None}
+    handles = filter(None, (each() for each in _models.valuerefs()))
+    return call.function in ("step", "zero_grad") or any(each.place in named for each in handles)
+
+
+def note_model(ref: Ref) -> None:
+    """For a module or a parameter. From now on, calls that name it come after the task's backward passes."""
+    _models[id(ref.__handle__)] = ref.__handle__
 
 
 def _failed_like(future: Future[Any], operations: Iterable[Operation]) -> list[Operation]:
@@ -328,7 +244,12 @@ def _hand_over(earlier: Iterable[Operation], future: Future[Any]) -> None:
         each.failure.error = None
 
 
-hooks.on_call.append((_program.get, _delay_if_due))
+def _delay_behind_others(call: Call) -> None:
+    if call.delay is None:
+        _delay_if_due(call)
+
+
+hooks.on_call += [(_program.get, _delay_if_due), (_delayed.__len__, _delay_behind_others)]
 
 
 # Waiting on a thread.
@@ -340,10 +261,10 @@ def _is_update(operation: Operation) -> bool:
 
 def wait(concerns: Callable[[Operation], object] = _is_update) -> None:
     """Blocks until this task's passes and updates are through, and raises a failure that it has not seen."""
-    if not _program.get():
+    if not _program.get() and not (under_way and loops.running()):
         return
     operations = list(filter(concerns, unfinished()))
-    wait_for([future for each in operations if (future := each.future) is not None])
+    wait_for([future for each in (*filter(concerns, _orphans()), *operations) if (future := each.future)])
     for each in operations:
         if each.failure is not None and (error := each.failure.error) is not None:
             each.failure.error = None
@@ -355,7 +276,7 @@ def wait_for(futures: Iterable[Future[Any]]) -> None:
     for future in futures:
         while not future.done():
             # A pass has no loop of its own, and may come to need the one that this thread should be running.
-            for each in _program.get():
+            for each in (*_orphans(), *_program.get()):
                 needed = filter(None, (*each.extent.loops, *map(loop_of, (each.awaited or tuple)())))
                 if each.future is not None and any(map(Loop.would_block_itself, needed)):
                     raise RuntimeError(_NOT_AWAITED)
@@ -364,10 +285,11 @@ def wait_for(futures: Iterable[Future[Any]]) -> None:
             block_on(future, _POLL_SECONDS if loops.running() else None)
 
 
-def run_pass(ahead: Sequence[Future[Any]], run: Callable[[], T]) -> T:
-    """Runs a pass after what is `ahead` of it. Its own calls then wait for nothing that the task started."""
-    wait_for(ahead)
-    token = _program.set(())
+def run_after(ahead: Sequence[Future[Any]], run: Callable[[], T]) -> T:
+    """Runs a pass, say, after what is `ahead` of it. Its own calls then wait for nothing else."""
+    if ahead:
+        wait_for(ahead)
+    token = _program.set(_INSIDE)
     try:
         return run()
     finally:
@@ -404,3 +326,6 @@ def ahead_of(context_id: int) -> list[Future[Any]]:
         if context == context_id and (delay is None or delay.sent.done()):  # Or they may be waiting for it.
             ahead += calls
     return ahead
+
+
+on_fork(after_in_child=lambda: [each.clear() for each in (under_way, _delayed, _updates)])

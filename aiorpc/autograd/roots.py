@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.graph import GradientEdge
 
-from aiorpc.autograd import early_reads, fence, gradients, plans
+from aiorpc.autograd import early_reads, fence, gradients, operations, plans
 from aiorpc.autograd.graph import reached_by_callbacks
 from aiorpc.autograd.passes import ANCHOR, Pass, Run, context_holds, empty, give_up, recording
 from aiorpc.concurrency import side_streams
@@ -21,7 +21,7 @@ Tensors = torch.Tensor | Sequence[torch.Tensor | GradientEdge]
 Seeds = torch.Tensor | Sequence[torch.Tensor | None] | None
 Found = list[torch.Tensor | None]
 
-_ANYWHERE = fence.Extent()
+_ANYWHERE = operations.Extent()
 
 
 class Prepared(NamedTuple):
@@ -34,16 +34,16 @@ class Prepared(NamedTuple):
     runs: list[Run]  # Its root, once that has begun.
 
     def __call__(self) -> Any:
-        return fence.run_pass(self.ahead, self.run)
+        return fence.run_after(self.ahead, self.run)
 
-    def start(self, kind: fence.Kind = fence.BACKWARD) -> Future[Any]:
+    def start(self, kind: operations.Kind = operations.BACKWARD) -> Future[Any]:
         """Runs it on a thread, in program order. Once the future is cancelled, it adds no more gradients."""
-        operation = fence.Operation(kind, _ANYWHERE, self.pass_.context)
+        operation = operations.Operation(kind, _ANYWHERE, self.pass_.context)
         operation.awaited = self._awaited
         operation.on_cancel = functools.partial(give_up, self.pass_.id)
-        work = functools.partial(fence.run_pass, self.ahead, self.run)
-        future = operation.follow(in_thread(side_streams.bind(side_streams.current(), work)))
-        if self.pass_.context or kind is fence.GRAD:
+        work = functools.partial(fence.run_after, self.ahead, self.run)
+        future = fence.follow(operation, in_thread(side_streams.bind(side_streams.current(), work)))
+        if self.pass_.context or kind is operations.GRAD:
             return future
         return early_reads.hold_off(future, self.roots)
 
@@ -110,7 +110,7 @@ def grad(
     prepared = grad_pass(
         outputs, inputs, grad_outputs, retain_graph, create_graph, allow_unused, materialize_grads
     )
-    return prepared.start(fence.GRAD)
+    return prepared.start(operations.GRAD)
 
 
 def grad_pass(

@@ -23,8 +23,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from aiorpc._torch import attributes
 from aiorpc._torch import distributed as torch_distributed
 from aiorpc._torch.distributed import Work, finished_work, never_compiled
 from aiorpc.forking import on_fork
@@ -73,7 +73,7 @@ def wait_for_queued(group: dist.ProcessGroup) -> None:
 @contextlib.contextmanager
 def checking_steps(check: Callable[[], None]) -> Iterator[None]:
     """In the block, `check` comes before the step of any optimizer in the process."""
-    _watch_optimizers()
+    attributes.check_steps(_check_step)
     _step_checks.append(check)
     try:
         yield
@@ -87,7 +87,6 @@ def _check_step(*_: object) -> None:
 
 
 # Once and for good, since torch's list of hooks must not change while another thread steps.
-_watch_optimizers = functools.cache(functools.partial(register_optimizer_step_pre_hook, _check_step))
 
 
 def is_in_collective(group: dist.ProcessGroup) -> bool:

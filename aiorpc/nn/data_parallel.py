@@ -15,7 +15,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from aiorpc import _torch
-from aiorpc.autograd import fence, plain
+from aiorpc.autograd import operations, plain
 from aiorpc.autograd.gradients import moved
 from aiorpc.autograd.passes import ANCHOR, Grads, Returned, Run, recording
 from aiorpc.client import Client, call_options_of
@@ -137,13 +137,13 @@ class DataParallel(RemoteModel):
             with recording():
                 return batches.join(step.attach(results)[:real], self._dim)
 
-        return self._lockstep.perform("forward", arguments, finish, fence.READ)
+        return self._lockstep.perform("forward", arguments, finish, operations.READ)
 
     def run(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[list[T]]:
         """Calls `fn(ddp_module, rank, world_size, *args, **kwargs)` on every worker, with gradients on."""
         if not callable(fn) or inspect.iscoroutinefunction(fn):
             raise TypeError(f"run() takes a plain function, since collectives block; not {fn!r}")
-        return self._lockstep.perform("run", [(fn, args, kwargs)] * len(self.replicas), list, fence.RUN)
+        return self._lockstep.perform("run", [(fn, args, kwargs)] * len(self.replicas), list, operations.RUN)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -159,15 +159,15 @@ class DataParallel(RemoteModel):
         return self.replicas[0].state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Future[Any]:
-        return self._on_all(fence.LOAD, send_state_dict, state_dict, strict)
+        return self._on_all(operations.LOAD, send_state_dict, state_dict, strict)
 
     def train(self, mode: bool = True) -> Future[Any]:
-        return self._on_all(fence.SWITCH, send_mode, mode)
+        return self._on_all(operations.SWITCH, send_mode, mode)
 
     def eval(self) -> Future[Any]:
         return self.train(False)
 
-    def _on_all(self, kind: fence.Kind, send: Callable[..., Future[T]], *args: Any) -> Future[T]:
+    def _on_all(self, kind: operations.Kind, send: Callable[..., Future[T]], *args: Any) -> Future[T]:
         def send_all() -> Future[T]:
             calls = [send(each, *args) for each in self.replicas]
 
@@ -179,12 +179,12 @@ class DataParallel(RemoteModel):
         return in_order(kind, self.replicas, send_all)
 
 
-def reduce_gradients(extent: fence.Extent) -> None:
+def reduce_gradients(extent: operations.Extent) -> None:
     """Before an optimizer reads the gradients there, has the replicas finish their all-reduce."""
     for model in list(unreduced):
         if not extent.values.isdisjoint(model._lockstep.extent.values):
             unreduced.discard(model)
-            reduced = model._lockstep.perform("reduce", [()] * len(model.replicas), list, fence.SCALE)
+            reduced = model._lockstep.perform("reduce", [()] * len(model.replicas), list, operations.SCALE)
             add_listener(reduced, functools.partial(_note_if_failed, model))
 
 

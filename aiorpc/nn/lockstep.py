@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from aiorpc.autograd import fence
+from aiorpc.autograd import fence, operations
 from aiorpc.concurrency import loops
 from aiorpc.concurrency.future import Future, add_listener, failed, ignore_failure, loop_of, run_on
 from aiorpc.errors import Disconnected, RefLost
@@ -29,7 +29,7 @@ class Lockstep:
         self._replicas = [ref.with_options(grad=False) for ref in replicas]
         self._modules = [ref.with_options(grad=False) for ref in modules]
         self.loop = loop_of_ref(replicas[0])
-        self.extent = fence.Extent(modules)
+        self.extent = operations.Extent(modules)
         self._lock = threading.RLock()
         self._numbers = itertools.count()
         self._generation = 1
@@ -40,7 +40,7 @@ class Lockstep:
         task: str,
         arguments: Sequence[Sequence[Any]],
         finish: Callable[[list[Any]], T],
-        kind: fence.Kind | None = None,
+        kind: operations.Kind | None = None,
     ) -> Future[T]:
         """Starts a method of every `Replica`, each with its arguments. `finish` gets their results.
 
@@ -74,7 +74,7 @@ class Lockstep:
         def on_end(future: Future[T]) -> None:
             # At once, and not in the task, so that the caller's next call belongs to the next generation.
             if future.cancelled():
-                self._break_up(calls, generation)
+                fence.run_after((), lambda: self._break_up(calls, generation))
 
         future = run_on(connection_loop(calls[0]), supervise)
         add_listener(future, on_end)

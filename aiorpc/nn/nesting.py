@@ -2,33 +2,22 @@
 
 from __future__ import annotations
 
-import functools
-from typing import Any
+from typing import Any, NoReturn
 
-import torch
+from aiorpc._torch import attributes
 
 
 class RemoteModel:
     """The base of `RemoteModule`, `Pipeline` and `DataParallel`."""
 
     def __new__(cls, *_: Any, **__: Any) -> Any:
-        _watch_assignments()
+        attributes.check_assignments(RemoteModel, _refuse)
         return super().__new__(cls)
 
 
-@functools.cache
-def _watch_assignments() -> None:
-    """torch has hooks only for the assignment of modules and tensors."""
-    assign = torch.nn.Module.__setattr__
-
-    @functools.wraps(assign)
-    def assign_unless_remote(self: torch.nn.Module, name: str, value: Any) -> None:
-        if isinstance(value, RemoteModel):
-            raise TypeError(
-                f"a {type(value).__name__} cannot be the attribute {name!r} of a torch.nn.Module, whose "
-                "parameters(), state_dict() and eval() would leave it out. Build the whole model and place "
-                "this part with aiorpc.nn.split(), or keep it in a list and train and save it yourself."
-            )
-        assign(self, name, value)
-
-    torch.nn.Module.__setattr__ = assign_unless_remote  # type: ignore[method-assign]
+def _refuse(name: str, value: RemoteModel) -> NoReturn:
+    raise TypeError(
+        f"a {type(value).__name__} cannot be the attribute {name!r} of a torch.nn.Module, whose "
+        "parameters(), state_dict() and eval() would leave it out. Build the whole model and place "
+        "this part with aiorpc.nn.split(), or keep it in a list and train and save it yourself."
+    )

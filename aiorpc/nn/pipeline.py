@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from aiorpc import _torch
-from aiorpc.autograd import contexts, early_reads, fence
+from aiorpc.autograd import contexts, early_reads, operations
 from aiorpc.concurrency.future import Future
 from aiorpc.concurrency.gathering import all_done, gather
 from aiorpc.nn import batches, schedule
@@ -48,7 +48,7 @@ class Pipeline(RemoteModel):
 
         A stage's output is the next one's argument or, if it is a tuple, its arguments.
         """
-        return in_order(fence.READ, self.stages, lambda: self._forward(args, kwargs))
+        return in_order(operations.READ, self.stages, lambda: self._forward(args, kwargs))
 
     def _forward(self, args: Any, kwargs: dict[str, Any]) -> Future[Any]:
         latest: list[RRef[Any] | None] = [None] * len(self.stages)
@@ -86,7 +86,9 @@ class Pipeline(RemoteModel):
             )
         modules, context_id = [stage.ref for stage in self.stages], contexts.id_of(None)
         step = schedule.Step(modules, (args, kwargs, target), loss_fn, self.microbatches)
-        done = in_order(fence.BACKWARD, self.stages, step.start, context_id=context_id, lock=schedule.sending)
+        done = in_order(
+            operations.BACKWARD, self.stages, step.start, context_id=context_id, lock=schedule.sending
+        )
         return early_reads.hold_off(done, step.roots) if step.roots and not context_id else done
 
     def state_dict(self) -> Future[dict[str, Any]]:
@@ -102,14 +104,16 @@ class Pipeline(RemoteModel):
             return _torch.join_state_dict(entries, versions)
 
         return in_order(
-            fence.READ, self.stages, lambda: gather([stage.state_dict() for stage in self.stages]).then(join)
+            operations.READ,
+            self.stages,
+            lambda: gather([stage.state_dict() for stage in self.stages]).then(join),
         )
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> Future[IncompatibleKeys]:
         """Takes the state of `nn.Sequential(*stages)`. Each worker gets only its own part."""
         if not isinstance(state, Mapping):
             raise TypeError(f"a state dict is a mapping, not {type(state).__name__}")
-        return in_order(fence.LOAD, self.stages, lambda: self._load(state, strict))
+        return in_order(operations.LOAD, self.stages, lambda: self._load(state, strict))
 
     def _load(self, state: Mapping[str, Any], strict: bool) -> Future[IncompatibleKeys]:
         entries, versions = _torch.split_state_dict(state)
@@ -140,7 +144,9 @@ class Pipeline(RemoteModel):
 
     def train(self, mode: bool = True) -> Future[None]:
         return in_order(
-            fence.SWITCH, self.stages, lambda: all_done([send_mode(stage, mode) for stage in self.stages])
+            operations.SWITCH,
+            self.stages,
+            lambda: all_done([send_mode(stage, mode) for stage in self.stages]),
         )
 
     def eval(self) -> Future[None]:

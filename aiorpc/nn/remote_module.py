@@ -9,7 +9,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from aiorpc import _torch
-from aiorpc.autograd import fence
+from aiorpc.autograd import fence, operations
 from aiorpc.client import Client, call_options_of
 from aiorpc.concurrency.future import Future
 from aiorpc.lowlevel import when_created
@@ -50,6 +50,7 @@ class RemoteModule(RemoteModel):
             )
         self.ref = ref
         self._moves_inputs = False
+        fence.note_model(ref)
 
     def __repr__(self) -> str:
         return f"<aiorpc.nn.RemoteModule: {self.ref!r}>"
@@ -113,10 +114,10 @@ class RemoteModule(RemoteModel):
         return parts.then(lambda done: _torch.join_state_dict(*done.value()))
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Future[IncompatibleKeys]:
-        return in_order(fence.LOAD, [self], lambda: send_state_dict(self, state_dict, strict))
+        return in_order(operations.LOAD, [self], lambda: send_state_dict(self, state_dict, strict))
 
     def train(self, mode: bool = True) -> Future[None]:
-        return in_order(fence.SWITCH, [self], lambda: send_mode(self, mode))
+        return in_order(operations.SWITCH, [self], lambda: send_mode(self, mode))
 
     def eval(self) -> Future[None]:
         return self.train(False)
@@ -124,7 +125,9 @@ class RemoteModule(RemoteModel):
     def to(self, *args: Any, **kwargs: Any) -> Future[None]:
         """`Module.to`. Once it has named a device, the inputs of forward are moved there."""
         self._moves_inputs = True
-        return in_order(fence.LOAD, [self], lambda: self._without_grad.call(_change, "to", *args, **kwargs))
+        return in_order(
+            operations.LOAD, [self], lambda: self._without_grad.call(_change, "to", *args, **kwargs)
+        )
 
     @property
     def _without_grad(self) -> RRef[Any]:
@@ -132,6 +135,7 @@ class RemoteModule(RemoteModel):
 
     def _adopt(self, parameter: RRef[Any]) -> RRef[Any]:
         vars(parameter)["_module"] = self.ref
+        fence.note_model(parameter)
         return parameter
 
 
@@ -146,10 +150,10 @@ def refuse_leaves(args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> None
 
 
 def in_order(
-    kind: fence.Kind, modules: Sequence[RemoteModule], send: Callable[[], Future[T]], **options: Any
+    kind: operations.Kind, modules: Sequence[RemoteModule], send: Callable[[], Future[T]], **options: Any
 ) -> Future[T]:
     """Runs `send` as one operation on these modules, in program order."""
-    return fence.start(kind, fence.Extent(each.ref for each in modules), send, **options)
+    return fence.start(kind, operations.Extent(each.ref for each in modules), send, **options)
 
 
 def send_state_dict(
@@ -200,6 +204,7 @@ def forward_on_device(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> 
 
 # By name where possible, which a worker that allows no code accepts too.
 _FORWARD: dict[bool, Any] = {False: "__call__", True: forward_on_device}
+fence.forwards.append(forward_on_device)
 
 
 def _build(factory: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.nn.Module:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 from collections import Counter
 from collections.abc import Sequence
@@ -10,7 +9,7 @@ from typing import Any
 
 import torch
 
-from aiorpc import _torch
+from aiorpc._torch import attributes
 from aiorpc.autograd import fence
 from aiorpc.concurrency.future import Future, add_listener
 
@@ -42,18 +41,11 @@ def guard(parameters: Sequence[torch.Tensor], update: Future[Any]) -> None:
         for each in parameters:
             _updates[id(each)] += 1
             if _updates[id(each)] == 1:
-                each.__class__ = _guarded(type(each))
+                each.__class__ = attributes.watched_class(type(each), _wait_for_updates)
     add_listener(update, lift)
 
 
-@functools.cache
-def _guarded(cls: type) -> type:
-    return type(cls)(cls.__name__, (cls,), {"__torch_function__": classmethod(_wait_and_run)})
-
-
-def _wait_and_run(_cls: type, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+def _wait_for_updates(func: Any) -> None:
     if func not in _ON_NO_VALUES:
         waits_for_all = func in _ON_GRADIENTS
         fence.wait(lambda each: HERE in each.extent.workers and (waits_for_all or each.kind.changes_weights))
-    with _torch.ignoring_subclasses():
-        return func(*args, **(kwargs or {}))

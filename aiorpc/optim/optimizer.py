@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 import torch
 
 from aiorpc import _torch
-from aiorpc.autograd import contexts, fence
+from aiorpc.autograd import contexts, fence, operations
 from aiorpc.autograd.contexts import Context
 from aiorpc.concurrency.future import Future, add_listener, failed, has_failed
 from aiorpc.concurrency.gathering import all_done, gather
@@ -20,7 +20,7 @@ from aiorpc.nn import data_parallel
 from aiorpc.optim import coupling, shard
 from aiorpc.optim.placement import Part, Placement, Slot, Tie, on_loop_of, parse_groups, parse_ties, place
 from aiorpc.optim.settings import Exchange, Place, Settings, WatchedGroup, agreed, fingerprint, settings_of
-from aiorpc.optim.sites import LocalSite
+from aiorpc.optim.sites import LocalSite, end_of_queues
 
 T = TypeVar("T")
 
@@ -62,7 +62,7 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
         if not isinstance(placement, Placement):
             raise TypeError("use `await DistributedOptimizer.create(...)`")
         # The constructor of the base class insists on local tensors.
-        self.__setstate__({"defaults": placement.defaults, "param_groups": []})
+        super().__setstate__({"defaults": placement.defaults, "param_groups": []})
         self._optimizer_class = optimizer_class
         self._given_defaults = defaults
         self._first_defaults = self._known_defaults = dict(self.defaults)
@@ -70,7 +70,7 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
         self._ties: list[Tie] = []
         self._members: list[list[Any]] = []  # The "params" of each group.
         self._local: list[LocalSite] = []
-        self._extent = fence.Extent()
+        self._extent = operations.Extent()
         self._exchange = Exchange()
         self._overflows: list[Any] | None = None  # While a `GradScaler` steps.
         self._adding: Future[None] | None = None
@@ -102,11 +102,15 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
 
     def _clear_state(self) -> None:
         self._start(
-            fence.LOAD, 0, lambda: all_done([part.site.call(shard.clear_state) for part in self._parts])
+            operations.LOAD, 0, lambda: all_done([part.site.call(shard.clear_state) for part in self._parts])
         )
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("a DistributedOptimizer cannot be copied or pickled; save its state_dict()")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            setattr(self, name, value)
 
     @classmethod
     def create(
@@ -141,22 +145,22 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
         """Updates the parameters from `.grad` or, given a context or inside one, from its gradients."""
         context_id = contexts.id_of(context)
         if self._overflows is None:
-            return self._start(fence.STEP, context_id, self._update, context_id, shard.step, context_id)
+            return self._start(operations.STEP, context_id, self._update, context_id, shard.step, context_id)
         arguments = context_id, shard.step_unless, context_id, self._overflows
-        return self._start(fence.STEP, context_id, self._update, *arguments)
+        return self._start(operations.STEP, context_id, self._update, *arguments)
 
     def train(self) -> Future[None]:
         """Calls the optimizer's `train`, if it has one, as schedule-free optimizers do."""
-        return self._start(fence.LOAD, 0, self._update, 0, shard.switch_mode, "train")
+        return self._start(operations.LOAD, 0, self._update, 0, shard.switch_mode, "train")
 
     def eval(self) -> Future[None]:
         """Calls the optimizer's `eval`, if it has one."""
-        return self._start(fence.LOAD, 0, self._update, 0, shard.switch_mode, "eval")
+        return self._start(operations.LOAD, 0, self._update, 0, shard.switch_mode, "eval")
 
     def zero_grad(self, set_to_none: bool = True) -> Future[None]:  # type: ignore[override]
         """Clears `.grad` or, inside a context, its gradients."""
         context_id = contexts.id_of(None)
-        return self._start(fence.CLEAR, context_id, self._zero_grad, context_id, bool(set_to_none))
+        return self._start(operations.CLEAR, context_id, self._zero_grad, context_id, bool(set_to_none))
 
     def _zero_grad(self, context_id: int, set_to_none: bool) -> Future[None]:
         calls = [part.site.repeat(shard.zero_grad, context_id, set_to_none) for part in self._parts]
@@ -173,7 +177,7 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
         """Clips by the norm over all parameters, sparse ones included, and returns that norm."""
         context_id = contexts.id_of(context)
         arguments = context_id, float(max_norm), float(norm_type), error_if_nonfinite
-        return self._start(fence.SCALE, context_id, self._clip, *arguments)
+        return self._start(operations.SCALE, context_id, self._clip, *arguments)
 
     def _clip(
         self, context_id: int, max_norm: float, norm_type: float, error_if_nonfinite: bool
@@ -192,7 +196,7 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
         """What the same optimizer would return in one process, given the parameters in the same order."""
         for hook in _torch.optimizer_hooks(self, "state_dict_pre"):
             hook(self)
-        return self._start(fence.READ, 0, self._state_dict)
+        return self._start(operations.READ, 0, self._state_dict)
 
     def _state_dict(self) -> Future[dict[str, Any]]:
         number = {slot: index for index, slot in enumerate(self._slots())}
@@ -224,7 +228,7 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
             state_dict = state_dict if (changed := hook(self, state_dict)) is None else changed
         if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= state_dict.keys():
             raise TypeError("an optimizer's state dict is a mapping with 'state' and 'param_groups'")
-        return self._start(fence.LOAD, 0, self._load_state_dict, state_dict)
+        return self._start(operations.LOAD, 0, self._load_state_dict, state_dict)
 
     def _load_state_dict(self, state_dict: Mapping[str, Any]) -> Future[None]:
         saved, state = state_dict["param_groups"], state_dict["state"]
@@ -273,7 +277,7 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
         return self._adding
 
     def _start(
-        self, kind: fence.Kind, context_id: int, send: Callable[..., Future[T]], *args: Any
+        self, kind: operations.Kind, context_id: int, send: Callable[..., Future[T]], *args: Any
     ) -> Future[T]:
         """Runs `send` in program order. If this thread can block, local parameters are then up to date."""
         extent, local = self._extent, self._local
@@ -284,21 +288,25 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
             self._adding, local = None, self._local
         if list(map(_parameters_of, self.param_groups)) != self._members:
             raise RuntimeError(_REGROUPED)
-        if kind is fence.STEP and any(map(_is_closed, extent.connections)):
+        if kind is operations.STEP and any(map(_is_closed, extent.connections)):
             return failed(RefLost("a worker of the optimizer is out of reach, so no worker takes the step"))
         if self.defaults != self._known_defaults:
             self._send_defaults()
         if data_parallel.unreduced and kind.reads_gradients and not context_id:
             data_parallel.reduce_gradients(extent)
-        future = fence.start(kind, extent, functools.partial(send, *args), context_id, blocks=bool(local))
-        if local and extent.can_block():
+        send = functools.partial(send, *args)
+        if not local:
+            return fence.start(kind, extent, send, context_id)
+        remainder = functools.partial(end_of_queues, local)
+        future = fence.start(kind, extent, send, context_id, blocks=True, remainder=remainder)
+        if extent.can_block():
             fence.wait_for([site.queued for site in local])
         return future
 
     def _send_defaults(self) -> None:
         changes, self._known_defaults = _edits(self._known_defaults, self.defaults), dict(self.defaults)
         self._start(
-            fence.LOAD,
+            operations.LOAD,
             0,
             lambda: all_done([part.site.call(shard.update_defaults, changes) for part in self._parts]),
         )
@@ -380,7 +388,7 @@ def unscale(
         made.append(Overflows(of_shards, optimizer._parts[0].site.call(shard.any_of, of_shards)))
         return _fenced([made[0].overall], context_id)
 
-    unscaled = optimizer._start(fence.SCALE, context_id, send)
+    unscaled = optimizer._start(operations.SCALE, context_id, send)
     return made[0], unscaled
 
 
@@ -403,7 +411,7 @@ def _edits(before: Settings, now: Settings) -> Settings:
     return {name: value for name, value in now.items() if name not in before or before[name] is not value}
 
 
-def _on_read(exchange: Exchange, extent: fence.Extent, group: int, name: str) -> None:
+def _on_read(exchange: Exchange, extent: operations.Extent, group: int, name: str) -> None:
     """The class may be writing this setting, in a step that the task has not awaited."""
     steps = [
         each.future for each in fence.unfinished() if each.extent is extent and each.kind.changes_weights

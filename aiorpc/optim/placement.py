@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from aiorpc.autograd import fence
 from aiorpc.concurrency import loops
 from aiorpc.concurrency.future import Future, finished
 from aiorpc.concurrency.gathering import gather
@@ -177,6 +178,7 @@ def _source(item: Any) -> Source:
     if isinstance(item, RemoteModule):
         return Source(item.ref, item.ref)
     if isinstance(item, RRef):
+        fence.note_model(item)
         return Source(item, module_of(item))
     if isinstance(item, torch.Tensor | torch.nn.Module):
         return Source(item)

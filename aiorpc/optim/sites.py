@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from aiorpc.autograd import fence
+from aiorpc.autograd import fence, operations
 from aiorpc.autograd.deposits import parts_of
-from aiorpc.concurrency.future import Future, failed, finished, ignore_failure
+from aiorpc.concurrency.future import Future, end_of, failed, finished, ignore_failure
+from aiorpc.concurrency.gathering import all_done
 from aiorpc.lowlevel import Ref, RepeatedCall, revision_of_owner
 from aiorpc.optim import guards, shard
 from aiorpc.rref import RRef, target_of
@@ -29,7 +30,7 @@ class Site:
         """The worker's, which says what its shards can do."""
         return revision_of_owner(self._subject)
 
-    def add_to(self, extent: fence.Extent) -> None:
+    def add_to(self, extent: operations.Extent) -> None:
         extent.add(target_of(self._subject))
         extent.is_locked &= self._has_module
 
@@ -56,7 +57,7 @@ class LocalSite(Site):
         self._local, self._shard = local, None
         self.queued: Future[Any] = finished(None)
 
-    def add_to(self, extent: fence.Extent) -> None:
+    def add_to(self, extent: operations.Extent) -> None:
         extent.workers.add(guards.HERE)
         extent.values.update(map(id, self._local.parameters))
 
@@ -87,3 +88,7 @@ class LocalSite(Site):
         if not self.queued.done() or fence.current_delay() is not None:
             return True
         return any(isinstance(each, Ref) for each in parts_of(args))
+
+
+def end_of_queues(sites: list[LocalSite]) -> Future[None]:
+    return all_done([end_of(site.queued) for site in sites])

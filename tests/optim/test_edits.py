@@ -15,7 +15,14 @@ from tests.nn.models import assert_same_state, layer
 from tests.optim.test_settings import Averaging, backward_both, split_and_whole
 
 
-@pytest.mark.parametrize("reset", [lambda it: it.state.clear(), lambda it: setattr(it, "state", {})])
+@pytest.mark.parametrize(
+    "reset",
+    [
+        lambda it: it.state.clear(),
+        lambda it: setattr(it, "state", {}),
+        lambda it: it.__setstate__({"state": {}}),
+    ],
+)
 async def test_the_state_can_be_reset(workers, reset):
     model, ours, local, theirs = await split_and_whole(workers, torch.optim.Adam, lr=0.1)
     for step in range(2):

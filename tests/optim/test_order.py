@@ -15,6 +15,7 @@ from torch import nn
 from torch.nn.functional import mse_loss
 
 import aiorpc
+from aiorpc.autograd import fence
 from aiorpc.nn import Pipeline, RemoteModule, split
 from aiorpc.optim import DistributedOptimizer
 from tests.nn.models import assert_same_state, batch, gradients_of, layer
@@ -151,7 +152,7 @@ async def test_a_half_taken_step_fails_the_next_forward(workers):
         await model.stages[0](batch(0))
 
 
-async def test_another_task_neither_waits_nor_fails_but_can_use_a_delayed_ref(workers):
+async def test_another_task_can_use_a_delayed_ref(workers):
     model, optimizer, local = await two_stages(workers)
     refs = asyncio.Queue()
 
@@ -299,3 +300,84 @@ def test_ctrl_c_in_a_waited_backward_leaves_no_late_gradient(plain_workers):
     while worker.stats().wait()["calls_in_flight"]:
         assert time.monotonic() < deadline
     assert {*last.ref.call(gradients_of).wait().values(), *gradients_of(first).values()} == {None}
+
+
+@pytest.mark.parametrize("awaits_backward", [False, True])
+async def test_steps_in_tasks_of_their_own_keep_their_order(workers, awaits_backward):
+    model, optimizer, local = await two_stages(workers)
+    theirs = torch.optim.SGD(local.parameters(), lr=0.1)
+
+    async def step():
+        optimizer.zero_grad()
+        backward = aiorpc.backward((await model(batch(0))).sum())
+        if awaits_backward:
+            await backward
+        optimizer.clip_grad_norm_(0.5)
+        optimizer.step()
+
+    for _ in range(2):
+        await asyncio.create_task(step())
+        theirs.zero_grad()
+        local(batch(0)).sum().backward()
+        nn.utils.clip_grad_norm_(local.parameters(), 0.5)
+        theirs.step()
+    await assert_same_state(model, local)
+
+
+async def test_a_step_waits_for_the_pass_of_a_task_that_has_ended(workers):
+    model, optimizer, local = await two_stages(workers)
+
+    async def accumulate():
+        aiorpc.backward((await model(batch(0))).sum())
+
+    await asyncio.create_task(accumulate())
+    await optimizer.step()
+    local(batch(0)).sum().backward()
+    torch.optim.SGD(local.parameters(), lr=0.1).step()
+    await assert_same_state(model, local)
+
+
+async def test_a_method_of_ones_own_comes_after_a_backward(workers):
+    model, _, local = await two_stages(workers)
+    aiorpc.backward((await model(batch(0))).sum())
+    local(batch(0)).sum().backward()
+    same(await model.stages[0].ref.call(gradients_of), gradients_of(local[0]))
+
+
+def test_the_gradient_of_any_tensor_waits_for_its_backward(plain_workers):
+    local, found = Faulty(), []
+    remote = RemoteModule.create(plain_workers[0], local).wait()
+    for forward, backward in (lambda x: remote(x).wait(), aiorpc.backward), (local, torch.autograd.backward):
+        for reads_the_leaf in True, False:
+            leaf = batch(0).requires_grad_()
+            (doubled := leaf * 2).retain_grad()
+            backward(forward(doubled).sum())
+            found.append((leaf if reads_the_leaf else doubled).grad)
+    same(found[:2], found[2:])
+
+
+async def test_a_cancelled_step_still_guards_local_parameters(workers):
+    body, head = await RemoteModule.create(workers[0], Faulty(0.2)), layer(1)
+    optimizer = await DistributedOptimizer.create(torch.optim.SGD, [body, head], lr=0.1)
+    aiorpc.backward(head(await body(batch(0))).sum())
+    optimizer.step().cancel()
+    with pytest.raises(RuntimeError, match="Await that first"):
+        head(batch(0))
+    await optimizer.zero_grad()
+    assert not torch.equal(head[0].weight, layer(1)[0].weight)
+
+
+async def test_a_loop_that_never_waits_keeps_a_bounded_list(workers):
+    local = nn.Sequential(layer(0))
+    model = Pipeline([await RemoteModule.create(workers[0], local[0])], microbatches=1)
+    optimizer = await DistributedOptimizer.create(torch.optim.SGD, [model], lr=0.1)
+    theirs = torch.optim.SGD(local.parameters(), lr=0.1)
+    for _ in range(40):
+        optimizer.zero_grad()
+        model.forward_backward(batch(0), target=batch(1), loss_fn=mse_loss)
+        optimizer.step()
+        theirs.zero_grad()
+        mse_loss(local(batch(0)), batch(1)).backward()
+        theirs.step()
+    assert len(fence.unfinished()) < 80
+    await assert_same_state(model, local)

@@ -143,7 +143,8 @@ class DataParallel(RemoteModel):
         """Calls `fn(ddp_module, rank, world_size, *args, **kwargs)` on every worker, with gradients on."""
         if not callable(fn) or inspect.iscoroutinefunction(fn):
             raise TypeError(f"run() takes a plain function, since collectives block; not {fn!r}")
-        return self._lockstep.perform("run", [(fn, args, kwargs)] * len(self.replicas), list, operations.RUN)
+        task = "reduce_and_run" if self in unreduced else "run"
+        return self._lockstep.perform(task, [(fn, args, kwargs)] * len(self.replicas), list, operations.RUN)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from aiorpc import _torch
 from aiorpc.autograd import fence, operations
 from aiorpc.client import Client, call_options_of
 from aiorpc.concurrency.future import Future
 from aiorpc.lowlevel import when_created
-from aiorpc.nn import batches
+from aiorpc.nn import batches, origins
 from aiorpc.nn.nesting import RemoteModel
 from aiorpc.rref import RRef
 
@@ -25,16 +24,6 @@ Factory = Callable[..., torch.nn.Module] | str
 class IncompatibleKeys(NamedTuple):
     missing_keys: list[str]
     unexpected_keys: list[str]
-
-
-class Origin(NamedTuple):
-    """Marks for the module that a remote one is a copy of, and for each of its parameters by name."""
-
-    module: object
-    parameters: dict[str, object]
-
-
-_marks = WeakIdKeyDictionary()  # They outlive what they stand for, unlike its id.
 
 
 class RemoteModule(RemoteModel):
@@ -73,18 +62,19 @@ class RemoteModule(RemoteModel):
             raise TypeError(f"args is a tuple or a list, not {type(args).__name__}")
         refuse_leaves(args, kwargs)
         client = client.with_options(grad=False)
+        origin, given = origins.origin_of(factory, args, kwargs)
         if isinstance(factory, str):
             ref = client.remote(factory, *args, **(kwargs or {}))
         elif not callable(factory):
             raise TypeError(f"the factory has to be callable, not {type(factory).__name__}")
         elif isinstance(factory, torch.nn.Module) and (args or kwargs):
             raise TypeError("a module is copied as it is, so it takes no args or kwargs")
+        elif given:
+            ref = client.remote(_build_from, given, factory, args, dict(kwargs or {}))
         else:
             ref = client.remote(_build, factory, args, dict(kwargs or {}))
         ref = ref.with_options(timeout=call_options_of(client).timeout)
-        if isinstance(factory, torch.nn.Module):
-            marks = {name: _marks.setdefault(each, object()) for name, each in factory.named_parameters()}
-            vars(ref)["_origin"] = Origin(_marks.setdefault(factory, object()), marks)
+        origins.note(ref, origin)
         module = cls(ref)
         ready = when_created(ref) if device is None else module.to(device)
         return ready.then(lambda done: (done.value(), module)[1])
@@ -169,20 +159,6 @@ def send_mode(module: RemoteModule, mode: bool) -> Future[None]:
     return module._without_grad.call(_change, "train", mode)
 
 
-def shared_parameters(modules: Iterable[RRef[Any]]) -> list[list[RRef[Any]]]:
-    """The sets of their parameters that were one, in the different modules that they are copies of."""
-    copies: dict[object, dict[object, tuple[RRef[Any], str]]] = {}
-    for ref in modules:
-        if (origin := vars(ref).get("_origin")) is not None:
-            for name, mark in origin.parameters.items():
-                copies.setdefault(mark, {})[id(origin)] = ref, name
-    return [
-        [RemoteModule(ref).parameter(name) for ref, name in each.values()]
-        for each in copies.values()
-        if len({vars(ref)["_origin"].module for ref, _ in each.values()}) > 1
-    ]
-
-
 def timeout_of(ref: RRef[Any]) -> float | None:
     return ref.__handle__.options.timeout
 
@@ -211,6 +187,12 @@ def _build(factory: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.n
     module = factory if isinstance(factory, torch.nn.Module) else factory(*args, **kwargs)
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"the factory returned a {type(module).__name__}, not a torch.nn.Module")
+    return module
+
+
+def _build_from(given: list[torch.nn.Parameter], *recipe: Any) -> torch.nn.Module:
+    module = _build(*recipe)
+    origins.note_names(module, given)
     return module
 
 

@@ -211,16 +211,27 @@ class Replica:
         return found, run.unsettled(), RRef(run) if run.has_state_to_keep else None
 
     def reduce(self) -> None:
-        """Makes the replicas' gradients equal, if any of them has some of its own."""
-        if self._check_torn():
+        if not self._try_to_reduce():
             raise RuntimeError(
                 "a backward pass failed before the replicas had reduced their gradients; call zero_grad()"
             )
-        is_due = torch.tensor([not self._is_reduced], dtype=torch.int32, device=self._device)
+
+    def reduce_and_run(self, *call: Any) -> Any:
+        """The function may step or, after a failure, zero the gradients."""
+        self._try_to_reduce()
+        return self.run(*call)
+
+    def _try_to_reduce(self) -> bool:
+        """Makes the replicas' gradients equal, if any of them has some of its own and none has torn ones."""
+        flags = torch.tensor(
+            [not self._is_reduced, self._check_torn()], dtype=torch.int32, device=self._device
+        )
         assert self._membership.group is not None
-        self._membership.group.allreduce([is_due]).wait()
-        if is_due.item():
+        self._membership.group.allreduce([flags]).wait()
+        is_due, is_torn = flags.tolist()
+        if is_due and not is_torn:
             self.backward(RRef(Recording([], [], False)), Pass(os.urandom(16), True, False), (), True)
+        return not is_torn
 
     def _check_torn(self) -> bool:
         if self._has_torn_gradients:

@@ -19,7 +19,7 @@ from aiorpc.autograd import contexts, gradients, passes, roots
 from aiorpc.concurrency.future import Future, add_listener
 from aiorpc.concurrency.gathering import gather
 from aiorpc.lowlevel import when_created
-from aiorpc.nn import batches, loss_shares, stage
+from aiorpc.nn import batches, loss_shares, loss_state, stage
 from aiorpc.nn.stage import Parcel, parcel_of
 from aiorpc.rref import RRef, leaves_of_code
 
@@ -77,6 +77,7 @@ class Step:
         self._arguments = [parcel_of((args, kwargs)) for args, kwargs, _ in parts]
         self._targets = [parcel_of(target) for _, _, target in parts]
         self._loss_fn = (None, []) if loss_fn is None else parcel_of(loss_fn)
+        self._original = loss_state.Original(loss_fn)
         # Those of the pass here, once the stages have sent their gradients.
         self.roots = [each for _, own in (*self._arguments, *self._targets, self._loss_fn) for each in own]
         self.roots += [each for own in self._global_leaves for each in own]
@@ -143,6 +144,8 @@ class Step:
         first, last = ends[0], ends[-1]
         if last["has_uneven_divisors"]:
             warnings.warn(loss_shares.UNEVEN, stacklevel=1)
+        if (changes := last.get("loss_fn_changes")) is not None:
+            self._original.take(changes)
         returned = [
             *((self._arguments[index][1], grads) for index, grads in first["arguments"].items()),
             *((self._targets[index][1], grads) for index, grads in last["target"].items()),

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import types
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from aiorpc import _torch
 from aiorpc.autograd import gradients, saved_tensors
 from aiorpc.autograd.graph import Graph, Inputs
 from aiorpc.autograd.passes import Grads, Pass, Run
 from aiorpc.concurrency import modes
 from aiorpc.concurrency.future import Future, ignore_failure
-from aiorpc.nn import batches, loss_shares, packets
+from aiorpc.nn import batches, loss_shares, loss_state, packets
 from aiorpc.nn.remote_module import forward_on_device
 from aiorpc.rref import RRef
 from aiorpc.scripting.kept_code import without_own_parameters
@@ -51,7 +49,11 @@ class Stage:
         self._pass = Pass(*pass_)
         self._feeds: dict[int, Any] = dict(enumerate(feeds))
         self._weights, self._loss_fn = weights, loss_fn
-        self._global_leaves = without_own_parameters(module, global_leaves)
+        self._copy: loss_state.Copy | None = None  # Of `loss_fn`, once its device is known.
+        # The leaves that all microbatches share: first those of `loss_fn`, then the script's.
+        self._kept = [loss_fn[1][row].requires_grad_() for row in loss_fn[2]] if loss_fn else []
+        self._functions = len(self._kept)
+        self._kept += without_own_parameters(module, global_leaves)
         # For each microbatch that awaits its backward: its graph, and how many inputs each parcel has.
         self._graphs: dict[int, tuple[Graph, list[int]]] = {}
         self._runs: list[object] = []  # They keep a context's gradients alive.
@@ -82,9 +84,7 @@ class Stage:
         """Returns the parcel for the next stage or, on the last, the seed of the backward."""
         feed = self._feeds.pop(index, (None, None))
         arguments, target = feed.wait() if isinstance(feed, Future) else feed
-        inputs, counts, (given, target, loss_fn) = _linked(
-            [incoming or arguments, target, self._loss_fn], self._global_leaves
-        )
+        inputs, counts, (given, target) = _linked([incoming or arguments, target], self._kept)
         value = packets.unpack(given)
         args, kwargs = value if incoming is None else (value if isinstance(value, tuple) else (value,), {})
         output = forward_on_device(module, *args, **kwargs)
@@ -92,9 +92,9 @@ class Stage:
             result, outputs = parcel_of(output)
         else:
             weight = self._weights[index]
-            if loss_fn is not None:
-                output = _loss_of(output, target, loss_fn, self._divisors.of_microbatch(weight), not index)
-            loss = _checked(output, loss_fn is not None)
+            if self._loss_fn is not None:
+                output = self._loss_of(output, target, self._loss_fn, weight)
+            loss = _checked(output, self._loss_fn is not None)
             if weight:  # Or it is a mean of nothing.
                 self._loss_dtype, wide = loss.dtype, torch.promote_types(loss.dtype, torch.float32)
                 self._loss = self._loss + loss.detach().reshape(()).to(wide) * weight
@@ -102,9 +102,17 @@ class Stage:
         self._graphs[index] = Graph(inputs, outputs), [incoming is None, *counts]
         return result
 
+    def _loss_of(self, output: Any, target: packets.Packet, loss_fn: Parcel, weight: float) -> Any:
+        device = next((tensor.device for tensor in batches.tensors_of(output)), None)
+        if self._copy is None:
+            self._copy = loss_state.Copy(packets.unpack((loss_fn[0], packets.on_device(loss_fn[1], device))))
+        unpacked = packets.unpack((target[0], packets.on_device(target[1], device)))
+        with self._divisors.of_microbatch(weight):
+            return self._copy.loss_fn(output, unpacked)
+
     def _backward(self, index: int, seeds: Grads) -> Grads | None:
         """Returns the gradients for the stage before."""
-        graph, (is_first, given, targets, functions) = self._graphs.pop(index)
+        graph, (is_first, given, targets) = self._graphs.pop(index)
         grads: Grads = ()
         if graph.has_outputs:
             outer = modes.GRAD.install()  # Autocast is for the forward alone.
@@ -117,10 +125,10 @@ class Stage:
                 run.check_balance()
             finally:
                 outer.install()
-        grads = list(grads) or [None] * (given + targets + functions + len(self._global_leaves))
+        grads = list(grads) or [None] * (given + targets + len(self._kept))
         if targets:
             self._for_caller["target"][index] = grads[given : given + targets]
-        shared = grads[given + targets :]
+        shared, functions = grads[given + targets :], self._functions
         for name, part in (("loss_fn", shared[:functions]), ("globals", shared[functions:])):
             if part:
                 earlier = self._for_caller[name] or [None] * len(part)
@@ -139,6 +147,8 @@ class Stage:
         if isinstance(self._loss, torch.Tensor):
             result["loss"] = self._loss.to(self._loss_dtype)
             result["has_uneven_divisors"] = self._divisors.are_uneven()
+        if self._copy is not None:
+            result["loss_fn_changes"], self._copy = self._copy.changes(), None
         return result
 
 
@@ -160,45 +170,12 @@ def _linked(parcels: list[Parcel | None], kept: list[torch.Tensor]) -> tuple[Inp
         rows += [len(leaves) + row for row in needy]
         leaves += own
     for row in rows:
-        leaves[row] = leaves[row].detach()  # The loss function's serve every microbatch.
+        leaves[row] = leaves[row].detach()
     inputs = Inputs(leaves, rows, rows, kept)
     opened = [
         each and (each[0], leaves[at : at + len(each[1])]) for each, at in zip(parcels, starts, strict=True)
     ]
     return inputs, [len(each[2]) if each else 0 for each in parcels], opened
-
-
-def _loss_of(output: Any, target: Any, loss_fn: Any, watch: loss_shares.Divisors, is_first: bool) -> Any:
-    device = next((tensor.device for tensor in batches.tensors_of(output)), None)
-    target, loss_fn = (
-        packets.unpack((data, packets.on_device(leaves, device))) for data, leaves in (target, loss_fn)
-    )
-    before = _state_of(loss_fn) if is_first else None
-    with watch:
-        loss = loss_fn(output, target)
-    if is_first and _state_of(loss_fn) != before:
-        raise RuntimeError(
-            "loss_fn changes its own state, such as a generator, a counter or a list, and each microbatch "
-            "runs a copy of it. Compute the loss in the last stage, which keeps its state."
-        )
-    return loss
-
-
-class _WithoutCode(packets.Packer):
-    def name_of(self, obj: Any) -> Any:
-        """The bytes of code depend on reference counts."""
-        return "code" if type(obj) is types.CodeType else None
-
-
-def _state_of(loss_fn: Any) -> list[Any]:
-    data, leaves = _WithoutCode().pack(loss_fn)
-    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-    # A generator's state is a new tensor of bytes each time.
-    return [data, *(each.tolist() if _is_bytes(each) else _torch.version(each) for each in tensors)]
-
-
-def _is_bytes(tensor: torch.Tensor) -> bool:
-    return tensor.dtype is torch.uint8 and tensor.is_cpu and tensor.dim() == 1
 
 
 def _checked(loss: Any, has_loss_fn: bool) -> torch.Tensor:

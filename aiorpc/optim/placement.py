@@ -14,8 +14,9 @@ from aiorpc.concurrency import loops
 from aiorpc.concurrency.future import Future, finished
 from aiorpc.concurrency.gathering import gather
 from aiorpc.lowlevel import loop_of_ref
+from aiorpc.nn.origins import shared_parameters
 from aiorpc.nn.pipeline import Pipeline
-from aiorpc.nn.remote_module import RemoteModule, module_of, shared_parameters
+from aiorpc.nn.remote_module import RemoteModule, module_of
 from aiorpc.nn.splitting.exchange import Location
 from aiorpc.nn.splitting.stand_ins import StandIn
 from aiorpc.optim import shard
@@ -205,10 +206,7 @@ async def place(
 ) -> Placement:
     """The optimizer has `earlier` groups already, whose parameters are `taken`."""
     tied = [*tied, *(copies for group in groups for copies in group.tied)]
-    modules = {
-        id(item[0].module): item[0].module for group in groups for item in group.items if len(item) == 1
-    }
-    shared = [list(map(_source, each)) for each in shared_parameters(filter(None, modules.values()))]
+    shared = await _shared_among([item[0] for group in groups for item in group.items if len(item) == 1])
     slots, followers, leader_of = await _find_slots(groups, tied, shared, set(taken))
     if not any(slots):
         raise ValueError("the optimizer got an empty parameter list")
@@ -237,8 +235,22 @@ async def place(
         Tie(site_of[leader_of[each.key]], leader_of[each.key], site_of[each.key], each.key)
         for each in followers
     ]
+    members = {member for tie in ties for member in (tie[:2], tie[2:])}
+    await gather([site.call(shard.refuse_hooks, key) for site, key in members])
     param_groups = [_param_group(*each) for each in zip(filled, slots, strict=True)]
     return Placement(filled_defaults, param_groups, parts, ties)
+
+
+async def _shared_among(sources: Sequence[Source]) -> list[list[Source]]:
+    modules = [each.module for each in sources if each.module is not None]
+    local = [each.value for each in sources if not isinstance(each.value, RRef)]
+    return [
+        [
+            _source(RemoteModule(each[0]).parameter(each[1]) if type(each) is tuple else each)
+            for each in copies
+        ]
+        for copies in await shared_parameters(modules, local)
+    ]
 
 
 def _param_group(settings: Settings, slots: list[Slot]) -> dict[str, Any]:

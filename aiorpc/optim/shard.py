@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from aiorpc._torch.hooks import leaves_with_hooks
 from aiorpc.autograd import exclusion, gradients, saved_tensors, updates
 from aiorpc.optim import coupling
 from aiorpc.optim.settings import Place, Settings, Written, changed_since, fingerprints, settings_of
@@ -165,6 +166,13 @@ class Shard:
 
     # Tied parameters.
 
+    def refuse_hooks(self, key: Key) -> None:
+        if leaves_with_hooks([self._by_id[key[1]]], ()):
+            raise ValueError(
+                "a tied parameter has a gradient hook, which would see only one copy's part of the gradient. "
+                "Remove the hook, or keep the layers that share the parameter in one module on one worker."
+            )
+
     def take_gradient(self, context_id: int, key: Key) -> torch.Tensor | None:
         parameter = self._by_id[key[1]]
         with self._gradients_of(context_id):
@@ -238,6 +246,7 @@ clip_gradients = _under_lock(Shard.clip_gradients)
 state_dict = _under_lock(Shard.state_dict)
 whole_state_dict = _under_lock(Shard.whole_state_dict)
 load_state_dict = _under_lock(Shard.load_state_dict)
+refuse_hooks = _under_lock(Shard.refuse_hooks)
 take_gradient = _under_lock(Shard.take_gradient)
 add_gradient = _under_lock(Shard.add_gradient)
 read_parameter = _under_lock(Shard.read_parameter)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import threading
 import time
 
@@ -87,14 +88,6 @@ async def test_forward_backward_refuses_what_it_would_get_wrong(workers):
     pipeline = Pipeline([await RemoteModule.create(workers[0], layer(0))], microbatches=2)
     with torch.no_grad(), pytest.raises(RuntimeError, match="gradients off"):
         pipeline.forward_backward(batch(0), target=batch(1), loss_fn=mse_loss)
-    generator, total = torch.Generator(), torch.zeros(())
-    for loss_fn in [
-        Counting(),
-        lambda output, _: output.sum() * torch.rand((), generator=generator),
-        lambda output, _: output.sum() * total.add_(1).item(),
-    ]:
-        with pytest.raises(RuntimeError, match="changes its own state"):
-            await pipeline.forward_backward(batch(0), target=batch(1), loss_fn=loss_fn)
     assert set((await pipeline.stages[0].ref.call(gradients_of)).values()) == {None}
 
 
@@ -224,3 +217,56 @@ async def test_a_communication_hook_outlives_the_wrapper(workers):
     assert await model.run(gradient_of_bias) == [6, 6]
     await model.run(register, 5)
     assert await model.run(gradient_of_bias) == [10, 10]
+
+
+def stateful_loss():
+    """With a view of its state."""
+    generator, total, seen = torch.Generator().manual_seed(0), torch.zeros(()), []
+    counting, norm, draws = Counting(), nn.BatchNorm1d(4), random.Random(0)
+
+    def loss_fn(output, target):
+        noise = torch.rand((), generator=generator) + draws.random() + total.add_(1)
+        seen.append(loss := counting(norm(output), target) * noise)
+        return loss
+
+    return loss_fn, lambda: [total, seen, counting.calls, norm.state_dict(), norm.weight.grad]
+
+
+async def test_a_loss_function_keeps_its_state(workers):
+    local = layer(0)
+    pipeline = Pipeline([await RemoteModule.create(workers[0], local)], microbatches=2)
+    (ours, our_state), (theirs, their_state) = stateful_loss(), stateful_loss()
+    for _ in range(2):
+        await pipeline.forward_backward(batch(0), target=batch(1), loss_fn=ours)
+        for inputs, target in zip(batch(0).chunk(2), batch(1).chunk(2), strict=True):
+            (theirs(local(inputs), target) / 2).backward()
+    torch.testing.assert_close(our_state(), their_state())
+    torch.testing.assert_close(await pipeline.stages[0].ref.call(gradients_of), gradients_of(local))
+
+
+async def test_a_loss_function_whose_state_changes_at_both_ends_is_refused(workers):
+    pipeline, loss_fn = (
+        Pipeline([await RemoteModule.create(workers[0], layer(0))], microbatches=2),
+        Counting(),
+    )
+    step = pipeline.forward_backward(batch(0), target=batch(1), loss_fn=loss_fn)
+    loss_fn.calls = 10
+    with pytest.raises(RuntimeError, match="Await each call"):
+        await step
+    assert loss_fn.calls == 10
+
+
+def step_replica(ddp, _rank, _size):
+    torch.optim.SGD(ddp.parameters(), lr=0.1).step()
+
+
+async def test_run_after_no_sync_reduces_first(workers):
+    local = layer(0)
+    model = await DataParallel.create(workers[:2], local)
+    with model.no_sync():
+        aiorpc.backward((await model(batch(0))).sum())
+    await model.run(step_replica)
+    local(batch(0)).sum().backward()
+    step_replica(local, 0, 1)
+    for replica in model.replicas:
+        torch.testing.assert_close(await replica.state_dict(), local.state_dict())

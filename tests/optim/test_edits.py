@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
 
+import aiorpc
 from aiorpc.nn import Pipeline, RemoteModule
 from aiorpc.optim import DistributedOptimizer
 from tests.nn.models import assert_same_state, layer
@@ -192,3 +193,31 @@ async def test_stages_that_shared_a_weight_stay_tied_and_copies_of_one_module_do
     cross_entropy(local(ids), ids + 1).backward()
     torch.optim.Adam(local.parameters(), lr=0.1).step()
     await assert_same_state(model, local)
+
+
+@pytest.mark.parametrize("embedding_is", ["a local module", "local parameters", "an argument"])
+async def test_a_shared_weight_stays_tied_however_it_travels(workers, embedding_is):
+    embedding, head, ids = nn.Embedding(7, 4), nn.Linear(4, 7), torch.arange(4)
+    head.weight = embedding.weight
+    local = copy.deepcopy(nn.Sequential(embedding, head))
+    last = await RemoteModule.create(workers[1], nn.Sequential, (head,))
+    if embedding_is == "an argument":
+        first = await RemoteModule.create(workers[0], nn.Sequential, (embedding,))
+        params, hidden = [first], await first(ids)
+    else:
+        params = [embedding] if embedding_is == "a local module" else list(embedding.parameters())
+        hidden = embedding(ids)
+    await aiorpc.backward(cross_entropy(await last(hidden), ids + 1))
+    await (await DistributedOptimizer.create(torch.optim.Adam, [*params, last], lr=0.1)).step()
+    cross_entropy(local(ids), ids + 1).backward()
+    torch.optim.Adam(local.parameters(), lr=0.1).step()
+    await assert_same_state(last, nn.Sequential(local[1]))
+
+
+async def test_a_tied_weight_with_a_hook_is_refused(workers):
+    first, second = nn.Linear(4, 4), nn.Linear(4, 4)
+    second.weight = first.weight
+    remote = await RemoteModule.create(workers[0], second)
+    first.weight.register_hook(torch.sign)
+    with pytest.raises(ValueError, match="gradient hook"):
+        await DistributedOptimizer.create(torch.optim.SGD, [first, remote], lr=0.1)

@@ -12,12 +12,14 @@ import asyncio
 import contextvars
 import functools
 import operator
-import weakref
+import re
+import types
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from aiorpc import _torch
 from aiorpc.autograd.operations import CLEAR, INSPECT, READ, Extent, Kind, Operation, PassFuture, under_way
+from aiorpc.codec import bytecode
 from aiorpc.concurrency import loops
 from aiorpc.concurrency.future import Future, add_listener, block_on, end_of, failure_of, has_failed, loop_of
 from aiorpc.concurrency.gathering import combine
@@ -26,7 +28,6 @@ from aiorpc.forking import on_fork
 from aiorpc.protocol.refs import RemoteRef
 from aiorpc.runtime import hooks
 from aiorpc.runtime.delays import Delay
-from aiorpc.runtime.handles import Handle, Ref
 from aiorpc.runtime.outgoing import Call
 from aiorpc.runtime.scope import current_request
 
@@ -41,9 +42,7 @@ _NOT_AWAITED = (
 )
 _POLL_SECONDS = 0.05
 _RECENT = 64  # So many of a task's operations are all kept.
-
-forwards: list[Any] = ["__call__", "forward"]
-"""The methods that read no gradient, and so may overlap a backward pass."""
+_ABOUT_GRADIENTS = re.compile(r"(?<!no_)(?<!enable_)(?<![a-z])grad|^step$")
 
 _is_live = operator.attrgetter("is_live")
 
@@ -62,7 +61,6 @@ _INSIDE = _Inside()
 _program: contextvars.ContextVar[Program] = contextvars.ContextVar("aiorpc.program", default=())
 # The operations of all tasks whose calls are delayed.
 _delayed: dict[Operation, None] = {}
-_models: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
 
 
 def unfinished() -> Program:
@@ -205,7 +203,8 @@ def _delay_if_due(call: Call) -> None:
             extent.add(place)
             if place.created is not None:  # A ref that was never made stands for the cause.
                 extent.values.update(*(each.extent.values for each in _failed_like(place.created, earlier)))
-    operation = Operation(INSPECT if _may_use_gradients(call) else READ, extent)
+    inspects = extent.values and call.kind != "backward" and _is_about_gradients(call.function)
+    operation = Operation(INSPECT if inspects else READ, extent)
     waits, needs = operation.conflicts(earlier)
     waits += _delayed_on(extent)
     if waits or needs:
@@ -218,18 +217,12 @@ def _delay_if_due(call: Call) -> None:
     _program.set(type(program)(earlier))
 
 
-def _may_use_gradients(call: Call) -> bool:
-    """Other calls may be what a pass is waiting for."""
-    if call.kind == "backward" or call.function in forwards:
-        return False
-    named = {call.target, *(row.place for row in call.message.refs)} - {None}
-    handles = filter(None, (each() for each in _models.valuerefs()))
-    return call.function in ("step", "zero_grad") or any(each.place in named for each in handles)
-
-
-def note_model(ref: Ref) -> None:
-    """For a module or a parameter. From now on, calls that name it come after the task's backward passes."""
-    _models[id(ref.__handle__)] = ref.__handle__
+def _is_about_gradients(function: Any) -> bool:
+    """Going by its name and those in its code. Other calls may overlap a pass, or be what it waits for."""
+    names = [function if isinstance(function, str) else getattr(function, "__name__", "")]
+    if isinstance(code := getattr(function, "__code__", None), types.CodeType):
+        names += [name for each in bytecode.with_nested(code) for name in each.co_names]
+    return any(map(_ABOUT_GRADIENTS.search, names))
 
 
 def _failed_like(future: Future[Any], operations: Iterable[Operation]) -> list[Operation]:

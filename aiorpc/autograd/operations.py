@@ -49,7 +49,7 @@ class Kind(NamedTuple):
 
 
 READ = Kind(_WEIGHTS)  # A forward or a state dict.
-INSPECT = Kind(_GRADIENTS | _WEIGHTS)  # Any other call that names a model.
+INSPECT = Kind(_GRADIENTS | _WEIGHTS)  # A user's call that is about gradients.
 BACKWARD = Kind(_WEIGHTS, _GRADIENTS, is_pass=True)
 GRAD = Kind(is_pass=True)
 CLEAR = Kind(writes=_GRADIENTS)

@@ -30,6 +30,7 @@ class Prepared(NamedTuple):
     pass_: Pass
     run: Callable[[], Any]
     roots: list[Any]
+    seeds: list[Any] | None
     ahead: list[Future[Any]]
     runs: list[Run]  # Its root, once that has begun.
 
@@ -38,6 +39,9 @@ class Prepared(NamedTuple):
 
     def start(self, kind: operations.Kind = operations.BACKWARD) -> Future[Any]:
         """Runs it on a thread, in program order. Once the future is cancelled, it adds no more gradients."""
+        for at, seed in enumerate(self.seeds or ()):  # The task goes on, and may write to them.
+            if isinstance(seed, torch.Tensor) and not seed.requires_grad:
+                self.seeds[at] = seed.clone()  # type: ignore[index]
         operation = operations.Operation(kind, _ANYWHERE, self.pass_.context)
         operation.awaited = self._awaited
         operation.on_cancel = functools.partial(give_up, self.pass_.id)
@@ -150,6 +154,7 @@ def _prepared(
     finish: Callable[[Run, Found], Any],
 ) -> Prepared:
     runs: list[Run] = []
+    seeds = None if seeds is None else [seeds] if isinstance(seeds, torch.Tensor) else list(seeds)
     # The context's block may end first, while a step that is to follow still holds these.
     holds = context_holds.get(pass_.context, [])
 
@@ -182,7 +187,7 @@ def _prepared(
         run.finish_root()
         return result
 
-    return Prepared(pass_, run_pass, roots, fence.ahead_of(pass_.context), runs)
+    return Prepared(pass_, run_pass, roots, seeds, fence.ahead_of(pass_.context), runs)
 
 
 def _drop_abandoned_nodes() -> None:

@@ -50,6 +50,7 @@ class DataParallel(RemoteModel):
         self._dim = dim
         self._reduces = True
         self._last_reduced_pass = b""
+        self._unsynced: weakref.WeakSet[_Step] = weakref.WeakSet()  # Whose backward may be yet to come.
 
     @classmethod
     def create(
@@ -184,7 +185,8 @@ def reduce_gradients(extent: operations.Extent) -> None:
     """Before an optimizer reads the gradients there, has the replicas finish their all-reduce."""
     for model in list(unreduced):
         if not extent.values.isdisjoint(model._lockstep.extent.values):
-            unreduced.discard(model)
+            if not model._unsynced:
+                unreduced.discard(model)
             reduced = model._lockstep.perform("reduce", [()] * len(model.replicas), list, operations.SCALE)
             add_listener(reduced, functools.partial(_note_if_failed, model))
 
@@ -207,6 +209,7 @@ class _Step:
         self._reduces = owner._reduces
         if not self._reduces:
             unreduced.add(owner)  # Already, for a step that is started before the backward gets here.
+            owner._unsynced.add(self)
         self._real = real
         self._inputs = [
             tensor
@@ -257,6 +260,8 @@ class _Step:
         ]
         if not pass_.retain_graph and all(seeds[rank][at] is not None for rank, at in self._places):
             self._recordings = []
+            if not self._reduces:
+                owner._unsynced.discard(self)
         future = owner._lockstep.perform("backward", arguments, list)
         add_listener(future, functools.partial(_note_if_failed, owner))
         run.start(self, future)

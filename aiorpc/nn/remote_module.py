@@ -39,7 +39,6 @@ class RemoteModule(RemoteModel):
             )
         self.ref = ref
         self._moves_inputs = False
-        fence.note_model(ref)
 
     def __repr__(self) -> str:
         return f"<aiorpc.nn.RemoteModule: {self.ref!r}>"
@@ -125,7 +124,6 @@ class RemoteModule(RemoteModel):
 
     def _adopt(self, parameter: RRef[Any]) -> RRef[Any]:
         vars(parameter)["_module"] = self.ref
-        fence.note_model(parameter)
         return parameter
 
 
@@ -180,7 +178,6 @@ def forward_on_device(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> 
 
 # By name where possible, which a worker that allows no code accepts too.
 _FORWARD: dict[bool, Any] = {False: "__call__", True: forward_on_device}
-fence.forwards.append(forward_on_device)
 
 
 def _build(factory: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.nn.Module:

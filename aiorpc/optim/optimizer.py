@@ -17,9 +17,19 @@ from aiorpc.concurrency.future import Future, add_listener, failed, has_failed
 from aiorpc.concurrency.gathering import all_done, gather
 from aiorpc.errors import RefLost
 from aiorpc.nn import data_parallel
-from aiorpc.optim import coupling, shard
-from aiorpc.optim.placement import Part, Placement, Slot, Tie, on_loop_of, parse_groups, parse_ties, place
-from aiorpc.optim.settings import Exchange, Place, Settings, WatchedGroup, agreed, fingerprint, settings_of
+from aiorpc.optim import coupling, shard, states
+from aiorpc.optim.placement import (
+    Part,
+    Placement,
+    Slot,
+    Tie,
+    on_loop_of,
+    parse_groups,
+    parse_ties,
+    place,
+    refuse_if_coupled,
+)
+from aiorpc.optim.settings import Exchange, Place, Settings, WatchedGroup
 from aiorpc.optim.sites import LocalSite, end_of_queues
 
 T = TypeVar("T")
@@ -28,24 +38,6 @@ _REGROUPED = (
     "the parameters in a DistributedOptimizer's param_groups cannot be added, removed or moved. Use "
     "add_param_group(), freeze them with requires_grad_(False), or create a new optimizer."
 )
-# In a state dict, in place of an entry of the optimizer's own that differs between shards.
-_BY_PART = "aiorpc.by_parameters"
-
-
-class _RemoteState:
-    """Stands for `Optimizer.state`, whose entries are next to the parameters."""
-
-    def __init__(self, clear: Callable[[], None]) -> None:
-        self.clear = clear
-
-    def _refuse(self, *_: object, **__: object) -> NoReturn:
-        raise TypeError(
-            "a DistributedOptimizer's state stays with its parameters. Reset it with state.clear(), and read "
-            "or change it through state_dict() and load_state_dict()."
-        )
-
-    __getitem__ = __setitem__ = __delitem__ = __contains__ = __iter__ = __len__ = _refuse
-    get = items = keys = values = pop = popitem = setdefault = update = copy = _refuse
 
 
 class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
@@ -92,7 +84,7 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
 
     @property
     def state(self) -> Any:
-        return _RemoteState(self._clear_state)
+        return states.RemoteState(self._clear_state)
 
     @state.setter
     def state(self, state: Mapping[Any, Any]) -> None:
@@ -134,7 +126,7 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
 
         async def build(_: object) -> DistributedOptimizer:
             placement = await place(optimizer_class, defaults, groups, ties)
-            await _refuse_if_coupled(optimizer_class, defaults, placement.param_groups, placement.parts)
+            await refuse_if_coupled(optimizer_class, defaults, placement.param_groups, placement.parts)
             optimizer = cls(optimizer_class, defaults, placement)
             await all_done(optimizer._spread_values(0, frozen_too=True))
             return optimizer
@@ -209,7 +201,7 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
         asked = [self._ask_for_state(part) for part in parts]
 
         def merge(answers: Future[list[dict[str, Any]]]) -> dict[str, Any]:
-            merged = _merged(parts, answers.value(), number, param_groups)
+            merged = states.merged(parts, answers.value(), number, param_groups)
             for hook in _torch.optimizer_hooks(self, "state_dict_post"):
                 merged = merged if (changed := hook(self, merged)) is None else changed
             return merged
@@ -239,7 +231,7 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
             zip(self._slots(), (index for group in saved for index in group["params"]), strict=True)
         )
         extras = {name: value for name, value in state_dict.items() if name not in ("state", "param_groups")}
-        shares = [_extras_for([number[slot] for slot in part.slots], extras) for part in self._parts]
+        shares = [states.extras_for([number[slot] for slot in part.slots], extras) for part in self._parts]
         for group, loaded in zip(self.param_groups, saved, strict=True):
             group.update(copy.deepcopy({name: value for name, value in loaded.items() if name != "params"}))
         self._exchange.begin_round(self.param_groups, everything=True)
@@ -269,7 +261,7 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
             taken = [slot.key for slot in self._slots()] + [tie.follower_key for tie in self._ties]
             added = await place(optimizer_class, self._given_defaults, groups, (), len(self._members), taken)
             whole = [*self.param_groups, *added.param_groups], [*self._parts, *added.parts]
-            await _refuse_if_coupled(optimizer_class, self._given_defaults, *whole)
+            await refuse_if_coupled(optimizer_class, self._given_defaults, *whole)
             self._take_in(added)
 
         is_first = self._adding is None or self._adding.done()
@@ -420,72 +412,6 @@ def _on_read(exchange: Exchange, extent: operations.Extent, group: int, name: st
         fence.wait_for(filter(None, steps))
     elif any(steps):
         exchange.note_early_read((group, name))
-
-
-async def _refuse_if_coupled(
-    optimizer_class: Any, defaults: Settings, groups: list[dict[str, Any]], parts: list[Part]
-) -> None:
-    parts = [part for part in parts if part.slots and not part.is_replica]
-    if len(parts) < 2 or coupling.is_torchs_own(optimizer_class):
-        return
-    group_of = {each.slot: index for index, group in enumerate(groups) for each in group["params"]}
-    layout = [
-        {at: [slot.shape for slot in part.slots if group_of[slot] == at][:2] for at in part.groups}
-        for part in parts
-    ]
-    # On a worker if there is one, so that it draws none of this process's random numbers.
-    site = min((part.site for part in parts), key=lambda site: isinstance(site, LocalSite))
-    if await site.call(shard.couples, optimizer_class, defaults, list(map(settings_of, groups)), layout):
-        raise TypeError(coupling.COUPLED.format(getattr(optimizer_class, "__name__", "the optimizer")))
-
-
-def _merged(
-    parts: list[Part],
-    answers: list[dict[str, Any]],
-    number: dict[Slot, int],
-    param_groups: list[dict[str, Any]],
-) -> dict[str, Any]:
-    """One state dict from those of the shards. `param_groups` are as they were here when it was asked for."""
-    state, shared, settings = {}, [], []
-    for part, answer in zip(parts, answers, strict=True):
-        own = answer.pop("state")
-        state.update({number[part.slots[at]]: own.pop(at) for at in list(own) if isinstance(at, int)})
-        shared.append(own)  # Some optimizers keep counters there, under names.
-        groups = zip(part.groups, answer.pop("param_groups", ()), strict=False)
-        settings.append(
-            {
-                (at, name): value
-                for at, group in groups
-                if group["params"]
-                for name, value in settings_of(group).items()
-                if not callable(value)
-            }
-        )
-    for (at, name), value in agreed(settings).items():
-        param_groups[at][name] = value
-    merged: Settings = {"state": dict(sorted(state.items())) | agreed(shared), "param_groups": param_groups}
-    for name in dict.fromkeys(name for answer in answers for name in answer):
-        values = [answer.get(name) for answer in answers]
-        if all(fingerprint(value) == fingerprint(values[0]) for value in values):
-            merged[name] = values[0]
-        else:
-            numbers = ([number[slot] for slot in part.slots] for part in parts)
-            merged[name] = {_BY_PART: list(zip(numbers, values, strict=True))}
-    return merged
-
-
-def _extras_for(numbers: list[int], extras: Settings) -> Settings:
-    """For the shard that has these parameters, the entries beside "state" and "param_groups"."""
-    own = dict(extras)
-    for name, value in extras.items():
-        if isinstance(value, dict) and _BY_PART in value:
-            matches = [each for theirs, each in value[_BY_PART] if theirs == numbers]
-            if not matches:
-                raise ValueError(
-                    f"the state dict's {name!r} loads only with the parameters placed as they were"
-                )
-            own[name] = matches[0]
-    return own
 
 
 def _fenced(

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from aiorpc.autograd import fence
 from aiorpc.concurrency import loops
 from aiorpc.concurrency.future import Future, finished
 from aiorpc.concurrency.gathering import gather
@@ -19,7 +18,7 @@ from aiorpc.nn.pipeline import Pipeline
 from aiorpc.nn.remote_module import RemoteModule, module_of
 from aiorpc.nn.splitting.exchange import Location
 from aiorpc.nn.splitting.stand_ins import StandIn
-from aiorpc.optim import shard
+from aiorpc.optim import coupling, shard
 from aiorpc.optim.settings import Settings, settings_of
 from aiorpc.optim.shard import Key
 from aiorpc.optim.sites import LocalSite, Site
@@ -179,7 +178,6 @@ def _source(item: Any) -> Source:
     if isinstance(item, RemoteModule):
         return Source(item.ref, item.ref)
     if isinstance(item, RRef):
-        fence.note_model(item)
         return Source(item, module_of(item))
     if isinstance(item, torch.Tensor | torch.nn.Module):
         return Source(item)
@@ -207,7 +205,7 @@ async def place(
     """The optimizer has `earlier` groups already, whose parameters are `taken`."""
     tied = [*tied, *(copies for group in groups for copies in group.tied)]
     shared = await _shared_among([item[0] for group in groups for item in group.items if len(item) == 1])
-    slots, followers, leader_of = await _find_slots(groups, tied, shared, set(taken))
+    slots, followers, leader_of, named = await _find_slots(groups, tied, shared, set(taken))
     if not any(slots):
         raise ValueError("the optimizer got an empty parameter list")
     plans: dict[Hashable, _Plan] = {}
@@ -235,8 +233,7 @@ async def place(
         Tie(site_of[leader_of[each.key]], leader_of[each.key], site_of[each.key], each.key)
         for each in followers
     ]
-    members = {member for tie in ties for member in (tie[:2], tie[2:])}
-    await gather([site.call(shard.refuse_hooks, key) for site, key in members])
+    await gather([check for tie in ties for check in _checks_of(tie, tie.follower_key in named)])
     param_groups = [_param_group(*each) for each in zip(filled, slots, strict=True)]
     return Placement(filled_defaults, param_groups, parts, ties)
 
@@ -251,6 +248,32 @@ async def _shared_among(sources: Sequence[Source]) -> list[list[Source]]:
         ]
         for copies in await shared_parameters(modules, local)
     ]
+
+
+def _checks_of(tie: Tie, is_named: bool) -> list[Future[None]]:
+    checks = [site.call(shard.refuse_hooks, key) for site, key in (tie[:2], tie[2:])]
+    if not is_named:  # The follower's value is about to be overwritten.
+        value = tie.leader.keep(shard.read_parameter, tie.leader_key)
+        checks.append(tie.follower.call(shard.refuse_unless_equal, tie.follower_key, value))
+    return checks
+
+
+async def refuse_if_coupled(
+    optimizer_class: Any, defaults: Settings, groups: list[dict[str, Any]], all_parts: list[Part]
+) -> None:
+    parts = [part for part in all_parts if part.slots and not part.is_replica]
+    if len(parts) < 2 or coupling.is_torchs_own(optimizer_class):
+        return
+    group_of = {each.slot: index for index, group in enumerate(groups) for each in group["params"]}
+    layout = [
+        {at: [slot.shape for slot in part.slots if group_of[slot] == at][:2] for at in part.groups}
+        for part in parts
+    ]
+    setup = coupling.Setup(optimizer_class, defaults, list(map(settings_of, groups)), layout)
+    # On a worker if there is one, so that it draws none of this process's random numbers.
+    site = min((part.site for part in parts), key=lambda site: isinstance(site, LocalSite))
+    await site.call(shard.refuse_if_coupled, setup)
+    await gather([part.site.call(shard.watch_switches, setup, part.groups.start) for part in all_parts])
 
 
 def _param_group(settings: Settings, slots: list[Slot]) -> dict[str, Any]:
@@ -289,8 +312,8 @@ async def _find_slots(
     tied: Sequence[Sequence[Source]],
     shared: Sequence[Sequence[Source]],
     taken: set[Key],
-) -> tuple[list[list[Slot]], list[Slot], dict[Key, Key]]:
-    """Returns each group's slots, those that follow a tied one, and for each follower its leader.
+) -> tuple[list[list[Slot]], list[Slot], dict[Key, Key], set[Key]]:
+    """Returns each group's slots, those that follow a tied one, their leaders, and the keys in `tied`.
 
     As in one module, a shared or tied parameter counts where it comes first. `shared` are tied too, if
     any of them is in a group.
@@ -323,7 +346,7 @@ async def _find_slots(
                             followers[key], leader_of[key] = other, slot.key
     if not same_as.keys() <= group_of.keys() | followers.keys():
         raise ValueError("neither parameter of a tied pair is among the optimizer's parameters")
-    return slots, list(followers.values()), leader_of
+    return slots, list(followers.values()), leader_of, set(_tie_sets(given))
 
 
 def _tie_sets(tied: list[list[list[Slot]]]) -> dict[Key, dict[Key, Slot]]:

@@ -58,15 +58,25 @@ class Shard:
         self._own: list[torch.Tensor] = [each for group in param_groups for each in group["params"]]
         self.parameters = [*self._own, *(_listed[key[1]] for key in followers)]
         self._by_id = {id(parameter): parameter for parameter in self.parameters}
+        self._watched: tuple[coupling.Setup, int, set[Place]] | None = None
 
     def read_settings(self) -> tuple[Settings, list[Settings]]:
         """The optimizer's defaults, and each group with those filled in."""
         return self._optimizer.defaults, [settings_of(group) for group in self._optimizer.param_groups]
 
-    def couples(
-        self, optimizer_class: Any, defaults: Settings, groups: Sequence[Settings], layout: coupling.Layout
-    ) -> bool:
-        return coupling.couples(optimizer_class, defaults, groups, layout, self.parameters[0].device)
+    def refuse_if_coupled(self, setup: coupling.Setup) -> None:
+        coupling.refuse_if_coupled(setup, self.parameters[0].device)
+
+    def watch_switches(self, setup: coupling.Setup, first_group: int) -> None:
+        """`setup` has passed. A step will try the class again if a setting has been switched on."""
+        self._watched = setup, first_group, set(coupling.switches(setup.groups))
+
+    def _try_switches(self, setup: coupling.Setup, first_group: int, tried: set[Place]) -> None:
+        groups, own = setup.groups.copy(), list(map(settings_of, self._optimizer.param_groups))
+        groups[first_group : first_group + len(own)] = own
+        if not (switches := coupling.switches(groups)) <= tried:
+            self.refuse_if_coupled(setup._replace(groups=groups))
+            tried |= switches
 
     def clear_state(self) -> None:
         self._optimizer.state.clear()
@@ -76,6 +86,8 @@ class Shard:
 
     def step(self, context_id: int, changes: Sequence[Settings]) -> Written | None:
         before = self._apply(changes)
+        if self._watched is not None:
+            self._try_switches(*self._watched)
         with self._gradients_of(context_id):
             updates.preserve([parameter for parameter in self._own if parameter.grad is not None], context_id)
             self._optimizer.step()
@@ -173,6 +185,15 @@ class Shard:
                 "Remove the hook, or keep the layers that share the parameter in one module on one worker."
             )
 
+    def refuse_unless_equal(self, key: Key, value: torch.Tensor) -> None:
+        own = self.read_parameter(key)
+        coarser = min(own.dtype, value.dtype, key=lambda dtype: dtype.itemsize)
+        if not torch.allclose(own.to(coarser), value.to(own.device, coarser), 0, 0, equal_nan=True):
+            raise ValueError(
+                "two of these modules were made with one shared parameter, whose copies differ by now. To "
+                "tie them anyway, name them in tied=. To keep them apart, make one from a copy.deepcopy()."
+            )
+
     def take_gradient(self, context_id: int, key: Key) -> torch.Tensor | None:
         parameter = self._by_id[key[1]]
         with self._gradients_of(context_id):
@@ -231,7 +252,8 @@ def _under_lock(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 read_settings = _under_lock(Shard.read_settings)
-couples = _under_lock(Shard.couples)
+refuse_if_coupled = _under_lock(Shard.refuse_if_coupled)
+watch_switches = _under_lock(Shard.watch_switches)
 clear_state = _under_lock(Shard.clear_state)
 update_defaults = _under_lock(Shard.update_defaults)
 step = _under_lock(Shard.step)
@@ -247,6 +269,7 @@ state_dict = _under_lock(Shard.state_dict)
 whole_state_dict = _under_lock(Shard.whole_state_dict)
 load_state_dict = _under_lock(Shard.load_state_dict)
 refuse_hooks = _under_lock(Shard.refuse_hooks)
+refuse_unless_equal = _under_lock(Shard.refuse_unless_equal)
 take_gradient = _under_lock(Shard.take_gradient)
 add_gradient = _under_lock(Shard.add_gradient)
 read_parameter = _under_lock(Shard.read_parameter)

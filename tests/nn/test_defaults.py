@@ -270,3 +270,14 @@ async def test_run_after_no_sync_reduces_first(workers):
     step_replica(local, 0, 1)
     for replica in model.replicas:
         torch.testing.assert_close(await replica.state_dict(), local.state_dict())
+
+
+async def test_a_batch_from_no_sync_is_reduced_though_clipping_came_before_its_backward(workers):
+    model = await DataParallel.create(workers[:2], layer(0))
+    optimizer = await DistributedOptimizer.create(torch.optim.SGD, [model], lr=0.1)
+    with model.no_sync():
+        loss = (await model(batch(0))).sum()
+    optimizer.clip_grad_norm_(1.0)
+    aiorpc.backward(loss)
+    optimizer.step()
+    torch.testing.assert_close(*[await each.state_dict() for each in model.replicas])

@@ -146,6 +146,42 @@ class NoisyAndNormalized(Noisy):
         super().step()
 
 
+class ClippingLate(torch.optim.SGD):
+    steps = 0
+
+    def step(self):
+        self.steps += 1
+        if self.steps > 20:
+            nn.utils.clip_grad_norm_([each for group in self.param_groups for each in group["params"]], 1.0)
+        super().step()
+
+
+class ClippingOnRequest(torch.optim.SGD):
+    """It insists on whole blocks."""
+
+    def step(self):
+        for group in self.param_groups:
+            assert all(len(each) % 4 == 0 for each in group["params"])
+            if group.get("max_norm"):
+                nn.utils.clip_grad_norm_(group["params"], group["max_norm"])
+        super().step()
+
+
+async def test_coupling_that_is_switched_on_later_is_refused_before_the_step(workers):
+    local = nn.Sequential(layer(0, 4, 8), layer(1, 8, 8))
+    stages = [await RemoteModule.create(*each) for each in zip(workers, local, strict=False)]
+    model = Pipeline(stages, microbatches=1)
+    optimizer = await DistributedOptimizer.create(ClippingOnRequest, [model], lr=0.1)
+    optimizer.param_groups[0]["momentum"] = 0.9
+    await optimizer.step()
+    await aiorpc.backward((await model(torch.ones(2, 4))).sum())
+    optimizer.param_groups[0]["max_norm"] = 1.0
+    for _ in range(2):
+        with pytest.raises(TypeError, match="from other parameters too"):
+            await optimizer.step()
+    await assert_same_state(model, local)
+
+
 class LayerWise(torch.optim.SGD):
     def step(self):
         for gradient in gradients_in(self):
@@ -154,7 +190,15 @@ class LayerWise(torch.optim.SGD):
 
 
 @pytest.mark.parametrize(
-    "kind", [Clipping, SkippingOverflows, ByLargestWeight, NoisyAndNormalized, functools.partial(Clipping)]
+    "kind",
+    [
+        Clipping,
+        ClippingLate,
+        SkippingOverflows,
+        ByLargestWeight,
+        NoisyAndNormalized,
+        functools.partial(Clipping),
+    ],
 )
 async def test_a_class_that_couples_parameters_needs_them_in_one_place(workers, kind):
     with pytest.raises(TypeError, match="from other parameters too"):
@@ -221,3 +265,16 @@ async def test_a_tied_weight_with_a_hook_is_refused(workers):
     first.weight.register_hook(torch.sign)
     with pytest.raises(ValueError, match="gradient hook"):
         await DistributedOptimizer.create(torch.optim.SGD, [first, remote], lr=0.1)
+
+
+async def test_copies_of_a_shared_weight_that_have_drifted_are_tied_only_on_request(workers):
+    first, second = nn.Linear(4, 4), nn.Linear(4, 4)
+    second.weight = first.weight
+    remote = await RemoteModule.create(workers[0], second)
+    nn.init.ones_(first.weight)
+    with pytest.raises(ValueError, match="differ by now"):
+        await DistributedOptimizer.create(torch.optim.SGD, [first, remote], lr=0.1)
+    assert not torch.equal((await remote.state_dict())["weight"], first.weight)
+    tied = [(first.weight, remote.parameter("weight"))]
+    await DistributedOptimizer.create(torch.optim.SGD, [first, remote], tied=tied, lr=0.1)
+    assert torch.equal((await remote.state_dict())["weight"], first.weight)

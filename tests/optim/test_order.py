@@ -381,3 +381,13 @@ async def test_a_loop_that_never_waits_keeps_a_bounded_list(workers):
         theirs.step()
     assert len(fence.unfinished()) < 80
     await assert_same_state(model, local)
+
+
+async def test_a_pass_takes_its_seeds_as_they_were(workers):
+    local, seed = Faulty(), torch.ones(6, 4)
+    remote = await RemoteModule.create(workers[0], local)
+    for output in await asyncio.gather(remote(batch(0)), remote(batch(0))):
+        aiorpc.backward(output, seed)
+    seed.zero_()
+    (2 * local(batch(0))).sum().backward()
+    same(await remote.ref.call(gradients_of), gradients_of(local))

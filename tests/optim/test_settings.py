@@ -117,7 +117,7 @@ class Normalizing(torch.optim.SGD):
 async def test_a_statistic_of_all_parameters_cannot_come_from_some(workers):
     model, ours, local, _ = await split_and_whole(workers, Normalizing)
     await backward_both(model, local)
-    ours.param_groups[0]["normalizes"] = True
+    ours.param_groups[0]["normalizes"] = None  # Nor does this count as switching it on.
     with pytest.raises(RuntimeError, match="'norm' differs between its parts"):
         await ours.step()
 

@@ -49,6 +49,13 @@ def count_writes(tensor: torch.Tensor) -> int:
         return 0 if tensor.is_inference() else torch_private.version(tensor)
 
 
+def overwrites(source: torch.Tensor, target: torch.Tensor) -> bool:
+    """Whether copying it replaces all the target's values, as the target's own memory does not."""
+    with torch_private.ignoring_subclasses():
+        is_plain = all(is_own_data(each) and forms.is_dense(each) for each in (source, target))
+        return is_plain and source.shape == target.shape and source.data_ptr() != target.data_ptr()
+
+
 def bytes_in(value: Any) -> int:
     """Without what it holds."""
     if type(value) is np.ndarray:

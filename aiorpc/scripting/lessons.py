@@ -207,7 +207,9 @@ class _LessonPickler(pickling.Pickler, SourcePickler):
 
     def _edition_of(self, sight: Sight) -> Edition:
         version, has_refs = self._versions[sight.key], sight.key in self._holding_refs
-        return Edition(version.number, states.count_writes(sight.target), version.doubts, has_refs)
+        return Edition(
+            version.number, states.count_writes(sight.target), version.doubts, has_refs, version.loads
+        )
 
     def is_elsewhere(self, obj: Any) -> bool:
         return id(obj) in self._sights and id(obj) not in self._lacking

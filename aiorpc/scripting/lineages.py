@@ -37,6 +37,7 @@ class Edition(NamedTuple):
     writes: int  # As a tensor counts them.
     doubts: int  # How often it has changed in a way that cannot be merged, or another may have got its id.
     has_refs: bool
+    loads: int  # How often `load_state_dict` has overwritten it.
 
 
 class Copy:
@@ -220,14 +221,15 @@ class Update:
 
     def _apply_to(self, old: Copy, fresh: Any) -> Any:
         kept, base = self._reading.objects.copies, old.base
-        ties = Ties.OVERWRITE if self._lineage.is_disowned else Ties.AGREE
+        is_loaded = self._edition.loads != old.edition.loads
+        ties = Ties.OVERWRITE if is_loaded or self._lineage.is_disowned else Ties.AGREE
         if ties is Ties.AGREE and self._edition.doubts != old.edition.doubts and not base.matches(old.value):
-            raise SerializationError(_BOTH_SIDES.format("the items", type(fresh).__name__))
+            raise SerializationError(_BOTH_SIDES.format("the items or hooks", type(fresh).__name__))
         self._follow_up(old, fresh)  # First, so that no write of theirs falls in between.
         at_parting = State(old.value, kept) if self._users else base
         # The merge may give a tensor other data. Any other object has parts that are yet to be completed.
         as_sent = State(fresh, kept) if is_dense(fresh) else None
-        was_written = self._edition.writes != old.edition.writes
+        was_written = is_loaded or self._edition.writes != old.edition.writes
         try:
             value = base.merge(old.value, fresh, ties, as_sent, was_written)(self._target)
         except Conflict as conflict:

@@ -82,6 +82,7 @@ class Survey:
         self.differentiable: list[Sight] = []
         self.refs: list[Any] = []
         self.data: set[int] = set()  # The ids of what is neither code nor a ref.
+        self.has_modules = False
         self._past = past or Past()
         self._bytes_of_records = 0  # In the object that is being described.
         self._hook_tables: set[int] = set()
@@ -237,6 +238,7 @@ class Survey:
     def _parts_of_module(self, module: Any) -> Parts:
         if isinstance(module, torch.nn.parallel.DistributedDataParallel):
             return [module.module], [module.module]
+        self.has_modules = True
         self._hook_tables.update(map(id, tables := list(torch_private.module_hook_tables(module))))
         # A hook that cannot be pickled is left behind, and must not fail the survey.
         entries = _travelling(tables) if any(tables) else ()

@@ -22,8 +22,10 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
+from aiorpc import lazy
 from aiorpc.codec import Reference
 from aiorpc.forking import on_fork
+from aiorpc.scripting import digests
 from aiorpc.scripting.notebooks import Cells
 from aiorpc.scripting.survey import Globals, Past, Sight, Survey, Variable
 
@@ -31,6 +33,7 @@ _SMALL_BYTES = 1024
 _HELD_BYTES = 1 << 20
 _IDLE_BYTES = 64 << 20
 
+_loading = lazy.module("aiorpc._torch.loading")
 _numbers = itertools.count(1)
 _records: dict[Hashable, _Record] = {}
 _dead: deque[_Record] = deque()
@@ -44,11 +47,11 @@ _sender_id = os.urandom(16)
 class Version:
     """Workers keep what it stands for as long as this object lives. A later one has a higher number."""
 
-    __slots__ = ("__weakref__", "doubts", "identity", "is_written", "number")
+    __slots__ = ("__weakref__", "doubts", "identity", "is_written", "loads", "number")
 
-    def __init__(self, identity: Version | None = None, doubts: int = 0) -> None:
-        """A variable's identity lasts until it is assigned. For `doubts`, see `Edition`."""
-        self.number, self.identity, self.doubts = next(_numbers), identity, doubts
+    def __init__(self, identity: Version | None = None, doubts: int = 0, loads: int = 0) -> None:
+        """A variable's identity lasts until it is assigned. For the counts, see `Edition`."""
+        self.number, self.identity, self.doubts, self.loads = next(_numbers), identity, doubts, loads
         self.is_written = False  # For an identity: whether a worker has changed its object.
 
 
@@ -68,6 +71,7 @@ class _Record:
         "identity",
         "is_root",
         "key",
+        "loads",
         "marks",
         "names",
         "parents",
@@ -86,7 +90,7 @@ class _Record:
         self.constants: object = None
         self.held: object = None  # The object itself, if only that can tell it from the next with its id.
         self.identity: Version | None = None
-        self.doubts = 0
+        self.doubts = self.loads = 0
         self.hook_keys = sight.hook_keys
         self.weight = math.inf  # What holding it would keep alive.
         self.names: set[str] = set()  # Of its variables.
@@ -132,7 +136,7 @@ class _Record:
             self.identity = None
         else:
             self.identity = self.identity or Version()
-        self.version = Version(self.identity, self.doubts)
+        self.version = Version(self.identity, self.doubts, self.loads)
         is_light = is_data and not is_derived
         self.weight = self.size + sum(each.weight for each in self.children) if is_light else math.inf
         self.held = sight.target if self.watch is None and self.weight < _HELD_BYTES else None
@@ -212,7 +216,18 @@ def _owner_of(sight: Sight) -> Any:
 
 def take_survey(roots: Sequence[Any]) -> Survey:
     """This runs the user's code, and so holds no lock."""
-    return Survey(roots, _Records())
+    survey = Survey(roots, _Records())
+    if survey.has_modules:
+        _loading.watch(_on_loaded)
+    return survey
+
+
+def _on_loaded(tensor: Any, source: Any) -> None:
+    if (record := _records.get(id(tensor))) is not None and digests.overwrites(source, tensor):
+        with _lock:
+            record.loads += 1
+            record.expire()
+        _bury_if_free()
 
 
 def are_latest(versions: Versions) -> bool:

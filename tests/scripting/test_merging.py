@@ -36,6 +36,12 @@ MERGED = {
     "frozen": (LINEAR, "x.weight.data += 1", "x.requires_grad_(not x.weight.requires_grad)", OF_LINEAR),
     "mode": (LINEAR, "x.steps = getattr(x, 'steps', 0) + 1", "x.eval()", "x.steps, x.training"),
     "other parameter": (LINEAR, "x.weight.data += 1", "x.bias.data *= 2", OF_LINEAR),
+    "loaded": (
+        LINEAR,
+        "x.weight.data += 1; x.bias.data += 1",
+        "x.load_state_dict({'weight': torch.ones(1, 2)}, strict=False)",
+        OF_LINEAR,
+    ),
     "tensor's attribute": ("x = torch.zeros(1); x.a = 0", "x.add_(1)", "x.a += 1", "x.item(), x.a"),
     "reseeded": ("x = random.Random(0); s = 0", "x.random()", "x.seed(s := s + 1)", "x.random()"),
     "reseeded torch": (
@@ -121,6 +127,21 @@ async def test_weights_that_were_fetched_and_loaded_agree(run, worker):
     for _ in range(3):
         run.x.load_state_dict(await worker.call(run.train))
     assert run.x.weight.tolist() == [[4, 4]]
+
+
+async def test_federated_averaging_through_one_global_model(run, workers):
+    run(LINEAR)("def train(state, n): x.load_state_dict(state); x.weight.data += n; return x.weight.detach()")
+    for _ in range(3):
+        trained = [await each.call(run.train, run.x.state_dict(), n) for n, each in enumerate(workers[:2])]
+        run.x.load_state_dict({**run.x.state_dict(), "weight": sum(trained) / 2})
+    assert run.x.weight.tolist() == [[2.5, 2.5]]
+
+
+async def test_loading_a_models_own_tensors_does_not_undo_training(run, worker):
+    await worker.call(run(LINEAR)("def train(): x.weight.data += 1").train)
+    run.x.load_state_dict(run.x.state_dict())
+    with pytest.raises(aiorpc.SerializationError, match="conflict"):
+        await worker.call(run.train)
 
 
 async def test_an_optimizer_on_the_worker_follows_a_model_that_is_unfrozen_at_home(run, worker):

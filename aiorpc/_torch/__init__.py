@@ -25,8 +25,6 @@ CPU = torch.device("cpu")
 
 warned_hooks = WeakIdKeyDictionary()  # For a tensor or a module, the ids of its hooks that were reported.
 
-_LAST_HOOK = -1
-
 DTYPE_NAMES = {
     each: str(each).removeprefix("torch.") for each in vars(torch).values() if type(each) is torch.dtype
 }
@@ -275,18 +273,6 @@ def run_post_accumulate_hooks(tensor: torch.Tensor) -> None:
     with torch.no_grad():
         for hook in list((tensor._post_accumulate_grad_hooks or {}).values()):
             hook(tensor)
-
-
-class _Hooks(OrderedDict[int, Any]):
-    def __setitem__(self, key: int, hook: Any) -> None:
-        super().__setitem__(key, hook)
-        if key != _LAST_HOOK:  # torch reads the plain dict, whose order `move_to_end` does not change.
-            super().__setitem__(_LAST_HOOK, self.pop(_LAST_HOOK))
-
-
-def add_last_hook(leaf: torch.Tensor, hook: Callable[[Any], None]) -> None:
-    """Gives a leaf without hooks one that runs after any that it gets later."""
-    leaf._backward_hooks = _Hooks({_LAST_HOOK: hook})
 
 
 def is_marked_unserializable(hook: object) -> bool:

@@ -118,6 +118,7 @@ class Relaying(IncomingRequest):
             "grad": request.grad,
             "tied": request.tied,
             "derived": request.derived,
+            "paced": request.paced,
             "credit": request.credit + self._early_credit,
             "scope": {
                 "turns": self.tokens,

@@ -285,9 +285,9 @@ class Guest:
             current = (holder if is_global else holder.cls.__dict__).get(each.name, UNSET)
             if current is each.value or each.is_written or not each.is_state:
                 continue
-            if not is_global:
-                holder, current = classes.keepers.get(holder.cls), _attribute_of(holder.cls, each.name)
-            latest = None if holder is None else holder.assigned.get(each.name)
+            keeper = holder if is_global else classes.keepers.get(holder.cls)
+            latest = None if keeper is None else keeper.assigned.get(each.name)
+            current = current if is_global else _attribute_of(holder.cls, each.name)
             if latest and latest.number == each.number and not is_same(current, each.value):
                 each.is_written = True
                 found.append(each.identity)

@@ -83,10 +83,11 @@ def kept_code_of(survey: Survey, named: Sequence[Any], called: Any) -> KeptCode 
                 held += (inner := [_stand_in(code, target) for code in _code_made_by(target.__code__)])
                 names = ((following[0], name) for name in bytecode.global_names(target.__code__))
                 following, is_captured = [*following, *filter(sights.__contains__, names)], bool(inner)
-            else:  # Holding the function itself would pile up a loop's lambdas.
-                held.append(_stand_in(target.__code__, target))
+            else:
                 is_captured = bool(target.__closure__ or target.__defaults__ or target.__kwdefaults__)
-                watched += [target] if is_captured or vars(target) else []
+                is_passing = is_captured or "<" in target.__qualname__  # A loop's lambdas would pile up.
+                held.append(_stand_in(target.__code__, target) if is_passing else target)
+                watched += [target] if is_captured or (is_passing and vars(target)) else []
         elif key in leaves and (is_captured or not isinstance(target, torch.nn.Parameter)):
             watched.append(target)
         pending += (new := {(each, is_captured) for each in following} - seen)

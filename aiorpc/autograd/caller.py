@@ -21,6 +21,7 @@ from aiorpc.runtime.handles import Handle, Ref
 from aiorpc.runtime.hooks import CallHook
 from aiorpc.runtime.messages import IncomingMessage
 from aiorpc.runtime.outgoing import Call
+from aiorpc.runtime.stream import StreamCall
 from aiorpc.v1 import exchange_pb2 as pb
 
 
@@ -48,7 +49,7 @@ def on_history(call: Call) -> None:
         call.hooks = (*call.hooks, _Results(recorded := RecordedCall(inputs, tokens), tokens))
     else:
         return
-    call.arguments = recorded.middle
+    call.arguments, recorded.link.is_stream = recorded.middle, isinstance(call, StreamCall)
 
 
 def on_recorded(call: Call) -> None:
@@ -127,7 +128,7 @@ class _Results(CallHook):
 
 def _tie_to_ref(creation: Creation, recorded: RecordedCall) -> None:
     link = recorded.link
-    link.fingerprints = {}
+    link.may_be_kept = True
     pending: Future[Any] = Future(creation.connection.loop)
     recorded.graph = pending
     token = creation.result.token = Token(creation.new_ref.id, recorded=recorded)

@@ -35,6 +35,8 @@ _callbacks: weakref.WeakSet[Graph] = weakref.WeakSet()
 
 _lenders: weakref.WeakSet[Inputs] = weakref.WeakSet()
 _LENDER = "aiorpc.lender"
+# By the id of a leaf, while its handler runs. `Module.to` may give it a new accumulator, which has no note.
+_lent_now: dict[int, Inputs] = {}
 
 # Copies of tensors that have a history at a caller, each with the first call that brought it. In a plan, the
 # call that waits for a gradient has to be older than all uses of it.
@@ -116,10 +118,14 @@ class Inputs(reach.Boundary):
             for node in accumulators_under(_torch.pin_accumulators(leaves)):
                 node.metadata[_LENDER] = self
                 pins.append(node)
+            _lent_now.update(dict.fromkeys(map(id, leaves), self))
 
     def end_call(self) -> None:
         """From here on, a module that the handler has kept is a plain copy."""
         self._pins = None
+        for leaf in self.leaves:
+            if _lent_now.get(id(leaf)) is self:
+                _lent_now.pop(id(leaf), None)
         if self.leaves:  # They may keep this alive in turn, through `_derived` or a hook.
             self.leaves = WeakIdKeyDictionary(self.leaves)
 
@@ -163,6 +169,9 @@ def lenders_of(accumulators: Sequence[Any]) -> dict[torch.Tensor, Inputs]:
     """
     if not _lenders:
         return {}
+    for node in accumulators if _lent_now else ():
+        if (inputs := _lent_now.get(id(node.variable))) is not None:
+            node.metadata.setdefault(_LENDER, inputs)
     found = {node.variable: node.metadata[_LENDER] for node in accumulators if _LENDER in node.metadata}
     if _derived:
         found |= {

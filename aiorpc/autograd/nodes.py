@@ -93,7 +93,9 @@ class CallLink(Boundary):
         "fingerprints",
         "inputs",
         "is_gate",
+        "is_stream",
         "made",
+        "may_be_kept",
         "reach",
         "refusal",
         "runs_code",
@@ -105,13 +107,22 @@ class CallLink(Boundary):
         self.inputs = len(devices)
         self.made = now()
         self.is_gate = False  # Then a plan has ranked its `_Finish`, and may be running.
+        self.is_stream = False
         self.runs_code = True  # Unlike a fetch, and so may call back.
         self.tied: list[bytes] = []
         self.reach: Reach | None = None
         self.refusal: str | None = None
         self.depth: int | None = None
-        # By position, of the leaves that a pass has been through. None unless the callee may keep them.
-        self.fingerprints: dict[int, torch.Tensor] | None = None
+        self.may_be_kept = False  # Its arguments, by the callee.
+        self.fingerprints: dict[int, torch.Tensor] = {}  # By position, of the leaves that a pass has reached.
+
+    def check_unchanged(self, edges: Sequence[Any], grads: Grads) -> None:
+        """Raises if a leaf that gets a gradient has changed since it got an earlier one."""
+        for at, ((node, _), grad) in enumerate(zip(edges, grads, strict=False)):
+            if grad is not None and hasattr(node, "variable"):
+                now = _fingerprint(node.variable.detach())
+                if (first := self.fingerprints.setdefault(at, now)) is not now and not first.equal(now):
+                    raise RuntimeError(_OUTDATED)
 
     def set_reach(self, is_carried: bool, open_refs: Sequence[bytes]) -> None:
         reach = Reach()
@@ -244,25 +255,17 @@ class _Finish(torch.autograd.Function):
         if link in run.started:
             grads = run.collect(run.result_of(link))
         elif run.plan is not None:
-            grads, link.fingerprints = run.plan.receive(link), link.fingerprints or {}
+            grads, link.may_be_kept = run.plan.receive(link), True
         else:
             return (None,) * (2 + link.inputs + len(link.tied))
         grads = moved(grads, link.devices) if grads else [None] * link.inputs
-        if link.fingerprints is not None and not run.pass_.retain_graph:
-            _check_unchanged(link.fingerprints, ctx.next_functions[1:], grads)
+        if link.may_be_kept and not run.pass_.retain_graph:
+            link.check_unchanged(ctx.next_functions[1:], grads)
         if types.NoneType in map(type, grads):
             edges = zip(ctx.next_functions[1:], grads, strict=False)
             _pass_none_on([node for (node, _), grad in edges if grad is None])
         side_streams.keep_for_this_stream(grads)  # The engine takes this node's stream for their maker.
         return None, None, *grads, *[empty()] * len(link.tied)
-
-
-def _check_unchanged(fingerprints: dict[int, torch.Tensor], edges: Sequence[Any], grads: Grads) -> None:
-    for at, ((node, _), grad) in enumerate(zip(edges, grads, strict=False)):
-        if grad is not None and hasattr(node, "variable"):
-            now = _fingerprint(node.variable.detach())
-            if fingerprints.setdefault(at, now) is not now and not torch.equal(fingerprints[at], now):
-                raise RuntimeError(_OUTDATED)
 
 
 def _fingerprint(leaf: torch.Tensor) -> torch.Tensor:

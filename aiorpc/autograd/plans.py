@@ -270,10 +270,13 @@ class Plan:
         """For arguments that are leaves, which need not get their gradients all at once."""
         link, run = middle.grad_fn, Run(self._pass, object(), create_graph=self.run.create_graph)
         assert link is not None
-        edges, grads = link.next_functions[1:], gradients.moved(grads, link.finishes.devices)  # type: ignore[attr-defined]
+        call: CallLink = link.finishes  # type: ignore[attr-defined]
+        edges, grads = link.next_functions[1:], gradients.moved(grads, call.devices)
         due: Any = [(edge[0], grad) for edge, grad in zip(edges, grads, strict=False) if grad is not None]
         if not all(hasattr(node, "variable") for node, _ in due):
             raise RuntimeError(_TOO_LATE)
+        if call.is_stream:  # A generator keeps its arguments.
+            call.check_unchanged(edges, grads)
         with self._lock:
             for node, grad in due:
                 if node.variable in self._held_back:

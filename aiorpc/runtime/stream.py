@@ -231,8 +231,10 @@ class Stream(Generic[T]):
             raise end
         if has_failed(item):
             self.close()
-        self._is_paused = item in call.with_history
-        call.with_history.discard(item)
+        if item in call.with_history:
+            call.with_history.discard(item)
+            self._is_paused = True
+            ignore_failure(call.future)  # A reader that stops here has missed nothing.
         self._consumed += 1
         if 2 * self._consumed >= call.window:
             call.connection.loop.post(call.grant, self._consumed)

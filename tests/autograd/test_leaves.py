@@ -214,3 +214,10 @@ async def test_a_handlers_backward_fills_the_grad_of_its_argument(workers):
 
     x = batch(0).requires_grad_()
     same([await workers[0].call(saliency, x), x.grad], [4 * x.detach()] * 2)
+
+
+async def test_a_handlers_backward_reaches_a_module_that_it_has_converted(workers):
+    passed, local = layer(0), layer(0)
+    await workers[0].call(lambda module: module.double()(batch(0).double()).sum().backward(), passed)
+    local(batch(0)).sum().backward()
+    same(gradients_of(passed), gradients_of(local))

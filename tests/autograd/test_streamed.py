@@ -144,3 +144,11 @@ def test_a_generator_does_not_run_ahead_of_the_readers_steps(plain_workers):
             item.square().mean().backward()
             optimizer.step()
     same(remote.state_dict().wait(), local.state_dict())
+
+
+def test_a_generator_raises_once_the_original_of_its_module_has_been_stepped(plain_workers):
+    items = plain_workers[0].stream(predictions, module := layer(0))
+    next(items).sum().backward()
+    torch.optim.SGD(module.parameters(), lr=0.1).step()
+    with pytest.raises(RuntimeError, match="has kept an argument"):
+        next(items).sum().backward()

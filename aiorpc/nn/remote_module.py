@@ -68,10 +68,8 @@ class RemoteModule(RemoteModel):
             raise TypeError(f"the factory has to be callable, not {type(factory).__name__}")
         elif isinstance(factory, torch.nn.Module) and (args or kwargs):
             raise TypeError("a module is copied as it is, so it takes no args or kwargs")
-        elif given:
-            ref = client.remote(_build_from, given, factory, args, dict(kwargs or {}))
         else:
-            ref = client.remote(_build, factory, args, dict(kwargs or {}))
+            ref = client.remote(_build, factory, args, dict(kwargs or {}), *given)
         ref = ref.with_options(timeout=call_options_of(client).timeout)
         origins.note(ref, origin)
         module = cls(ref)
@@ -180,16 +178,12 @@ def forward_on_device(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> 
 _FORWARD: dict[bool, Any] = {False: "__call__", True: forward_on_device}
 
 
-def _build(factory: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.nn.Module:
+def _build(factory: Any, args: Sequence[Any], kwargs: dict[str, Any], *given: Any) -> torch.nn.Module:
     module = factory if isinstance(factory, torch.nn.Module) else factory(*args, **kwargs)
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"the factory returned a {type(module).__name__}, not a torch.nn.Module")
-    return module
-
-
-def _build_from(given: list[torch.nn.Parameter], *recipe: Any) -> torch.nn.Module:
-    module = _build(*recipe)
-    origins.note_names(module, given)
+    if given:
+        origins.note_names(module, given)
     return module
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from aiorpc.autograd import contexts, fence
-from aiorpc.concurrency.future import Future, finished
+from aiorpc.concurrency.future import Future, finished, has_failed
 from aiorpc.nn import batches
 from aiorpc.optim.optimizer import DistributedOptimizer, Overflows, step_unless, unscale
 
@@ -57,7 +57,8 @@ class GradScaler:
         while self._updates:
             fence.wait_for(self._updates[0])
             overflows, self._updates = self._updates[0], self._updates[1:]
-            _update(self._state, any(each.value() for each in overflows))
+            if not any(map(has_failed, overflows)):  # Or the step has failed too, and says why.
+                _update(self._state, any(each.value() for each in overflows))
         return self._state
 
     def scale(self, outputs: Any) -> Any:
@@ -74,7 +75,7 @@ class GradScaler:
         _check(optimizer)
         if not self._enabled:
             return finished(None)
-        if optimizer in self._overflows:
+        if optimizer in self._overflows and not self._forget_if_failed(optimizer):
             raise RuntimeError("the optimizer's gradients have been unscaled since the last update()")
         self._overflows[optimizer], unscaled = unscale(optimizer, self._inverse(), context)
         self._contexts[optimizer] = contexts.id_of(context)
@@ -85,7 +86,7 @@ class GradScaler:
         _check(optimizer)
         if not self._enabled:
             return optimizer.step(context)
-        if optimizer in self._stepped:
+        if optimizer in self._stepped and not self._forget_if_failed(optimizer):
             raise RuntimeError("step() has already been called since the last update()")
         if optimizer not in self._overflows:
             self.unscale_(optimizer, context)
@@ -108,6 +109,14 @@ class GradScaler:
             self._updates += (overflows,)
             if all(each.done() for update in self._updates for each in update):
                 self._updated()
+
+    def _forget_if_failed(self, optimizer: DistributedOptimizer) -> bool:
+        """In one process, a backward pass that fails would have raised before the scaler was used."""
+        if not has_failed(self._overflows[optimizer].overall):
+            return False
+        del self._overflows[optimizer]
+        self._stepped.discard(optimizer)
+        return True
 
     def _inverse(self) -> float:
         return _single(1 / self._updated()["scale"]) if self._updated()["scale"] else math.inf

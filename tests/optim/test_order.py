@@ -17,7 +17,7 @@ from torch.nn.functional import mse_loss
 import aiorpc
 from aiorpc.autograd import fence
 from aiorpc.nn import Pipeline, RemoteModule, split
-from aiorpc.optim import DistributedOptimizer
+from aiorpc.optim import DistributedOptimizer, GradScaler
 from tests.nn.models import assert_same_state, batch, gradients_of, layer
 from tests.support import PATIENCE, TOKEN, eventually, stat_reaches
 
@@ -391,3 +391,29 @@ async def test_a_pass_takes_its_seeds_as_they_were(workers):
     seed.zero_()
     (2 * local(batch(0))).sum().backward()
     same(await remote.ref.call(gradients_of), gradients_of(local))
+
+
+@pytest.mark.parametrize(("unscales", "updates"), [(True, False), (False, False), (False, True)])
+async def test_a_scaler_goes_on_after_a_failed_backward(workers, unscales, updates):
+    model, optimizer, local = await two_stages(workers, fails=True)
+    scaler = GradScaler(init_scale=4.0)
+
+    async def step():
+        optimizer.zero_grad()
+        aiorpc.backward(scaler.scale((await model(batch(0))).sum()))
+        if unscales:
+            scaler.unscale_(optimizer)
+        stepped = scaler.step(optimizer)
+        if updates:
+            scaler.update()
+        await stepped
+
+    with pytest.raises(ArithmeticError):
+        await step()
+    await model.stages[0].ref.call(setattr, "fails", False)
+    await step()
+    local[0].fails = False
+    local(batch(0)).sum().backward()
+    torch.optim.SGD(local.parameters(), lr=0.1).step()
+    await assert_same_state(model, local)
+    assert scaler.get_scale() == 4.0

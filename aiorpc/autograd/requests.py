@@ -246,6 +246,12 @@ class UnawaitedBackward(BackwardToParameters):
         super().fail(error)
 
 
+def _with_hooks(work: Callable[..., tuple[Grads, Run]], pass_: Pass, seeds: Grads) -> tuple[Grads, Run]:
+    grads, run = work(pass_, seeds)
+    run.run_hooks()
+    return grads, run
+
+
 class BackwardHandler(HandlerRequest):
     urgent = True
     is_guarded = False  # Only a call that middleware has let through leaves a graph.
@@ -281,20 +287,21 @@ class BackwardHandler(HandlerRequest):
 
     def decode(self) -> Bound:
         check_seeds(seeds := self.read_payload())
-        if (settings := self.fields.backward).finishes:
-            return self._finish, (seeds,), {}
-        if settings.parameters:
-            return self._graph.backward_to_parameters, (self.pass_(), seeds, settings.create_graph), {}
-        return self._graph.backward, (self.pass_(), seeds), {}
-
-    def _finish(self, seeds: Grads) -> tuple[Grads, Run]:
-        run = self._graph
-        if isinstance(run, Graph):
-            _, run = run.backward_to_parameters(self.pass_(), seeds, False)
+        work: Callable[..., tuple[Grads, Run]]
+        if isinstance(self._graph, Run):
+            work = self._resume
+        elif (settings := self.fields.backward).parameters:
+            work = functools.partial(self._graph.backward_to_parameters, create_graph=settings.create_graph)
         else:
-            run.balance.clear()  # Its first reply has told of that.
-        run.run_hooks()
-        return [], run
+            work = self._graph.backward
+        # A client of the public protocol makes no second request for the hooks.
+        if self.fields.backward.finishes or not self.connection.refs.peer.revision:
+            work = functools.partial(_with_hooks, work)
+        return work, (self.pass_(), seeds), {}
+
+    def _resume(self, _pass: Pass, _seeds: Grads) -> tuple[Grads, Run]:
+        self._graph.balance.clear()  # Its first reply has told of that.
+        return [], self._graph
 
     def pack(self, result: Any, later: bool = False) -> Outcome:
         grads, run = result

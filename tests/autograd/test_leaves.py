@@ -221,3 +221,17 @@ async def test_a_handlers_backward_reaches_a_module_that_it_has_converted(worker
     await workers[0].call(lambda module: module.double()(batch(0).double()).sum().backward(), passed)
     local(batch(0)).sum().backward()
     same(gradients_of(passed), gradients_of(local))
+
+
+async def test_hooks_run_within_the_request_for_a_client_of_the_public_protocol(monkeypatch):
+    served, service = Watched(), aiorpc.Service()
+    served.watch()
+    service.expose(lambda x: served(x), name="apply", grad=True)
+    async with aiorpc.serve(service) as server:
+        monkeypatch.setattr("aiorpc.runtime.endpoint.REVISION", 0)
+        monkeypatch.delattr("aiorpc.autograd.requests._finish")  # Such a client has no second request.
+        async with aiorpc.connect(server.address) as client:
+            await aiorpc.backward((await client.call("apply", batch(0))).square().sum())
+    (local := Watched()).watch()
+    local(batch(0)).square().sum().backward()
+    same(gradients_of(served), gradients_of(local))

@@ -179,7 +179,8 @@ def watch_zero_grad(before: Callable[..., None]) -> None:
 
     @functools.wraps(zero_grad)
     def tell_and_zero(*args: Any, **kwargs: Any) -> None:
-        before(*args, **kwargs)
+        if not torch.compiler.is_compiling():
+            before(*args, **kwargs)
         zero_grad(*args, **kwargs)
 
     module_class.zero_grad = tell_and_zero
@@ -187,17 +188,16 @@ def watch_zero_grad(before: Callable[..., None]) -> None:
 
 @_once
 def watch_clipping(before: Callable[[list[torch.Tensor]], None]) -> None:
-    """torch's clipping calls `before(parameters)` before it changes a gradient."""
+    """`clip_grad_norm_`, however it has been imported, calls `before(parameters)` before it scales."""
+    module: Any = torch.nn.utils.clip_grad
+    scale = module._clip_grads_with_norm_
 
-    def tell_and_clip(clip: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
-        before(parameters := [parameters] if isinstance(parameters, torch.Tensor) else list(parameters))
-        return clip(parameters, *args, **kwargs)
+    def tell_and_scale(parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            before(parameters)
+        return scale(parameters, *args, **kwargs)
 
-    utils = torch.nn.utils
-    # `clip_grad_norm_` calls the first, however it has been imported.
-    for module, name in (utils.clip_grad, "_clip_grads_with_norm_"), (utils, "clip_grad_value_"):
-        clip = getattr(module, name)
-        setattr(module, name, functools.update_wrapper(functools.partial(tell_and_clip, clip), clip))
+    module._clip_grads_with_norm_ = tell_and_scale
 
 
 @_once

@@ -32,13 +32,17 @@ def _refuse(tool: str, fix: str, parameters: Iterable[torch.Tensor]) -> None:
 
 def _check_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     """Also after the step, whose closure may have run the pass."""
+    is_ours = isinstance(optimizer, fence.KeepsOrder)
     if gradients.ambient_context.get():
-        if not isinstance(optimizer, fence.KeepsOrder):
-            parameters = (each for group in optimizer.param_groups for each in group["params"])
-            _refuse(f"this {type(optimizer).__name__}", "a DistributedOptimizer", parameters)
-    elif has_lost_pass.get():
+        if not is_ours:
+            _refuse(f"this {type(optimizer).__name__}", "a DistributedOptimizer", _parameters_of(optimizer))
+    elif has_lost_pass.get() and (is_ours or all(each.grad is None for each in _parameters_of(optimizer))):
         has_lost_pass.set(False)
         raise RuntimeError("the gradients have ended with their gradient context; step inside its block")
+
+
+def _parameters_of(optimizer: torch.optim.Optimizer) -> Iterable[torch.Tensor]:
+    return (each for group in optimizer.param_groups for each in group["params"])
 
 
 def _zero_grad(module: torch.nn.Module, set_to_none: bool = True) -> None:
@@ -56,7 +60,7 @@ def watch() -> None:
     patches.watch_clipping(_check_clipping)
 
 
-_check_clipping = functools.partial(_refuse, "torch's clipping", "DistributedOptimizer.clip_grad_norm_")
+_check_clipping = functools.partial(_refuse, "clip_grad_norm_", "that of a DistributedOptimizer")
 
 
 def note_plain_backward(context_id: int, leaves: Sequence[torch.Tensor]) -> None:

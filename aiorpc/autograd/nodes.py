@@ -23,7 +23,7 @@ from aiorpc._torch import hooks as leaf_hooks
 from aiorpc.autograd.gradients import are_all_none, moved, node_of_edge, nodes_under
 from aiorpc.autograd.passes import ANCHOR, Grads, RemoteGraph, Run, empty, recording
 from aiorpc.autograd.reach import Boundary, Reach, loose_ends, now
-from aiorpc.autograd.steering import guard_hooks
+from aiorpc.autograd.steering import guard_hooks, this_thread
 from aiorpc.concurrency import side_streams
 from aiorpc.concurrency.future import Future
 
@@ -41,8 +41,8 @@ _OUTDATED = (
 # Held while nodes that were put off are being built.
 _building = threading.RLock()
 
-_this_thread = threading.local()
-is_thread_new: Callable[[], bool] = functools.partial(getattr, _this_thread, "is_new", True)
+_numbering = threading.local()
+is_thread_new: Callable[[], bool] = functools.partial(getattr, _numbering, "is_new", True)
 _device_of = operator.attrgetter("device")
 
 
@@ -79,7 +79,8 @@ class Token:
                 elif waiting := [each for each in recorded.tokens if each._recorded is not None]:
                     pending += waiting
                 else:
-                    (token._tensor,) = recorded.attach([], tokens=1)
+                    with recording():
+                        (token._tensor,) = recorded.attach([], tokens=1)
                     token._recorded = None
             return self._tensor
 
@@ -143,18 +144,23 @@ class RecordedCall:
         self.tokens = tokens
         self.graph: RemoteGraph | Future[RemoteGraph | None] | None = None  # A future for a creation.
         # Now, because an in-place operation may give an input another history before the reply comes.
-        self.middle = self._make_middle(inputs) if inputs else None
+        self.middle: torch.Tensor | None = None
+        if inputs:
+            with recording():
+                self.middle = self._make_middle(inputs)
 
     def attach(self, outputs: list[torch.Tensor], *, tokens: int) -> Sequence[torch.Tensor]:
-        """Returns `outputs`, which nobody else may have seen, as results of the call, and then tokens."""
+        """Returns `outputs`, which nobody else may have seen, as results of the call, and then tokens.
+
+        Call it while `recording`.
+        """
         if is_thread_new():
             outrank_finishes()
         for _ in range(tokens):
             outputs.append(empty())
         if self.middle is None:
             self.middle = self._make_middle(())
-        with recording():
-            attached = _Start.apply(self, outputs, self.middle)
+        attached = _Start.apply(self, outputs, self.middle)
         _torch.set_priority(attached[0].grad_fn, _START_PRIORITY)
         return attached
 
@@ -165,13 +171,12 @@ class RecordedCall:
                 tied[token.ref_id] = tensor
         self.link.tied, self.tokens = list(tied), ()
         _pins = _torch.pin_accumulators(inputs) if inputs else ()
-        with recording():
-            return _Finish.apply(self.link, ANCHOR, *inputs, *tied.values())
+        return _Finish.apply(self.link, ANCHOR, *inputs, *tied.values())
 
 
 def outrank_finishes(_: object = None) -> None:
     """A thread numbers its nodes from 0, which is where the finishes rank. This skips the low numbers."""
-    _this_thread.is_new = False
+    _numbering.is_new = False
     if _torch.next_priority() < _LEAST_ORDINARY_PRIORITY:
         with recording():
             for _ in range(_LEAST_ORDINARY_PRIORITY):
@@ -205,7 +210,7 @@ class _Start(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
-        link, run = ctx.link, Run.current()
+        link, run = ctx.link, this_thread.run or Run.current()
         if run.plan is not None and run.plan.send_to_results(link, grads):
             return None, None, None
         if are_all_none(grads):
@@ -251,7 +256,7 @@ class _Finish(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _grad: torch.Tensor | None) -> Any:
-        link, run = ctx.finishes, Run.current()
+        link, run = ctx.finishes, this_thread.run or Run.current()
         if link in run.started:
             grads = run.collect(run.result_of(link))
         elif run.plan is not None:

@@ -174,7 +174,6 @@ def step_with_zeros_in_grad(module, _):
         step_with_a_closure,
         step_with_zeros_in_grad,
         lambda module, _: clip_grad_norm_(module.parameters(), 1.0),
-        lambda module, _: torch.nn.utils.clip_grad_value_(module.parameters(), 1.0),
     ],
 )
 def test_tools_that_read_grad_raise_in_a_context(plain_workers, tool):

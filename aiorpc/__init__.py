@@ -1,10 +1,8 @@
 """asyncio-native RPC for PyTorch over gRPC."""
 
 import importlib
-import sys
 from typing import TYPE_CHECKING, Any
 
-from aiorpc import lazy
 from aiorpc.concurrency.future import Future
 from aiorpc.concurrency.loops import run
 from aiorpc.errors import (
@@ -77,9 +75,6 @@ else:
 
 
 hooks.pending += ["aiorpc.profiler.attach", "aiorpc.autograd.attach"]
-
-for _old, _new in lazy.MOVED_MODULES.items():
-    sys.modules[_old] = globals()[_old.removeprefix("aiorpc.")] = importlib.import_module(_new)
 
 __version__ = "0.2.0"
 

@@ -11,9 +11,6 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeGuard
 
-# Programs and pickles of other releases know public names by these paths, which therefore stay importable.
-MOVED_MODULES = {f"aiorpc.{name}": f"aiorpc.concurrency.{name}" for name in ("future", "loops", "opening")}
-
 
 class _Module:
     def __init__(self, name: str) -> None:
@@ -68,7 +65,6 @@ else:
     numpy, torch, torch_private = module("numpy"), module("torch"), module("aiorpc._torch")
 
 __all__ = [
-    "MOVED_MODULES",
     "environment_defaults",
     "has_torch",
     "imported",

@@ -12,7 +12,6 @@ from aiorpc.concurrency.loops import Loop
 from aiorpc.protocol.message import Message
 from aiorpc.protocol.owned import OwnedValue, owned
 from aiorpc.protocol.refs import RemoteRef
-from aiorpc.protocol.session import REVISION
 from aiorpc.rref import RRef, target_of, when_created
 from aiorpc.runtime import hooks
 from aiorpc.runtime.endpoint import Endpoint
@@ -40,11 +39,6 @@ __all__ = [
 def loop_of_ref(ref: Ref) -> Loop:
     """The loop of the connection that its calls take."""
     return target_of(ref).table.connection.loop
-
-
-def revision_of_owner(ref: Ref) -> int:
-    place = ref.__handle__.peek()
-    return (place.owner or place.table.peer).revision if isinstance(place, RemoteRef) else REVISION
 
 
 def id_of_owner(ref: Ref) -> bytes:

@@ -28,6 +28,7 @@ from aiorpc.codec import Decoder, Encoded
 from aiorpc.protocol.message import Message
 from aiorpc.protocol.owned import OwnedValue
 from aiorpc.protocol.refs import RefTable, RemoteRef
+from aiorpc.protocol.releases import REVISION
 from aiorpc.runtime.handlers import NO_SUBJECT, HandlerRequest, Outcome
 from aiorpc.runtime.handles import Handle
 from aiorpc.runtime.hooks import HandlerHook
@@ -151,7 +152,7 @@ class _Recording(_Reading):
             rows = decoder.differentiable_rows(module_parameters=True)
             linked = decoder.differentiable_rows(module_parameters=False)
             self._inputs = Inputs(decoder.table.tensors, rows, linked, decoder.linked)
-            if self._inputs.rows and request.connection.refs.peer.revision:
+            if self._inputs.rows and request.connection.refs.peer.revision == REVISION:
                 plain.watch_passes()
                 hold = RemoteRef(request.connection.refs, request.number)
                 self._inputs.lead_to(
@@ -249,7 +250,6 @@ class _Recording(_Reading):
     ) -> Graph:
         plain.watch_passes()
         target = request.target
-        # A caller of the first revision does not say how deep its call is.
         is_callback = (
             request.depth > 0 or request.connection.is_client or (target is not None and target.is_given)
         )

@@ -14,7 +14,7 @@ from aiorpc.autograd.passes import recording
 from aiorpc.autograd.requests import CalleeGraph, LostGraph, RemoteParameters
 from aiorpc.codec import Decoder
 from aiorpc.concurrency.future import Future, add_listener, failure_of, resolve
-from aiorpc.errors import Disconnected, ProtocolError, RefLost
+from aiorpc.errors import Disconnected, RefLost
 from aiorpc.protocol.refs import RemoteRef
 from aiorpc.runtime.creation import Creation
 from aiorpc.runtime.handles import Handle, Ref
@@ -158,11 +158,6 @@ def follow_draws(call: Call) -> None:
     table, region = call.connection.refs, randomness.active()
     if region is None or call.encoded is None:
         return
-    if table.peer.id and not table.peer.revision:
-        raise ProtocolError(
-            f"{call.connection.label} runs an older aiorpc, which would draw other random numbers in the "
-            "recomputation of this checkpoint. Upgrade it."
-        )
     fresh = RemoteRef(table, table.next_number())
     log = call.keeps = region.take_call((table, call.name), fresh)
     if log is fresh:

@@ -387,8 +387,8 @@ SPENT = (
     "Pass retain_graph=True to the first backward."
 )
 OUT_OF_REACH = (
-    "backward reached the arguments of a call that it did not come through, and cannot go on from there: a "
-    "process on the way runs an older aiorpc, or the pass is that of a reentrant checkpoint, a DataParallel "
+    "backward reached the arguments of a call that it did not come through, and cannot go on from there: "
+    "the pass is that of a reentrant checkpoint, a DataParallel "
     "or Pipeline.forward_backward. Detach what is kept from one call to the next, or pass it as an RRef."
 )
 

@@ -30,8 +30,8 @@ from aiorpc.concurrency.future import Future
 _START_PRIORITY = 1 << 62
 _LEAST_ORDINARY_PRIORITY = 256
 _NO_HIGHER_ORDER = (
-    "create_graph=True cannot cross this call: its worker runs an older aiorpc, or the pass has started "
-    "inside another, as that of a reentrant checkpoint does"
+    "create_graph=True cannot cross this call: the pass has started inside another, "
+    "as that of a reentrant checkpoint does"
 )
 _OUTDATED = (
     "a worker has kept an argument, and computed with it after it was changed here, as by an optimizer. Pass "

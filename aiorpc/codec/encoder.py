@@ -8,7 +8,7 @@ import enum
 import functools
 import itertools
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -42,21 +42,20 @@ def encode(
     name: Name = "value",
     later: bool = False,
     keeps_code: bool = False,
-    first: Sequence[torch.Tensor] = (),
 ) -> Encoded:
     """`name` is for errors: what to call the value, or a function that gives its parts by name.
 
     With `later`, this waits for no device, and leaves `downloads` for the caller to run. With `keeps_code`,
-    it leaves the `definitions` for the caller to send. The tensors `first` get the first rows.
+    it leaves the `definitions` for the caller to send.
     """
     try:
         try:
-            encoded = None if first else templates.fill(value, options, keeps_code)
-            return encoded or _Encoder(options, later, keeps_code, first).encode(value)
+            encoded = templates.fill(value, options, keeps_code)
+            return encoded or _Encoder(options, later, keeps_code).encode(value)
         except (_TooDeep, RecursionError):
             if not options.allow_code or not _is_cyclic(value, set(), set()):
                 raise
-            return _Encoder(options, later, keeps_code, first).encode(_Opaque(value))
+            return _Encoder(options, later, keeps_code).encode(_Opaque(value))
     except (_TooDeep, RecursionError):
         limit = options.limits.max_depth
         raise LimitExceeded(
@@ -113,13 +112,9 @@ class _Opaque:
 class _Encoder:
     make_pickler: pickling.MakePickler | None = None
 
-    def __init__(
-        self, options: Options, later: bool = False, keeps_code: bool = False, first: Sequence[Any] = ()
-    ) -> None:
+    def __init__(self, options: Options, later: bool = False, keeps_code: bool = False) -> None:
         self._options = options
         self._table = TableWriter(options, later)
-        for tensor in first:
-            self._table.add(tensor)
         self._kept: list[Any] | None = [] if keeps_code else None
         self._room = options.limits.max_message_bytes  # Less a lower bound on the size of the tree so far.
         self._nodes = bytearray()

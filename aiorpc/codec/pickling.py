@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import io
 import pickle
-import pkgutil
 import sys
 import types
 from collections import OrderedDict
@@ -19,12 +18,11 @@ from aiorpc.codec import arrays, classes, definitions, hooks, jagged, torchscrip
 from aiorpc.codec.table_reader import TableReader
 from aiorpc.codec.table_writer import TableWriter
 from aiorpc.codec.types import Borrowed, Options, Reference
-from aiorpc.lazy import MOVED_MODULES, has_torch, imported, torch, torch_private
+from aiorpc.lazy import has_torch, imported, torch, torch_private
 
 _NAMED_TYPES = (types.FunctionType, types.BuiltinFunctionType, type)
 _MAX_REMEMBERED = 4096
 _LONGEST_NAME = 256
-_OLD_PATHS = {new: old for old, new in MOVED_MODULES.items()}
 
 # Calls name the same importable functions again and again, and setting up a pickler is most of their cost.
 _pickle_of: dict[object, bytes] = {}
@@ -195,8 +193,6 @@ class Pickler(definitions.CodePickler):
             return tensor_at, (self._table.add_array(obj, as_tensor=True),)
         if kind is np.ndarray and arrays.is_plain(obj.dtype):
             return _array, (bytes_at, self._table.add_array(obj), arrays.describe(obj.dtype), obj.shape)
-        if kind in _NAMED_TYPES and (old := _OLD_PATHS.get(obj.__module__)) and "." not in obj.__qualname__:
-            return pkgutil.resolve_name, (f"{old}:{obj.__qualname__}",)
         if issubclass(kind, type):
             return self._reduce_class(obj)
         return (imported("torch") and self._reduce_torch_type(obj, kind)) or super().reducer_override(obj)

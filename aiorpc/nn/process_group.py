@@ -112,8 +112,8 @@ def _gpu_of(device: torch.device) -> str:
 
 
 def _suit_nccl(gpus: Sequence[str]) -> bool:
-    """It needs a GPU for each member. One of the first release names none, and counts on NCCL."""
-    return "" in gpus or len(set(gpus) - {_NO_GPU}) == len(gpus)
+    """It needs a GPU for each member."""
+    return len(set(gpus) - {_NO_GPU}) == len(gpus)
 
 
 def choose_nccl_interface(host: str) -> None:

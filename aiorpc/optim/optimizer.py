@@ -198,7 +198,7 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
         ]
         parts = [part for part in self._parts if not part.is_replica]
         self._exchange.begin_round(self.param_groups)
-        asked = [self._ask_for_state(part) for part in parts]
+        asked = [self._send(part, shard.state_dict) for part in parts]
 
         def merge(answers: Future[list[dict[str, Any]]]) -> dict[str, Any]:
             merged = states.merged(parts, answers.value(), number, param_groups)
@@ -207,11 +207,6 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
             return merged
 
         return gather(asked).then(merge)
-
-    def _ask_for_state(self, part: Part) -> Future[dict[str, Any]]:
-        if part.site.revision < 1:
-            return part.site.call(shard.state_dict).then(lambda state: {"state": state.value()})
-        return self._send(part, shard.whole_state_dict)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> Future[None]:  # type: ignore[override]
         """Takes the state of a torch optimizer or of this class, however its parameters were placed."""
@@ -239,8 +234,7 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
         calls = []
         for part, share in zip(self._parts, shares, strict=True):
             own = {at: state[number[slot]] for at, slot in enumerate(part.slots) if number[slot] in state}
-            last = (share,) if part.site.revision >= 1 else ()
-            calls.append(self._send(part, shard.load_state_dict, own | shared, last=last))
+            calls.append(self._send(part, shard.load_state_dict, own | shared, last=(share,)))
 
         def finish(loaded: Future[None]) -> None:
             loaded.value()
@@ -354,9 +348,8 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
     def _spread_values(self, context_id: int, *, frozen_too: bool = False) -> list[Future[Any]]:
         calls = []
         for tie in self._ties:
-            can_skip = not frozen_too and min(tie.leader.revision, tie.follower.revision) >= 1
             value = tie.leader.keep(
-                shard.read_unless_frozen if can_skip else shard.read_parameter, tie.leader_key
+                shard.read_parameter if frozen_too else shard.read_unless_frozen, tie.leader_key
             )
             calls.append(tie.follower.call(shard.write_parameter, context_id, tie.follower_key, value))
         return calls

@@ -158,22 +158,16 @@ class Shard:
                     parameter.grad.mul_(factor.to(parameter.device))
         return total
 
-    def state_dict(self) -> dict[int, Any]:
-        """By the parameter's position in this shard. Clients of revision 0 ask for this."""
-        return copy.deepcopy(self._optimizer.state_dict()["state"])
-
-    def whole_state_dict(self, changes: Sequence[Settings]) -> dict[str, Any]:
+    def state_dict(self, changes: Sequence[Settings]) -> dict[str, Any]:
         """With the groups, and whatever the optimizer or its hooks add."""
         self._apply(changes)
         return copy.deepcopy(self._optimizer.state_dict())
 
-    def load_state_dict(
-        self, state: dict[Any, Any], groups: Sequence[Settings], extras: Settings | None = None
-    ) -> None:
+    def load_state_dict(self, state: dict[Any, Any], groups: Sequence[Settings], extras: Settings) -> None:
         packed = self._optimizer.state_dict()["param_groups"]
         param_groups = [{**ours, **settings} for ours, settings in zip(packed, groups, strict=True)]
         self._optimizer.load_state_dict(
-            copy.deepcopy({**(extras or {}), "state": state, "param_groups": param_groups})
+            copy.deepcopy({**extras, "state": state, "param_groups": param_groups})
         )
 
     # Tied parameters.
@@ -266,7 +260,6 @@ gradient_norms = _under_lock(Shard.gradient_norms)
 total_norm = _under_lock(Shard.total_norm)
 clip_gradients = _under_lock(Shard.clip_gradients)
 state_dict = _under_lock(Shard.state_dict)
-whole_state_dict = _under_lock(Shard.whole_state_dict)
 load_state_dict = _under_lock(Shard.load_state_dict)
 refuse_hooks = _under_lock(Shard.refuse_hooks)
 refuse_unless_equal = _under_lock(Shard.refuse_unless_equal)

@@ -11,7 +11,7 @@ from aiorpc.autograd import fence, operations
 from aiorpc.autograd.deposits import parts_of
 from aiorpc.concurrency.future import Future, end_of, failed, finished, ignore_failure
 from aiorpc.concurrency.gathering import all_done
-from aiorpc.lowlevel import Ref, RepeatedCall, revision_of_owner
+from aiorpc.lowlevel import Ref, RepeatedCall
 from aiorpc.optim import guards, shard
 from aiorpc.rref import RRef, target_of
 
@@ -24,11 +24,6 @@ class Site:
         self._shard = ref.by_value()
         self._has_module = module is not None
         self._repeated: dict[object, tuple[object, RepeatedCall]] = {}
-
-    @property
-    def revision(self) -> int:
-        """The worker's, which says what its shards can do."""
-        return revision_of_owner(self._subject)
 
     def add_to(self, extent: operations.Extent) -> None:
         extent.add(target_of(self._subject))

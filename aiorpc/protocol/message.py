@@ -20,7 +20,6 @@ class Message:
     filled: Future[None] | None = None  # If set, the message is not complete until it is done.
     kept: Sequence[object] = ()  # The versions that it names, whose release must not overtake it.
     lessons: Sequence[Any] = ()  # Those of them that may not have left yet.
-    self_contained: Message | None = None  # Takes its place if the other side turns out to keep no code.
 
 
 NOTHING = Message()

@@ -9,6 +9,7 @@ from typing import Any
 
 from aiorpc.errors import Overloaded, ProtocolError, RpcError
 from aiorpc.limits import Limits
+from aiorpc.protocol import releases
 from aiorpc.protocol.message import NOTHING
 from aiorpc.protocol.outbox import NOW, SOON, Outbox
 from aiorpc.protocol.refs import RemoteRef
@@ -64,7 +65,7 @@ class SentRequests:
         self._ranks_in_flight: Counter[int] = Counter()
         self._barriers = self._bytes_in_flight = self._bytes_held_back = 0
         self._max_calls = self._max_bytes = 0  # Until the session is open.
-        self._is_peer_revised = False
+        self._revision = 0  # The peer's.
         self._end: RpcError | None = None
 
     def __len__(self) -> int:
@@ -79,7 +80,7 @@ class SentRequests:
     def open(self, peer: pb.Hello) -> None:
         self._max_calls = peer.max_calls_in_flight or self._limits.max_calls_in_flight
         self._max_bytes = peer.max_buffered_bytes or self._limits.max_buffered_bytes
-        self._is_peer_revised = peer.identity.revision >= 1
+        self._revision = peer.identity.revision
         self.send_backlog()
 
     def add(self, request: Request) -> None:
@@ -160,7 +161,7 @@ class SentRequests:
             if not self._has_credit(first):
                 # The requests in flight may be waiting for a deeper one, which then has to go without credit.
                 rank = max(self._backlog_by_rank)
-                if not self._is_peer_revised or rank <= max(+self._ranks_in_flight, default=0):
+                if not self._revision or rank <= max(+self._ranks_in_flight, default=0):
                     return
                 request = next(iter(self._backlog_by_rank[rank].values()))
             if request.message.filled is not None and not request.message.filled.done():
@@ -193,8 +194,8 @@ class SentRequests:
         if request.deadline is not None:
             request.note_time_left()
         try:
-            if message.self_contained is not None and not self._is_peer_revised:
-                message = message.self_contained
+            if self._revision != releases.REVISION:
+                releases.check(pb.Request(**request.fields), self._revision, is_received=False)
             if message.lessons:
                 self._outbox.put_lessons(message.lessons)
             self._outbox.put(

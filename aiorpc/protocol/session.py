@@ -24,7 +24,6 @@ from aiorpc.protocol.sent import SentRequests
 from aiorpc.v1 import exchange_pb2 as pb
 
 VERSION = 1
-REVISION = 1  # See `Identity.revision`.
 
 _LONGEST_HELLO = 8192
 _LONGEST_IDENTITY = 1024

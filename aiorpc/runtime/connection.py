@@ -177,8 +177,7 @@ class Connection(Session):
             keeps_strides=self.endpoint.keeps_strides,
         )
         self.receiving = Options(self.allow_code, self.limits, inward)
-        is_revised = self.peer is None or self.peer.identity.revision >= 1
-        self.keeps_code = peer_allows_code and is_revised and not self.endpoint.shares_main
+        self.keeps_code = peer_allows_code and not self.endpoint.shares_main
 
     def offered_service(self, *, while_draining: bool = False) -> Catalog:
         if self.is_client and self.twin is None:

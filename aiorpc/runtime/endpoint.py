@@ -20,7 +20,7 @@ from aiorpc.errors import Disconnected
 from aiorpc.limits import Limits
 from aiorpc.protocol.owned import OwnedValue, owned
 from aiorpc.protocol.refs import RemoteRef
-from aiorpc.protocol.session import REVISION
+from aiorpc.protocol.releases import REVISION
 from aiorpc.runtime import hooks, operations
 from aiorpc.runtime.catalog import Catalog
 from aiorpc.runtime.connection import Connection

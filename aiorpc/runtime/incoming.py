@@ -15,6 +15,7 @@ from aiorpc.codec.failures import Failed
 from aiorpc.concurrency.future import Future, add_listener, ignore_failure, reject, resolve
 from aiorpc.concurrency.loops import Alarm
 from aiorpc.errors import DeadlineExceeded, Disconnected, LimitExceeded, RpcError, without_frames
+from aiorpc.protocol import releases
 from aiorpc.protocol.message import NOTHING, Message
 from aiorpc.protocol.owned import OwnedValue, owned
 from aiorpc.runtime import hooks, metadata
@@ -115,6 +116,8 @@ class IncomingRequest:
                 self.reserve_ref()
             if (refusal := refusal or message.defect) is not None:
                 raise refusal
+            if (revision := connection.refs.peer.revision) != releases.REVISION:
+                releases.check(self.fields, revision, is_received=True)
             if self.scope is not NO_SCOPE and self.scope.metadata and not metadata.fits(self.scope.metadata):
                 raise LimitExceeded(metadata.BOUNDS)
             for attach in hooks.on_request:

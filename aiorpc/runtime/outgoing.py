@@ -194,12 +194,6 @@ class Call(Request):
             if busy := [each for ref in encoded.kept_refs if (each := ref.__handle__).peek().calls]:
                 self.message.refs = [*self.message.refs, *map(Handle.row, busy)]
             teach(self.connection, syllabus, self.message)
-            # It may turn out to be of the first release, or have done so while this thread was encoding.
-            if (peer := self.connection.peer) is None or not peer.identity.revision:
-                whole = codec.encode(value, self.sending, name, first=encoded.differentiable)
-                if len(whole.differentiable) != len(encoded.differentiable):
-                    raise CannotKeep
-                self.message.self_contained = to_message(whole)
         except CannotKeep:
             if code is not None and not named:
                 raise SerializationError(

@@ -12,6 +12,7 @@ from aiorpc.errors import ProtocolError, RefLost, RpcError
 from aiorpc.protocol.message import Message
 from aiorpc.protocol.owned import ID_BYTES
 from aiorpc.protocol.refs import RemoteRef
+from aiorpc.protocol.releases import REVISION
 from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.incoming import IncomingRequest
 from aiorpc.runtime.messages import IncomingMessage
@@ -82,7 +83,7 @@ class Relaying(IncomingRequest):
         call.deadline = self.deadline
         call.rank = int(self.fields.operation != pb.OPERATION_STREAM)
         call.nest_under(self)
-        if self.fields.grad == pb.GRAD_MODE_RECORD and self.connection.refs.peer.revision:
+        if self.fields.grad == pb.GRAD_MODE_RECORD and self.connection.refs.peer.revision == REVISION:
             call.arguments = RemoteRef(self.connection.refs, self.number)
         if self.scope.HasField("draws"):
             self._pass_draws_on(call)

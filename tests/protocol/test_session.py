@@ -7,9 +7,10 @@ import pytest
 
 from aiorpc import Disconnected, Limits, ProtocolError
 from aiorpc.protocol.message import Message
+from aiorpc.protocol.releases import REVISION
 from aiorpc.protocol.resending import MAX_BYTES, FrameLog
 from aiorpc.protocol.sent import Request
-from aiorpc.protocol.session import REVISION, Session
+from aiorpc.protocol.session import Session
 from aiorpc.v1 import exchange_pb2 as pb
 
 LIMITS = Limits(max_calls_in_flight=3, max_buffered_bytes=40)

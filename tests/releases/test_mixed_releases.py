@@ -1,6 +1,5 @@
-"""Clients and workers of this tree work with those of each release."""
+"""Clients and workers of this tree work with those of each release, as far as they can."""
 
-import contextlib
 import subprocess
 import sys
 from pathlib import Path
@@ -12,41 +11,26 @@ from tests.support import ROOT, TOKEN
 
 pytestmark = pytest.mark.heavy
 
-_HOST = f"""
-import sys, aiorpc
-with aiorpc.spawn(2, token={TOKEN!r}, start_method="fork") as workers:
-    print(*(worker.address for worker in workers), flush=True)
+_WORKER = f"""
+import sys, torch, aiorpc
+service = aiorpc.Service()
+service.expose(lambda value: value, name="echo")
+service.expose(lambda n: (yield from range(n)), name="count")
+service.expose(lambda text: int(text), name="count_of")
+service.expose(lambda x: x.sin(), name="sine", grad=True)
+service.expose(lambda: aiorpc.__file__, name="package")
+with aiorpc.serve(service, token={TOKEN!r}, allow_code=True) as server:
+    print(server.address, flush=True)
     sys.stdin.read()
 """
 
 
-@contextlib.contextmanager
-def two_workers(tree):
+def test_names_refs_and_streams_work_and_code_and_training_are_refused(released):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", _HOST], **pipes, **python_of(tree)) as host:
-        yield [(address, tree) for address in host.stdout.readline().split()]
-    assert host.returncode == 0
-
-
-def test_any_client_works_with_any_workers(released):
-    with two_workers(released) as old, two_workers(ROOT) as new:
-        for client, workers in [(released, new), (ROOT, old), (ROOT, [old[0], new[0]])]:
-            addresses, trees = zip(*workers, strict=True)
-            command = [sys.executable, Path(__file__).with_name("program.py"), TOKEN, *addresses]
-            done = subprocess.run(command, capture_output=True, timeout=100, **python_of(client))
-            assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
-            assert [Path(line).parent.parent for line in done.stdout.splitlines()] == [client, *trees]
-
-
-def test_ranks_of_two_releases_train_together_on_compat(released, tmp_path):
-    def start(rank, tree):
-        command = [sys.executable, Path(__file__).with_name("compat_rank.py"), str(rank), tmp_path / "store"]
-        return subprocess.Popen(command, stdout=subprocess.PIPE, **python_of(tree))
-
-    ranks = [start(0, released), start(1, ROOT)]
-    try:
-        assert [rank.communicate(timeout=100)[0] for rank in ranks] == ["1\n"] * 2
-    finally:
-        for rank in ranks:
-            rank.kill()
-            rank.wait()
+    for trees in (released, ROOT), (ROOT, released):
+        with subprocess.Popen([sys.executable, "-c", _WORKER], **pipes, **python_of(trees[1])) as worker:
+            address = worker.stdout.readline().strip()
+            command = [sys.executable, Path(__file__).with_name("program.py"), TOKEN, address]
+            done = subprocess.run(command, capture_output=True, timeout=100, **python_of(trees[0]))
+        assert done.returncode == worker.returncode == 0 and "Traceback" not in done.stderr, done.stderr
+        assert tuple(Path(line).parent.parent for line in done.stdout.splitlines()) == trees

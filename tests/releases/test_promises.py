@@ -38,10 +38,10 @@ def test_the_comparison_of_signatures_notices_a_break():
         assert not takes_the_same_calls(old, new)
 
 
-def test_every_name_and_signature_is_still_there(released):
+def test_every_name_and_signature_is_still_there(latest):
     present = test_api.everything()
     by_name = {line.partition("(")[0]: line for line in present}
-    for line in set((released / "tests/api.txt").read_text().splitlines()).difference(present):
+    for line in set((latest / "tests/api.txt").read_text().splitlines()).difference(present):
         assert "(" in line and takes_the_same_calls(line, by_name[line.partition("(")[0]]), line
 
 
@@ -53,8 +53,8 @@ for name, parser in cli._parsers()[1].items():
 """
 
 
-def test_every_flag_is_still_there(released):
-    old, new = (set(output_of(tree, "-c", _FLAGS).split()) for tree in (released, ROOT))
+def test_every_flag_is_still_there(latest):
+    old, new = (set(output_of(tree, "-c", _FLAGS).split()) for tree in (latest, ROOT))
     assert "worker:--listen:None" in old and old - new == set()
 
 
@@ -71,8 +71,8 @@ def test_its_checkpoints_train_on_to_the_same_losses(released, tmp_path):
 
 @pytest.mark.heavy
 @pytest.mark.timeout(600)
-async def test_the_programs_in_its_manual_run(released, tmp_path_factory):
-    pages = [released / "README.md", *released.glob("docs/*.md")]
+async def test_the_programs_in_its_manual_run(latest, tmp_path_factory):
+    pages = [latest / "README.md", *latest.glob("docs/*.md")]
     programs = [source for page in pages for source in test_docs.programs_in(page)]
     assert len(programs) > 20
     for source in programs:
@@ -92,21 +92,22 @@ async def test_the_programs_in_its_manual_run(released, tmp_path_factory):
         "split_training.py --epochs 1",
     ],
 )
-def test_its_examples_run(released, command, tmp_path):
+def test_its_examples_run(latest, command, tmp_path):
     script, *arguments = command.split()
     options = python_of(ROOT) | {"cwd": tmp_path, "capture_output": True}
     launcher = _TORCHRUN if script == "learner_and_actors.py" else []
-    command = [sys.executable, *launcher, released / "docs/examples" / script, *arguments]
+    command = [sys.executable, *launcher, latest / "docs/examples" / script, *arguments]
     done = subprocess.run(command, **options)
-    assert done.returncode == 0 and done.stdout and "Traceback" not in done.stderr, done.stderr
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
+    assert done.stdout or "loss=" in done.stderr  # On a progress bar.
 
 
 @pytest.mark.heavy
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("example", ["embed", "generate"])
-def test_its_served_examples_run(released, example):
+def test_its_served_examples_run(latest, example):
     environment = child_environment(PYTHONPATH=str(ROOT), AIORPC_TOKEN=TOKEN)
-    options = {"cwd": released / "docs/examples", "env": environment, "stdout": subprocess.PIPE, "text": True}
+    options = {"cwd": latest / "docs/examples", "env": environment, "stdout": subprocess.PIPE, "text": True}
     daemon = [sys.executable, "-m", "aiorpc", "worker", f"{example}_worker:service", "--listen=127.0.0.1:0"]
     with subprocess.Popen(daemon, **options) as worker:
         try:

@@ -7,7 +7,7 @@ import torch
 
 from tests.support import ROOT, child_environment
 
-RELEASES = ["0849574"]
+RELEASES = ["0849574", "f9ad0fb"]
 
 
 def unpack(release, folder):

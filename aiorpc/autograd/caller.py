@@ -150,7 +150,10 @@ def _graph_of(call: Call, link: CallLink) -> CalleeGraph | None:
     link.runs_code = call.function is not None
     if (reach := call.reach) is not None and (reach.carried or reach.open_refs):
         link.set_reach(reach.carried, reach.open_refs)
-    return None if call.graph is None else CalleeGraph(call.graph, link.inputs, call.name, reach is not None)
+    if call.graph is None:
+        return None
+    timeout = None if call.target is None else call.timeout  # A module's holds for its backward too.
+    return CalleeGraph(call.graph, link.inputs, call.name, reach is not None, timeout)
 
 
 def follow_draws(call: Call) -> None:

@@ -49,15 +49,15 @@ class CalleeGraph(NamedTuple):
     inputs: int
     name: str
     takes_plans: bool = False
+    timeout: float | None = None
 
     @property
     def for_plans(self) -> RemoteRef | None:
-        """None if an older release is in the way."""
         return self.ref if self.takes_plans else None
 
     def backward(self, pass_: Pass, grads: Grads) -> Future[Returned]:
         self.ref.table.connection.loop.refuse_to_block()
-        return Backward(self, pass_, grads).start()
+        return Backward(self, pass_, grads).start(self.timeout)
 
 
 class LostGraph(NamedTuple):

@@ -82,6 +82,7 @@ class Call(Request):
     hooks: Sequence[CallHook] = ()
     streams: side_streams.Streams = ()  # The caller's.
     _handed_over: side_streams.Streams = ()
+    timeout: float | None = None
     timer: Alarm | None = None
     delay: delays.Delay | None = None  # What it has to wait for before it is sent.
     was_delayed = False
@@ -232,7 +233,7 @@ class Call(Request):
     def start(self, timeout: float | None = None, inherited: Modes | None = None) -> Future[Any]:
         """Fills in the request's scope, from this thread and the handler that it is running, and sends."""
         if timeout is not None:
-            self.deadline = time.monotonic() + timeout
+            self.timeout, self.deadline = timeout, time.monotonic() + timeout
         _, autocast, caches_casts = inherited or modes.current()
         if autocast or not caches_casts:
             self.scope.update(autocast=autocast, autocast_uncached=not caches_casts)

@@ -171,6 +171,27 @@ def test_torchs_own_optimizer_and_clipping_work(plain_workers):
     assert_close(*(model.state_dict() for model in models))
 
 
+def test_in_a_context_a_placed_gradient_is_the_contexts(plain_workers):
+    theirs = stack(2)
+    theirs[1][0].weight = theirs[0][0].weight
+    ours, _ = twins(theirs, {"0": plain_workers[0], "1": plain_workers[1]})
+    optimizer = DistributedOptimizer.create(torch.optim.SGD, [ours], lr=1.0).wait()
+
+    def clipped_backward(model):
+        train_once(model, batch(0))
+        model.zero_grad()
+        train_once(model, batch(1))
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+
+    with aiorpc.autograd.context():
+        clipped_backward(ours)
+        optimizer.step().wait()
+    clipped_backward(theirs)
+    torch.optim.SGD(theirs.parameters(), lr=1.0).step()
+    assert_close(ours.state_dict(), theirs.state_dict())
+    assert ours[0][0].bias.grad is None
+
+
 def test_a_group_of_parameters_can_be_added(plain_workers):
     ours, theirs = twins(stack(2), {"0": plain_workers[0], "1": plain_workers[1]})
     optimizer = DistributedOptimizer.create(torch.optim.SGD, ours[0].parameters(), lr=0.1).wait()

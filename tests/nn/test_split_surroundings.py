@@ -419,6 +419,18 @@ def test_a_clients_timeout_holds(plain_workers):
         model(1.7)
 
 
+class SlowInBackward(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 1)
+    backward = staticmethod(lambda ctx, grad: time.sleep(1.7) or grad)
+
+
+def test_a_clients_timeout_holds_in_backward(plain_workers):
+    hasty = plain_workers[0].with_options(timeout=1.5)
+    output = split(Running(lambda x: SlowInBackward.apply(x)), {"": hasty}).wait()(batch(0).requires_grad_())
+    with pytest.raises(aiorpc.DeadlineExceeded):
+        output.sum().backward()
+
+
 # Seeds.
 
 

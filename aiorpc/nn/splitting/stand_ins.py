@@ -6,6 +6,7 @@ gradients reach them. A result that shares a stand-in's memory is a stand-in too
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ import torch
 
 from aiorpc import _torch
 from aiorpc._torch import modules as insides
-from aiorpc.autograd import exclusion, fence, gradients
+from aiorpc.autograd import fence, gradients, updates
 from aiorpc.concurrency.gathering import gather
 from aiorpc.nn.splitting import ambient, exchange, seeds
 from aiorpc.nn.splitting.contents import overwrite
@@ -40,6 +41,7 @@ _ABOUT_SHAPE = {
 }
 _PROPERTIES_THERE = {"data", "grad", "_grad", "_version", "T", "mT", "H", "mH", "real", "imag"}
 _MOVES = {"to", "cpu", "cuda", "xpu", "type_as", "pin_memory"}
+_ON_GRADIENTS = {"get grad", "get _grad", "set grad"}
 _FOR_EVERY_COPY = {"requires_grad_", "set requires_grad", "set grad"}
 _REFUSED = {
     **dict.fromkeys(
@@ -152,11 +154,10 @@ def _run_there(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]
             each.gradient_of.collect_gradient()
     arguments = [(tuple(args), kwargs)]
     request = Writer(site, fetches=lambda _: True).request((insides.picklable(func), local, arguments))
-    is_gradient = name in ("get grad", "get _grad")
     reply, _ = exchange.ask(
         shelf,
         _run_operator,
-        *(request, site, local[0].location.row, is_gradient),
+        *(request, site, local[0].location.row, name in _ON_GRADIENTS),
         device_type=device.type,
         may_draw=name not in ("clone", "detach", "get grad"),
     )
@@ -180,13 +181,14 @@ def _run_there(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]
 
 
 def _run_operator(
-    shelf: Any, caller: ambient.Ambient, request: Request, site: bytes, row: int, keeps_all: bool
+    shelf: Any, caller: ambient.Ambient, request: Request, site: bytes, row: int, is_on_gradient: bool
 ) -> tuple[Reply, ambient.Generators]:
     device = shelf[row].device
     function, local, arguments = Reader(site, device, StandIn, {}).request(*request)
     snapshot, before = Snapshot(arguments, exchange.exempting(lambda _: False)), list(map(_state_of, local))
     operator = functools.partial(function, *arguments[0][0], **arguments[0][1])
-    result, drawn = ambient.run_in(caller, device, lambda: seeds.run_on(device, operator))
+    with _in_context(local) if is_on_gradient and _native_context() else contextlib.nullcontext():
+        result, drawn = ambient.run_in(caller, device, lambda: seeds.run_on(device, operator))
     memory = {_memory_of(tensor): index for index, tensor in enumerate(local)}
     results = [each for each in _torch.leaves_of(result) if isinstance(each, torch.Tensor)]
     views = [(each, memory[_memory_of(each)]) for each in results if _memory_of(each) in memory]
@@ -197,9 +199,19 @@ def _run_operator(
         has_new_values = now[1:] != old[1:] or id(tensor) in unversioned
         if has_new_values or now[0] != old[0]:
             written.append((index, now[0], has_new_values))
-    keeping = Keeping(lambda tensor: keeps_all or _memory_of(tensor) in memory)
+    keeping = Keeping(lambda tensor: is_on_gradient or _memory_of(tensor) in memory)
     value = keeping, result, views, exchange.changes_to_send(snapshot), written
     return ChangeWriter(site, {ARGUMENTS: snapshot}).reply(value), drawn
+
+
+def _native_context() -> int:
+    context_id = gradients.ambient_context.get()
+    return context_id if context_id >= gradients.FIRST_NATIVE_CONTEXT else 0
+
+
+def _in_context(tensors: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager[None]:
+    """In the caller's gradient context, if it has one, `.grad` is the context's."""
+    return updates.with_gradients_of(_native_context(), tensors)
 
 
 def _written_without_a_version(function: Any, args: Sequence[Any]) -> list[Any]:
@@ -225,7 +237,7 @@ def _write(shelf: Any, row: int, values: torch.Tensor) -> None:
 
 
 def _take_gradient(shelf: Any, row: int) -> torch.Tensor | None:
-    with exclusion.updating():
+    with _in_context([shelf[row]]):
         gradient, shelf[row].grad = shelf[row].grad, None
     return gradient
 
@@ -233,7 +245,7 @@ def _take_gradient(shelf: Any, row: int) -> torch.Tensor | None:
 def _add_gradient(shelf: Any, row: int, gradient: torch.Tensor | None) -> None:
     if gradient is None:
         return
-    with exclusion.updating():
+    with _in_context([shelf[row]]):
         tensor = shelf[row]
         gradient, total = gradient.to(tensor), tensor.grad
         if total is None or total.is_sparse or total.requires_grad or gradient.requires_grad:

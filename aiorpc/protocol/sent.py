@@ -195,7 +195,7 @@ class SentRequests:
             request.note_time_left()
         try:
             if self._revision != releases.REVISION:
-                releases.check(pb.Request(**request.fields), self._revision, is_received=False)
+                releases.check_outgoing(pb.Request(**request.fields), self._revision)
             if message.lessons:
                 self._outbox.put_lessons(message.lessons)
             self._outbox.put(

@@ -117,7 +117,7 @@ class IncomingRequest:
             if (refusal := refusal or message.defect) is not None:
                 raise refusal
             if (revision := connection.refs.peer.revision) != releases.REVISION:
-                releases.check(self.fields, revision, is_received=True)
+                releases.check_incoming(self.fields, revision, allows_code=self.trusted)
             if self.scope is not NO_SCOPE and self.scope.metadata and not metadata.fits(self.scope.metadata):
                 raise LimitExceeded(metadata.BOUNDS)
             for attach in hooks.on_request:

@@ -20,7 +20,7 @@ LAYERS = [
     "batching rref validation lifespans",
     "service client",
     "gateway lowlevel",
-    "server",
+    "server order",
     "autograd profiler metrics telemetry",
     "cluster nn",
     "optim",

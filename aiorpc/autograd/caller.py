@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from aiorpc.autograd import deposits, fence, mirrors, plain, randomness, streams
+from aiorpc.autograd import deposits, mirrors, plain, randomness, streams
 from aiorpc.autograd.gradients import ambient_context
 from aiorpc.autograd.nodes import CallLink, RecordedCall, Token, refusal
 from aiorpc.autograd.passes import recording
@@ -15,6 +15,7 @@ from aiorpc.autograd.requests import CalleeGraph, LostGraph, RemoteParameters
 from aiorpc.codec import Decoder
 from aiorpc.concurrency.future import Future, add_listener, failure_of, resolve
 from aiorpc.errors import Disconnected, RefLost
+from aiorpc.order import fence
 from aiorpc.protocol.refs import RemoteRef
 from aiorpc.runtime.creation import Creation
 from aiorpc.runtime.handles import Handle, Ref

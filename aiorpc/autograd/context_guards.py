@@ -10,7 +10,8 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from aiorpc._torch import patches
-from aiorpc.autograd import fence, gradients
+from aiorpc.autograd import gradients
+from aiorpc.order import fence
 
 # Whether a context has ended with nothing having used what `tensor.backward()` put there.
 has_lost_pass: contextvars.ContextVar[bool] = contextvars.ContextVar("aiorpc.has_lost_pass", default=False)

@@ -7,9 +7,10 @@ import secrets
 
 import torch
 
-from aiorpc.autograd import context_guards, fence, plain, roots
+from aiorpc.autograd import context_guards, plain, roots
 from aiorpc.autograd.gradients import FIRST_NATIVE_CONTEXT, Gradients, ambient_context, of_context
 from aiorpc.concurrency.future import Future
+from aiorpc.order import fence
 
 
 class Context:

@@ -217,6 +217,10 @@ def leaves_of(roots: Sequence[Root], accumulators: list[Any]) -> list[torch.Tens
     return list(dict.fromkeys(leaves))
 
 
+def leaves_under(roots: Sequence[Root]) -> list[torch.Tensor]:
+    return leaves_of(roots, accumulators_under(roots))
+
+
 @contextlib.contextmanager
 def diverted(leaves: Sequence[torch.Tensor]) -> Iterator[dict[torch.Tensor, torch.Tensor | None]]:
     """What the block adds to the leaves' `.grad` ends up in the dict, and `.grad` is as it was."""

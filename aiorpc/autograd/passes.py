@@ -22,10 +22,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from aiorpc import _torch
 from aiorpc._torch import hooks as leaf_hooks
-from aiorpc.autograd import exclusion, fence, gradients, ledgers, saved_tensors, sharing
+from aiorpc.autograd import exclusion, gradients, ledgers, saved_tensors, sharing
 from aiorpc.autograd.gradients import Root
 from aiorpc.autograd.steering import Grads, Steering, guard_hooks, this_thread
 from aiorpc.concurrency.future import Future
+from aiorpc.order import fence
 
 # An input of all our nodes. It makes a result differentiable when only the worker has parameters, and
 # asking for its gradient makes the engine run those nodes.

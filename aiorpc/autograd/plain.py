@@ -10,13 +10,14 @@ import torch
 
 from aiorpc import _torch
 from aiorpc._torch import patches
-from aiorpc.autograd import context_guards, fence, gradients, plans, sharing
+from aiorpc.autograd import context_guards, gradients, plans, sharing
 from aiorpc.autograd import roots as ours
 from aiorpc.autograd.gradients import Root, nodes_under
 from aiorpc.autograd.graph import reached_by_callbacks
 from aiorpc.autograd.passes import ANCHOR, mirrored, plain_pass
 from aiorpc.autograd.steering import this_thread
 from aiorpc.concurrency import loops
+from aiorpc.order import fence
 
 
 def _run(

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from aiorpc import codec
-from aiorpc.autograd import deposits, fence, gradients, ledgers, pushes
+from aiorpc.autograd import deposits, gradients, ledgers, pushes
 from aiorpc.autograd.graph import SPENT, Graph, unlinked
 from aiorpc.autograd.passes import Grads, Pass, Returned, Run
 from aiorpc.codec.failures import Failed
@@ -28,6 +28,7 @@ from aiorpc.concurrency.future import (
 from aiorpc.concurrency.gathering import all_done
 from aiorpc.concurrency.modes import GRAD, Modes
 from aiorpc.errors import NotFound, ProtocolError, RefLost, SerializationError
+from aiorpc.order import fence
 from aiorpc.protocol.message import Message
 from aiorpc.protocol.refs import RemoteRef
 from aiorpc.runtime.connection import dialled

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.graph import GradientEdge
 
-from aiorpc.autograd import early_reads, fence, gradients, operations, plans
+from aiorpc.autograd import gradients, plans
 from aiorpc.autograd.graph import reached_by_callbacks
 from aiorpc.autograd.passes import ANCHOR, Pass, Run, context_holds, empty, give_up, recording
 from aiorpc.concurrency import side_streams
 from aiorpc.concurrency.future import Future
 from aiorpc.concurrency.jobs import in_thread
+from aiorpc.order import early_reads, fence, operations
 
 Tensors = torch.Tensor | Sequence[torch.Tensor | GradientEdge]
 Seeds = torch.Tensor | Sequence[torch.Tensor | None] | None
@@ -49,7 +50,7 @@ class Prepared(NamedTuple):
         future = fence.follow(operation, in_thread(side_streams.bind(side_streams.current(), work)))
         if self.pass_.context or kind is operations.GRAD:
             return future
-        return early_reads.hold_off(future, self.roots)
+        return early_reads.hold_off(future, functools.partial(gradients.leaves_under, self.roots))
 
     def _awaited(self) -> list[Future[Any]]:
         return [*self.ahead, *(each for run in self.runs[:] for each in run.started.copy().values())]

@@ -15,7 +15,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from aiorpc import _torch
-from aiorpc.autograd import operations, plain
+from aiorpc.autograd import plain
 from aiorpc.autograd.gradients import moved
 from aiorpc.autograd.passes import ANCHOR, Grads, Returned, Run, recording
 from aiorpc.client import Client, call_options_of
@@ -27,6 +27,7 @@ from aiorpc.nn.lockstep import Lockstep, connection_loop, first_failure
 from aiorpc.nn.nesting import RemoteModel
 from aiorpc.nn.remote_module import RemoteModule, in_order, refuse_leaves, send_mode, send_state_dict
 from aiorpc.nn.replica import Recipe, Replica
+from aiorpc.order import operations
 from aiorpc.rref import RRef, leaves_of_code
 
 T = TypeVar("T")

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 
 from aiorpc import _torch
-from aiorpc.autograd import contexts, early_reads, operations
+from aiorpc.autograd import contexts, gradients
 from aiorpc.concurrency.future import Future
 from aiorpc.concurrency.gathering import all_done, gather
 from aiorpc.nn import batches, schedule
@@ -22,6 +23,7 @@ from aiorpc.nn.remote_module import (
     send_state_dict,
     timeout_of,
 )
+from aiorpc.order import early_reads, operations
 from aiorpc.rref import RRef
 
 
@@ -89,7 +91,9 @@ class Pipeline(RemoteModel):
         done = in_order(
             operations.BACKWARD, self.stages, step.start, context_id=context_id, lock=schedule.sending
         )
-        return early_reads.hold_off(done, step.roots) if step.roots and not context_id else done
+        if not step.roots or context_id:
+            return done
+        return early_reads.hold_off(done, functools.partial(gradients.leaves_under, step.roots))
 
     def state_dict(self) -> Future[dict[str, Any]]:
         """A copy of the state, as `nn.Sequential(*stages)` would give it."""

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from aiorpc import _torch
-from aiorpc.autograd import fence, operations
 from aiorpc.client import Client, call_options_of
 from aiorpc.concurrency.future import Future
 from aiorpc.lowlevel import when_created
 from aiorpc.nn import batches, origins
 from aiorpc.nn.nesting import RemoteModel
+from aiorpc.order import fence, operations
 from aiorpc.rref import RRef
 
 T = TypeVar("T")

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from aiorpc._torch import attributes
-from aiorpc.autograd import fence
 from aiorpc.concurrency.future import Future, add_listener
+from aiorpc.order import fence
 
 HERE = b"this process"  # Among the workers of an `Extent`.
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 import torch
 
 from aiorpc import _torch
-from aiorpc.autograd import contexts, fence, operations
+from aiorpc.autograd import contexts
 from aiorpc.autograd.contexts import Context
 from aiorpc.concurrency.future import Future, add_listener, failed, has_failed
 from aiorpc.concurrency.gathering import all_done, gather
@@ -31,6 +31,7 @@ from aiorpc.optim.placement import (
 )
 from aiorpc.optim.settings import Exchange, Place, Settings, WatchedGroup
 from aiorpc.optim.sites import LocalSite, end_of_queues
+from aiorpc.order import fence, operations
 
 T = TypeVar("T")
 

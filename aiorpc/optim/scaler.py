@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from aiorpc.autograd import contexts, fence
+from aiorpc.autograd import contexts
 from aiorpc.concurrency.future import Future, finished, has_failed
 from aiorpc.nn import batches
 from aiorpc.optim.optimizer import DistributedOptimizer, Overflows, step_unless, unscale
+from aiorpc.order import fence
 
 
 class GradScaler:

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from aiorpc.autograd import fence, operations
 from aiorpc.autograd.deposits import parts_of
 from aiorpc.concurrency.future import Future, end_of, failed, finished, ignore_failure
 from aiorpc.concurrency.gathering import all_done
 from aiorpc.lowlevel import Ref, RepeatedCall
 from aiorpc.optim import guards, shard
+from aiorpc.order import fence, operations
 from aiorpc.rref import RRef, target_of
 
 

@@ -15,9 +15,9 @@ from torch import nn
 from torch.nn.functional import mse_loss
 
 import aiorpc
-from aiorpc.autograd import fence
 from aiorpc.nn import Pipeline, RemoteModule, split
 from aiorpc.optim import DistributedOptimizer, GradScaler
+from aiorpc.order import fence
 from tests.nn.models import assert_same_state, batch, gradients_of, layer
 from tests.support import PATIENCE, TOKEN, eventually, stat_reaches
 

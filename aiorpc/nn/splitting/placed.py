@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from aiorpc.autograd import fence
 from aiorpc.nn.splitting import fusing
 from aiorpc.nn.splitting.contents import PLACE, cached_by_class
 from aiorpc.nn.splitting.lookahead import Call
 from aiorpc.nn.splitting.part import Part
+from aiorpc.order import fence
 
 
 @dataclasses.dataclass

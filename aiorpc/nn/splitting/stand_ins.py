@@ -17,7 +17,7 @@ import torch
 
 from aiorpc import _torch
 from aiorpc._torch import modules as insides
-from aiorpc.autograd import fence, gradients, updates
+from aiorpc.autograd import gradients, updates
 from aiorpc.concurrency.gathering import gather
 from aiorpc.nn.splitting import ambient, exchange, seeds
 from aiorpc.nn.splitting.contents import overwrite
@@ -33,6 +33,7 @@ from aiorpc.nn.splitting.exchange import (
     Writer,
 )
 from aiorpc.nn.splitting.snapshots import Snapshot
+from aiorpc.order import fence
 
 # These are answered here. The others among the properties have a tensor's values, or depend on them.
 _ABOUT_SHAPE = {

@@ -1,4 +1,4 @@
-"""Program order: what a task or a thread starts on a model takes effect in that order, awaited or not.
+"""Delays an operation or a call until the task's earlier operations that it conflicts with are done.
 
 A worker runs the calls on one module in the order they were sent, but a backward pass takes no lock, and a
 step may fail or involve several workers. So each task keeps its unfinished `Operation`s in a context
@@ -18,13 +18,13 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from aiorpc import _torch
-from aiorpc.autograd.operations import CLEAR, INSPECT, READ, Extent, Kind, Operation, PassFuture, under_way
 from aiorpc.codec import bytecode
 from aiorpc.concurrency import loops
 from aiorpc.concurrency.future import Future, add_listener, block_on, end_of, failure_of, has_failed, loop_of
 from aiorpc.concurrency.gathering import combine
 from aiorpc.concurrency.loops import Loop
 from aiorpc.forking import on_fork
+from aiorpc.order.operations import CLEAR, INSPECT, READ, Extent, Kind, Operation, PassFuture, under_way
 from aiorpc.protocol.refs import RemoteRef
 from aiorpc.runtime import hooks
 from aiorpc.runtime.delays import Delay

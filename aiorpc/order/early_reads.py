@@ -6,27 +6,29 @@ They use `.grad` at once. So while such a pass runs, that attribute first waits 
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
 
 from aiorpc._torch import attributes
-from aiorpc.autograd import fence, gradients, operations
 from aiorpc.concurrency.future import Future, add_listener
+from aiorpc.order import fence, operations
 
 T = TypeVar("T")
 
+FindLeaves = Callable[[], Iterable[torch.Tensor]]
+
 _lock = threading.RLock()
-# For each pass that is filling `.grad`, its roots and, once somebody has asked, the ids of its leaves.
-_passes: dict[Future[Any] | None, tuple[Sequence[Any], set[int]]] = {}
+# For each pass that is filling `.grad`, how to find its leaves and, once somebody has asked, their ids.
+_passes: dict[Future[Any] | None, tuple[FindLeaves, set[int]]] = {}
 
 
-def hold_off(future: Future[T], roots: Sequence[Any]) -> Future[T]:
-    """For a pass that this task has started, which adds to the `.grad` of the leaves under `roots`."""
+def hold_off(future: Future[T], find_leaves: FindLeaves) -> Future[T]:
+    """Makes this task wait for the pass `future` before it uses the `.grad` of one of the pass's leaves."""
     attributes.check_steps(_before_step)
     with _lock:
-        _passes[future] = roots, set()
+        _passes[future] = find_leaves, set()
         _GRAD_IN_ORDER.install()
     add_listener(future, _on_done)
     return future
@@ -49,9 +51,9 @@ def _wait_for_passes(tensors: Sequence[torch.Tensor], *, or_failed: bool = False
             return (
                 or_failed and is_over and operation.kind is operations.BACKWARD and not operation.context_id
             )
-        roots, leaves = found
+        find_leaves, leaves = found
         if not leaves:
-            leaves.update(map(id, gradients.leaves_of(roots, gradients.accumulators_under(roots))))
+            leaves.update(map(id, find_leaves()))
         return not (are_leaves and leaves.isdisjoint(ids))
 
     fence.wait(concerns)

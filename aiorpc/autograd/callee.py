@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -11,12 +10,8 @@ import torch
 
 from aiorpc.autograd import (
     deposits,
-    exclusion,
     plain,
     pushes,
-    randomness,
-    recomputing,
-    saved_tensors,
     sharing,
     streams,
 )
@@ -27,9 +22,9 @@ from aiorpc.autograd.passes import mirrored
 from aiorpc.codec import Decoder, Encoded
 from aiorpc.protocol.message import Message
 from aiorpc.protocol.owned import OwnedValue
-from aiorpc.protocol.refs import RefTable, RemoteRef
+from aiorpc.protocol.refs import RemoteRef
 from aiorpc.protocol.releases import REVISION
-from aiorpc.runtime.handlers import NO_SUBJECT, HandlerRequest, Outcome
+from aiorpc.runtime.handlers import HandlerRequest, Outcome
 from aiorpc.runtime.handles import Handle
 from aiorpc.runtime.hooks import HandlerHook
 from aiorpc.runtime.incoming import NO_SCOPE, IncomingRequest
@@ -41,20 +36,13 @@ from aiorpc.v1 import exchange_pb2 as pb
 def on_request(request: IncomingRequest) -> None:
     if not request.runs_code:
         return
-    if (scope := request.scope) is not NO_SCOPE:
-        if scope.context:
-            request.hooks = (*request.hooks, _InContext(scope.context))
-        if scope.HasField("draws"):
-            request.hooks = (*request.hooks, _InCheckpoint(request.connection.refs, scope))
+    if (scope := request.scope) is not NO_SCOPE and scope.context:
+        request.hooks = (*request.hooks, _InContext(scope.context))
     fields = request.fields
     if pushes.delivered and fields.operation != pb.OPERATION_BACKWARD:
         request.hooks = (*request.hooks, pushes.Watch())
     if fields.grad == pb.GRAD_MODE_RECORD:
         request.hooks = (*request.hooks, _Recording())
-    elif not fields.grad and fields.operation != pb.OPERATION_BACKWARD:
-        target = request.connection.refs.values.get(fields.target)
-        if saved_tensors.may_interrupt(getattr(target, "value", NO_SUBJECT)):
-            request.hooks = (*request.hooks, _Reading())
 
 
 class _InContext(HandlerHook):
@@ -67,79 +55,7 @@ class _InContext(HandlerHook):
         ambient_context.set(self._context)
 
 
-class _FirstRun(randomness.Log):
-    """What a call inside a checkpoint leaves for its recomputation."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.weights = recomputing.Weights()
-
-
-class _InCheckpoint(HandlerHook):
-    _weights: recomputing.Weights | None = None
-
-    def __init__(self, table: RefTable, scope: pb.Scope) -> None:
-        log = _FirstRun()
-        self._region: randomness.Region
-        if number := scope.record_draws:
-            table.check_peer_number(number)
-            table.keep_graph(number, log)
-            self._region = randomness.Recording(log)
-        elif isinstance(kept := table.graphs.get(scope.replay_draws), _FirstRun):
-            self._region, self._weights = randomness.Replay(kept), kept.weights
-        else:
-            self._region = randomness.Replay(log)
-
-    def around_steps(self, request: Any) -> Any:
-        return self._weights and self._weights.unchanged
-
-    def on_start(self, request: Any, args: Any) -> Any:
-        self._region.open(args)
-        return self._weights and self._weights.unchanged()
-
-    def close(self) -> None:
-        self._region.close()
-
-    on_return = close
-
-
-class _Reading(HandlerHook):
-    """Keeps optimizers' steps away while the handler computes, and until its result has been copied."""
-
-    _records = False
-    _reader: exclusion.reading | None = None
-
-    def around_steps(self, request: HandlerRequest) -> Any:
-        _Reading.close(self)
-        if not saved_tensors.may_interrupt(NO_SUBJECT):
-            return None
-        if self._records and request.allows_grad:
-            return saved_tensors.boxing
-        return functools.partial(exclusion.reading, tentative=True)
-
-    def on_start(self, request: HandlerRequest, args: Any) -> Any:
-        # A batch has only steps.
-        if not isinstance(request, HandlerRequest) or not saved_tensors.may_interrupt(request.subject):
-            return None
-        is_packed_next = not (request.is_async or request.is_stream or request.guard)
-        if self._records and request.allows_grad and not isinstance(request, Fetching):
-            reader = saved_tensors.boxing(lingers=is_packed_next)
-        else:
-            reader = exclusion.reading(tentative=True, lingers=is_packed_next)
-        self._reader = reader if is_packed_next else None
-        return reader
-
-    def on_outcome(self, request: HandlerRequest, outcome: Outcome, encoded: Encoded | None) -> None:
-        self.close()
-
-    def close(self) -> None:
-        if (reader := self._reader) is not None:
-            self._reader = None
-            reader.release()
-
-
-class _Recording(_Reading):
-    _records = True
+class _Recording(HandlerHook):
     _inputs: Inputs | None = None
     _holds_arguments = False
     _is_refused = False  # Its arguments need gradients, and it was not exposed for them.
@@ -208,9 +124,6 @@ class _Recording(_Reading):
         if (inputs := self._inputs) is not None:
             self._inputs = None
             inputs.end_call()
-        if (reader := self._reader) is not None:
-            self._reader = None
-            reader.release()
 
     def _record_result(self, request: HandlerRequest, outcome: Outcome, encoded: Encoded) -> None:
         encoded.check_gradients()

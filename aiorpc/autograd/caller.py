@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from aiorpc.autograd import deposits, mirrors, plain, randomness, streams
+from aiorpc.autograd import deposits, mirrors, plain, streams
 from aiorpc.autograd.gradients import ambient_context
 from aiorpc.autograd.nodes import CallLink, RecordedCall, Token, refusal
 from aiorpc.autograd.passes import recording
@@ -16,7 +16,6 @@ from aiorpc.codec import Decoder
 from aiorpc.concurrency.future import Future, add_listener, failure_of, resolve
 from aiorpc.errors import Disconnected, RefLost
 from aiorpc.order import fence
-from aiorpc.protocol.refs import RemoteRef
 from aiorpc.runtime.creation import Creation
 from aiorpc.runtime.handles import Handle, Ref
 from aiorpc.runtime.hooks import CallHook
@@ -155,16 +154,3 @@ def _graph_of(call: Call, link: CallLink) -> CalleeGraph | None:
         return None
     timeout = None if call.target is None else call.timeout  # A module's holds for its backward too.
     return CalleeGraph(call.graph, link.inputs, call.name, reach is not None, timeout)
-
-
-def follow_draws(call: Call) -> None:
-    """Inside a checkpoint, has the handler draw the same random numbers both times."""
-    table, region = call.connection.refs, randomness.active()
-    if region is None or call.encoded is None:
-        return
-    fresh = RemoteRef(table, table.next_number())
-    log = call.keeps = region.take_call((table, call.name), fresh)
-    if log is fresh:
-        call.scope["record_draws"] = fresh.number
-    else:
-        call.scope["replay_draws"] = 0 if log is None else log.number

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import secrets
+from collections.abc import Iterator, Sequence
 
 import torch
 
-from aiorpc.autograd import context_guards, plain, roots
+from aiorpc.autograd import context_guards, isolation, plain, roots
 from aiorpc.autograd.gradients import FIRST_NATIVE_CONTEXT, Gradients, ambient_context, of_context
 from aiorpc.concurrency.future import Future
 from aiorpc.order import fence
@@ -87,6 +89,36 @@ def id_of(context: Context | None) -> int:
 def holds_of(context_id: int) -> object:
     """What keeps a context's gradients alive, here and on the workers."""
     return (of_context(context_id), roots.context_holds.get(context_id)) if context_id else None
+
+
+def preserve(parameters: Sequence[torch.Tensor], context_id: int) -> None:
+    """Before a step in that context, gives the graphs that await their backward the values of now."""
+    others = [of_context(each) for each in list(roots.context_holds) if each != context_id]
+    isolation.preserve(parameters, others)
+
+
+def with_gradients_of(
+    context_id: int, parameters: Sequence[torch.Tensor]
+) -> contextlib.AbstractContextManager[None]:
+    """For the block, which no backward pass interrupts, a context's gradients are in `.grad`."""
+    return _swapping_in(context_id, parameters) if context_id else isolation.updating()
+
+
+@contextlib.contextmanager
+def _swapping_in(context_id: int, parameters: Sequence[torch.Tensor]) -> Iterator[None]:
+    with isolation.updating():
+        apart = of_context(context_id)
+        context_guards.collect_from_grad(context_id, parameters)
+        parameters = list(dict.fromkeys(parameters))
+        before = [parameter.grad for parameter in parameters]
+        try:
+            for parameter in parameters:
+                parameter.grad = apart.take(parameter)
+            yield
+        finally:
+            for parameter, gradient in zip(parameters, before, strict=True):
+                apart.set(parameter, parameter.grad)
+                parameter.grad = gradient
 
 
 def context() -> Context:

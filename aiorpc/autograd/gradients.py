@@ -18,7 +18,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from aiorpc import _torch
 from aiorpc._torch import hooks as leaf_hooks
-from aiorpc._torch import patches
 from aiorpc.concurrency.executor import blocking
 
 Root = torch.Tensor | GradientEdge
@@ -244,19 +243,3 @@ def diverted(leaves: Sequence[torch.Tensor]) -> Iterator[dict[torch.Tensor, torc
 
 
 _leaf_locks = WeakIdKeyDictionary()
-_data_parallel: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
-
-
-def watch_data_parallel() -> None:
-    """Call it before `gc.freeze()`, which it would otherwise have to undo."""
-    patches.find_data_parallel(_data_parallel)
-
-
-def data_parallel_parameters(leaves: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """The parameters of each DDP module that has one of `leaves`. Its all-reduce works only on `.grad`."""
-    watch_data_parallel()
-    if not _data_parallel:
-        return []
-    reached = set(leaves)
-    groups = [list(module.parameters()) for module in list(_data_parallel)]
-    return [each for group in groups if not reached.isdisjoint(group) for each in group if each.requires_grad]

@@ -12,13 +12,13 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from aiorpc import _torch
-from aiorpc.autograd import reach, saved_tensors, sharing, successors
+from aiorpc._torch.ddp import data_parallel_parameters
+from aiorpc.autograd import isolation, reach, sharing, successors
 from aiorpc.autograd.gradients import (
     Root,
     accumulators_under,
     add,
     are_all_none,
-    data_parallel_parameters,
     moved,
     nodes_above,
     nodes_under,
@@ -237,7 +237,7 @@ class Graph:
             if is_callback:
                 _callbacks.add(self)
         if self._roots is not None:
-            saved_tensors.watch(self, self._roots)
+            isolation.watch(self, self._roots)
             sharing.add_user(self, self._call, self._roots)
 
     def _note_data_parallel(self) -> None:
@@ -299,7 +299,7 @@ class Graph:
         """No later pass needs it."""
         self.inputs = self._roots = self._accumulators = None
         self._pins = []
-        saved_tensors.unwatch(self)
+        isolation.unwatch(self)
         sharing.remove_user(self)
         if not self._parameters:
             with _lock:

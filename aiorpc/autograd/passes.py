@@ -21,8 +21,9 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from aiorpc import _torch
+from aiorpc._torch import ddp
 from aiorpc._torch import hooks as leaf_hooks
-from aiorpc.autograd import exclusion, gradients, ledgers, saved_tensors, sharing
+from aiorpc.autograd import gradients, isolation, ledgers, sharing
 from aiorpc.autograd.gradients import Root
 from aiorpc.autograd.steering import Grads, Steering, guard_hooks, this_thread
 from aiorpc.concurrency.future import Future
@@ -194,17 +195,17 @@ class Run(Steering):
         if not self.pass_.retain_graph and sharing.is_needed_later(roots, self.call):
             self.pass_ = self.pass_._replace(retain_graph=True)
         outer, this_thread.run = this_thread.run, self
-        saved_tensors.watch(self, roots)
+        isolation.watch(self, roots)
         _pins = _torch.pin_accumulators(roots)
         try:
             # All nodes then run on this thread, which is how they find their run.
-            with exclusion.reading(), torch.autograd.set_multithreading_enabled(False):
+            with isolation.reading(), torch.autograd.set_multithreading_enabled(False):
                 yield
             if self.for_originals:
                 self._send_to_originals()
             self.check_not_stopped()
         finally:
-            saved_tensors.unwatch(self)
+            isolation.unwatch(self)
             this_thread.run = outer
             if self.started:
                 self.wait_for_started()
@@ -286,7 +287,7 @@ class Run(Steering):
         elif self.gradients is not None:
             sums = self.gradients
             leaves = [leaf for leaf in gradients.leaves_of(roots, accumulators) if leaf is not ANCHOR]
-            if replicated := gradients.data_parallel_parameters(leaves):
+            if replicated := ddp.data_parallel_parameters(leaves):
                 apart = list(dict.fromkeys([*leaves, *replicated]))
                 caught = self._accumulate(roots, seeds, accumulators, apart, put_off)
             else:

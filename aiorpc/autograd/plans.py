@@ -20,6 +20,7 @@ from typing import Any
 import torch
 
 from aiorpc import _torch
+from aiorpc._torch import ddp
 from aiorpc._torch import hooks as leaf_hooks
 from aiorpc.autograd import gradients, ledgers, passes, reach
 from aiorpc.autograd.gradients import Root
@@ -121,7 +122,7 @@ class Plan:
     def _hold_back_hooked_leaves(self, survey: Survey, roots: list[Root]) -> None:
         """So that their hooks see late gradients too. Only the root can tell when no more will come."""
         leaves = gradients.leaves_of(roots, gradients.accumulators_under(roots))
-        hooked = [*filter(_torch.tensor_hooks, leaves), *gradients.data_parallel_parameters(leaves)]
+        hooked = [*filter(_torch.tensor_hooks, leaves), *ddp.data_parallel_parameters(leaves)]
         self._held_back = dict.fromkeys(set(leaves).intersection(hooked).difference(*survey.sources.values()))
         for leaf in self._held_back:
             survey.hold_back(leaf, functools.partial(self._take_late, leaf))

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from aiorpc import _torch
+from aiorpc._torch import ddp
 from aiorpc._torch import hooks as leaf_hooks
 from aiorpc.autograd import gradients
 from aiorpc.autograd.ledgers import Ledger
@@ -55,7 +56,7 @@ class Steering:
         """Returns those of the leaves that can wait."""
         leaves = [leaf for leaf in hooked if id(leaf) not in self.ledger.borrowed]
         # The hooks of an accumulator, such as DDP's, would run both now and then.
-        bound = set(gradients.data_parallel_parameters(leaves))
+        bound = set(ddp.data_parallel_parameters(leaves))
         for node in gradients.accumulators_under(_torch.pin_accumulators(leaves)):
             before, after = _torch.node_hooks(node)
             if after or len(before) > (_refuse_if_stopped in node.metadata) + (_set_aside in node.metadata):

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 import aiorpc
-from aiorpc.autograd import gradients, roots, saved_tensors, updates
+from aiorpc.autograd import contexts, gradients, isolation, roots
 from aiorpc.autograd.gradients import ambient_context
 from aiorpc.cluster.join import Group, also_wait_for, join_at, rank_of
 from aiorpc.cluster.membership import MAX_OPEN_BARRIERS as MAX_OPEN_BARRIERS
@@ -225,7 +225,7 @@ def visiting(context_id: int) -> Iterator[list[object]]:
 
 def expect_other_trainers(optimizer: object) -> None:
     """From now on a step may come in the middle of a forward here. Being ready for that slows handlers."""
-    saved_tensors.add_updater(optimizer, None)
+    isolation.add_updater(optimizer, None)
 
 
 def has_several_open() -> bool:
@@ -234,6 +234,6 @@ def has_several_open() -> bool:
 
 def step(optimizer: torch.optim.Optimizer, context_id: int) -> None:
     parameters = list(dict.fromkeys(each for group in optimizer.param_groups for each in group["params"]))
-    with updates.with_gradients_of(context_id, parameters):
-        updates.preserve([each for each in parameters if each.grad is not None], context_id)
+    with contexts.with_gradients_of(context_id, parameters):
+        contexts.preserve([each for each in parameters if each.grad is not None], context_id)
         optimizer.step()

@@ -12,7 +12,7 @@ import torch
 
 from aiorpc import _torch
 from aiorpc._torch import distributed as torch_distributed
-from aiorpc.autograd import saved_tensors
+from aiorpc.autograd import isolation
 from aiorpc.autograd.passes import Grads, Pass, Run, empty
 from aiorpc.concurrency.executor import blocking
 from aiorpc.concurrency.future import Future, add_listener, has_failed, resolve
@@ -44,7 +44,7 @@ class Recording:
         self.inputs = inputs
         self.outputs = outputs
         self.is_padding = is_padding
-        saved_tensors.watch(self, [each for each in outputs if each.requires_grad])
+        isolation.watch(self, [each for each in outputs if each.requires_grad])
 
 
 class Replica:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from aiorpc.autograd import gradients, saved_tensors
+from aiorpc.autograd import gradients, isolation
 from aiorpc.autograd.graph import Graph, Inputs
 from aiorpc.autograd.passes import Grads, Pass, Run
 from aiorpc.concurrency import modes
@@ -73,8 +73,8 @@ class Stage:
         result = None if backward is None else self._backward(*backward)
         if forward is not None:
             index, incoming = forward
-            is_at_risk = saved_tensors.may_interrupt(module)
-            with torch.enable_grad(), saved_tensors.boxing() if is_at_risk else contextlib.nullcontext():
+            is_at_risk = isolation.may_interrupt(module)
+            with torch.enable_grad(), isolation.boxing() if is_at_risk else contextlib.nullcontext():
                 result = self._forward(module, index, incoming)
             if self._weights is not None:
                 result = self._backward(index, [result])

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from aiorpc._torch.hooks import leaves_with_hooks
-from aiorpc.autograd import exclusion, gradients, saved_tensors, updates
+from aiorpc.autograd import contexts, gradients, isolation
 from aiorpc.optim import coupling
 from aiorpc.optim.settings import Place, Settings, Written, changed_since, fingerprints, settings_of
 
@@ -37,7 +37,7 @@ def list_parameters(value: Any) -> list[tuple[Key, tuple[int, ...]]]:
 def build(near: Any, uses_its_lock: bool, *args: Any) -> Shard:
     """`near` is the module whose lock the shard will use, or else any value in the right process."""
     shard = Shard(*args)
-    saved_tensors.add_updater(shard, near if uses_its_lock else None)
+    isolation.add_updater(shard, near if uses_its_lock else None)
     return shard
 
 
@@ -89,7 +89,9 @@ class Shard:
         if self._watched is not None:
             self._try_switches(*self._watched)
         with self._gradients_of(context_id):
-            updates.preserve([parameter for parameter in self._own if parameter.grad is not None], context_id)
+            contexts.preserve(
+                [parameter for parameter in self._own if parameter.grad is not None], context_id
+            )
             self._optimizer.step()
         return self._written_since(before)
 
@@ -109,9 +111,9 @@ class Shard:
     def switch_mode(self, mode: str, changes: Sequence[Settings]) -> Written | None:
         """Calls `train` or `eval`, in which a schedule-free optimizer moves the parameters."""
         before = self._apply(changes)
-        with exclusion.updating():
+        with isolation.updating():
             if hasattr(self._optimizer, mode):
-                updates.preserve(self._own, 0)
+                contexts.preserve(self._own, 0)
                 getattr(self._optimizer, mode)()
         return self._written_since(before)
 
@@ -201,7 +203,7 @@ class Shard:
                 parameter.grad = gradients.add_to_leaf(parameter, parameter.grad, gradient.to(parameter))
 
     def read_parameter(self, key: Key) -> torch.Tensor:
-        with exclusion.updating():
+        with isolation.updating():
             return self._by_id[key[1]].detach().clone()
 
     def read_unless_frozen(self, key: Key) -> torch.Tensor | None:
@@ -211,8 +213,8 @@ class Shard:
     def write_parameter(self, context_id: int, key: Key, value: torch.Tensor | None) -> None:
         parameter = self._by_id[key[1]]
         if value is not None:
-            with exclusion.updating():
-                updates.preserve([parameter], context_id)
+            with isolation.updating():
+                contexts.preserve([parameter], context_id)
                 parameter.detach().copy_(value)
 
     def _apply(self, changes: Sequence[Settings]) -> dict[Place, Any]:
@@ -228,7 +230,7 @@ class Shard:
         return {(at, name): groups[at][name] for at, name in changed_since(before, now)}
 
     def _gradients_of(self, context_id: int) -> contextlib.AbstractContextManager[None]:
-        return updates.with_gradients_of(context_id, self.parameters)
+        return contexts.with_gradients_of(context_id, self.parameters)
 
 
 def _values_of(grad: torch.Tensor) -> torch.Tensor:

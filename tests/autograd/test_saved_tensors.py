@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import aiorpc
 from aiorpc import RRef
-from aiorpc.autograd import saved_tensors
+from aiorpc.autograd import isolation
 from aiorpc.nn import RemoteModule
 from aiorpc.optim import DistributedOptimizer
 from tests.nn.models import assert_same_gradients, assert_same_state, batch, layer
@@ -238,7 +238,7 @@ def test_the_search_for_local_graphs_holds_nothing_but_tensors(monkeypatch, lane
         return builtins.type(value)
 
     watching(None)
-    monkeypatch.setattr(saved_tensors, "type", watching, raising=False)
-    found = saved_tensors._every_tensor()
+    monkeypatch.setattr(isolation, "type", watching, raising=False)
+    found = isolation._every_tensor()
     assert any(each is tensor for each in found)
     assert set(counts) == {counts[0]}

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import aiorpc
-from aiorpc.autograd import exclusion
+from aiorpc.autograd import isolation
 from aiorpc.nn import RemoteModule
 from aiorpc.optim import DistributedOptimizer
 from tests.autograd.test_saved_tensors import Pause, leaf, other_trainer_steps, project, same
@@ -101,7 +101,7 @@ async def test_a_handler_without_gradients_never_sees_half_a_step(workers, read)
 
 
 def test_a_step_waits_for_a_long_forward_without_gradients(monkeypatch):
-    monkeypatch.setattr(exclusion, "_LAPSE_SECONDS", 0.01)
+    monkeypatch.setattr(isolation, "_LAPSE_SECONDS", 0.01)
     begun, order = threading.Event(), []
 
     class Slow(nn.Module):
@@ -111,12 +111,12 @@ def test_a_step_waits_for_a_long_forward_without_gradients(monkeypatch):
             order.append("forward")
 
     def evaluate():
-        with exclusion.reading(tentative=True):
+        with isolation.reading(tentative=True):
             Slow()()
 
     (thread := threading.Thread(target=evaluate)).start()
     assert begun.wait(PATIENCE)
-    with exclusion.updating():
+    with isolation.updating():
         order.append("step")
     thread.join()
     assert order == ["forward", "step"]
@@ -145,17 +145,17 @@ async def test_a_batched_function_never_sees_half_a_step(lane):
 
 
 def test_a_step_does_not_wait_for_a_forward_that_waits_for_it(monkeypatch):
-    monkeypatch.setattr(exclusion, "_LAPSE_SECONDS", 0.01)
+    monkeypatch.setattr(isolation, "_LAPSE_SECONDS", 0.01)
     begun, stepped, seen = threading.Event(), threading.Event(), []
 
     def forward():
-        with exclusion.reading(tentative=True):
+        with isolation.reading(tentative=True):
             begun.set()
             seen.append(stepped.wait(PATIENCE))
 
     (thread := threading.Thread(target=forward)).start()
     assert begun.wait(PATIENCE)
-    with exclusion.updating():
+    with isolation.updating():
         stepped.set()
     thread.join()
     assert seen == [True]

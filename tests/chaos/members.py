@@ -16,7 +16,7 @@ import traceback
 import torch
 
 import aiorpc
-from aiorpc.autograd import gradients
+from aiorpc._torch import ddp
 from aiorpc.autograd.graph import live_graphs
 from aiorpc.client import add_peer
 from aiorpc.cluster import heaps
@@ -47,7 +47,7 @@ def main(role, settings, pipe):
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     torch.set_num_threads(1)
     heaps.limit_to_one_for_each_core()  # As in the daemon.
-    gradients.watch_data_parallel()
+    ddp.watch_data_parallel()
     gc.freeze()
     journal = Journal(settings.folder, settings.name)
     journal.note_logged_errors()

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import aiorpc
-from aiorpc.autograd import saved_tensors
+from aiorpc.autograd import isolation
 from aiorpc.concurrency import loops
 from tests.codec.support import encode, round_trip
 from tests.support import PATIENCE, TOKEN, run_python
@@ -121,17 +121,17 @@ def test_a_step_walks_no_graph_of_another_model(monkeypatch):
         pass
 
     model, other, updater = nn.Linear(2, 2), nn.Linear(2, 2), Owner()
-    saved_tensors.add_updater(updater, None)
+    isolation.add_updater(updater, None)
     x, owners = torch.ones(2, requires_grad=True), [Owner() for _ in range(201)]
     for owner in owners[1:]:
-        saved_tensors.watch(owner, [other(x)])
-    saved_tensors.watch(owners[0], [early := model(x).sum()])
-    saved_tensors.preserve(model.parameters())
+        isolation.watch(owner, [other(x)])
+    isolation.watch(owners[0], [early := model(x).sum()])
+    isolation.preserve(model.parameters())
     expected = model.weight.detach().sum(0)
     model.weight.detach().zero_()
 
-    monkeypatch.setattr(saved_tensors, "nodes_under", lambda _: pytest.fail("a graph was walked again"))
-    saved_tensors.preserve(model.parameters())
+    monkeypatch.setattr(isolation, "nodes_under", lambda _: pytest.fail("a graph was walked again"))
+    isolation.preserve(model.parameters())
     torch.testing.assert_close(torch.autograd.grad(early, x)[0], expected)
 
 

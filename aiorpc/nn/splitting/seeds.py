@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from aiorpc._torch import CPU
-from aiorpc.autograd import generators, randomness
+from aiorpc._torch import CPU, generators
+from aiorpc.autograd import checkpoint
 from aiorpc.forking import on_fork
 
 T = TypeVar("T")
@@ -27,7 +27,7 @@ class Loan:
         self._may_draw = may_draw
 
     def __enter__(self) -> Loan:
-        region = randomness.active()
+        region = checkpoint.active()
         self._replay = region and region.replay
         with generators.lock:
             self._found = self.state = generators.read(CPU)
@@ -59,7 +59,7 @@ class Loan:
 
 def run_from(state: torch.Tensor, function: Callable[[], T]) -> tuple[T, torch.Tensor | None]:
     """On the worker. Its other threads neither disturb the lent state nor are disturbed."""
-    randomness.wrap_operators()
+    checkpoint.wrap_operators()
     return generators.run_from(state, CPU, function)
 
 

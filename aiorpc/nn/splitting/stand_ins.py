@@ -17,7 +17,7 @@ import torch
 
 from aiorpc import _torch
 from aiorpc._torch import modules as insides
-from aiorpc.autograd import gradients, updates
+from aiorpc.autograd import contexts, gradients
 from aiorpc.concurrency.gathering import gather
 from aiorpc.nn.splitting import ambient, exchange, seeds
 from aiorpc.nn.splitting.contents import overwrite
@@ -212,7 +212,7 @@ def _native_context() -> int:
 
 def _in_context(tensors: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager[None]:
     """In the caller's gradient context, if it has one, `.grad` is the context's."""
-    return updates.with_gradients_of(_native_context(), tensors)
+    return contexts.with_gradients_of(_native_context(), tensors)
 
 
 def _written_without_a_version(function: Any, args: Sequence[Any]) -> list[Any]:

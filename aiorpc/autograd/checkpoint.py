@@ -14,17 +14,25 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
+import threading
+import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from aiorpc import _torch
-from aiorpc._torch import CPU, patches
-from aiorpc.autograd import generators
+from aiorpc._torch import CPU, generators, patches
 from aiorpc.concurrency import executor, loops
 from aiorpc.forking import on_fork
+from aiorpc.protocol.refs import RefTable, RemoteRef
+from aiorpc.runtime import hooks
+from aiorpc.runtime.hooks import HandlerHook
+from aiorpc.runtime.incoming import NO_SCOPE, IncomingRequest
+from aiorpc.runtime.outgoing import Call
+from aiorpc.v1 import exchange_pb2 as pb
 
 _drawing: set[torch.device] = set()  # An operator may draw by way of another.
 _unclaimed_draws = 0  # By threads that run neither handlers nor a loop.
@@ -231,3 +239,130 @@ def _devices_in_use(args: Any) -> set[torch.device]:
 
 
 on_fork(after_in_child=_drawing.clear)
+
+
+RECOMPUTED = (
+    "an optimizer step changed the parameters between this forward and its backward, so activation "
+    "checkpointing would recompute with other weights. Step after the backward, or do not checkpoint here."
+)
+
+_lock = threading.Lock()
+_pending: weakref.WeakSet[Weights] = weakref.WeakSet()
+
+
+class Weights:
+    """Notes the parameters that have been updated since a checkpoint's forward began."""
+
+    def __init__(self) -> None:
+        self.updated: dict[int, torch.Tensor] = {}
+        with _lock:
+            _pending.add(self)
+
+    @contextlib.contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Around the recomputation, which raises if it uses one of them."""
+        known = list(self.updated.values())
+        try:
+            with _Refusing(known) if known else contextlib.nullcontext():
+                yield
+        finally:
+            if len(self.updated) > len(known):  # While it was waiting on a call.
+                raise RuntimeError(RECOMPUTED)
+
+
+def for_recomputing(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Call it as the forward begins."""
+    return functools.partial(_recompute, Weights(), function)
+
+
+def _recompute(weights: Weights, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with weights.unchanged():
+        return function(*args, **kwargs)
+
+
+def note_update(parameters: Sequence[torch.Tensor]) -> None:
+    with _lock:
+        for weights in _pending:
+            weights.updated.update(zip(map(id, parameters), parameters, strict=True))
+
+
+def storage_of(tensor: torch.Tensor | None) -> int | None:
+    try:
+        return None if tensor is None else _torch.storage_id(tensor)
+    except RuntimeError:  # Sparse tensors have none.
+        return None
+
+
+class _Refusing(torch.overrides.TorchFunctionMode):
+    def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
+        super().__init__()
+        self._storages = set(map(storage_of, parameters)) - {None}
+
+    def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not torch.compiler.is_compiling():
+            with _torch.ignoring_subclasses():
+                for each in _torch.leaves_of((args, kwargs)):
+                    if isinstance(each, torch.Tensor) and storage_of(each) in self._storages:
+                        raise RuntimeError(RECOMPUTED)
+        return func(*args, **(kwargs or {}))
+
+
+class _FirstRun(Log):
+    """What a call inside a checkpoint leaves for its recomputation."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.weights = Weights()
+
+
+class _InCheckpoint(HandlerHook):
+    _weights: Weights | None = None
+
+    def __init__(self, table: RefTable, scope: pb.Scope) -> None:
+        log = _FirstRun()
+        self._region: Region
+        if number := scope.record_draws:
+            table.check_peer_number(number)
+            table.keep_graph(number, log)
+            self._region = Recording(log)
+        elif isinstance(kept := table.graphs.get(scope.replay_draws), _FirstRun):
+            self._region, self._weights = Replay(kept), kept.weights
+        else:
+            self._region = Replay(log)
+
+    def around_steps(self, request: Any) -> Any:
+        return self._weights and self._weights.unchanged
+
+    def on_start(self, request: Any, args: Any) -> Any:
+        self._region.open(args)
+        return self._weights and self._weights.unchanged()
+
+    def close(self) -> None:
+        self._region.close()
+
+    on_return = close
+
+
+def follow_draws(call: Call) -> None:
+    """Inside a checkpoint, has the handler draw the same random numbers both times."""
+    table, region = call.connection.refs, active()
+    if region is None or call.encoded is None:
+        return
+    fresh = RemoteRef(table, table.next_number())
+    log = call.keeps = region.take_call((table, call.name), fresh)
+    if log is fresh:
+        call.scope["record_draws"] = fresh.number
+    else:
+        call.scope["replay_draws"] = 0 if log is None else log.number
+
+
+def on_request(request: IncomingRequest) -> None:
+    if (scope := request.scope) is not NO_SCOPE and request.runs_code and scope.HasField("draws"):
+        request.hooks = (*request.hooks, _InCheckpoint(request.connection.refs, scope))
+
+
+def attach() -> None:
+    watch_checkpoints()
+    patches.wrap_recomputations(for_recomputing)
+    hooks.on_call.append((innermost.get, follow_draws))
+    hooks.on_request.append(on_request)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from aiorpc.concurrency.future import Future
 from aiorpc.concurrency.loops import run
+from aiorpc.config.tls import Tls
 from aiorpc.errors import (
     DeadlineExceeded,
     Disconnected,
@@ -21,12 +22,10 @@ from aiorpc.errors import (
 )
 from aiorpc.limits import Limits
 from aiorpc.runtime import hooks
-from aiorpc.tls import Tls
 
 if TYPE_CHECKING:
     from aiorpc import autograd, nn, optim
     from aiorpc.autograd.roots import backward, grad
-    from aiorpc.batching import Batch
     from aiorpc.client import Client, connect
     from aiorpc.cluster.broadcasting import broadcast
     from aiorpc.cluster.join import Group, join
@@ -40,12 +39,13 @@ if TYPE_CHECKING:
     from aiorpc.runtime.scope import current
     from aiorpc.runtime.stream import Stream
     from aiorpc.server import Server, serve
-    from aiorpc.service import Service
+    from aiorpc.serving.batching import Batch
+    from aiorpc.serving.service import Service
 else:
     # These need gRPC, NumPy or torch, and so are imported when they are first used.
     _DEFINED_IN = {
         "autograd.roots": ("backward", "grad"),
-        "batching": ("Batch",),
+        "serving.batching": ("Batch",),
         "client": ("Client", "connect"),
         "cluster.broadcasting": ("broadcast",),
         "cluster.join": ("Group", "join"),
@@ -59,7 +59,7 @@ else:
         "runtime.scope": ("current",),
         "runtime.stream": ("Stream",),
         "server": ("Server", "serve"),
-        "service": ("Service",),
+        "serving.service": ("Service",),
     }
 
     def __getattr__(name: str) -> Any:

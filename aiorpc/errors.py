@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from aiorpc.escaping import escaped
+from aiorpc.utils.escaping import escaped
 
 
 class RpcError(RuntimeError):

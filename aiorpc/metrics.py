@@ -13,7 +13,7 @@ try:
 except ImportError as error:
     raise ImportError("metrics need prometheus-client; install aiorpc-torch[metrics]") from error
 
-from aiorpc.addresses import Address
+from aiorpc.config.addresses import Address
 from aiorpc.runtime import logs
 from aiorpc.runtime.endpoint import Endpoint
 from aiorpc.runtime.incoming import IncomingRequest

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
 from aiorpc.codec import failures
-from aiorpc.concurrency import loops, side_streams
+from aiorpc.concurrency import device_streams, loops
 from aiorpc.concurrency.future import Future, failed, finished
 from aiorpc.config import Shared
 from aiorpc.errors import RefLost
@@ -46,7 +46,7 @@ class RRef(Ref, Generic[T]):
             hooks.load()
         for share in hooks.on_share:
             value = share(self.__handle__, value)
-        side_streams.hand_over(side_streams.current())
+        device_streams.hand_over(device_streams.current())
         own.resolve(value)
 
     def __repr__(self) -> str:

@@ -10,7 +10,6 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple, cast
 
-from aiorpc.addresses import Address
 from aiorpc.client import add_peer
 from aiorpc.concurrency import loops
 from aiorpc.concurrency.executor import Executor
@@ -18,16 +17,17 @@ from aiorpc.concurrency.future import Future, add_listener, end_of
 from aiorpc.concurrency.gathering import all_done
 from aiorpc.concurrency.opening import Lifetime, Opening
 from aiorpc.config import DEFAULT_GRACE, DEFAULT_THREADS, ServeOptions, check_seconds, takes
+from aiorpc.config.addresses import Address
 from aiorpc.errors import Disconnected, Unauthorized
 from aiorpc.gateway import INFERENCE_SERVICE, Gateway, Health, Inference, Starting, add_reflection
-from aiorpc.lifespans import Lifespans
 from aiorpc.limits import Limits
 from aiorpc.rref import RRef
 from aiorpc.runtime import hooks, logs
 from aiorpc.runtime.catalog import Catalog
 from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.endpoint import Endpoint
-from aiorpc.service import Service, catalog_of
+from aiorpc.serving.lifespans import Lifespans
+from aiorpc.serving.service import Service, catalog_of
 from aiorpc.transport import grpc_server, grpc_setup, tcp
 from aiorpc.transport.descriptors import OUT_OF_DESCRIPTORS, DescriptorWatch
 from aiorpc.transport.grpc_setup import grpc

@@ -12,8 +12,8 @@ try:
 except ImportError as error:
     raise ImportError("telemetry needs opentelemetry-api; install aiorpc-torch[telemetry]") from error
 
-from aiorpc.addresses import Address
 from aiorpc.concurrency.future import Future, add_listener, failure_of
+from aiorpc.config.addresses import Address
 from aiorpc.errors import RemoteError
 from aiorpc.runtime import hooks
 from aiorpc.runtime.scope import Current, current_request

@@ -8,17 +8,16 @@ import pytest
 from tests.support import ROOT
 
 LAYERS = [
-    "escaping",
-    "errors limits containers addresses tls v1 lazy files forking",
-    "tokens signatures",
+    "utils",
+    "errors limits containers v1 lazy",
     "config _torch",
     "concurrency",
     "codec",
     "protocol scripting",
     "transport",
     "runtime",
-    "batching rref validation lifespans",
-    "service client",
+    "rref serving",
+    "client",
     "gateway lowlevel",
     "server order",
     "autograd profiler metrics telemetry",

@@ -14,7 +14,7 @@ from typing import TypeVar
 import torch
 
 from aiorpc._torch import CPU
-from aiorpc.forking import on_fork
+from aiorpc.utils.forking import on_fork
 
 T = TypeVar("T")
 States = dict[torch.device, torch.Tensor]

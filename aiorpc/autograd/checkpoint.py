@@ -26,12 +26,12 @@ import torch
 from aiorpc import _torch
 from aiorpc._torch import CPU, generators, patches
 from aiorpc.concurrency import executor, loops
-from aiorpc.forking import on_fork
 from aiorpc.protocol.refs import RefTable, RemoteRef
 from aiorpc.runtime import hooks
 from aiorpc.runtime.hooks import HandlerHook
 from aiorpc.runtime.incoming import NO_SCOPE, IncomingRequest
 from aiorpc.runtime.outgoing import Call
+from aiorpc.utils.forking import on_fork
 from aiorpc.v1 import exchange_pb2 as pb
 
 _drawing: set[torch.device] = set()  # An operator may draw by way of another.

@@ -24,7 +24,7 @@ from aiorpc.autograd.gradients import are_all_none, moved, node_of_edge, nodes_u
 from aiorpc.autograd.passes import ANCHOR, Grads, RemoteGraph, Run, empty, recording
 from aiorpc.autograd.reach import Boundary, Reach, loose_ends, now
 from aiorpc.autograd.steering import guard_hooks, this_thread
-from aiorpc.concurrency import side_streams
+from aiorpc.concurrency import device_streams
 from aiorpc.concurrency.future import Future
 
 _START_PRIORITY = 1 << 62
@@ -269,7 +269,7 @@ class _Finish(torch.autograd.Function):
         if types.NoneType in map(type, grads):
             edges = zip(ctx.next_functions[1:], grads, strict=False)
             _pass_none_on([node for (node, _), grad in edges if grad is None])
-        side_streams.keep_for_this_stream(grads)  # The engine takes this node's stream for their maker.
+        device_streams.keep_for_this_stream(grads)  # The engine takes this node's stream for their maker.
         return None, None, *grads, *[empty()] * len(link.tied)
 
 

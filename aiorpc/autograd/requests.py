@@ -14,7 +14,7 @@ from aiorpc.autograd import deposits, gradients, ledgers, pushes
 from aiorpc.autograd.graph import SPENT, Graph, unlinked
 from aiorpc.autograd.passes import Grads, Pass, Returned, Run
 from aiorpc.codec.failures import Failed
-from aiorpc.concurrency import side_streams
+from aiorpc.concurrency import device_streams
 from aiorpc.concurrency.future import (
     Future,
     add_listener,
@@ -218,7 +218,7 @@ class UnawaitedBackward(BackwardToParameters):
         self._grads: Grads | None = grads
         self.fields["backward"]["finishes"] = True
         self._last_number = self.number
-        self.streams = side_streams.current()
+        self.streams = device_streams.current()
         self._queued: Future[None] = Future()
         self.message = Message(filled=self._queued)
 

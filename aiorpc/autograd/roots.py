@@ -13,7 +13,7 @@ from torch.autograd.graph import GradientEdge
 from aiorpc.autograd import gradients, plans
 from aiorpc.autograd.graph import reached_by_callbacks
 from aiorpc.autograd.passes import ANCHOR, Pass, Run, context_holds, empty, give_up, recording
-from aiorpc.concurrency import side_streams
+from aiorpc.concurrency import device_streams
 from aiorpc.concurrency.future import Future
 from aiorpc.concurrency.jobs import in_thread
 from aiorpc.order import early_reads, fence, operations
@@ -47,7 +47,7 @@ class Prepared(NamedTuple):
         operation.awaited = self._awaited
         operation.on_cancel = functools.partial(give_up, self.pass_.id)
         work = functools.partial(fence.run_after, self.ahead, self.run)
-        future = fence.follow(operation, in_thread(side_streams.bind(side_streams.current(), work)))
+        future = fence.follow(operation, in_thread(device_streams.bind(device_streams.current(), work)))
         if self.pass_.context or kind is operations.GRAD:
             return future
         return early_reads.hold_off(future, functools.partial(gradients.leaves_under, self.roots))

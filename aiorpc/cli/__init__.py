@@ -11,7 +11,7 @@ import aiorpc
 from aiorpc.cli import call, listing, status, worker
 from aiorpc.cli.parser import CommandError, Parser
 from aiorpc.config import QUIET_GRPC
-from aiorpc.escaping import escaped
+from aiorpc.utils.escaping import escaped
 
 _COMMANDS = {"worker": worker, "list": listing, "call": call, "status": status}
 

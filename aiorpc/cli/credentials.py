@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import aiorpc
-from aiorpc import tokens
 from aiorpc.cli.parser import Parser, UsageError, explained, switch
 from aiorpc.cli.text import read_text
+from aiorpc.config import tokens
 
 
 def configure(parser: Parser, *, is_worker: bool) -> None:

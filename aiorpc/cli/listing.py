@@ -13,7 +13,7 @@ from typing import Any
 
 from aiorpc.cli import connecting
 from aiorpc.cli.parser import Parser
-from aiorpc.escaping import escaped
+from aiorpc.utils.escaping import escaped
 
 _PREFIXES = {"class": "class ", "object": "object "}
 

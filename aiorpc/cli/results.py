@@ -13,11 +13,11 @@ from typing import Any
 
 from aiorpc.cli.arguments import import_safetensors
 from aiorpc.cli.parser import CommandError, UsageError
-from aiorpc.escaping import escaped
 from aiorpc.lazy import is_tensor, module, torch
 from aiorpc.lazy import numpy as np
+from aiorpc.utils.escaping import escaped
 
-everyday = module("aiorpc.codec.everyday")
+stdlib_types = module("aiorpc.codec.stdlib_types")
 
 
 def to_json(value: Any) -> str:
@@ -61,8 +61,8 @@ def _plain(value: Any) -> Any:
         return value if math.isfinite(value) else json.dumps(value)
     if value is None or isinstance(value, int | str):
         return value
-    if type(value) in everyday.WRITERS:
-        return _plain(everyday.simplest(value))
+    if type(value) in stdlib_types.WRITERS:
+        return _plain(stdlib_types.simplest(value))
     if isinstance(value, complex):
         return _plain([value.real, value.imag])
     if isinstance(value, bytes):

@@ -17,7 +17,7 @@ from typing import Any
 import aiorpc
 from aiorpc.cli import connecting
 from aiorpc.cli.parser import Parser, explained, format_size, seconds
-from aiorpc.escaping import as_one_entry
+from aiorpc.utils.escaping import as_one_entry
 
 _CLEAR_SCREEN = "\x1b[H\x1b[J"
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from aiorpc.cli.parser import UsageError, reason
-from aiorpc.files import decode_text
+from aiorpc.utils.files import decode_text
 
 
 def read_text(path: str) -> str:

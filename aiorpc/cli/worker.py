@@ -46,11 +46,11 @@ from aiorpc.cli.parser import (
     switch,
     words,
 )
-from aiorpc.cluster import heaps, output
+from aiorpc.cluster import malloc, output
 from aiorpc.config import DEFAULT_GRACE, ServeOptions, Shared
-from aiorpc.escaping import escape_record
-from aiorpc.forking import on_fork
 from aiorpc.lazy import module
+from aiorpc.utils.escaping import escape_record
+from aiorpc.utils.forking import on_fork
 
 logger = logging.getLogger("aiorpc")
 process = module("aiorpc.cluster.process")  # `--help` must not wait for gRPC.
@@ -125,7 +125,7 @@ def run(options: argparse.Namespace) -> None:
     with checking_settings():  # Before a model spends minutes loading.
         ServeOptions(**settings)
     output.write_promptly()
-    heaps.limit_to_one_for_each_core()
+    malloc.limit_to_one_for_each_core()
     serve_metrics = _import_metrics() if options.metrics else None
 
     _on_stop_signal(signal.default_int_handler)
@@ -183,7 +183,7 @@ def _reporting(what: str, service: aiorpc.Service | None) -> Iterator[None]:
     except CommandError:
         raise
     except Exception as error:
-        if not module("aiorpc.service").catalog_of(service).lifespans:
+        if not module("aiorpc.serving.service").catalog_of(service).lifespans:
             raise
         traceback.print_exc()
         raise CommandError(f"{what}: {type(error).__name__}: {error}") from None

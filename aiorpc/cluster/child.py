@@ -18,15 +18,15 @@ from typing import Any
 
 from aiorpc._torch import ddp
 from aiorpc.client import add_peer
-from aiorpc.cluster import heaps, lifeline, output
+from aiorpc.cluster import lifeline, malloc, output
 from aiorpc.cluster.process import Sleeper, load_service, prepare_to_exit
 from aiorpc.codec import classes, failures
 from aiorpc.concurrency.future import run_on
-from aiorpc.forking import on_fork
 from aiorpc.lazy import numpy, torch
 from aiorpc.runtime import hooks
 from aiorpc.runtime.endpoint import Endpoint
 from aiorpc.server import Server, endpoint_of, serve
+from aiorpc.utils.forking import on_fork
 
 GRACE = 2.0
 _WATCH_SECONDS = 0.2
@@ -80,7 +80,7 @@ def run(pipe: Connection, parent: int, settings: tuple[Any, dict[str, Any]] | No
     signal.signal(signal.SIGINT, lambda *_: None)
     signal.set_wakeup_fd(-1)
     output.write_promptly()
-    heaps.limit_to_one_for_each_core()
+    malloc.limit_to_one_for_each_core()
     hooks.load()
     ddp.watch_data_parallel()
     gc.freeze()  # Every full collection, and the exit, would otherwise walk all of torch's objects.

@@ -11,7 +11,6 @@ import socket
 import time
 from collections.abc import Iterable
 
-from aiorpc.addresses import Address
 from aiorpc.client import Client, dialer_of, loop_of_client, twin_in_background
 from aiorpc.cluster.balancer import Balancer
 from aiorpc.cluster.join import Group
@@ -19,6 +18,7 @@ from aiorpc.concurrency import loops
 from aiorpc.concurrency.jobs import in_thread
 from aiorpc.concurrency.loops import Loop
 from aiorpc.config import PoolOptions
+from aiorpc.config.addresses import Address
 from aiorpc.errors import Disconnected, RpcError
 from aiorpc.runtime.dialer import Dialer
 from aiorpc.transport.grpc_client import Target

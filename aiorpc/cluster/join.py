@@ -27,11 +27,11 @@ from aiorpc.config import (
     check_seconds,
     split_options,
 )
+from aiorpc.config.tokens import resolve_token
 from aiorpc.errors import DeadlineExceeded, Disconnected
 from aiorpc.runtime.endpoint import Endpoint
 from aiorpc.server import Server, endpoint_of, serve_catalog
-from aiorpc.service import Service
-from aiorpc.tokens import resolve_token
+from aiorpc.serving.service import Service
 
 _MEETING_SECONDS = 600.0
 _STRAGGLER_SECONDS = 5.0

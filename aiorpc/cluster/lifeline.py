@@ -13,7 +13,7 @@ import select
 import signal
 import sys
 
-from aiorpc.forking import on_fork
+from aiorpc.utils.forking import on_fork
 
 _SIGNAL = 5  # SIGTRAP, which nothing else sends to a running program.
 _F_SETSIG = 10

@@ -13,9 +13,9 @@ from collections import deque
 from collections.abc import AsyncIterable, Callable, Collection, Iterable
 from typing import Any, Generic, Protocol, TypeVar
 
-from aiorpc.cluster import shares
+from aiorpc.cluster import map_chunks
+from aiorpc.cluster.map_chunks import NotPlain
 from aiorpc.cluster.seeding import Seeding
-from aiorpc.cluster.shares import NotPlain
 from aiorpc.concurrency.future import Future, add_listener, finished, has_failed, ignore_failure, resolve
 from aiorpc.concurrency.loops import Loop
 from aiorpc.scripting.stateless import Look
@@ -179,20 +179,20 @@ class Results(Generic[T]):
                 self._send(self._unsent.popleft())
                 continue
             has_result = self._shares and self._shares[0].results is not None
-            if has_result and (len(self._shares) > slots or time.monotonic() - began > shares.SECONDS):
+            if has_result and (len(self._shares) > slots or time.monotonic() - began > map_chunks.SECONDS):
                 return  # The consumer is the slower, or the source is. Reading further ahead gains nothing.
             if self._source is None or self._ahead >= most_ahead or self._bytes_ahead >= _BYTES_AHEAD:
                 return
             if not self._read_share(min(self._share_size, most_ahead - self._ahead)):
                 return
-            if self._arrivals.shares and time.monotonic() - began > shares.SECONDS:
+            if self._arrivals.shares and time.monotonic() - began > map_chunks.SECONDS:
                 self._arrivals.wake()
                 return
 
     def _read_share(self, room: int) -> bool:
         """Each item is copied or sent before the next is read, as a source may reuse its objects."""
         plain: list[Any] = []
-        deadline, can_share = time.monotonic() + shares.SECONDS, self._workforce.can_share_calls()
+        deadline, can_share = time.monotonic() + map_chunks.SECONDS, self._workforce.can_share_calls()
         try:
             while len(plain) < room and not (plain and (self._source_writes or time.monotonic() > deadline)):
                 if (item := self._read_item()) is _END:
@@ -200,7 +200,7 @@ class Results(Generic[T]):
                 try:
                     if not can_share:
                         raise NotPlain
-                    plain.append(shares.copy_of(item))
+                    plain.append(map_chunks.copy_of(item))
                 except NotPlain:
                     self._add(plain, is_plain=True)
                     self._add([item], is_plain=False)
@@ -249,9 +249,11 @@ class Results(Generic[T]):
 
     def _send(self, share: _Share) -> None:
         workforce, seeding = self._workforce, self._workforce.seeding
-        item = shares.pack(share.items) if share.is_plain else share.items.pop()
+        item = map_chunks.pack(share.items) if share.is_plain else share.items.pop()
         seeded = seeding and seeding.call_for(item, share.is_plain, workforce.connections())
-        function, args = seeded or ((shares.run, (self._fn, item)) if share.is_plain else (self._fn, (item,)))
+        function, args = seeded or (
+            (map_chunks.run, (self._fn, item)) if share.is_plain else (self._fn, (item,))
+        )
         share.call, share.is_seeded = workforce.start(function, args, not self._source_writes), bool(seeded)
         self._running += 1
         arrivals = self._arrivals
@@ -275,7 +277,7 @@ class Results(Generic[T]):
         if share.error is None and not share.is_plain:
             share.results = [outcome]
         elif share.error is None:
-            share.results, share.error, has_time_left = shares.unpack(outcome)
+            share.results, share.error, has_time_left = map_chunks.unpack(outcome)
             if share.error is None:
                 self._adapt(share, items[len(share.results) :], has_time_left)
         if share.error is not None:

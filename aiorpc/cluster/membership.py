@@ -12,18 +12,18 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from aiorpc.addresses import Address
 from aiorpc.client import Client, add_peer
 from aiorpc.cluster.peer import CONTROL, Peer
 from aiorpc.cluster.rendezvous import Rendezvous
 from aiorpc.cluster.trust import Member, Trust
 from aiorpc.config import DeviceMap, Shared
+from aiorpc.config.addresses import Address
 from aiorpc.errors import Disconnected, LimitExceeded, RpcError
 from aiorpc.rref import RRef
 from aiorpc.runtime.dialer import Dialer
 from aiorpc.runtime.endpoint import Endpoint
 from aiorpc.server import Server, endpoint_of
-from aiorpc.service import Service, catalog_of
+from aiorpc.serving.service import Service, catalog_of
 from aiorpc.transport.grpc_client import Target
 
 logger = logging.getLogger("aiorpc")

@@ -10,8 +10,8 @@ from aiorpc import lazy
 from aiorpc.client import Function, call_options_of, loop_of_client
 from aiorpc.cluster.balancer import Balancer
 from aiorpc.cluster.discovery import Addresses, Discovery, Replicas
+from aiorpc.cluster.failover import MovingCall, MovingStream
 from aiorpc.cluster.mapping import Results, Workforce
-from aiorpc.cluster.moving import MovingCall, MovingStream
 from aiorpc.cluster.seeding import Seeding
 from aiorpc.concurrency import loops, modes
 from aiorpc.concurrency.future import Future, run_on

@@ -21,7 +21,7 @@ from typing import Any
 from aiorpc.concurrency import loops
 from aiorpc.concurrency.future import Future, add_listener, run_on
 from aiorpc.server import Server, endpoint_of
-from aiorpc.service import Service
+from aiorpc.serving.service import Service
 
 logger = logging.getLogger("aiorpc")
 

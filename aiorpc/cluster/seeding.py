@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aiorpc.cluster import shares
+from aiorpc.cluster import map_chunks
 from aiorpc.codec import bytecode, definitions
 from aiorpc.containers import everything_in
 from aiorpc.lazy import is_tensor
@@ -196,7 +196,7 @@ def run(fn: Any, fields: tuple[Any, ...], seeded: Iterable[Any] = (), watched: I
                 visit.guest.objects.disown([generator, *parts_of(generator)])
             reseed(generator, seed + task.number)
         before = list(map(digest_of, generators))
-        result = shares.run(fn, task.item) if task.is_packed else fn(task.item)
+        result = map_chunks.run(fn, task.item) if task.is_packed else fn(task.item)
 
     def with_draws(result: Any) -> Any:
         return result, [at for at, each in enumerate(generators) if digest_of(each) != before[at]]

@@ -21,7 +21,7 @@ from aiorpc.concurrency.opening import Lifetime, Opening
 from aiorpc.config import ConnectOptions, split_options
 from aiorpc.rref import RRef
 from aiorpc.runtime.endpoint import Endpoint
-from aiorpc.service import Service
+from aiorpc.serving.service import Service
 from aiorpc.transport import grpc_setup
 
 Environment = Mapping[str, str]

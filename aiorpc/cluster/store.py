@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from aiorpc._torch import distributed as torch_distributed
-from aiorpc.addresses import Address
+from aiorpc.config.addresses import Address
 
 _REQUEST_TIMEOUT = datetime.timedelta(seconds=30)
 _PROBE_SECONDS = 2.0

@@ -11,14 +11,14 @@ import sys
 import threading
 from collections.abc import Iterator
 
-from aiorpc.addresses import Address
 from aiorpc.cluster import child
 from aiorpc.cluster.launch import Launcher, Process, Role
 from aiorpc.concurrency.future import Future, add_listener, end_of, reject, resolve
 from aiorpc.concurrency.loops import Loop
+from aiorpc.config.addresses import Address
 from aiorpc.errors import Disconnected, without_frames
+from aiorpc.runtime.code_sending import give_up_state
 from aiorpc.runtime.dialer import Dialer
-from aiorpc.runtime.teaching import give_up_state
 
 logger = logging.getLogger("aiorpc")
 

@@ -15,7 +15,7 @@ import socket
 import stat
 from pathlib import Path
 
-from aiorpc.addresses import Address
+from aiorpc.config.addresses import Address
 from aiorpc.errors import Disconnected, RpcError, Unauthorized
 
 _NAME = re.compile(r"[A-Za-z0-9_:.-]{1,127}")

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from aiorpc.codec import arrays, culprits, everyday, pickling, templates
+from aiorpc.codec import arrays, error_paths, pickling, stdlib_types, templates
 from aiorpc.codec.memory import Buffer
 from aiorpc.codec.structure import serialize
 from aiorpc.codec.table_writer import TableWriter
@@ -72,7 +72,7 @@ def unsendable(value: Any, options: Options, name: Name, error: BaseException) -
     # Plain memory, which is never touched unless a tensor is copied into it.
     options = dataclasses.replace(options, allocate=Buffer.allocate)
     parts = {name: value} if isinstance(name, str) else name()
-    search = culprits.Search(lambda part: _encodes(part, options), options.allow_code)
+    search = error_paths.Search(lambda part: _encodes(part, options), options.allow_code)
     path = search.path_among(parts.items(), options.limits.max_depth)
     return SerializationError(f"cannot send {path or 'the value'}: {error}")
 
@@ -223,7 +223,7 @@ class _Encoder:
         elif self._options.allow_code:
             self._indexed(pb.NODE_OBJECT, len(self._objects))
             self._objects.append(value.value if kind is _Opaque else value)
-        elif (writer := everyday.WRITERS.get(kind)) is not None:
+        elif (writer := stdlib_types.WRITERS.get(kind)) is not None:
             self._blob(pb.NODE_EVERYDAY, writer[0])
             self._write((writer[1](value),), depth - 1)
         else:
@@ -287,7 +287,7 @@ def _is_cyclic(value: Any, above: set[int], cleared: set[int]) -> bool:
     if type(value) not in (dict, list, tuple) or id(value) in cleared:
         return False
     above.add(id(value))
-    cyclic = any(_is_cyclic(child, above, cleared) for _, child in culprits.items_of(value))
+    cyclic = any(_is_cyclic(child, above, cleared) for _, child in error_paths.items_of(value))
     above.remove(id(value))
     cleared.add(id(value))
     return cyclic

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from aiorpc.codec import devices, forms
+from aiorpc.codec import devices, layouts
 from aiorpc.codec.memory import MEMORY, Buffer
 from aiorpc.codec.specs import Spec
 from aiorpc.codec.structure import Structure
@@ -44,7 +44,7 @@ class TableReader:
             if device is not None:
                 self._check_device(device)
             if form is not None:
-                tensor = forms.put_together(spec, [self._part(index) for index in form.parts])
+                tensor = layouts.put_together(spec, [self._part(index) for index in form.parts])
             elif buffer:
                 tensor = self._in_buffer(spec)
             else:
@@ -143,7 +143,7 @@ class TableReader:
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
-    return forms.is_dense(tensor) and tensor.is_cpu and tensor.is_contiguous()
+    return layouts.is_dense(tensor) and tensor.is_cpu and tensor.is_contiguous()
 
 
 def _array_on(data: Any, spec: Spec, offset: int) -> np.ndarray:

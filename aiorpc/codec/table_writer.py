@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from aiorpc.codec import arrays, devices, forms, memory
+from aiorpc.codec import arrays, devices, layouts, memory
 from aiorpc.codec.memory import ALIGNMENT, MEMORY, Buffer
 from aiorpc.codec.overlap import Extent, overlapping_groups
 from aiorpc.codec.specs import dense_row, span_of
@@ -102,9 +102,9 @@ class TableWriter:
 
     def _add_unusual(self, tensor: torch.Tensor) -> int:
         self._sources.append(tensor)
-        if not forms.is_dense(tensor):
+        if not layouts.is_dense(tensor):
             self.has_nested_gradient |= tensor.is_nested and tensor.requires_grad
-            spec, parts = forms.take_apart(tensor)
+            spec, parts = layouts.take_apart(tensor)
             self.check_room(sum(part.nbytes for part in parts))
             for part in parts:
                 _check_storage(part, _span_bytes(part))

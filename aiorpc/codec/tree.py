@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from aiorpc.codec import arrays, everyday, numbers
+from aiorpc.codec import arrays, numbers, stdlib_types
 from aiorpc.codec.specs import NUMPY_DTYPES
 from aiorpc.errors import LimitExceeded
 from aiorpc.lazy import has_torch, torch, torch_private
@@ -96,10 +96,10 @@ class Tree:
             case pb.NODE_DTYPE | pb.NODE_DEVICE:
                 return next(blobs).decode(), None
             case pb.NODE_EVERYDAY:
-                if (read := everyday.READERS.get(next(blobs).decode())) is None:
+                if (read := stdlib_types.READERS.get(next(blobs).decode())) is None:
                     raise ValueError("a value is of a type that this release does not know")
                 parts = self._read(1, depth, *lists)
-                if read is everyday.READERS["decimal"]:
+                if read is stdlib_types.READERS["decimal"]:
                     self._decimals += parts
                 return read, parts
             case pb.NODE_ARRAY | pb.NODE_ARRAY_SCALAR:

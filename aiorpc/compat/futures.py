@@ -17,7 +17,7 @@ import torch
 import aiorpc
 from aiorpc.compat import _core
 from aiorpc.concurrency.future import shielded
-from aiorpc.forking import on_fork
+from aiorpc.utils.forking import on_fork
 
 T = TypeVar("T")
 S = TypeVar("S")

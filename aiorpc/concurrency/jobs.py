@@ -11,8 +11,8 @@ from aiorpc.concurrency.future import Future, reject, resolve
 from aiorpc.concurrency.modes import Modes
 from aiorpc.config import DEFAULT_THREADS
 from aiorpc.errors import Overloaded
-from aiorpc.forking import on_fork
 from aiorpc.limits import Limits
+from aiorpc.utils.forking import on_fork
 
 T = TypeVar("T")
 

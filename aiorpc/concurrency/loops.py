@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from aiorpc.concurrency import task_modes
 from aiorpc.concurrency.task_modes import WithModes
-from aiorpc.forking import on_fork
+from aiorpc.utils.forking import on_fork
 
 T = TypeVar("T")
 

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from aiorpc.concurrency.future import Future
 from aiorpc.config import Shared, check_seconds
+from aiorpc.config.tokens import Table, Tokens
 from aiorpc.errors import Disconnected, Overloaded, Rejected, SerializationError
 from aiorpc.gateway import statuses, values
 from aiorpc.runtime import metadata
@@ -24,7 +25,6 @@ from aiorpc.runtime.inputs import streamed
 from aiorpc.runtime.outgoing import Call
 from aiorpc.runtime.scope import CallOptions
 from aiorpc.runtime.stream import Stream, StreamCall
-from aiorpc.tokens import Table, Tokens
 from aiorpc.transport import grpc_server
 from aiorpc.transport.grpc_setup import grpc
 from aiorpc.transport.streams import MemoryStream

@@ -16,7 +16,7 @@ from aiorpc.gateway import inference_tensors, values
 from aiorpc.gateway.calls import Gateway
 from aiorpc.runtime.endpoint import Endpoint
 from aiorpc.runtime.metadata import REQUEST_ID
-from aiorpc.signatures import callers_signature
+from aiorpc.serving.signatures import callers_signature
 from aiorpc.transport.grpc_setup import grpc
 from aiorpc.v1 import inference_pb2 as pb
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from aiorpc.gateway import tensors, values
 from aiorpc.lazy import torch, torch_private
-from aiorpc.signatures import bare
+from aiorpc.serving.signatures import bare
 from aiorpc.v1 import call_pb2
 from aiorpc.v1 import inference_pb2 as pb
 

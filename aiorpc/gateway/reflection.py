@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 from grpc_health.v1 import health
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from aiorpc.tokens import Tokens
+from aiorpc.config.tokens import Tokens
 from aiorpc.transport import grpc_server
 from aiorpc.transport.grpc_setup import grpc
 from aiorpc.v1 import worker_pb2

@@ -11,8 +11,8 @@ from typing import Any
 
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from aiorpc.addresses import Address
 from aiorpc.config import ServeOptions
+from aiorpc.config.addresses import Address
 from aiorpc.gateway.health import LIVENESS, READINESS
 from aiorpc.gateway.inference import SERVICE, while_starting
 from aiorpc.transport import grpc_server

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from aiorpc.codec import everyday
+from aiorpc.codec import stdlib_types
 from aiorpc.errors import LimitExceeded, SerializationError
 from aiorpc.gateway import tensors
 from aiorpc.lazy import torch
@@ -129,8 +129,8 @@ class _Writer:
 
 
 def _simpler(value: Any) -> Any:
-    if type(value) in everyday.WRITERS:
-        return everyday.simplest(value)
+    if type(value) in stdlib_types.WRITERS:
+        return stdlib_types.simplest(value)
     if isinstance(value, np.ndarray):
         return value.tolist() if value.dtype.kind in "US" else tensors.of_array(value)
     if isinstance(value, np.generic) and value.dtype.kind in _SCALAR_TYPES:

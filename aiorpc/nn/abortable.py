@@ -27,8 +27,8 @@ import torch.distributed as dist
 from aiorpc._torch import attributes
 from aiorpc._torch import distributed as torch_distributed
 from aiorpc._torch.distributed import Work, finished_work, never_compiled
-from aiorpc.forking import on_fork
 from aiorpc.nn import batches
+from aiorpc.utils.forking import on_fork
 
 _UNUSED_TAG = 0x7FFF_FFFF
 _THREAD_NAME = "aiorpc-gloo"

@@ -21,7 +21,7 @@ import torch.distributed as dist
 from aiorpc._torch import distributed as torch_distributed
 from aiorpc.concurrency.executor import blocking
 from aiorpc.nn import abortable
-from aiorpc.nn.process_group import (
+from aiorpc.nn.private_group import (
     LOOPBACK,
     MEETING_TIMEOUT,
     choose_nccl_interface,

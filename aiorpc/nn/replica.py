@@ -18,7 +18,7 @@ from aiorpc.concurrency.executor import blocking
 from aiorpc.concurrency.future import Future, add_listener, has_failed, resolve
 from aiorpc.lowlevel import current_request
 from aiorpc.nn import abortable, batches, reduction
-from aiorpc.nn.process_group import Membership
+from aiorpc.nn.private_group import Membership
 from aiorpc.nn.sync_batchnorm import SyncBatchNorm, convert, set_padding
 from aiorpc.rref import RRef
 from aiorpc.scripting.kept_code import without_own_parameters

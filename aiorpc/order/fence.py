@@ -23,13 +23,13 @@ from aiorpc.concurrency import loops
 from aiorpc.concurrency.future import Future, add_listener, block_on, end_of, failure_of, has_failed, loop_of
 from aiorpc.concurrency.gathering import combine
 from aiorpc.concurrency.loops import Loop
-from aiorpc.forking import on_fork
 from aiorpc.order.operations import CLEAR, INSPECT, READ, Extent, Kind, Operation, PassFuture, under_way
 from aiorpc.protocol.refs import RemoteRef
 from aiorpc.runtime import hooks
 from aiorpc.runtime.delays import Delay
 from aiorpc.runtime.outgoing import Call
 from aiorpc.runtime.scope import current_request
+from aiorpc.utils.forking import on_fork
 
 T = TypeVar("T")
 

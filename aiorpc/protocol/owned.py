@@ -8,7 +8,7 @@ from typing import Any
 
 from aiorpc.concurrency.future import Future, resolve
 from aiorpc.errors import ProtocolError
-from aiorpc.forking import on_fork
+from aiorpc.utils.forking import on_fork
 from aiorpc.v1 import exchange_pb2 as pb
 
 ID_BYTES = 16

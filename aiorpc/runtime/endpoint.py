@@ -23,6 +23,7 @@ from aiorpc.protocol.refs import RemoteRef
 from aiorpc.protocol.releases import REVISION
 from aiorpc.runtime import hooks, operations
 from aiorpc.runtime.catalog import Catalog
+from aiorpc.runtime.code_cache import Library
 from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.dialer import Dialer
 from aiorpc.runtime.gates import Gate
@@ -30,7 +31,6 @@ from aiorpc.runtime.generators import StreamRequest
 from aiorpc.runtime.handlers import HandlerRequest
 from aiorpc.runtime.handles import Ref
 from aiorpc.runtime.incoming import IncomingRequest
-from aiorpc.runtime.library import Library
 from aiorpc.runtime.messages import IncomingMessage
 from aiorpc.runtime.relay import Relaying, is_relayed
 from aiorpc.transport.interfaces import Meter

@@ -24,10 +24,10 @@ from aiorpc.protocol.message import NOTHING, Message
 from aiorpc.protocol.owned import OwnedValue
 from aiorpc.runtime import hooks, logs, ordering
 from aiorpc.runtime.catalog import Exposed, is_async
+from aiorpc.runtime.code_cache import Loan
 from aiorpc.runtime.gates import Gate
 from aiorpc.runtime.guarding import Guard, Raised
 from aiorpc.runtime.incoming import NO_SCOPE, IncomingRequest
-from aiorpc.runtime.library import Loan
 from aiorpc.runtime.messages import IncomingMessage, to_message
 from aiorpc.runtime.ordering import ObjectLock
 from aiorpc.runtime.outgoing import Fetch

@@ -7,7 +7,7 @@ import json
 import logging
 from typing import Any
 
-from aiorpc.escaping import escape_record
+from aiorpc.utils.escaping import escape_record
 from aiorpc.v1 import exchange_pb2 as pb
 
 errors = logging.getLogger("aiorpc.calls")

@@ -14,7 +14,7 @@ from aiorpc.codec import Encoded, failures
 from aiorpc.codec.definitions import goes_by_value
 from aiorpc.codec.encoder import Name
 from aiorpc.codec.failures import Failed
-from aiorpc.concurrency import loops, modes, side_streams
+from aiorpc.concurrency import device_streams, loops, modes
 from aiorpc.concurrency.future import (
     Future,
     add_listener,
@@ -46,13 +46,13 @@ from aiorpc.protocol.handoff import Ask
 from aiorpc.protocol.refs import RemoteRef
 from aiorpc.protocol.sent import Request
 from aiorpc.runtime import delays, hooks
+from aiorpc.runtime.code_sending import report_lost_state, teach
 from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.handles import Handle
 from aiorpc.runtime.hooks import CallHook
 from aiorpc.runtime.messages import IncomingMessage, to_message
 from aiorpc.runtime.resolving import ResolvedRefs
 from aiorpc.runtime.scope import CallOptions, Parent, current_request
-from aiorpc.runtime.teaching import report_lost_state, teach
 from aiorpc.scripting import stateless
 from aiorpc.scripting.kept_code import KeptCode, kept_code_of
 from aiorpc.scripting.lessons import Syllabus
@@ -80,8 +80,8 @@ class Call(Request):
     reach: pb.Reach | None = None  # Of that graph.
     keeps: object = None  # Its release must not overtake the request.
     hooks: Sequence[CallHook] = ()
-    streams: side_streams.Streams = ()  # The caller's.
-    _handed_over: side_streams.Streams = ()
+    streams: device_streams.Streams = ()  # The caller's.
+    _handed_over: device_streams.Streams = ()
     timeout: float | None = None
     timer: Alarm | None = None
     delay: delays.Delay | None = None  # What it has to wait for before it is sent.
@@ -240,10 +240,10 @@ class Call(Request):
         encoded = self.encoded
         if self.connection.twin is not None or (encoded is not None and (encoded.refs or encoded.kept_refs)):
             # Other threads of this process may work on the caller's own tensors.
-            self.streams = self._handed_over = side_streams.current()
-            side_streams.hand_over(self.streams)
+            self.streams = self._handed_over = device_streams.current()
+            device_streams.hand_over(self.streams)
         elif self.sending.device_map:
-            self.streams = side_streams.current()
+            self.streams = device_streams.current()
         parent = current_request.get()
         # Work that outlasts a handler which ended by itself is on its own.
         if parent is not None and (not parent.replied or parent.aborted is not None):
@@ -342,7 +342,7 @@ class Call(Request):
     def on_reply(self, envelope: pb.Envelope) -> None:
         reply, message = envelope.reply, IncomingMessage(self.connection, envelope)
         if self._handed_over:
-            side_streams.take_back(self._handed_over)
+            device_streams.take_back(self._handed_over)
         for hook in self.hooks:
             hook.on_reply(reply, message.size)
         if reply.held:
@@ -406,7 +406,7 @@ class Call(Request):
 
     def on_a_thread(self, work: Callable[[], Any]) -> Future[Any]:
         """On the caller's streams: a tensor's memory is reused in the order of the one that made it."""
-        return off_the_loop(side_streams.bind(self.streams, work))
+        return off_the_loop(device_streams.bind(self.streams, work))
 
     def _on_read(self, done: Future[Any]) -> None:
         ignore_failure(done)

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from aiorpc import codec, lazy
-from aiorpc.codec import definitions, forms, pickling
+from aiorpc.codec import definitions, layouts, pickling
 from aiorpc.codec.memory import MEMORY
 from aiorpc.lazy import is_tensor, torch, torch_private
 from aiorpc.limits import Limits
@@ -52,7 +52,7 @@ def count_writes(tensor: torch.Tensor) -> int:
 def overwrites(source: torch.Tensor, target: torch.Tensor) -> bool:
     """Whether copying it replaces all the target's values, as the target's own memory does not."""
     with torch_private.ignoring_subclasses():
-        is_plain = all(is_own_data(each) and forms.is_dense(each) for each in (source, target))
+        is_plain = all(is_own_data(each) and layouts.is_dense(each) for each in (source, target))
         return is_plain and source.shape == target.shape and source.data_ptr() != target.data_ptr()
 
 
@@ -82,7 +82,7 @@ def of_data(tensor: torch.Tensor) -> list[Any]:
 
 
 def _is_its_bytes(tensor: torch.Tensor) -> bool:
-    if not (tensor.is_cpu and forms.is_dense(tensor)) or tensor.is_conj() or tensor.is_neg():
+    if not (tensor.is_cpu and layouts.is_dense(tensor)) or tensor.is_conj() or tensor.is_neg():
         return False
     start, storage = tensor.data_ptr(), tensor.untyped_storage()
     return tensor.is_contiguous() and 0 < start <= storage.data_ptr() + storage.nbytes() - tensor.nbytes

@@ -22,7 +22,7 @@ from typing import Any
 
 import numpy as np
 
-from aiorpc.codec import Reference, arrays, definitions, forms
+from aiorpc.codec import Reference, arrays, definitions, layouts
 from aiorpc.containers import ATOMS
 from aiorpc.lazy import is_tensor, torch, torch_private
 from aiorpc.scripting import digests, generators
@@ -402,7 +402,7 @@ def _merged_data(ours: Any, theirs: Any, in_place: bool, is_taken: bool, was_wri
             theirs.data, theirs.grad = ours.data, ours.grad
             return theirs
         if (
-            not (in_place and ours.is_leaf and forms.is_dense(ours) and forms.is_dense(theirs))
+            not (in_place and ours.is_leaf and layouts.is_dense(ours) and layouts.is_dense(theirs))
             or ours.is_inference()
         ):
             return theirs

@@ -24,10 +24,10 @@ from typing import Any
 
 from aiorpc import lazy
 from aiorpc.codec import Reference
-from aiorpc.forking import on_fork
 from aiorpc.scripting import digests
 from aiorpc.scripting.notebooks import Cells
 from aiorpc.scripting.survey import Globals, Past, Sight, Survey, Variable
+from aiorpc.utils.forking import on_fork
 
 _SMALL_BYTES = 1024
 _HELD_BYTES = 1 << 20

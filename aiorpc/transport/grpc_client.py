@@ -9,8 +9,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from aiorpc.addresses import Address
 from aiorpc.config import Shared
+from aiorpc.config.addresses import Address
 from aiorpc.errors import Disconnected, NotFound, Overloaded, ProtocolError, RpcError, Unauthorized
 from aiorpc.limits import Limits
 from aiorpc.transport import grpc_setup

@@ -10,11 +10,11 @@ import socket
 import stat
 from typing import Any, NamedTuple
 
-from aiorpc.addresses import Address
+from aiorpc.config.addresses import Address
+from aiorpc.config.tls import Tls
+from aiorpc.config.tokens import Table, Tokens, digest
 from aiorpc.errors import Disconnected
 from aiorpc.limits import Limits
-from aiorpc.tls import Tls
-from aiorpc.tokens import Table, Tokens, digest
 from aiorpc.transport import grpc_setup
 from aiorpc.transport.grpc_setup import grpc
 from aiorpc.transport.interfaces import check_frame_size

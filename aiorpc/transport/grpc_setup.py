@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from aiorpc.concurrency.loops import FORKED
-from aiorpc.files import Reloaded
+from aiorpc.config.tls import PathLike, Tls
 from aiorpc.lazy import environment_defaults
 from aiorpc.limits import Limits
-from aiorpc.tls import PathLike, Tls
 from aiorpc.transport.interfaces import MAX_FRAME_BYTES
+from aiorpc.utils.files import Reloaded
 
 # With its fork support on, gRPC crashes children that never use it, such as DataLoader workers. Its Python
 # half reads this as it is imported, and its core as it first starts.

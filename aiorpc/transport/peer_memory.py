@@ -17,9 +17,9 @@ from collections.abc import Callable
 
 from aiorpc.codec import Buffer
 from aiorpc.errors import ProtocolError
-from aiorpc.forking import on_fork
 from aiorpc.transport.memfd import Mapping
 from aiorpc.transport.pools import PAGE
+from aiorpc.utils.forking import on_fork
 
 
 class PeerMemory:

@@ -7,9 +7,9 @@ import os
 from collections.abc import Coroutine
 from typing import Any
 
-from aiorpc.addresses import Address
 from aiorpc.concurrency.future import Future, add_listener
 from aiorpc.concurrency.loops import Loop
+from aiorpc.config.addresses import Address
 from aiorpc.errors import Disconnected, NotFound, RpcError
 from aiorpc.protocol.outbox import Envelope
 from aiorpc.protocol.session import Session

@@ -17,11 +17,11 @@ import socket
 import ssl
 from typing import Any, cast
 
-from aiorpc.addresses import Address
 from aiorpc.concurrency.loops import ready
+from aiorpc.config.addresses import Address
+from aiorpc.config.tls import Tls
 from aiorpc.errors import ProtocolError
 from aiorpc.limits import Limits
-from aiorpc.tls import Tls
 from aiorpc.transport import tcp
 from aiorpc.transport.grpc_client import Target
 from aiorpc.transport.grpc_setup import reloaded, ssl_context

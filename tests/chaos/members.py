@@ -19,7 +19,7 @@ import aiorpc
 from aiorpc._torch import ddp
 from aiorpc.autograd.graph import live_graphs
 from aiorpc.client import add_peer
-from aiorpc.cluster import heaps
+from aiorpc.cluster import malloc
 from aiorpc.protocol.owned import owned
 from tests.chaos import handlers
 from tests.chaos.journal import Journal
@@ -46,7 +46,7 @@ class Settings:
 def main(role, settings, pipe):
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     torch.set_num_threads(1)
-    heaps.limit_to_one_for_each_core()  # As in the daemon.
+    malloc.limit_to_one_for_each_core()  # As in the daemon.
     ddp.watch_data_parallel()
     gc.freeze()
     journal = Journal(settings.folder, settings.name)

@@ -21,7 +21,7 @@ from aiorpc.config import Shared
 from aiorpc.protocol.owned import owned
 from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.endpoint import Endpoint
-from aiorpc.service import catalog_of
+from aiorpc.serving.service import catalog_of
 from aiorpc.transport import memfd
 from aiorpc.transport.streams import MemoryStream
 from aiorpc.v1 import exchange_pb2 as pb

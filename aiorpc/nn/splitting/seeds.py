@@ -11,7 +11,7 @@ import torch
 
 from aiorpc._torch import CPU, generators
 from aiorpc.autograd import checkpoint
-from aiorpc.forking import on_fork
+from aiorpc.utils.forking import on_fork
 
 T = TypeVar("T")
 

@@ -14,11 +14,11 @@ import socket
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from aiorpc.addresses import Address
+from aiorpc.config.addresses import Address
+from aiorpc.config.tls import Tls
+from aiorpc.config.tokens import Source, Tokens
 from aiorpc.lazy import has_torch, torch, torch_private
 from aiorpc.limits import Limits
-from aiorpc.tls import Tls
-from aiorpc.tokens import Source, Tokens
 
 P = ParamSpec("P")
 Fields = TypeVar("Fields")

@@ -8,7 +8,7 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from aiorpc.files import Reloaded, decode_text
+from aiorpc.utils.files import Reloaded, decode_text
 
 Named = Mapping[str, str | Sequence[str]]
 Source = str | Named | os.PathLike[str] | None

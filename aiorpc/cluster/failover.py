@@ -11,11 +11,11 @@ from aiorpc.codec.failures import Failed
 from aiorpc.concurrency.future import Future, add_listener, copy_outcome, has_failed, reject
 from aiorpc.errors import Disconnected, Overloaded, RpcError, without_frames
 from aiorpc.protocol.message import NOTHING
+from aiorpc.runtime.code_sending import teach
 from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.messages import IncomingMessage
 from aiorpc.runtime.outgoing import Call
 from aiorpc.runtime.stream import StreamCall
-from aiorpc.runtime.teaching import teach
 from aiorpc.scripting.lessons import Syllabus
 from aiorpc.v1 import exchange_pb2 as pb
 

@@ -62,9 +62,9 @@ def crowded(monkeypatch, tmp_path):
 def test_there_is_a_heap_for_each_core_unless_the_user_has_chosen(first, environment, heaps):
     script = f"""
         import os
-        from aiorpc.cluster import heaps
+        from aiorpc.cluster import malloc
         {first}
-        heaps.limit_to_one_for_each_core()
+        malloc.limit_to_one_for_each_core()
         import crowded
         print(crowded.count_heaps())
     """

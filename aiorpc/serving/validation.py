@@ -20,7 +20,7 @@ except ImportError as error:
 from aiorpc.codec import numbers
 from aiorpc.errors import Rejected
 from aiorpc.runtime.inputs import Inflow
-from aiorpc.signatures import bare
+from aiorpc.serving.signatures import bare
 
 # A tensor is checked by its class.
 _CONFIG = pydantic.ConfigDict(arbitrary_types_allowed=True, revalidate_instances="always")

@@ -163,4 +163,4 @@ def _ignore_notices() -> None:
 
     The filter is for good, because `catch_warnings` is not safe on threads.
     """
-    warnings.filterwarnings("ignore", category=UserWarning, module=r"aiorpc\.(codec\.forms|_torch)$")
+    warnings.filterwarnings("ignore", category=UserWarning, module=r"aiorpc\.(codec\.layouts|_torch)$")

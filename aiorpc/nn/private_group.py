@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from aiorpc._torch import distributed as torch_distributed
-from aiorpc.addresses import Address
+from aiorpc.config.addresses import Address
 from aiorpc.nn import abortable
 
 MEETING_TIMEOUT = timedelta(seconds=30)  # For connecting, once all members are known to be there.

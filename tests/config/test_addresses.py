@@ -4,7 +4,7 @@ import socket
 import pytest
 
 import aiorpc
-from aiorpc.addresses import Address
+from aiorpc.config.addresses import Address
 
 
 @pytest.mark.parametrize(

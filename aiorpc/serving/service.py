@@ -9,12 +9,12 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeVar, overload
 
-from aiorpc.batching import Batch, Batched
 from aiorpc.config import MAX_NAME_LENGTH, is_name
 from aiorpc.lazy import imported, torch
 from aiorpc.runtime.catalog import Catalog, Exposed, as_called, is_async
 from aiorpc.runtime.gates import Capacity
-from aiorpc.signatures import callers_signature
+from aiorpc.serving.batching import Batch, Batched
+from aiorpc.serving.signatures import callers_signature
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -168,7 +168,7 @@ def _capacity_of(
 
 
 def _validators_of(exposed: Exposed) -> dict[str | None, Any]:
-    from aiorpc.validation import Validator
+    from aiorpc.serving.validation import Validator
 
     handlers: dict[str | None, Any] = {method: as_called(exposed, method) for method in exposed.methods}
     if exposed.kind != "object":

@@ -83,7 +83,6 @@ class Link:
         self._is_sending = self._pump_is_due = self._timer_is_set = self._releases_are_due = False
         self._is_pieces_turn = self._said_goodbye = self._awaits_hang_up = False
         self._done: Future[None] = Future()  # Nothing more needs to be said or heard.
-        self._lazy_timer: asyncio.TimerHandle | None = None
         session.attach(self)
         add_listener(session.ended, self._on_session_end)
         add_listener(session.peer_has_left, lambda _: resolve(self._done))
@@ -111,8 +110,7 @@ class Link:
             parts: list[Any] = [*self._handshakes, *self.channels, *self._transports]
             for part in parts:
                 part.close()
-            for timer in filter(None, (self._tidy_timer, self._lazy_timer)):
-                timer.cancel()
+            self._tidy_timer.cancel()
             for transport in self._transports:
                 await transport.wait_closed()
 
@@ -243,11 +241,10 @@ class Link:
     def flush_lazily(self) -> None:
         if not self._timer_is_set:
             self._timer_is_set = True
-            self._loop.post_later(self._set_timer)
-
-    def _set_timer(self) -> None:
-        if not self._session.closed and not self._loop.raw.is_closed():
-            self._lazy_timer = self._loop.raw.call_later(_LAZY_SECONDS, self._on_timer)
+            try:  # A finalizer must not touch the loop's timers, so the loop sets this one.
+                self._loop.post_later(self._loop.raw.call_later, _LAZY_SECONDS, self._on_timer)
+            except RuntimeError:  # The loop is closed.
+                return
 
     def _on_timer(self) -> None:
         self._timer_is_set, self._releases_are_due = False, self._outbox.has_releases

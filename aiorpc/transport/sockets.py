@@ -48,7 +48,13 @@ class SocketTransport:
     # Writing.
 
     def send(self, frame: bytes) -> None:
-        self._write(_LENGTH.pack(len(frame)) + frame, None)
+        data = _LENGTH.pack(len(frame)) + frame
+        try:
+            sent = self._socket.send(data, self._flags) if self.is_writable else 0
+        except OSError:  # `_write` meets it again, and knows what to do.
+            sent = 0
+        if sent < len(data):
+            self._write(memoryview(data)[sent:], None)
 
     def send_chunk(self, head: bytes, data: memoryview, owner: ChunkOwner) -> None:
         self._write(_LENGTH.pack(len(head) + len(data)) + head, None)

@@ -9,7 +9,8 @@ from tests.support import ROOT
 
 LAYERS = [
     "utils",
-    "errors limits containers v1 lazy",
+    "errors limits v1 lazy",
+    "trees containers",
     "config _torch",
     "concurrency",
     "codec",

@@ -100,7 +100,6 @@ def test_a_quantized_tensor_can_be_made_from_its_bytes():
 
 
 def test_containers_can_be_taken_apart_and_rebuilt():
-    assert _torch.leaves_of({"a": (1, [2])}) == [1, 2]
     children, context, rebuild = _torch.take_apart({"a": (1, [2])})
     assert (children, context, rebuild([3])) == ([(1, [2])], ["a"], {"a": 3})
     assert _torch.take_apart("text") is None

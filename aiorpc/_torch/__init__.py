@@ -317,10 +317,6 @@ def storage_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
-def leaves_of(value: Any) -> list[Any]:
-    return _pytree.tree_leaves(value)
-
-
 def take_apart(value: Any) -> tuple[list[Any], Any, Callable[[list[Any]], Any]] | None:
     """Of a type that is registered as a pytree: its children, the rest, and how to give it other children."""
     node = _pytree.SUPPORTED_NODES.get(type(value))

@@ -23,7 +23,7 @@ from typing import Any
 
 import torch
 
-from aiorpc import _torch
+from aiorpc import _torch, trees
 from aiorpc._torch import CPU, generators, patches
 from aiorpc.concurrency import executor, loops
 from aiorpc.protocol.refs import RefTable, RemoteRef
@@ -232,7 +232,7 @@ def _draw(run: Callable[[], Any], operator: object, tensor: torch.Tensor) -> Any
 
 
 def _devices_in_use(args: Any) -> set[torch.device]:
-    devices = {CPU, *(each.device for each in _torch.leaves_of(args) if isinstance(each, torch.Tensor))}
+    devices = {CPU, *(each.device for each in trees.leaves(args, torch.Tensor))}
     if len(devices) == 1 and (current := _torch.current_device_if_started()) is not None:
         devices.add(current)
     return {device for device in devices if generators.exists(device)}
@@ -301,8 +301,8 @@ class _Refusing(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not torch.compiler.is_compiling():
             with _torch.ignoring_subclasses():
-                for each in _torch.leaves_of((args, kwargs)):
-                    if isinstance(each, torch.Tensor) and storage_of(each) in self._storages:
+                for each in trees.leaves((args, kwargs), torch.Tensor):
+                    if storage_of(each) in self._storages:
                         raise RuntimeError(RECOMPUTED)
         return func(*args, **(kwargs or {}))
 

@@ -9,18 +9,18 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from aiorpc import _torch
+from aiorpc import _torch, trees
 from aiorpc.autograd import gradients, reach, sharing
 from aiorpc.autograd.graph import Inputs
 from aiorpc.autograd.nodes import Token, guard_shared_memory
 from aiorpc.autograd.passes import ANCHOR, Grads, Run, empty, recording
-from aiorpc.containers import ATOMS, children_of, everything_in, replace_in, with_children
+from aiorpc.containers import replace_in
 from aiorpc.runtime.handles import Ref, copy_ref
+from aiorpc.utils.objects import everything_in
 
 Part = torch.Tensor | Ref
 
@@ -42,7 +42,7 @@ def cut(
     """
     sources: dict[int, torch.Tensor] = {}
     objects = []
-    for part in _leaves_of(value):
+    for part in trees.leaves(value):
         if not issubclass(type(part), _PARTS):
             objects.append(part)
         elif (tensor := _history_of(part)) is not None:
@@ -109,52 +109,19 @@ def is_inexact(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def parts_of(value: Any) -> Iterator[Part]:
-    """The tensors and refs in `value`, looking inside lists, tuples, dicts and dataclasses."""
-    return (leaf for leaf in _leaves_of(value) if isinstance(leaf, _PARTS))
-
-
-def _children_of(item: Any) -> dict[Any, Any] | None:
-    children = children_of(item)
-    if children is None or isinstance(item, dict | list | tuple):
-        return children
-    return children | getattr(item, "__dict__", {})  # A dataclass's `__post_init__` may have added some.
-
-
-def _leaves_of(value: Any) -> Iterator[Any]:
-    pending, seen = [value], set()
-    while pending:
-        item = pending.pop()
-        if isinstance(item, _PARTS):
-            yield item
-        elif type(item) not in ATOMS and id(item) not in seen:
-            seen.add(id(item))
-            if (children := _children_of(item)) is None:
-                yield item
-            else:
-                pending.extend(children.values())
+def parts_of(value: Any) -> list[Part]:
+    return trees.leaves(value, _PARTS)
 
 
 def _substitute(value: Any, aliases: dict[int, torch.Tensor]) -> Any:
-    """Copies only the containers that lead to a replaced part."""
-    done: dict[int, Any] = {}
+    def alias_of(part: Part) -> Part:
+        if (alias := aliases.get(id(part))) is None:
+            return part
+        if isinstance(part, Ref):
+            return copy_ref(part, token=Token(part.__handle__.token.ref_id, tensor=alias))
+        return alias
 
-    def visit(item: Any, recurse: Callable[..., Any]) -> Any:
-        if id(item) in aliases:
-            alias = aliases[id(item)]
-            if isinstance(item, Ref):
-                return copy_ref(item, token=Token(item.__handle__.token.ref_id, tensor=alias))
-            return alias
-        if id(item) not in done:
-            done[id(item)] = item
-            children = _children_of(item) or {}
-            pairs = ((key, child, recurse(child, recurse)) for key, child in children.items())
-            if changes := {key: new for key, child, new in pairs if new is not child}:
-                done[id(item)] = with_children(item, changes)
-        return done[id(item)]
-
-    # Passed to itself: as a closure it would form a cycle that keeps the tensors alive.
-    return visit(value, visit)
+    return trees.replace(value, alias_of, _PARTS)
 
 
 def has_data(grads: Grads) -> bool:

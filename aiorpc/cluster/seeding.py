@@ -21,7 +21,6 @@ import numpy as np
 
 from aiorpc.cluster import map_chunks
 from aiorpc.codec import bytecode, definitions
-from aiorpc.containers import everything_in
 from aiorpc.lazy import is_tensor
 from aiorpc.runtime.scope import current_request
 from aiorpc.scripting.generators import (
@@ -36,6 +35,7 @@ from aiorpc.scripting.generators import (
 from aiorpc.scripting.guests import current_visit
 from aiorpc.scripting.survey import Survey
 from aiorpc.scripting.versions import sender_id
+from aiorpc.utils.objects import everything_in
 
 _PARTS_OF_AN_ITEM = 256
 _ITEMS_REMEMBERED = 1024

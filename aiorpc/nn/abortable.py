@@ -145,7 +145,7 @@ class AbortableGroup(dist.ProcessGroup):
 
     def _through_host(self, name: str, args: Any, kwargs: Any) -> dist.Work:
         """For tensors on an accelerator. The operation is over when this returns."""
-        host_args, host_kwargs = staged = batches.map_once(
+        host_args, host_kwargs = staged = batches.map_tensors(
             lambda tensor: tensor.detach().cpu(), (args, kwargs)
         )
         self._forward(name, *host_args, **host_kwargs).wait()

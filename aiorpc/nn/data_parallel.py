@@ -14,13 +14,12 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from aiorpc import _torch
+from aiorpc import _torch, trees
 from aiorpc.autograd import plain
 from aiorpc.autograd.gradients import moved
 from aiorpc.autograd.passes import ANCHOR, Grads, Returned, Run, recording
 from aiorpc.client import Client, call_options_of
 from aiorpc.concurrency.future import Future, add_listener, has_failed, ignore_failure, run_on
-from aiorpc.containers import everything_in
 from aiorpc.lowlevel import Ref
 from aiorpc.nn import batches
 from aiorpc.nn.lockstep import Lockstep, connection_loop, first_failure
@@ -29,6 +28,7 @@ from aiorpc.nn.remote_module import RemoteModule, in_order, refuse_leaves, send_
 from aiorpc.nn.replica import Recipe, Replica
 from aiorpc.order import operations
 from aiorpc.rref import RRef, leaves_of_code
+from aiorpc.utils.objects import everything_in
 
 T = TypeVar("T")
 
@@ -125,7 +125,9 @@ class DataParallel(RemoteModel):
         if torch.is_grad_enabled():
             _refuse_hidden_gradients(parts[0])
             # A view would take on the history of later in-place operations on the batch.
-            parts = [batches.map_once(lambda t: t.clone() if t.requires_grad else t, part) for part in parts]
+            parts = [
+                batches.map_tensors(lambda t: t.clone() if t.requires_grad else t, part) for part in parts
+            ]
         leaves = leaves_of_code(self.replicas[0].ref) if torch.is_grad_enabled() else []
         step = _Step(self, parts, real, leaves) if torch.is_grad_enabled() else None
         arguments = [
@@ -215,7 +217,7 @@ class _Step:
         self._inputs = [
             tensor
             for part in parts
-            for tensor in (*dict.fromkeys(batches.tensors_of(part)), *leaves)
+            for tensor in (*batches.tensors_of(part), *leaves)
             if tensor.requires_grad
         ]
         self._input_devices = [tensor.device for tensor in self._inputs]
@@ -318,7 +320,7 @@ async def _all(calls: list[Future[T]], names: list[str]) -> list[T]:
 
 def _refuse_hidden_gradients(batch: Any) -> None:
     """A step links only the tensors that it can see."""
-    hiding = [leaf for leaf in batches.leaves_of(batch) if not isinstance(leaf, torch.Tensor)]
+    hiding = [leaf for leaf in trees.leaves(batch) if not isinstance(leaf, torch.Tensor)]
     for item in everything_in(hiding, (torch.Tensor, Ref), in_globals=True):
         if isinstance(item, Ref):
             raise TypeError("no gradient could flow to an RRef in a batch; pass the result of its to_here()")

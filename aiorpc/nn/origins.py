@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from aiorpc import _torch
+from aiorpc import trees
 from aiorpc.concurrency.gathering import gather
 from aiorpc.rref import RRef
 
@@ -35,8 +35,9 @@ def origin_of(
     if isinstance(factory, torch.nn.Module):
         named = dict(factory.named_parameters())
         return Origin(_mark(factory), list(map(_mark, named.values())), list(named)), []
-    values = () if isinstance(factory, str) else _torch.leaves_of((tuple(args), dict(kwargs or {})))
-    holders = [each for each in values if isinstance(each, torch.nn.Module | torch.nn.Parameter)]
+    holders = trees.leaves(
+        () if isinstance(factory, str) else (args, kwargs), torch.nn.Module | torch.nn.Parameter
+    )
     given = list(dict.fromkeys(each for holder in holders for each in _parameters_of(holder)))
     recipe = getattr(factory, "__code__", id(factory)), *map(_mark, holders)
     return Origin(recipe, list(map(_mark, given)), None) if given else None, given

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from aiorpc import _torch
+from aiorpc import _torch, trees
 from aiorpc.client import Client, call_options_of
 from aiorpc.concurrency.future import Future
 from aiorpc.lowlevel import when_created
@@ -127,7 +127,7 @@ class RemoteModule(RemoteModel):
 
 def refuse_leaves(args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> None:
     """A factory gets copies of its arguments, and only a parameter's copy goes on requiring gradients."""
-    for each in _torch.leaves_of((tuple(args), dict(kwargs or {}))):
+    for each in trees.leaves((args, kwargs), torch.Tensor):
         if type(each) is torch.Tensor and each.requires_grad and each.is_leaf:
             raise TypeError(
                 "the factory gets a copy of this tensor, so no gradient would reach it. Pass it to each "
@@ -170,7 +170,7 @@ def module_of(parameter: RRef[Any]) -> RRef[Any] | None:
 def forward_on_device(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     device = vars(module).get("_aiorpc_device")
     if device is not None:
-        args, kwargs = batches.map_once(lambda tensor: tensor.to(device), (args, kwargs))
+        args, kwargs = batches.map_tensors(lambda tensor: tensor.to(device), (args, kwargs))
     return module(*args, **kwargs)
 
 

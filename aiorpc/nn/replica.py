@@ -165,16 +165,13 @@ class Replica:
         self._mark(is_padding)
         inputs: list[torch.Tensor] = []
         flags, device = iter(differentiable or ()), self._device
-        placed: dict[int, torch.Tensor] = {}
 
         def place(tensor: torch.Tensor) -> torch.Tensor:
             wants_gradient = next(flags, False)
-            if id(tensor) not in placed:
-                leaf = tensor.detach().requires_grad_(wants_gradient)
-                inputs.extend([leaf] if wants_gradient else [])
-                # Copied, because a model may change its input in place, and a leaf may not be.
-                placed[id(tensor)] = leaf.to(device, copy=wants_gradient)
-            return placed[id(tensor)]
+            leaf = tensor.detach().requires_grad_(wants_gradient)
+            inputs.extend([leaf] if wants_gradient else [])
+            # Copied, because a model may change its input in place, and a leaf may not be.
+            return leaf.to(device, copy=wants_gradient)
 
         with torch.set_grad_enabled(differentiable is not None):
             args, kwargs = batches.map_tensors(place, shard)

@@ -9,38 +9,16 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-import torch
-
-from aiorpc.containers import ATOMS, children_of
+from aiorpc.trees import fingerprint
+from aiorpc.utils.objects import ATOMS
 
 Settings = dict[str, Any]  # A parameter group without its parameters.
 Place = tuple[int, str]  # A group and a name in it.
 Written = dict[Place, Any]
 
-_MAX_DEPTH = 8
-
 
 def settings_of(group: Mapping[str, Any]) -> Settings:
     return {name: value for name, value in group.items() if name not in ("params", "param_names")}
-
-
-def fingerprint(value: Any, depth: int = _MAX_DEPTH) -> Any:
-    """Equal for equal values, NaN included, and unaffected by later changes in place."""
-    if type(value) in ATOMS or not depth:
-        return value if value == value else "nan"
-    if isinstance(value, torch.Tensor):
-        return value.shape, value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
-    if isinstance(value, np.ndarray | np.generic):
-        return value.shape, value.tobytes()
-    children = children_of(value, Mapping)
-    if children is None and (callable(value) or not hasattr(value, "__dict__")):
-        return repr(value)
-    return [
-        fingerprint(item, depth - 1)
-        for pair in (children or getattr(value, "__dict__", {})).items()
-        for item in pair
-    ]
 
 
 def fingerprints(groups: Sequence[Mapping[str, Any]]) -> dict[Place, Any]:

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from aiorpc.optim.placement import Part, Slot
-from aiorpc.optim.settings import Settings, agreed, fingerprint, settings_of
+from aiorpc.optim.settings import Settings, agreed, settings_of
+from aiorpc.trees import fingerprint
 
 # In a state dict, in place of an entry of the optimizer's own that differs between shards.
 _BY_PART = "aiorpc.by_parameters"

@@ -14,10 +14,10 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from aiorpc.codec import classes
-from aiorpc.containers import everything_in
 from aiorpc.errors import SerializationError
 from aiorpc.scripting.lineages import Objects, User
 from aiorpc.scripting.states import UNSET, is_same
+from aiorpc.utils.objects import everything_in
 
 _HALF_A_VERSION = 0.5  # For an assignment that falls between two of the sender's.
 _PARTS_OF_A_WRAPPER = 1024

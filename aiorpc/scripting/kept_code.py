@@ -11,11 +11,11 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from aiorpc.codec import bytecode, definitions
-from aiorpc.containers import everything_in
 from aiorpc.lazy import torch
 from aiorpc.scripting.lessons import Syllabus
 from aiorpc.scripting.shortcuts import Shortcut
 from aiorpc.scripting.survey import Sight, Survey
+from aiorpc.utils.objects import everything_in
 
 _RUN_AT_ONCE = ("<listcomp>", "<setcomp>", "<dictcomp>")
 _PARTS_OF_A_SUBJECT = 100_000

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from aiorpc.codec import bytecode, definitions
-from aiorpc.containers import ATOMS
 from aiorpc.scripting import versions
 from aiorpc.scripting.lessons import Syllabus
 from aiorpc.scripting.survey import MISSING, Sight, content_of
+from aiorpc.utils.objects import ATOMS
 
 _MOST_REMEMBERED = 512
 _UNCHANGING = (types.CodeType, property, classmethod, staticmethod)

@@ -8,8 +8,8 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from aiorpc.codec import Reference
-from aiorpc.containers import everything_in
 from aiorpc.scripting.survey import CannotKeep, Sight, Survey
+from aiorpc.utils.objects import everything_in
 
 _LOST = (
     "the function has changed one of the script's variables, which the worker cannot keep because {}. Keep "

@@ -23,9 +23,9 @@ from typing import Any
 import numpy as np
 
 from aiorpc.codec import Reference, arrays, definitions, layouts
-from aiorpc.containers import ATOMS
 from aiorpc.lazy import is_tensor, torch, torch_private
 from aiorpc.scripting import digests, generators
+from aiorpc.utils.objects import ATOMS
 
 UNSET: Any = object()
 

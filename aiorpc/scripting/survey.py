@@ -13,9 +13,9 @@ import cloudpickle
 import numpy as np
 
 from aiorpc.codec import Reference, arrays, bytecode, definitions, hooks
-from aiorpc.containers import ATOMS
 from aiorpc.lazy import imported, torch, torch_private
 from aiorpc.scripting import digests
+from aiorpc.utils.objects import ATOMS
 
 MISSING: Any = Ellipsis, "missing"  # The value of an empty cell, or of a variable that was deleted.
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-import copy
 import dataclasses
 import functools
 import inspect
@@ -17,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from aiorpc import trees
 from aiorpc.concurrency import modes
 from aiorpc.concurrency.future import Future, add_listener, ignore_failure, reject, resolve
 from aiorpc.concurrency.jobs import FutureJob
@@ -30,8 +30,6 @@ from aiorpc.runtime.handlers import HandlerRequest
 from aiorpc.runtime.incoming import IncomingRequest
 from aiorpc.runtime.scope import current_request
 from aiorpc.v1 import exchange_pb2 as pb
-
-_COPIED_DEPTH = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -280,19 +278,19 @@ class _Run(IncomingRequest):
         """Nobody is left to tell."""
 
 
-def _copied(value: Any, depth: int = _COPIED_DEPTH) -> Any:
-    kind = type(value)
-    if is_tensor(value):
-        return value.clone()
-    if kind is np.ndarray:
-        return value.copy()
-    if kind is dict and depth:
-        return {key: _copied(item, depth - 1) for key, item in value.items()}
-    if kind in (list, tuple) and depth:
-        return kind([_copied(item, depth - 1) for item in value])
-    return (
-        copy.deepcopy(value) if dataclasses.is_dataclass(kind) or isinstance(value, dict | tuple) else value
-    )
+def _copied(value: Any) -> Any:
+    """Copies a result, since the function may reuse its containers and buffers for the next batch."""
+
+    def copy_of(leaf: Any) -> Any:
+        return (
+            leaf.clone()
+            if is_tensor(leaf)
+            else leaf.copy()
+            if type(leaf) in (np.ndarray, set, bytearray)
+            else leaf
+        )
+
+    return trees.replace(value, copy_of, copy_all=True)
 
 
 def _callers_signature(name: str, function: Callable[..., Any]) -> inspect.Signature:

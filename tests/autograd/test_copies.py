@@ -14,8 +14,9 @@ import torch
 from torch import nn
 
 import aiorpc
-from aiorpc import RRef, containers
+from aiorpc import RRef
 from aiorpc.nn import RemoteModule
+from aiorpc.utils import objects
 from tests.nn.models import assert_same_gradients, batch, gradients_of, layer
 from tests.support import TOKEN, stat_reaches
 
@@ -282,7 +283,7 @@ async def test_an_object_with_a_history_makes_no_other_pass_keep_its_graph(worke
 
 def test_a_large_or_odd_object_is_not_searched_to_its_end():
     holder = types.SimpleNamespace(rows=[[row] for row in range(100_000)], gone=weakref.proxy(Agent()))
-    assert len(list(containers.everything_in(holder, (), limit=1000))) <= 1001
+    assert len(list(objects.everything_in(holder, (), limit=1000))) <= 1001
     assert RRef(holder).local_value() is holder
 
 

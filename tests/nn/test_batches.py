@@ -1,90 +1,20 @@
 """`Pipeline` and `DataParallel` split and join batches in one way."""
 
 import collections
-import dataclasses
 import functools
-import types
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils import _pytree
 
 import aiorpc
 from aiorpc.nn import DataParallel, Pipeline, RemoteModule, batches
+from tests.containers import CONTAINERS, Careless, Hiding, rows_of
 from tests.nn.models import batch
 
 same = torch.testing.assert_close
 GLOBAL_MASK = torch.ones(4)
-Pair = collections.namedtuple("Pair", "rows label")
-
-
-@dataclasses.dataclass(frozen=True)
-class Frozen:
-    rows: torch.Tensor
-
-
-@dataclasses.dataclass
-class Derived:
-    def __post_init__(self):
-        self.rows = None
-
-
-def derived(rows):
-    made = Derived()
-    made.rows = rows
-    return made
-
-
-class Store(collections.abc.MutableMapping):
-    def __init__(self, rows):
-        self._items = {"rows": rows}
-
-    def __getitem__(self, key):
-        return self._items[key]
-
-    def __setitem__(self, key, value):
-        self._items[key] = value
-
-    def __delitem__(self, key):
-        del self._items[key]
-
-    def __iter__(self):
-        return iter(self._items)
-
-    def __len__(self):
-        return len(self._items)
-
-
-class Hiding:
-    def __init__(self, rows):
-        self.rows = rows
-
-
-class Registered(Hiding):
-    pass
-
-
-class Careless(Hiding):
-    """Its registration passes the rows off as a constant."""
-
-
-_pytree.register_pytree_node(Registered, lambda it: ([it.rows], None), lambda items, _: Registered(*items))
-_pytree.register_pytree_node(Careless, lambda it: ([], it.rows), lambda _, rows: Careless(rows))
-
-CONTAINERS = {
-    "named tuple": lambda rows: Pair(rows, None),
-    "dataclass": Frozen,
-    "user dict": lambda rows: collections.UserDict(rows=rows),
-    "own mapping": Store,
-    "read-only mapping": lambda rows: types.MappingProxyType({"rows": rows}),
-    "pytree": Registered,
-}
-
-
-def rows_of(container):
-    return container["rows"] if isinstance(container, collections.abc.Mapping) else container.rows
 
 
 class Rewraps(nn.Linear):
@@ -145,7 +75,6 @@ def attributed(rows):
         (nn.utils.rnn.PackedSequence(torch.ones(4), torch.ones(4, dtype=torch.int64)), "PackedSequence"),
         ([3, 1, 4, 1], "list of 4 values"),
         (("a", "b", "c", "d"), "tuple of 4 values"),
-        (derived(torch.ones(4)), "Derived"),
         (np.ones(4), "ndarray"),
         (lambda: GLOBAL_MASK, "function"),
     ],
@@ -188,7 +117,7 @@ def test_sparse_and_jagged_tensors_are_split_and_joined():
 def test_a_container_may_hold_itself():
     cyclic = {"rows": torch.ones(2)}
     cyclic["itself"] = cyclic
-    assert batches.map_once(torch.neg, cyclic)["rows"].tolist() == [-1, -1]
+    assert batches.map_tensors(torch.neg, cyclic)["rows"].tolist() == [-1, -1]
 
 
 def test_outputs_that_cannot_be_joined_are_refused():

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from aiorpc import _torch
+from aiorpc import _torch, trees
 from aiorpc._torch import modules as insides
 from aiorpc.concurrency.future import Future
 from aiorpc.nn import packets
@@ -281,5 +281,5 @@ def refuse_two_routes(target: Any) -> NoReturn:
 
 def device_of(arguments: Any, otherwise: torch.device) -> torch.device:
     """Where results go. A tensor of one number may be on the CPU, wherever the others are."""
-    tensors = (each for each in _torch.leaves_of(arguments) if isinstance(each, torch.Tensor))
+    tensors = trees.leaves(arguments, torch.Tensor)
     return next((each.device for each in tensors if not isinstance(each, Shelved) and each.dim()), otherwise)

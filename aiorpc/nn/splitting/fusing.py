@@ -18,12 +18,12 @@ import torch
 
 from aiorpc._torch import modules as insides
 from aiorpc.autograd import checkpoint
-from aiorpc.containers import everything_in
 from aiorpc.nn.splitting import lookahead
 from aiorpc.nn.splitting.contents import PLACE
 from aiorpc.nn.splitting.lookahead import Call
 from aiorpc.nn.splitting.outputs import Output
 from aiorpc.nn.splitting.part import Part
+from aiorpc.utils.objects import everything_in
 
 
 @dataclasses.dataclass

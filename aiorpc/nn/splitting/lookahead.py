@@ -15,10 +15,10 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from aiorpc.containers import ATOMS
 from aiorpc.nn.splitting import call_sites
 from aiorpc.nn.splitting.expressions import Evaluator, Unknowable
 from aiorpc.nn.splitting.outputs import Output, flat, steps_in
+from aiorpc.utils.objects import ATOMS
 
 _PATIENCE = 8  # How many calls in a row it follows that cannot end a chain.
 _MAX_STATEMENTS = 1 << 14

@@ -17,8 +17,8 @@ from typing import Any
 import torch
 
 from aiorpc.codec import bytecode, definitions
-from aiorpc.containers import ATOMS, everything_in
 from aiorpc.nn.splitting.contents import ABSENT, OPERATIONS, fields_of, is_split
+from aiorpc.utils.objects import ATOMS, everything_in
 
 Key = tuple[str, str]  # A module or a class as `pkgutil.resolve_name` takes it, and a name in that.
 Origin = tuple[str, str, bytes]  # A package, a name, and what tells functions of one name apart.

@@ -19,10 +19,10 @@ import cloudpickle
 import torch
 
 from aiorpc.codec import definitions
-from aiorpc.containers import ATOMS
 from aiorpc.lowlevel import Ref
 from aiorpc.nn.splitting import contents
 from aiorpc.nn.splitting.contents import ABSENT, CONTAINERS, cached_by_class, fields_of, items_of
+from aiorpc.utils.objects import ATOMS
 
 Path = tuple[int | str, ...]
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from aiorpc import _torch
+from aiorpc import _torch, trees
 from aiorpc._torch import modules as insides
 from aiorpc.autograd import contexts, gradients
 from aiorpc.concurrency.gathering import gather
@@ -145,9 +145,9 @@ def _run_there(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]
     if torch.compiler.is_compiling():
         return torch.compiler.disable(_run_there)(func, name, args, kwargs)
     fence.wait()
-    stand_ins = [each for each in _torch.leaves_of((args, kwargs)) if type(each) is StandIn]
+    stand_ins = trees.leaves((args, kwargs), StandIn)
     shelf, site, *_ = stand_ins[0].location
-    local = list({id(each): each for each in stand_ins if each.location.site == site}.values())
+    local = [each for each in stand_ins if each.location.site == site]
     kwargs = dict(kwargs)
     device = torch.device(kwargs.pop("device", None) or exchange.device_of((args, kwargs), local[0].device))
     for each in stand_ins:
@@ -191,7 +191,7 @@ def _run_operator(
     with _in_context(local) if is_on_gradient and _native_context() else contextlib.nullcontext():
         result, drawn = ambient.run_in(caller, device, lambda: seeds.run_on(device, operator))
     memory = {_memory_of(tensor): index for index, tensor in enumerate(local)}
-    results = [each for each in _torch.leaves_of(result) if isinstance(each, torch.Tensor)]
+    results = trees.leaves(result, torch.Tensor)
     views = [(each, memory[_memory_of(each)]) for each in results if _memory_of(each) in memory]
     unversioned = set(map(id, _written_without_a_version(function, arguments[0][0])))
     written = []

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from aiorpc import _torch
+from aiorpc import _torch, trees
 from aiorpc._torch import modules as insides
 from aiorpc.errors import Disconnected, RefLost
 from aiorpc.nn.splitting.stand_ins import StandIn
@@ -92,12 +92,14 @@ class Fetched(torch.Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = insides.name_of_operator(func)
-        fetched = [each for each in _torch.leaves_of((args, kwargs)) if type(each) is Fetched]
-        written = [each for each in _targets_of(name, args, kwargs) if type(each) is Fetched]
+        fetched = trees.leaves((args, kwargs), Fetched)
+        written = trees.leaves(_targets_of(name, args, kwargs), Fetched)
         for each in written:
             each.source.fetch()  # The model may have been trained since.
         if not all(issubclass(Fetched, each) or issubclass(each, nn.Parameter) for each in types):
-            result = _call_with_plain_tensors(func, args, kwargs)
+            # Another subclass has its say.
+            plain_args, plain_kwargs = trees.replace((args, kwargs), Fetched.as_plain_tensor, Fetched)
+            result = func(*plain_args, **plain_kwargs)
         else:
             with _torch.ignoring_subclasses():
                 result = func(*args, **kwargs)
@@ -111,7 +113,7 @@ class Fetched(torch.Tensor):
             result.flags.writeable = False  # A write to it could not be passed on.
         with _torch.ignoring_subclasses():
             sources = {_torch.storage_id(each): each.source for each in fetched}
-            for each in _torch.leaves_of(result):
+            for each in trees.leaves(result, torch.Tensor):
                 if _is_plain(each) and (source := sources.get(_torch.storage_id(each))) is not None:
                     Fetched.of(each, source)
         return result
@@ -145,18 +147,7 @@ def _targets_of(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[
     )
     first = args[0] if args else next(iter(kwargs.values()), None)
     writes_first = is_in_place or name in _WRITES or kwargs.get("inplace")
-    return _torch.leaves_of((first if writes_first else None, kwargs.get("out")))
-
-
-def _call_with_plain_tensors(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Another subclass has its say."""
-
-    def plain(value: Any) -> Any:
-        if type(value) in (tuple, list):
-            return type(value)(map(plain, value))
-        return value.as_plain_tensor() if type(value) is Fetched else value
-
-    return func(*plain(tuple(args)), **{name: plain(value) for name, value in kwargs.items()})
+    return [first if writes_first else None, kwargs.get("out")]
 
 
 def _is_plain(value: Any) -> bool:

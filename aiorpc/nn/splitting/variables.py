@@ -16,13 +16,13 @@ from typing import Any
 
 import torch
 
-from aiorpc.containers import everything_in
 from aiorpc.nn import packets
 from aiorpc.nn.packets import Packet
 from aiorpc.nn.splitting.contents import ABSENT
 from aiorpc.nn.splitting.exchange import is_on_a_shelf
 from aiorpc.nn.splitting.reach import DEFAULTS, Key, Reach, is_users, origin_of
 from aiorpc.nn.splitting.snapshots import Change, Snapshot
+from aiorpc.utils.objects import everything_in
 
 # Where functions come from, which variables there are, and the values that have changed. None is no news.
 Update = tuple[list[Any] | None, list[Key] | None, Packet | None]

@@ -5,19 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from aiorpc import codec
 from aiorpc.client import with_call_options
 from aiorpc.concurrency.future import Future
 from aiorpc.concurrency.loops import Loop
-from aiorpc.protocol.message import Message
+from aiorpc.errors import RefLost
 from aiorpc.protocol.owned import OwnedValue, owned
 from aiorpc.protocol.refs import RemoteRef
 from aiorpc.rref import RRef, target_of, when_created
 from aiorpc.runtime import hooks
 from aiorpc.runtime.endpoint import Endpoint
-from aiorpc.runtime.handles import NO_ORIGINAL, Handle, Ref, make_ref
-from aiorpc.runtime.messages import to_message
-from aiorpc.runtime.outgoing import Call
+from aiorpc.runtime.handles import NO_ORIGINAL, Handle, Ref, copy_ref, make_ref
 from aiorpc.runtime.scope import CallOptions, current_request
 
 __all__ = [
@@ -54,23 +51,13 @@ def watch_calls(is_wanted: Callable[[], object], see: Callable[[bytes, Any, Futu
     )
 
 
-class RepeatedCall:
-    """`ref.call(method, *args)` without gradients. The arguments must be small, and are encoded once."""
+def under_lock_of(subject: RRef[Any], receiver: RRef[Any]) -> RRef[Any]:
+    """A handle that calls the methods of `receiver` in order with those of `subject`, and under its lock.
 
-    def __init__(self, ref: RRef[Any], method: Callable[..., Any], *args: Any) -> None:
-        self._ref, self._method, self._args = ref, method, args
-        self._message: Message | None = None
-
-    def start(self) -> Future[Any]:
-        handle = self._ref.__handle__
-        target = handle.place
-        if not isinstance(target, RemoteRef) or not target.table.connection.sending.allow_code:
-            return self._ref.call(self._method, *self._args)
-        call = Call(target.table.connection, {}, target)
-        if self._message is None:
-            handle.use()
-            self._message = to_message(codec.encode((self._method, *self._args), call.sending))
-        call.function, call.message = self._method, self._message
-        if handle.options.metadata:
-            call.attach_metadata(handle.options)
-        return call.start(handle.options.timeout)
+    `receiver` has to have been made by a method of `subject`, and to exist by now.
+    """
+    target, hold = target_of(subject), target_of(receiver)
+    if hold.table is not target.table:
+        raise RefLost("the ref's connection has ended")
+    target.calls = subject.__handle__.peek().calls  # They differ if this process owns `subject`.
+    return copy_ref(subject, place=target, receiver=hold)

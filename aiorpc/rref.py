@@ -105,9 +105,10 @@ class RRef(Ref, Generic[T]):
         if type(method) is not str and not callable(method):
             check_function(method)
         handle = self.__handle__
-        if handle.place is None:
+        if (target := handle.place) is None:
             return failed(RefLost(RELEASED))
-        target = target_of(self)
+        if not isinstance(target, RemoteRef) or not target.used:
+            target = target_of(self)
         return Call(target.table.connection, {}, target).invoke(method, args, kwargs, handle.options, handle)
 
     def remote(self, method: Method, /, *args: Any, **kwargs: Any) -> RRef[Any]:

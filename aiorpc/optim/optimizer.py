@@ -17,7 +17,8 @@ from aiorpc.concurrency.future import Future, add_listener, failed, has_failed
 from aiorpc.concurrency.gathering import all_done, gather
 from aiorpc.errors import RefLost
 from aiorpc.nn import data_parallel
-from aiorpc.optim import coupling, shard, states
+from aiorpc.optim import coupling, states
+from aiorpc.optim.clients import LocalShardClient, end_of_queues
 from aiorpc.optim.placement import (
     Part,
     Placement,
@@ -30,7 +31,6 @@ from aiorpc.optim.placement import (
     refuse_if_coupled,
 )
 from aiorpc.optim.settings import Exchange, Place, Settings, WatchedGroup
-from aiorpc.optim.sites import LocalSite, end_of_queues
 from aiorpc.order import fence, operations
 
 T = TypeVar("T")
@@ -62,7 +62,7 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
         self._parts: list[Part] = []
         self._ties: list[Tie] = []
         self._members: list[list[Any]] = []  # The "params" of each group.
-        self._local: list[LocalSite] = []
+        self._local: list[LocalShardClient] = []
         self._extent = operations.Extent()
         self._exchange = Exchange()
         self._overflows: list[Any] | None = None  # While a `GradScaler` steps.
@@ -76,12 +76,12 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
                 on_read = functools.partial(_on_read, self._exchange, self._extent, len(self.param_groups))
                 group = WatchedGroup(group, on_read)
             self.param_groups.append(group)
-        sites = [part.site for part in placement.parts]
-        for site in sites:
-            site.add_to(self._extent)
-        self._exchange.add(self.param_groups, sites)
+        shards = [part.shard for part in placement.parts]
+        for shard in shards:
+            shard.add_to(self._extent)
+        self._exchange.add(self.param_groups, shards)
         self._parts, self._ties = [*self._parts, *placement.parts], [*self._ties, *placement.ties]
-        self._local = [*self._local, *(site for site in sites if isinstance(site, LocalSite))]
+        self._local = [*self._local, *(shard for shard in shards if isinstance(shard, LocalShardClient))]
 
     @property
     def state(self) -> Any:
@@ -95,7 +95,7 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
 
     def _clear_state(self) -> None:
         self._start(
-            operations.LOAD, 0, lambda: all_done([part.site.call(shard.clear_state) for part in self._parts])
+            operations.LOAD, 0, lambda: all_done([part.shard.call("clear_state") for part in self._parts])
         )
 
     def __getstate__(self) -> NoReturn:
@@ -137,18 +137,19 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
     def step(self, context: Context | None = None) -> Future[None]:  # type: ignore[override]
         """Updates the parameters from `.grad` or, given a context or inside one, from its gradients."""
         context_id = contexts.id_of(context)
-        if self._overflows is None:
-            return self._start(operations.STEP, context_id, self._update, context_id, shard.step, context_id)
-        arguments = context_id, shard.step_unless, context_id, self._overflows
-        return self._start(operations.STEP, context_id, self._update, *arguments)
+        if self._overflows is not None:
+            call: tuple[Any, ...] = "step_unless", context_id, self._overflows
+        else:  # A call without arguments has no payload, which makes it much cheaper.
+            call = ("step", context_id) if context_id else ("step",)
+        return self._start(operations.STEP, context_id, self._update, context_id, *call)
 
     def train(self) -> Future[None]:
         """Calls the optimizer's `train`, if it has one, as schedule-free optimizers do."""
-        return self._start(operations.LOAD, 0, self._update, 0, shard.switch_mode, "train")
+        return self._start(operations.LOAD, 0, self._update, 0, "switch_mode", "train")
 
     def eval(self) -> Future[None]:
         """Calls the optimizer's `eval`, if it has one."""
-        return self._start(operations.LOAD, 0, self._update, 0, shard.switch_mode, "eval")
+        return self._start(operations.LOAD, 0, self._update, 0, "switch_mode", "eval")
 
     def zero_grad(self, set_to_none: bool = True) -> Future[None]:  # type: ignore[override]
         """Clears `.grad` or, inside a context, its gradients."""
@@ -156,7 +157,8 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
         return self._start(operations.CLEAR, context_id, self._zero_grad, context_id, bool(set_to_none))
 
     def _zero_grad(self, context_id: int, set_to_none: bool) -> Future[None]:
-        calls = [part.site.repeat(shard.zero_grad, context_id, set_to_none) for part in self._parts]
+        args = (context_id, set_to_none) if context_id or not set_to_none else ()
+        calls = [part.shard.call("zero_grad", *args) for part in self._parts]
         return _fenced(calls, context_id)
 
     def clip_grad_norm_(
@@ -177,12 +179,12 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
     ) -> Future[torch.Tensor]:
         calls = self._collect_gradients(context_id)
         norms = [
-            part.site.keep(shard.gradient_norms, context_id, norm_type)
+            part.shard.keep("gradient_norms", context_id, norm_type)
             for part in self._parts
             if not part.is_replica
         ]
-        total = self._parts[0].site.keep(shard.total_norm, norms, norm_type, error_if_nonfinite)
-        calls += [part.site.call(shard.clip_gradients, context_id, max_norm, total) for part in self._parts]
+        total = self._parts[0].shard.keep("total_norm", norms, norm_type, error_if_nonfinite)
+        calls += [part.shard.call("clip_gradients", context_id, max_norm, total) for part in self._parts]
         return _fenced(calls, context_id, calls[-1].value)
 
     def state_dict(self) -> Future[dict[str, Any]]:  # type: ignore[override]
@@ -199,7 +201,7 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
         ]
         parts = [part for part in self._parts if not part.is_replica]
         self._exchange.begin_round(self.param_groups)
-        asked = [self._send(part, shard.state_dict) for part in parts]
+        asked = [self._send(part, "state_dict") for part in parts]
 
         def merge(answers: Future[list[dict[str, Any]]]) -> dict[str, Any]:
             merged = states.merged(parts, answers.value(), number, param_groups)
@@ -235,7 +237,7 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
         calls = []
         for part, share in zip(self._parts, shares, strict=True):
             own = {at: state[number[slot]] for at, slot in enumerate(part.slots) if number[slot] in state}
-            calls.append(self._send(part, shard.load_state_dict, own | shared, last=(share,)))
+            calls.append(self._send(part, "load_state_dict", own | shared, share))
 
         def finish(loaded: Future[None]) -> None:
             loaded.value()
@@ -287,7 +289,7 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
         remainder = functools.partial(end_of_queues, local)
         future = fence.start(kind, extent, send, context_id, blocks=True, remainder=remainder)
         if extent.can_block():
-            fence.wait_for([site.queued for site in local])
+            fence.wait_for([shard.queued for shard in local])
         return future
 
     def _send_defaults(self) -> None:
@@ -295,41 +297,37 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
         self._start(
             operations.LOAD,
             0,
-            lambda: all_done([part.site.call(shard.update_defaults, changes) for part in self._parts]),
+            lambda: all_done([part.shard.call("update_defaults", changes) for part in self._parts]),
         )
 
     def _slots(self) -> list[Slot]:
         return [each.slot for group in self.param_groups for each in group["params"]]
 
-    def _send(
-        self, part: Part, method: Callable[..., Any], *args: Any, last: Sequence[Any] = ()
-    ) -> Future[Any]:
-        """Calls a method whose next argument is the settings that the shard has yet to hear of."""
-        exchange, site = self._exchange, part.site
-        due = exchange.take_due(site)
-        if not due and method is shard.step:
-            return site.repeat(method, *args, [{}] * len(part.groups))
+    def _send(self, part: Part, method: str, *args: Any) -> Future[Any]:
+        """Calls a method of a shard, with the `changes` of settings that the shard has yet to hear of."""
+        exchange, shard = self._exchange, part.shard
+        if not (due := exchange.take_due(shard)):
+            return shard.call(method, *args)
         changes = [
-            {name: value for name, value in self.param_groups[at].items() if (at, name) in due} if due else {}
+            {name: value for name, value in self.param_groups[at].items() if (at, name) in due}
             for at in part.groups
         ]
-        call = site.call(method, *args, changes, *last)
-        if due:
-            add_listener(call, lambda done: exchange.put_back(site, due) if has_failed(done) else None)
+        call = shard.call(method, *args, changes=changes)
+        add_listener(call, lambda done: exchange.put_back(shard, due) if has_failed(done) else None)
         return call
 
-    def _update(self, context_id: int, method: Callable[..., Any], *args: Any) -> Future[None]:
+    def _update(self, context_id: int, method: str, *args: Any) -> Future[None]:
         """Runs a method that moves the parameters. What it writes into the groups shows here at its end."""
         exchange, groups, parts = self._exchange, self.param_groups, self._parts
         number = exchange.begin_round(groups)
-        before = self._collect_gradients(context_id) if self._ties and method is not shard.switch_mode else []
+        before = self._collect_gradients(context_id) if self._ties and method != "switch_mode" else []
         calls = [self._send(part, method, *args) for part in parts]
 
         def take_writes() -> None:
             written: dict[Any, dict[Place, Any]] = {}
             for part, call in zip(parts, calls, strict=True):
                 if not has_failed(call):
-                    written[part.site] = writes = {}
+                    written[part.shard] = writes = {}
                     for (at, name), value in (call.value() or {}).items():
                         writes[part.groups[at], name] = value
             if any(written.values()):
@@ -342,17 +340,15 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
         """Moves each tied parameter's gradient to its leader. Doing it twice changes nothing."""
         calls = []
         for tie in self._ties:
-            gradient = tie.follower.keep(shard.take_gradient, context_id, tie.follower_key)
-            calls.append(tie.leader.call(shard.add_gradient, context_id, tie.leader_key, gradient))
+            gradient = tie.follower.keep("take_gradient", context_id, tie.follower_key)
+            calls.append(tie.leader.call("add_gradient", context_id, tie.leader_key, gradient))
         return calls
 
     def _spread_values(self, context_id: int, *, frozen_too: bool = False) -> list[Future[Any]]:
         calls = []
         for tie in self._ties:
-            value = tie.leader.keep(
-                shard.read_parameter if frozen_too else shard.read_unless_frozen, tie.leader_key
-            )
-            calls.append(tie.follower.call(shard.write_parameter, context_id, tie.follower_key, value))
+            value = tie.leader.keep("read_parameter" if frozen_too else "read_unless_frozen", tie.leader_key)
+            calls.append(tie.follower.call("write_parameter", context_id, tie.follower_key, value))
         return calls
 
 
@@ -370,8 +366,8 @@ def unscale(
     context_id, made = contexts.id_of(context), []
 
     def send() -> Future[None]:
-        of_shards = [part.site.keep(shard.unscale, context_id, factor) for part in optimizer._parts]
-        made.append(Overflows(of_shards, optimizer._parts[0].site.call(shard.any_of, of_shards)))
+        of_shards = [part.shard.keep("unscale", context_id, factor) for part in optimizer._parts]
+        made.append(Overflows(of_shards, optimizer._parts[0].shard.call("any_of", of_shards)))
         return _fenced([made[0].overall], context_id)
 
     unscaled = optimizer._start(operations.SCALE, context_id, send)

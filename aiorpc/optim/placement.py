@@ -10,18 +10,18 @@ from typing import Any, NamedTuple
 import torch
 
 from aiorpc.concurrency import loops
-from aiorpc.concurrency.future import Future, finished
+from aiorpc.concurrency.future import Future, finished, ignore_failure
 from aiorpc.concurrency.gathering import gather
-from aiorpc.lowlevel import loop_of_ref
+from aiorpc.lowlevel import loop_of_ref, when_created
 from aiorpc.nn.origins import shared_parameters
 from aiorpc.nn.pipeline import Pipeline
 from aiorpc.nn.remote_module import RemoteModule, module_of
 from aiorpc.nn.splitting.exchange import Location
 from aiorpc.nn.splitting.stand_ins import StandIn
-from aiorpc.optim import coupling, shard
+from aiorpc.optim import coupling
+from aiorpc.optim.clients import LocalShardClient, ShardClient
 from aiorpc.optim.settings import Settings, settings_of
-from aiorpc.optim.shard import Key
-from aiorpc.optim.sites import LocalSite, Site
+from aiorpc.optim.shard import Key, build_shard, list_parameters
 from aiorpc.rref import RRef
 
 
@@ -101,16 +101,16 @@ _ABOUT_SHAPE = (torch.Tensor.shape.__get__, torch.Tensor.size, torch.Tensor.dim,
 class Part(NamedTuple):
     """A shard, as its optimizer knows it."""
 
-    site: Site
+    shard: ShardClient
     groups: range  # Of the optimizer's `param_groups`.
     slots: list[Slot]  # In the shard's order.
     is_replica: bool  # Of another part, which speaks for it.
 
 
 class Tie(NamedTuple):
-    leader: Site
+    leader: ShardClient
     leader_key: Key
-    follower: Site
+    follower: ShardClient
     follower_key: Key
 
 
@@ -223,14 +223,15 @@ async def place(
                 plan.slots.append(slot)
     for follower in followers:
         plan_for(follower.copies[0], 0).followers.append(follower.key)
-    sites = {where: plan.build(optimizer_class, defaults, groups) for where, plan in plans.items()}
-    filled_defaults, filled = (await gather([site.call(shard.read_settings) for site in sites.values()]))[0]
+    built = [plan.build(optimizer_class, defaults, groups) for plan in plans.values()]
+    shards = dict(zip(plans, await gather(built), strict=True))
+    filled_defaults, filled = (await gather([shard.call("read_settings") for shard in shards.values()]))[0]
 
     span = range(earlier, earlier + len(groups))
-    parts = [Part(sites[where], span, plan.slots, plan.is_replica) for where, plan in plans.items()]
-    site_of = {key: sites[where] for where, plan in plans.items() for key in plan.all_keys()}
+    parts = [Part(shards[where], span, plan.slots, plan.is_replica) for where, plan in plans.items()]
+    shard_of = {key: shards[where] for where, plan in plans.items() for key in plan.all_keys()}
     ties = [
-        Tie(site_of[leader_of[each.key]], leader_of[each.key], site_of[each.key], each.key)
+        Tie(shard_of[leader_of[each.key]], leader_of[each.key], shard_of[each.key], each.key)
         for each in followers
     ]
     await gather([check for tie in ties for check in _checks_of(tie, tie.follower_key in named)])
@@ -251,10 +252,10 @@ async def _shared_among(sources: Sequence[Source]) -> list[list[Source]]:
 
 
 def _checks_of(tie: Tie, is_named: bool) -> list[Future[None]]:
-    checks = [site.call(shard.refuse_hooks, key) for site, key in (tie[:2], tie[2:])]
+    checks = [shard.call("refuse_hooks", key) for shard, key in (tie[:2], tie[2:])]
     if not is_named:  # The follower's value is about to be overwritten.
-        value = tie.leader.keep(shard.read_parameter, tie.leader_key)
-        checks.append(tie.follower.call(shard.refuse_unless_equal, tie.follower_key, value))
+        value = tie.leader.keep("read_parameter", tie.leader_key)
+        checks.append(tie.follower.call("refuse_unless_equal", tie.follower_key, value))
     return checks
 
 
@@ -271,9 +272,9 @@ async def refuse_if_coupled(
     ]
     setup = coupling.Setup(optimizer_class, defaults, list(map(settings_of, groups)), layout)
     # On a worker if there is one, so that it draws none of this process's random numbers.
-    site = min((part.site for part in parts), key=lambda site: isinstance(site, LocalSite))
-    await site.call(shard.refuse_if_coupled, setup)
-    await gather([part.site.call(shard.watch_switches, setup, part.groups.start) for part in all_parts])
+    shard = min((part.shard for part in parts), key=lambda shard: isinstance(shard, LocalShardClient))
+    await shard.call("refuse_if_coupled", setup)
+    await gather([part.shard.call("watch_switches", setup, part.groups.start) for part in all_parts])
 
 
 def _param_group(settings: Settings, slots: list[Slot]) -> dict[str, Any]:
@@ -297,14 +298,16 @@ class _Plan(NamedTuple):
     def all_keys(self) -> list[Key]:
         return [*(key for keys in self.keys for key in keys), *self.followers]
 
-    def build(self, optimizer_class: Any, defaults: Settings, groups: Sequence[Group]) -> Site:
+    def build(self, optimizer_class: Any, defaults: Settings, groups: Sequence[Group]) -> Future[ShardClient]:
         members = [(group.settings, keys) for group, keys in zip(groups, self.keys, strict=True)]
         args = (optimizer_class, defaults, members, self.followers)
         value, module = self.near
         if not isinstance(value, RRef):
-            return LocalSite(shard.build(None, False, *args))
-        built = (module or value).with_options(grad=False).remote(shard.build, module is not None, *args)
-        return Site(built, module)
+            return finished(LocalShardClient(build_shard(None, False, *args)))
+        built = (module or value).with_options(grad=False).remote(build_shard, module is not None, *args)
+        client = when_created(built).then(lambda done: (done.value(), ShardClient(built, module))[1])
+        ignore_failure(client)  # A local shard may raise first, for the same reason.
+        return client
 
 
 async def _find_slots(
@@ -368,11 +371,9 @@ def _tie_sets(tied: list[list[list[Slot]]]) -> dict[Key, dict[Key, Slot]]:
 async def _describe(items: Sequence[Sequence[Source]]) -> list[list[Slot]]:
     """The parameters of each item."""
     sources = [source for replicas in items for source in replicas]
-    local = {
-        id(each): shard.list_parameters(each.value) for each in sources if not isinstance(each.value, RRef)
-    }
+    local = {id(each): list_parameters(each.value) for each in sources if not isinstance(each.value, RRef)}
     asked = [
-        each.value.with_options(grad=False).call(shard.list_parameters)
+        each.value.with_options(grad=False).call(list_parameters)
         if isinstance(each.value, RRef)
         else finished(local[id(each)])
         for each in sources

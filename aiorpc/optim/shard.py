@@ -6,7 +6,7 @@ import contextlib
 import copy
 import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -34,7 +34,7 @@ def list_parameters(value: Any) -> list[tuple[Key, tuple[int, ...]]]:
     return [((process, id(parameter)), tuple(parameter.shape)) for parameter in parameters]
 
 
-def build(near: Any, uses_its_lock: bool, *args: Any) -> Shard:
+def build_shard(near: Any, uses_its_lock: bool, *args: Any) -> Shard:
     """`near` is the module whose lock the shard will use, or else any value in the right process."""
     shard = Shard(*args)
     isolation.add_updater(shard, near if uses_its_lock else None)
@@ -84,7 +84,7 @@ class Shard:
     def update_defaults(self, changes: Settings) -> None:
         self._optimizer.defaults.update(changes)
 
-    def step(self, context_id: int, changes: Sequence[Settings]) -> Written | None:
+    def step(self, context_id: int = 0, changes: Sequence[Settings] = ()) -> Written | None:
         before = self._apply(changes)
         if self._watched is not None:
             self._try_switches(*self._watched)
@@ -96,7 +96,7 @@ class Shard:
         return self._written_since(before)
 
     def step_unless(
-        self, context_id: int, overflows: Sequence[bool], changes: Sequence[Settings]
+        self, context_id: int, overflows: Sequence[bool], changes: Sequence[Settings] = ()
     ) -> Written | None:
         if not any(overflows):
             return self.step(context_id, changes)
@@ -108,7 +108,7 @@ class Shard:
             raise RuntimeError("the optimizer has no gradients to unscale; run backward first")
         return any(overflows)
 
-    def switch_mode(self, mode: str, changes: Sequence[Settings]) -> Written | None:
+    def switch_mode(self, mode: str, changes: Sequence[Settings] = ()) -> Written | None:
         """Calls `train` or `eval`, in which a schedule-free optimizer moves the parameters."""
         before = self._apply(changes)
         with isolation.updating():
@@ -128,7 +128,7 @@ class Shard:
                 grad.mul_(factor)
             return not all(finite) if grads else None
 
-    def zero_grad(self, context_id: int, set_to_none: bool) -> None:
+    def zero_grad(self, context_id: int = 0, set_to_none: bool = True) -> None:
         with self._gradients_of(context_id):
             for parameter in self.parameters:
                 if set_to_none:
@@ -160,14 +160,17 @@ class Shard:
                     parameter.grad.mul_(factor.to(parameter.device))
         return total
 
-    def state_dict(self, changes: Sequence[Settings]) -> dict[str, Any]:
+    def state_dict(self, changes: Sequence[Settings] = ()) -> dict[str, Any]:
         """With the groups, and whatever the optimizer or its hooks add."""
         self._apply(changes)
         return copy.deepcopy(self._optimizer.state_dict())
 
-    def load_state_dict(self, state: dict[Any, Any], groups: Sequence[Settings], extras: Settings) -> None:
-        packed = self._optimizer.state_dict()["param_groups"]
-        param_groups = [{**ours, **settings} for ours, settings in zip(packed, groups, strict=True)]
+    def load_state_dict(
+        self, state: dict[Any, Any], extras: Settings, changes: Sequence[Settings] = ()
+    ) -> None:
+        param_groups = self._optimizer.state_dict()["param_groups"]
+        for at, settings in enumerate(changes):
+            param_groups[at] = param_groups[at] | settings
         self._optimizer.load_state_dict(
             copy.deepcopy({**extras, "state": state, "param_groups": param_groups})
         )
@@ -219,7 +222,7 @@ class Shard:
 
     def _apply(self, changes: Sequence[Settings]) -> dict[Place, Any]:
         """Takes the caller's changes. Returns the fingerprints of the settings."""
-        for group, settings in zip(self._optimizer.param_groups, changes, strict=True):
+        for group, settings in zip(self._optimizer.param_groups, changes, strict=False):
             group.update(settings)
         return fingerprints(self._optimizer.param_groups)
 
@@ -235,38 +238,3 @@ class Shard:
 
 def _values_of(grad: torch.Tensor) -> torch.Tensor:
     return grad.coalesce().values() if grad.is_sparse else grad
-
-
-def _under_lock(method: Callable[..., Any]) -> Callable[..., Any]:
-    """A method of `Shard`, as a function to call on the ref whose lock it needs. Profiles show its name."""
-
-    def run(subject: Any, shard: Shard | None, *args: Any) -> Any:
-        return method(shard or subject, *args)
-
-    run.__name__ = run.__qualname__ = method.__name__
-    return run
-
-
-read_settings = _under_lock(Shard.read_settings)
-refuse_if_coupled = _under_lock(Shard.refuse_if_coupled)
-watch_switches = _under_lock(Shard.watch_switches)
-clear_state = _under_lock(Shard.clear_state)
-update_defaults = _under_lock(Shard.update_defaults)
-step = _under_lock(Shard.step)
-step_unless = _under_lock(Shard.step_unless)
-any_of = _under_lock(Shard.any_of)
-switch_mode = _under_lock(Shard.switch_mode)
-unscale = _under_lock(Shard.unscale)
-zero_grad = _under_lock(Shard.zero_grad)
-gradient_norms = _under_lock(Shard.gradient_norms)
-total_norm = _under_lock(Shard.total_norm)
-clip_gradients = _under_lock(Shard.clip_gradients)
-state_dict = _under_lock(Shard.state_dict)
-load_state_dict = _under_lock(Shard.load_state_dict)
-refuse_hooks = _under_lock(Shard.refuse_hooks)
-refuse_unless_equal = _under_lock(Shard.refuse_unless_equal)
-take_gradient = _under_lock(Shard.take_gradient)
-add_gradient = _under_lock(Shard.add_gradient)
-read_parameter = _under_lock(Shard.read_parameter)
-read_unless_frozen = _under_lock(Shard.read_unless_frozen)
-write_parameter = _under_lock(Shard.write_parameter)

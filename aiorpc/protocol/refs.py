@@ -33,6 +33,7 @@ class RemoteRef:
         "code_of_copies",
         "created",
         "id",
+        "is_dropped",
         "number",
         "owner",
         "table",
@@ -48,11 +49,14 @@ class RemoteRef:
         self.owner = owner  # Absent if the other end is the owner, and does not just relay.
         self.created: Future[Any] | None = None  # The request that makes the hold, if this side sent one.
         self.used = False
+        self.is_dropped = False  # Whether the other end is known to have let go, so that no release is due.
         self.code: Any = None  # A `KeptCode`, if the value may hold some of this side's script.
         self.code_of_copies: Any = None  # The part of that which goes wherever the value is passed by value.
         self.calls: dict[int, Any] = {}  # This side's unanswered methods of the value, by number.
 
     def __del__(self) -> None:
+        if self.is_dropped:
+            return
         if not gc.is_finalized(self):
             self.table.send_release(self.number)
             return

@@ -60,7 +60,8 @@ class HandlerRequest(IncomingRequest):
     awaits_result = True
     is_guarded = True  # Whether middleware sees it.
     target: OwnedValue | None = None
-    subject = NO_SUBJECT  # The object whose method runs.
+    subject = NO_SUBJECT  # The object whose lock it takes.
+    receiver = NO_SUBJECT  # The object whose method runs; see `Request.receiver`.
     method: str | None = None
     exposed: Exposed | None = None
     is_async = False
@@ -115,10 +116,12 @@ class HandlerRequest(IncomingRequest):
 
     def find_subject(self) -> None:
         name, number = self.fields.name, self.fields.target
-        if not name and not self.trusted:
+        if not self.trusted and (not name or self.fields.receiver):
             raise Unauthorized("the worker runs only the names that it exposes; it does not allow code")
         if number:
             self.target, self.method = self.connection.find_value(number), name or None
+            if self.fields.receiver:
+                self.receiver = self.connection.find_value(self.fields.receiver).value
             return
         service = self.connection.offered_service()
         if name:
@@ -137,7 +140,9 @@ class HandlerRequest(IncomingRequest):
         if self.exposed is not None:
             self.allows_grad = self.exposed.grad
         if self.method is not None:
-            self.is_async = is_async(getattr(type(self.subject), self.method, None))
+            if self.receiver is NO_SUBJECT:
+                self.receiver = self.subject
+            self.is_async = is_async(getattr(type(self.receiver), self.method, None))
         self.dispatch()
 
     def check_access(self, target: OwnedValue) -> Exposed | None:
@@ -300,7 +305,7 @@ class HandlerRequest(IncomingRequest):
     def retire(self) -> None:
         if self.loan is not None:
             self.loan.end()
-        self.target = self.subject = self.refs = self.loan = self.guard = None
+        self.target = self.subject = self.receiver = self.refs = self.loan = self.guard = None
         super().retire()
 
     # On a handler thread.
@@ -369,6 +374,8 @@ class HandlerRequest(IncomingRequest):
             self.connection.endpoint.service.check_passed(refs)
         assert message is not None
         self.message = self.refs = None
+        if self.method is not None and not (message.size or self.hooks or self.loan):
+            return self._bound_method(self.method), (), {}
         decoder = message.decoder(self.receiving)
         if self.loan is not None:
             try:
@@ -401,9 +408,9 @@ class HandlerRequest(IncomingRequest):
 
     def _bound_method(self, name: str) -> Callable[..., Any]:
         try:
-            return getattr(self.subject, name)
+            return getattr(self.receiver, name)
         except AttributeError:
-            raise NotFound(f"a {type(self.subject).__name__} has no method {name!r:.100}") from None
+            raise NotFound(f"a {type(self.receiver).__name__} has no method {name!r:.100}") from None
         except Exception as error:
             raise self.handler_failure(error) from None
 

@@ -31,6 +31,7 @@ class Handle(_Watchable):
     options: CallOptions = DEFAULT_OPTIONS
     original: Any = NO_ORIGINAL  # What `RRef(value)` was given, if others must use a stand-in for it.
     streamed: bool = False
+    receiver: RemoteRef | None = None  # See `Request.receiver`.
 
     def peek(self) -> OwnedValue | RemoteRef:
         if self.place is None:
@@ -39,9 +40,10 @@ class Handle(_Watchable):
 
     def use(self) -> OwnedValue | RemoteRef:
         place = self.place or self.peek()
-        if place.created is not None and not place.used:
+        if not place.used:
             place.used = True
-            ignore_failure(place.created)  # This use will report it.
+            if place.created is not None:
+                ignore_failure(place.created)  # This use will report it.
         return place
 
     def row(self) -> RefRow:

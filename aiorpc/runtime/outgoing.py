@@ -79,6 +79,7 @@ class Call(Request):
     graph: RemoteRef | None = None  # What the callee has kept for it.
     reach: pb.Reach | None = None  # Of that graph.
     keeps: object = None  # Its release must not overtake the request.
+    receiver: RemoteRef | None = None  # Nor must this one's; see `Request.receiver`.
     hooks: Sequence[CallHook] = ()
     streams: device_streams.Streams = ()  # The caller's.
     _handed_over: device_streams.Streams = ()
@@ -117,11 +118,16 @@ class Call(Request):
         self.function, self.handle, inherited = fn, handle, modes.current()
         if inherited.grad if options.grad is None else options.grad:
             self.grad = self.fields["grad"] = _UNLINKED if options.unlinked else _RECORD
-        if handle is not None and handle.token is not None:
-            self.has_history = True
+        if handle is not None:
+            if handle.token is not None:
+                self.has_history = True
+            if handle.receiver is not None:
+                self.receiver, self.fields["receiver"] = handle.receiver, handle.receiver.number
         if options.metadata:
             self.attach_metadata(options)
-        if fn is not None:
+        if self.receiver is not None and not args and not kwargs:
+            self.fields["name"] = fn  # An empty payload stands for no arguments.
+        elif fn is not None:
             try:
                 self._encode(fn, args, kwargs)
             except RpcError as error:
@@ -153,7 +159,7 @@ class Call(Request):
             value = (*value, kwargs)
         name, on_loop = lambda: {"fn": fn, "args": args, "kwargs": kwargs}, loops.running() is not None
         encoded = codec.encode(value, self.sending, name, on_loop, keeps_code)
-        self.code = None if target is None else target.code
+        self.code = None if target is None or self.receiver else target.code
         for ref in encoded.refs:
             if getattr(ref.__handle__.place, "code", None) is not None:
                 self._follow_code_of(ref.__handle__.place, ref.__handle__.by_value, keeps_code)

@@ -80,6 +80,11 @@ class Relaying(IncomingRequest):
         call = self._call = _Forwarded(target.table.connection, request, target)
         request["operation"] = self.fields.operation
         call.message, self.message = self.message.to_forward(), None
+        if self.fields.receiver:
+            receiver = self.connection.refs.values.get(self.fields.receiver)
+            if not isinstance(receiver, RemoteRef) or receiver.table is not target.table:
+                raise RefLost("the receiver was released, or is not with the target")
+            call.receiver, request["receiver"] = receiver, receiver.number
         call.deadline = self.deadline
         call.rank = int(self.fields.operation != pb.OPERATION_STREAM)
         call.nest_under(self)

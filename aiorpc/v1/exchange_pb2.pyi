@@ -226,7 +226,7 @@ class Goodbye(_message.Message):
     def __init__(self, closing: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("operation", "name", "target", "keywords", "hold", "ref_id", "grad", "scope", "backward", "credit", "kept", "linked", "tied", "derived", "paced")
+    __slots__ = ("operation", "name", "target", "keywords", "hold", "ref_id", "grad", "scope", "backward", "credit", "kept", "linked", "tied", "derived", "paced", "receiver")
     OPERATION_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     TARGET_FIELD_NUMBER: _ClassVar[int]
@@ -242,6 +242,7 @@ class Request(_message.Message):
     TIED_FIELD_NUMBER: _ClassVar[int]
     DERIVED_FIELD_NUMBER: _ClassVar[int]
     PACED_FIELD_NUMBER: _ClassVar[int]
+    RECEIVER_FIELD_NUMBER: _ClassVar[int]
     operation: Operation
     name: str
     target: int
@@ -257,7 +258,8 @@ class Request(_message.Message):
     tied: _containers.RepeatedScalarFieldContainer[bytes]
     derived: _containers.RepeatedScalarFieldContainer[int]
     paced: bool
-    def __init__(self, operation: _Optional[_Union[Operation, str]] = ..., name: _Optional[str] = ..., target: _Optional[int] = ..., keywords: bool = ..., hold: _Optional[int] = ..., ref_id: _Optional[bytes] = ..., grad: _Optional[_Union[GradMode, str]] = ..., scope: _Optional[_Union[Scope, _Mapping]] = ..., backward: _Optional[_Union[Backward, _Mapping]] = ..., credit: _Optional[int] = ..., kept: _Optional[_Iterable[int]] = ..., linked: _Optional[_Iterable[int]] = ..., tied: _Optional[_Iterable[bytes]] = ..., derived: _Optional[_Iterable[int]] = ..., paced: bool = ...) -> None: ...
+    receiver: int
+    def __init__(self, operation: _Optional[_Union[Operation, str]] = ..., name: _Optional[str] = ..., target: _Optional[int] = ..., keywords: bool = ..., hold: _Optional[int] = ..., ref_id: _Optional[bytes] = ..., grad: _Optional[_Union[GradMode, str]] = ..., scope: _Optional[_Union[Scope, _Mapping]] = ..., backward: _Optional[_Union[Backward, _Mapping]] = ..., credit: _Optional[int] = ..., kept: _Optional[_Iterable[int]] = ..., linked: _Optional[_Iterable[int]] = ..., tied: _Optional[_Iterable[bytes]] = ..., derived: _Optional[_Iterable[int]] = ..., paced: bool = ..., receiver: _Optional[int] = ...) -> None: ...
 
 class Lesson(_message.Message):
     __slots__ = ("sender", "numbers", "uses")

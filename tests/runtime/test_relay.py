@@ -207,3 +207,18 @@ async def test_a_ref_that_overtakes_its_creation_still_goes_direct(workers, lane
 async def test_a_ref_that_overtakes_its_creation_is_still_local_on_its_owner(workers, lane):
     async with overtaken_creation(workers, lane, workers[0], RRef.local_value, echo) as value:
         assert value == "made"
+
+
+async def test_a_holder_optimizes_a_module_through_the_sender(owner, stranger):
+    async def step(ref):
+        module = aiorpc.nn.RemoteModule(ref)
+        optimizer = await aiorpc.optim.DistributedOptimizer.create(torch.optim.SGD, [module], lr=1.0)
+        for _ in range(2):
+            optimizer.zero_grad()
+            await aiorpc.backward((await module(torch.ones(1))).sum())
+            await optimizer.step()
+
+    module = await aiorpc.nn.RemoteModule.create(owner, torch.nn.Linear, (1, 1))
+    before = await module.state_dict()
+    await stranger.call(step, module.ref)
+    torch.testing.assert_close(await module.state_dict(), {name: each - 2 for name, each in before.items()})

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
+import io
+import json
 import logging
 import os
 from collections.abc import Callable, Iterable
@@ -15,16 +16,11 @@ logger = logging.getLogger("aiorpc")
 
 
 def decode_text(data: bytes, source: object) -> str:
-    """Line ends become `\\n`."""
-    # Windows PowerShell writes UTF-16.
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    """Decodes UTF-8, or the UTF-16 that Windows PowerShell writes. Line ends become `\\n`."""
     try:
-        text = data.decode(encoding)
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
-        raise ValueError(f"{source} is not UTF-8 text (at byte {error.start}); save it as UTF-8") from None
-    if "\0" in text:
-        raise ValueError(f"{source} is not UTF-8 text (it has NUL bytes); save it as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        raise ValueError(f"{source} is not UTF-8 text ({error.reason}); save it as UTF-8") from None
 
 
 class Reloaded(Generic[T]):

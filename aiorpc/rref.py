@@ -166,7 +166,7 @@ def leaves_of_code(ref: Ref) -> list[Any]:
     """
     code = getattr(ref.__handle__.place, "code", None)
     try:
-        return [] if code is None else code.syllabus_with(()).differentiable
+        return [] if code is None else code.snapshot_with(()).differentiable
     except Exception:  # The next call says why.
         return []
 

@@ -11,12 +11,12 @@ from aiorpc.codec.failures import Failed
 from aiorpc.concurrency.future import Future, add_listener, copy_outcome, has_failed, reject
 from aiorpc.errors import Disconnected, Overloaded, RpcError, without_frames
 from aiorpc.protocol.message import NOTHING
-from aiorpc.runtime.code_sending import teach
+from aiorpc.runtime.code_sending import send_code
 from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.messages import IncomingMessage
 from aiorpc.runtime.outgoing import Call
 from aiorpc.runtime.stream import StreamCall
-from aiorpc.scripting.lessons import Syllabus
+from aiorpc.scripting.bundles import CodeSnapshot
 from aiorpc.v1 import exchange_pb2 as pb
 
 
@@ -35,7 +35,7 @@ class MovingCall(Call):
         self._balancer = balancer
         self._replica = balancer.choose_any()
         self._snapshot = NOTHING
-        self._syllabus: Syllabus | None = None
+        self._code_snapshot: CodeSnapshot | None = None
         self._turned_away: RpcError | None = None
         self._tried: list[Connection] = []
         self._search: Future[Replica] | None = None
@@ -46,8 +46,8 @@ class MovingCall(Call):
 
     # On the calling thread.
 
-    def on_taught(self, syllabus: Syllabus, own_size: int) -> None:
-        self._syllabus, self._own_size = syllabus, own_size
+    def on_code_sent(self, code_snapshot: CodeSnapshot, own_size: int) -> None:
+        self._code_snapshot, self._own_size = code_snapshot, own_size
 
     def send(self) -> Future[Any]:
         if self._balancer.endpoint.closed:  # A borrowed connection would still take it.
@@ -64,7 +64,7 @@ class MovingCall(Call):
 
     def _on_end(self, future: Future[Any]) -> None:
         self._replica.forget(future)
-        self._snapshot, self._syllabus = NOTHING, None
+        self._snapshot, self._code_snapshot = NOTHING, None
         if self._search is not None:
             self.connection.loop.post(self._search.cancel)
 
@@ -111,7 +111,7 @@ class MovingCall(Call):
         replica = self._replica = found.value()
         connection, self.message = replica.connection, self._snapshot
         assert connection is not None
-        if self._syllabus is not None and not self._teach_again(self._syllabus, connection):
+        if self._code_snapshot is not None and not self._send_code_again(self._code_snapshot, connection):
             return
         replica.calls.add(self.future)
         if self.future.done():  # Checked last, since another thread may cancel at any moment.
@@ -124,7 +124,7 @@ class MovingCall(Call):
                 self.message.filled, lambda _: connection.loop.post_later(connection.sent.send_backlog)
             )
 
-    def _teach_again(self, syllabus: Syllabus, connection: Connection) -> bool:
+    def _send_code_again(self, code_snapshot: CodeSnapshot, connection: Connection) -> bool:
         """If the code has changed in place since the call was made, there is no snapshot to move."""
         assert self._turned_away is not None
         if not connection.keeps_code:
@@ -132,22 +132,22 @@ class MovingCall(Call):
             self._look_further(self._turned_away)
             return False
         try:
-            if not syllabus.survey.is_unchanged():
-                syllabus = self._renewed(syllabus, self._turned_away)
+            if not code_snapshot.graph.is_unchanged():
+                code_snapshot = self._renewed(code_snapshot, self._turned_away)
             self.message = dataclasses.replace(self.message, size=self._own_size)
-            teach(connection, syllabus, self.message)
+            send_code(connection, code_snapshot, self.message)
         except Exception as error:
             super().fail(without_frames(error))
             return False
         return True
 
-    def _renewed(self, old: Syllabus, error: RpcError) -> Syllabus:
+    def _renewed(self, old: CodeSnapshot, error: RpcError) -> CodeSnapshot:
         """A map's items are called at no particular moment, so one may take the variables as they are now."""
-        new = Syllabus(old.survey.roots) if self._may_renew else None
+        new = CodeSnapshot(old.graph.roots) if self._may_renew else None
         if new is None or list(map(id, new.differentiable)) != list(map(id, old.differentiable)):
             raise error
         self.fields.update(new.fields)
-        self._syllabus = new
+        self._code_snapshot = new
         return new
 
 

@@ -18,7 +18,7 @@ from aiorpc.cluster.map_chunks import NotPlain
 from aiorpc.cluster.seeding import Seeding
 from aiorpc.concurrency.future import Future, add_listener, finished, has_failed, ignore_failure, resolve
 from aiorpc.concurrency.loops import Loop
-from aiorpc.scripting.stateless import Look
+from aiorpc.scripting.stateless import FunctionGraph
 
 T = TypeVar("T")
 
@@ -94,7 +94,9 @@ class Results(Generic[T]):
         self._share_size = 1
         self._source_writes = False  # To the variables that `fn` uses, so that each item needs its own.
         # A collection runs no code as it is read.
-        self._looks: list[Look] | None = None if isinstance(items, Collection) or type(fn) is str else []
+        self._graphs: list[FunctionGraph] | None = (
+            None if isinstance(items, Collection) or type(fn) is str else []
+        )
         self._is_async = not isinstance(items, Iterable) and isinstance(items, AsyncIterable)
         self._source: Any = aiter(items) if self._is_async else iter(items)  # type: ignore[arg-type]
 
@@ -227,19 +229,19 @@ class Results(Generic[T]):
             return _END
         if item is _END:
             self._source = None
-        elif self._looks is not None:
-            self._watch_source(self._looks)
+        elif self._graphs is not None:
+            self._watch_source(self._graphs)
         return item
 
-    def _watch_source(self, looks: list[Look]) -> None:
+    def _watch_source(self, graphs: list[FunctionGraph]) -> None:
         """Compares the function's variables at the first two items, which have a call each."""
-        self._looks = None
+        self._graphs = None
         with contextlib.suppress(Exception):  # The call says what cannot be sent.
-            looks.append(Look(self._root, []))
-            if len(looks) == 1:
-                self._looks = looks
+            graphs.append(FunctionGraph(self._root, []))
+            if len(graphs) == 1:
+                self._graphs = graphs
             else:
-                self._source_writes = looks[1].differs_from(looks[0])
+                self._source_writes = graphs[1].differs_from(graphs[0])
 
     def _add(self, items: list[Any], *, is_plain: bool) -> None:
         if items:

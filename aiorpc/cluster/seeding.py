@@ -23,6 +23,7 @@ from aiorpc.cluster import map_chunks
 from aiorpc.codec import bytecode, definitions
 from aiorpc.lazy import is_tensor
 from aiorpc.runtime.scope import current_request
+from aiorpc.scripting.client_state import current_view
 from aiorpc.scripting.generators import (
     core_of,
     digest_of,
@@ -32,8 +33,7 @@ from aiorpc.scripting.generators import (
     reseed,
     reseed_defaults,
 )
-from aiorpc.scripting.guests import current_visit
-from aiorpc.scripting.survey import Survey
+from aiorpc.scripting.object_graph import ObjectGraph
 from aiorpc.scripting.versions import sender_id
 from aiorpc.utils.objects import everything_in
 
@@ -128,9 +128,9 @@ class _Reach:
         targets, imported = [], [fn]
         # If this fails, the call will too, and say why. Or the code is not kept, and may then change nothing.
         with contextlib.suppress(Exception):
-            sights = Survey([lambda: fn]).sights.values()
-            targets = [sight.target for sight in sights]
-            imported = [constant for sight in sights for constant in sight.constants]
+            nodes = ObjectGraph([lambda: fn]).nodes.values()
+            targets = [node.target for node in nodes]
+            imported = [constant for node in nodes for constant in node.constants]
         found = [each for each in targets if is_generator(each) or type(each) is np.random.SeedSequence]
         inner = {id(part) for each in found for part in parts_of(core_of(each))}
         self.sources: list[Source] = list(
@@ -192,8 +192,8 @@ def run(fn: Any, fields: tuple[Any, ...], seeded: Iterable[Any] = (), watched: I
             reseed_defaults(task.number)
         for source, seed in (*seeded, *task.repeated):
             generator = _generator_at(source)
-            if (visit := current_visit.get(None)) is not None:
-                visit.guest.objects.disown([generator, *parts_of(generator)])
+            if (view := current_view.get(None)) is not None:
+                view.client.objects.disown([generator, *parts_of(generator)])
             reseed(generator, seed + task.number)
         before = list(map(digest_of, generators))
         result = map_chunks.run(fn, task.item) if task.is_packed else fn(task.item)

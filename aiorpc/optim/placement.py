@@ -168,7 +168,7 @@ def _pieces_of(item: Any) -> Iterable[Any]:
 
 def _source_at(location: Location) -> Source:
     return Source(
-        location.shelf.with_options(grad=False).remote(operator.getitem, location.row), location.shelf
+        location.store.with_options(grad=False).remote(operator.getitem, location.row), location.store
     )
 
 

@@ -19,7 +19,7 @@ class Message:
     size: int = 0  # Of the payload and the buffers.
     filled: Future[None] | None = None  # If set, the message is not complete until it is done.
     kept: Sequence[object] = ()  # The versions that it names, whose release must not overtake it.
-    lessons: Sequence[Any] = ()  # Those of them that may not have left yet.
+    bundles: Sequence[Any] = ()  # Those of them that may not have left yet.
 
 
 NOTHING = Message()

@@ -101,25 +101,25 @@ class Outbox:
         else:
             self.writer.flush_soon()
 
-    def put_lessons(self, lessons: Sequence[Any]) -> None:
+    def put_bundles(self, bundles: Sequence[Any]) -> None:
         """Those that have yet to leave, each after those that it builds on."""
-        for lesson in lessons:
-            if (message := lesson.message) is not None:
-                self.put_lessons(lesson.after)
-                defined = [weak() for weak in lesson.defines]
-                message.kept = [*defined, *lesson.uses]
+        for bundle in bundles:
+            if (message := bundle.message) is not None:
+                self.put_bundles(bundle.after)
+                defined = [weak() for weak in bundle.defines]
+                message.kept = [*defined, *bundle.uses]
                 fields = {
-                    "sender": lesson.sender,
+                    "sender": bundle.sender,
                     "numbers": [0 if version is None else version.number for version in defined],
-                    "uses": [version.number for version in lesson.uses],
+                    "uses": [version.number for version in bundle.uses],
                 }
                 if len(message.kept) > _MAX_KEPT:
                     raise LimitExceeded(
                         f"the code reaches {len(message.kept)} objects; pass some as arguments"
                     )
-                lesson.number = self.refs.next_number()
-                self.put({"id": lesson.number, "lesson": fields}, message, LAZILY)
-                lesson.leave()
+                bundle.number = self.refs.next_number()
+                self.put({"id": bundle.number, "lesson": fields}, message, LAZILY)
+                bundle.leave()
 
     def _add_refs(self, envelope: Envelope, rows: Sequence[RefRow], buffers: int) -> int:
         """Returns about how many bytes the envelope's tables take."""

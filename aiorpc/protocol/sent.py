@@ -196,8 +196,8 @@ class SentRequests:
         try:
             if self._revision != releases.REVISION:
                 releases.check_outgoing(pb.Request(**request.fields), self._revision)
-            if message.lessons:
-                self._outbox.put_lessons(message.lessons)
+            if message.bundles:
+                self._outbox.put_bundles(message.bundles)
             self._outbox.put(
                 {"id": request.number, "request": request.fields}, message, NOW if is_alone else SOON, request
             )

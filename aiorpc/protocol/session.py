@@ -86,10 +86,10 @@ class Session:
     def on_notice(self, cancel: pb.Cancel) -> None:
         """Gets a cancellation that is not of one request."""
 
-    def on_lesson(self, envelope: pb.Envelope) -> None: ...
+    def on_bundle(self, envelope: pb.Envelope) -> None: ...
 
     def on_forgotten(self, numbers: Iterable[int]) -> None:
-        """Gets the objects of lessons that have been released."""
+        """Gets the objects of bundles that have been released."""
 
     # What comes in.
 
@@ -128,7 +128,7 @@ class Session:
         if body == "goodbye":
             self._on_goodbye(envelope.goodbye)
         elif body == "lesson":
-            self.on_lesson(envelope)
+            self.on_bundle(envelope)
         elif body == "cancel" and not envelope.id:
             self.on_notice(envelope.cancel)
         elif body == "cancel" and request is not None:

@@ -1,4 +1,4 @@
-"""What the other side's script has left here: the lessons that came, and the objects in them by number."""
+"""What the other side's script has left here: the bundles that came, and the objects in them by number."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from aiorpc.runtime.messages import IncomingMessage
 from aiorpc.runtime.outgoing import Fetch
 from aiorpc.runtime.resolving import ResolvedRefs
 from aiorpc.runtime.scope import current_request
-from aiorpc.scripting.guests import Assignment, Guest, KeptClass, Visit, current_visit
+from aiorpc.scripting.client_state import Assignment, CallView, ClientState, KeptClass, current_view
 from aiorpc.scripting.kept_code import without_own_parameters
 from aiorpc.scripting.lineages import Lineage, Reading
 from aiorpc.v1 import exchange_pb2 as pb
@@ -33,18 +33,18 @@ logger = logging.getLogger("aiorpc")
 
 _LEAST_PAUSE = 0.05
 _PAUSE_FOR_EACH_SECOND_OF_COLLECTING = 10
-_lesson_of, _value_of = operator.attrgetter("lesson"), operator.attrgetter("value")
+_bundle_of, _value_of = operator.attrgetter("bundle"), operator.attrgetter("value")
 
 
 class _Entry:
-    __slots__ = ("__weakref__", "lesson", "value")
+    __slots__ = ("__weakref__", "bundle", "value")
 
-    def __init__(self, lesson: _Lesson) -> None:
-        self.lesson: _Lesson | None = lesson  # Until that has been read.
+    def __init__(self, bundle: _ReceivedBundle) -> None:
+        self.bundle: _ReceivedBundle | None = bundle  # Until that has been read.
         self.value: Any = None
 
 
-class _Lesson:
+class _ReceivedBundle:
     """It is read by the first request that needs it. If that fails, its sender is told."""
 
     def __init__(
@@ -62,16 +62,16 @@ def _settle(future: Future[None], error: BaseException | None) -> None:
     resolve(future) if error is None else reject(future, error)
 
 
-class Library:
+class CodeCache:
     def __init__(self, connection: Connection, sender: bytes) -> None:
         self._connection = connection
-        self._guest = Guest(sender)
+        self._client = ClientState(sender)
         self._entries: dict[int, _Entry] = {}
         self._own_classes: weakref.WeakKeyDictionary[type, Any] = weakref.WeakKeyDictionary()
         self._reading = threading.RLock()
         has_class = functools.partial(_is_still_kept, self._own_classes)
         self.answering = dataclasses.replace(connection.sending, has_class=has_class)  # For results.
-        weakref.finalize(self._guest, _collector.request, connection.endpoint).atexit = False
+        weakref.finalize(self._client, _collector.request, connection.endpoint).atexit = False
         add_listener(connection.ended, lambda _: self._close())
 
     # On the loop.
@@ -80,7 +80,7 @@ class Library:
         connection, message = self._connection, IncomingMessage(self._connection, envelope)
         uses = self._find(envelope.lesson.uses, message)
         has_refs = message.refs and message.defect is None
-        lesson = _Lesson(
+        bundle = _ReceivedBundle(
             envelope.id,
             message,
             uses,
@@ -88,75 +88,75 @@ class Library:
         )
         for index, number in enumerate(envelope.lesson.numbers):
             if number:
-                self._entries[number] = entry = _Entry(lesson)
-                lesson.defines.append((index, weakref.ref(entry)))
+                self._entries[number] = entry = _Entry(bundle)
+                bundle.defines.append((index, weakref.ref(entry)))
 
     def release(self, numbers: Iterable[int]) -> None:
         values = {each: entry.value for each in numbers if (entry := self._entries.pop(each, None))}
         drops_a_ref = any(issubclass(type(each), Reference) for each in values.values())
         for number, value in values.items():
             if type(value) is Assignment:
-                self._guest.withdraw(value)
+                self._client.withdraw(value)
             elif drops_a_ref:
-                self._guest.objects.withdraw(value, number)
+                self._client.objects.withdraw(value, number)
 
-    def lend(self, request: pb.Request, message: IncomingMessage) -> Loan:
-        """The message then waits for its lessons too."""
+    def lease(self, request: pb.Request, message: IncomingMessage) -> CodeLease:
+        """The message then waits for its bundles too."""
         kept = request.kept[:]
         entries = self._find(kept + request.linked[:], message)
-        self._guest.objects.users.add(visit := Visit(self._guest, kept))
-        return Loan(self, visit, entries, len(kept), bool(request.hold))
+        self._client.objects.users.add(view := CallView(self._client, kept))
+        return CodeLease(self, view, entries, len(kept), bool(request.hold))
 
     def _find(self, numbers: Sequence[int], message: IncomingMessage) -> list[_Entry]:
         try:
             entries = list(map(self._entries.__getitem__, numbers))
         except KeyError as error:
-            raise ProtocolError(f"no lesson has brought object {error}") from None
-        for lesson in set(filter(None, map(_lesson_of, entries))):
-            message.wait_for(lesson.complete)
+            raise ProtocolError(f"no bundle has brought object {error}") from None
+        for bundle in set(filter(None, map(_bundle_of, entries))):
+            message.wait_for(bundle.complete)
         return entries
 
-    def unread_lessons(self) -> list[int]:
+    def unread_bundles(self) -> list[int]:
         """Those that have failed, and those that build on them."""
-        lessons = set(filter(None, map(_lesson_of, list(self._entries.values()))))
-        unread: set[_Lesson] = set()
-        for lesson in sorted(lessons, key=lambda each: each.number):
-            if lesson.has_failed or any(
-                each in unread or each.has_failed for each in filter(None, map(_lesson_of, lesson.uses))
+        bundles = set(filter(None, map(_bundle_of, list(self._entries.values()))))
+        unread: set[_ReceivedBundle] = set()
+        for bundle in sorted(bundles, key=lambda each: each.number):
+            if bundle.has_failed or any(
+                each in unread or each.has_failed for each in filter(None, map(_bundle_of, bundle.uses))
             ):
-                unread.add(lesson)
-        return [lesson.number for lesson in unread]
+                unread.add(bundle)
+        return [bundle.number for bundle in unread]
 
     def _close(self) -> None:
-        self._connection.library = None
+        self._connection.code_cache = None
         self._entries.clear()
 
     # On any thread.
 
     def values_of(self, entries: list[_Entry]) -> list[Any]:
-        for entry in filter(_lesson_of, entries):
+        for entry in filter(_bundle_of, entries):
             with self._reading:
-                if entry.lesson is not None:
-                    self._read(entry.lesson)
+                if entry.bundle is not None:
+                    self._read(entry.bundle)
         return list(map(_value_of, entries))
 
-    def _read(self, lesson: _Lesson) -> None:
-        decoder = lesson.message.decoder(self._connection.receiving)
-        decoder.kept = known = self.values_of(lesson.uses)
-        reading = current_visit.get().reading = Reading(self._guest.objects, known)
+    def _read(self, bundle: _ReceivedBundle) -> None:
+        decoder = bundle.message.decoder(self._connection.receiving)
+        decoder.kept = known = self.values_of(bundle.uses)
+        reading = current_view.get().reading = Reading(self._client.objects, known)
         try:
-            values = decoder.value([] if lesson.refs is None else lesson.refs.items(), leaves=True)
-            if type(values) is not list or any(index >= len(values) for index, _ in lesson.defines):
-                raise SerializationError("a lesson is not a list with an object for each of its numbers")
+            values = decoder.value([] if bundle.refs is None else bundle.refs.items(), leaves=True)
+            if type(values) is not list or any(index >= len(values) for index, _ in bundle.defines):
+                raise SerializationError("a bundle is not a list with an object for each of its numbers")
         except BaseException:
-            lesson.has_failed = True
+            bundle.has_failed = True
             raise
         finally:
             reading.end()
-        for index, weak in lesson.defines:
+        for index, weak in bundle.defines:
             if (entry := weak()) is not None:
-                entry.value, entry.lesson = values[index], None
-                if isinstance(entry.value, type) and self._guest.has_defined(entry.value):
+                entry.value, entry.bundle = values[index], None
+                if isinstance(entry.value, type) and self._client.has_defined(entry.value):
                     self._own_classes[entry.value] = weak
 
 
@@ -165,30 +165,30 @@ def _is_still_kept(entries: Mapping[type, weakref.ref[_Entry]], cls: type) -> bo
     return cls in entries and entries[cls]() is not None
 
 
-class Loan(HandlerHook):
+class CodeLease(HandlerHook):
     """What one request has named. It keeps that, whatever the sender releases meanwhile."""
 
     _has_begun = _has_returned = False
     _written: Sequence[int] = ()
 
     def __init__(
-        self, library: Library, visit: Visit, entries: list[_Entry], first_linked: int, outlives_call: bool
+        self, cache: CodeCache, view: CallView, entries: list[_Entry], first_linked: int, outlives_call: bool
     ) -> None:
-        self._library, self.visit, self._entries = library, visit, entries
+        self._cache, self.view, self._entries = cache, view, entries
         self._first_linked, self._outlives_call = first_linked, outlives_call
         self._assignments: list[Assignment] = []
         self._lineages: list[Lineage] = []
 
     def begin(self) -> tuple[list[Any], list[Any]]:
         """Brings the variables up to date. Returns the kept objects, and the linked tensors."""
-        values, visit = self._library.values_of(self._entries), self.visit
+        values, view = self._cache.values_of(self._entries), self.view
         if not all(map(is_tensor, linked := values[self._first_linked :])):
             raise SerializationError("a request links gradients to an object that is not a tensor")
         if assignments := [each for each in values if type(each) is Assignment]:
             if self._outlives_call or KeptClass in [type(each.holder) for each in assignments]:
                 for each in assignments:
                     each.may_outlive_calls = True
-            visit.guest.begin(visit, assignments)
+            view.client.begin(view, assignments)
         self._assignments, self._lineages = assignments, [each for each in values if type(each) is Lineage]
         self._has_begun = True
         request: Any = current_request.get()
@@ -198,27 +198,27 @@ class Loan(HandlerHook):
 
     def on_outcome(self, request: Any, outcome: Any, encoded: Any) -> None:
         """Before the next method of the object begins, so that this call no longer counts as under way."""
-        guest, self._has_returned = self.visit.guest, True
-        guest.objects.leave(self.visit)
+        client, self._has_returned = self.view.client, True
+        client.objects.leave(self.view)
         if self._lineages:
             caller = request.fields.name, request.fields.kept[0]
-            self._written = guest.objects.newly_written(self._lineages, caller)
+            self._written = client.objects.newly_written(self._lineages, caller)
 
     def on_reply(self, reply: dict[str, Any]) -> None:
         if not self._has_begun:
-            reply["unread_lessons"] = self._library.unread_lessons()
+            reply["unread_lessons"] = self._cache.unread_bundles()
             return
-        guest = self.visit.guest
+        client = self.view.client
         if not self._has_returned:  # It has failed, or was a stream. The loop must not wait for a lock.
-            self._written = guest.objects.newly_written(self._lineages, None)
-        if written := [*self._written, *guest.newly_assigned(self._assignments)]:
+            self._written = client.objects.newly_written(self._lineages, None)
+        if written := [*self._written, *client.newly_assigned(self._assignments)]:
             reply["written"] = written
 
     def end(self) -> None:
-        self.visit.guest.end(self.visit)
+        self.view.client.end(self.view)
         if not self._has_returned:
             try:
-                self.visit.guest.objects.leave(self.visit)
+                self.view.client.objects.leave(self.view)
             except SerializationError as conflict:  # Nobody is left to tell.
                 logger.error("%s", conflict)
 

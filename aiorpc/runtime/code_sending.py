@@ -12,7 +12,7 @@ from aiorpc.errors import RefLost
 from aiorpc.protocol.message import Message
 from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.messages import to_message
-from aiorpc.scripting.lessons import Syllabus, Teacher
+from aiorpc.scripting.bundles import CodeSender, CodeSnapshot
 
 
 @dataclasses.dataclass
@@ -27,17 +27,17 @@ _writes: weakref.WeakKeyDictionary[Any, dict[str, _Writes]] = weakref.WeakKeyDic
 _lock = threading.Lock()
 
 
-def teach(connection: Connection, syllabus: Syllabus, message: Message) -> None:
-    teacher = connection.teacher or _new_teacher(connection)
-    message.kept = syllabus.kept
-    message.lessons, size = teacher.teach(syllabus, connection.sending)
+def send_code(connection: Connection, snapshot: CodeSnapshot, message: Message) -> None:
+    sender = connection.code_sender or _new_sender(connection)
+    message.kept = snapshot.kept
+    message.bundles, size = sender.bundles_for(snapshot, connection.sending)
     message.size += size  # So that it counts against the worker's limits.
 
 
-def report_lost_state(connection: Connection, syllabus: Syllabus) -> None:
+def report_lost_state(connection: Connection, snapshot: CodeSnapshot) -> None:
     """Raises, once, if the code would start afresh on state that an earlier connection had."""
-    lost = (connection.teacher or _new_teacher(connection)).lost
-    if lost and (reached := lost.intersection(each.number for each in syllabus.identities)):
+    lost = (connection.code_sender or _new_sender(connection)).lost
+    if lost and (reached := lost.intersection(each.number for each in snapshot.identities)):
         lost -= reached
         raise RefLost(
             f"what {connection.label} had written to this script's variables was lost with the connection. "
@@ -50,16 +50,16 @@ def give_up_state(endpoint: Any, address: str) -> None:
     _writes.get(endpoint, {}).pop(address, None)
 
 
-def _new_teacher(connection: Connection) -> Teacher:
+def _new_sender(connection: Connection) -> CodeSender:
     with _lock:
-        if (teacher := connection.teacher) is not None:
-            return teacher
-        teacher = Teacher(to_message, connection.outbox.release_kept)
+        if (sender := connection.code_sender) is not None:
+            return sender
+        sender = CodeSender(to_message, connection.outbox.release_kept)
         if connection.address:
             by_address = _writes.setdefault(connection.endpoint, {})
             if (earlier := by_address.get(connection.address)) is not None:
-                teacher.lost = earlier.lost | earlier.kept
-            by_address[connection.address] = _Writes(teacher.written, teacher.lost)
-        connection.teacher = teacher
-    add_listener(connection.ended, lambda _: teacher.close())
-    return teacher
+                sender.lost = earlier.lost | earlier.kept
+            by_address[connection.address] = _Writes(sender.written, sender.lost)
+        connection.code_sender = sender
+    add_listener(connection.ended, lambda _: sender.close())
+    return sender

@@ -21,7 +21,7 @@ from aiorpc.runtime.catalog import Catalog
 from aiorpc.runtime.gates import Gate
 from aiorpc.runtime.handles import Ref
 from aiorpc.runtime.ordering import Lines
-from aiorpc.scripting.lessons import Teacher
+from aiorpc.scripting.bundles import CodeSender
 from aiorpc.transport.interfaces import Meter
 from aiorpc.transport.link import Link
 from aiorpc.transport.streams import MemoryStream
@@ -60,7 +60,7 @@ class Host(Protocol):
 
     def accept(self, connection: Connection, envelope: pb.Envelope, request: pb.Request) -> Served: ...
 
-    def learn(self, connection: Connection, envelope: pb.Envelope) -> None: ...
+    def add_bundle(self, connection: Connection, envelope: pb.Envelope) -> None: ...
 
     def connection_to(self, owner: pb.Identity) -> Callable[[], Connection] | None:
         """What dials a ref's owner, if that is a peer."""
@@ -76,10 +76,10 @@ class Connection(Session):
     link: Link
     address = ""  # If this side has dialled one.
     caller: str | None = None  # The name of the client's token or certificate.
-    teacher: Teacher | None = None  # Once this side has sent a script's code.
+    code_sender: CodeSender | None = None  # Once this side has sent a script's code.
     fate: Future[str] | None = None  # How the worker's process ends, if this one has started it.
     cause: Future[str] | None = None  # After a loss: the fate, or nothing if the process goes on.
-    library: Any = None  # A `Library`, once the other side has.
+    code_cache: Any = None  # A `CodeCache`, once the other side has.
 
     def __init__(
         self,
@@ -157,12 +157,12 @@ class Connection(Session):
         for hook in hooks.on_notice:
             hook(cancel)
 
-    def on_lesson(self, envelope: pb.Envelope) -> None:
-        self.endpoint.learn(self, envelope)
+    def on_bundle(self, envelope: pb.Envelope) -> None:
+        self.endpoint.add_bundle(self, envelope)
 
     def on_forgotten(self, numbers: Iterable[int]) -> None:
-        if self.library is not None:
-            self.library.release(numbers)
+        if self.code_cache is not None:
+            self.code_cache.release(numbers)
 
     def _set_options(self, peer_allows_code: bool) -> None:
         there = self._device_map

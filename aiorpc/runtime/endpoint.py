@@ -23,7 +23,7 @@ from aiorpc.protocol.refs import RemoteRef
 from aiorpc.protocol.releases import REVISION
 from aiorpc.runtime import hooks, operations
 from aiorpc.runtime.catalog import Catalog
-from aiorpc.runtime.code_cache import Library
+from aiorpc.runtime.code_cache import CodeCache
 from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.dialer import Dialer
 from aiorpc.runtime.gates import Gate
@@ -107,10 +107,10 @@ class Endpoint:
             kind = _OPERATIONS.get(operation) or hooks.operations.get(operation, operations.Unknown)
         return kind(connection, envelope, request)
 
-    def learn(self, connection: Connection, envelope: pb.Envelope) -> None:
+    def add_bundle(self, connection: Connection, envelope: pb.Envelope) -> None:
         if connection.allow_code:
-            connection.library = connection.library or Library(connection, envelope.lesson.sender)
-            connection.library.add(envelope)
+            connection.code_cache = connection.code_cache or CodeCache(connection, envelope.lesson.sender)
+            connection.code_cache.add(envelope)
         else:  # The request that follows is refused.
             IncomingMessage(connection, envelope).abandon()
 

@@ -24,7 +24,7 @@ from aiorpc.protocol.message import NOTHING, Message
 from aiorpc.protocol.owned import OwnedValue
 from aiorpc.runtime import hooks, logs, ordering
 from aiorpc.runtime.catalog import Exposed, is_async
-from aiorpc.runtime.code_cache import Loan
+from aiorpc.runtime.code_cache import CodeLease
 from aiorpc.runtime.gates import Gate
 from aiorpc.runtime.guarding import Guard, Raised
 from aiorpc.runtime.incoming import NO_SCOPE, IncomingRequest
@@ -33,7 +33,7 @@ from aiorpc.runtime.ordering import ObjectLock
 from aiorpc.runtime.outgoing import Fetch
 from aiorpc.runtime.resolving import ResolvedRefs
 from aiorpc.runtime.scope import current_request
-from aiorpc.scripting.guests import current_visit
+from aiorpc.scripting.client_state import current_view
 from aiorpc.v1 import exchange_pb2 as pb
 
 NO_SUBJECT: Any = object()
@@ -68,7 +68,7 @@ class HandlerRequest(IncomingRequest):
     grad = 0
     allows_grad = True
     refs: ResolvedRefs | None = None
-    loan: Loan | None = None  # The script's code that it names.
+    code_lease: CodeLease | None = None  # The script's code that it names.
     guard: Guard | None = None
     task: asyncio.Task[Any] | None = None
 
@@ -88,11 +88,11 @@ class HandlerRequest(IncomingRequest):
     def prepare(self, message: IncomingMessage) -> Hashable:
         connection = self.connection
         self.grad, self.sending, self.receiving = self.fields.grad, connection.sending, connection.receiving
-        if connection.library is not None and self.trusted:
+        if connection.code_cache is not None and self.trusted:
             if self.fields.kept:
-                self.loan = connection.library.lend(self.fields, message)
+                self.code_lease = connection.code_cache.lease(self.fields, message)
             if not self.scope.origin:  # Otherwise the result is for somebody else.
-                self.sending = connection.library.answering
+                self.sending = connection.code_cache.answering
         if self.scope is not NO_SCOPE and self.scope.restricted:
             self.sending = dataclasses.replace(self.sending, allow_code=False)
             self.receiving = dataclasses.replace(self.receiving, allow_code=False)
@@ -303,9 +303,9 @@ class HandlerRequest(IncomingRequest):
                 result_ref.resolve(outcome.value)
 
     def retire(self) -> None:
-        if self.loan is not None:
-            self.loan.end()
-        self.target = self.subject = self.receiver = self.refs = self.loan = self.guard = None
+        if self.code_lease is not None:
+            self.code_lease.end()
+        self.target = self.subject = self.receiver = self.refs = self.code_lease = self.guard = None
         super().retire()
 
     # On a handler thread.
@@ -354,8 +354,8 @@ class HandlerRequest(IncomingRequest):
 
     def _enter_scope(self) -> None:
         current_request.set(self)
-        if self.loan is not None:
-            current_visit.set(self.loan.visit)
+        if self.code_lease is not None:
+            current_view.set(self.code_lease.view)
         for hook in self.hooks:
             hook.enter()
 
@@ -374,14 +374,14 @@ class HandlerRequest(IncomingRequest):
             self.connection.endpoint.service.check_passed(refs)
         assert message is not None
         self.message = self.refs = None
-        if self.method is not None and not (message.size or self.hooks or self.loan):
+        if self.method is not None and not (message.size or self.hooks or self.code_lease):
             return self._bound_method(self.method), (), {}
         decoder = message.decoder(self.receiving)
-        if self.loan is not None:
+        if self.code_lease is not None:
             try:
-                decoder.kept, decoder.linked = self.loan.begin()
+                decoder.kept, decoder.linked = self.code_lease.begin()
             except BaseException:
-                self.hooks = (*self.hooks, self.loan)
+                self.hooks = (*self.hooks, self.code_lease)
                 raise
         for hook in self.hooks:
             hook.on_arguments(self, decoder, refs)

@@ -46,7 +46,7 @@ from aiorpc.protocol.handoff import Ask
 from aiorpc.protocol.refs import RemoteRef
 from aiorpc.protocol.sent import Request
 from aiorpc.runtime import delays, hooks
-from aiorpc.runtime.code_sending import report_lost_state, teach
+from aiorpc.runtime.code_sending import report_lost_state, send_code
 from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.handles import Handle
 from aiorpc.runtime.hooks import CallHook
@@ -54,10 +54,10 @@ from aiorpc.runtime.messages import IncomingMessage, to_message
 from aiorpc.runtime.resolving import ResolvedRefs
 from aiorpc.runtime.scope import CallOptions, Parent, current_request
 from aiorpc.scripting import stateless
+from aiorpc.scripting.bundles import CodeSnapshot
 from aiorpc.scripting.kept_code import KeptCode, kept_code_of
-from aiorpc.scripting.lessons import Syllabus
-from aiorpc.scripting.shortcuts import syllabus_of
-from aiorpc.scripting.survey import CannotKeep, holds_any
+from aiorpc.scripting.object_graph import CannotKeep, holds_any
+from aiorpc.scripting.shortcuts import snapshot_of
 from aiorpc.v1 import exchange_pb2 as pb
 
 _RECORD, _UNLINKED = pb.GRAD_MODE_RECORD, pb.GRAD_MODE_UNLINKED
@@ -139,7 +139,7 @@ class Call(Request):
 
     def _encode(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         value, target = args, self.target
-        # A relay would pass the request on without the lessons.
+        # A relay would pass the request on without the bundles.
         keeps_code = self.connection.keeps_code and (target is None or target.owner is None)
         if isinstance(fn, str):
             if not 0 < len(fn) <= 2 * MAX_NAME_LENGTH or not fn.isprintable():
@@ -165,7 +165,7 @@ class Call(Request):
                 self._follow_code_of(ref.__handle__.place, ref.__handle__.by_value, keeps_code)
         self.message = to_message(encoded)
         if encoded.definitions or self.code is not None:
-            encoded = self._teach(encoded, value, name)
+            encoded = self._send_code(encoded, value, name)
         self.encoded = encoded
         if encoded.refs or encoded.differentiable or encoded.kept_refs:
             self.has_history = True
@@ -176,31 +176,31 @@ class Call(Request):
         if keeps_code and (connection is self.connection or by_value):
             code = place.code if connection is self.connection else place.code_of_copies
             self.code = self.code if code is None else code.joined_to(self.code)
-        elif connection.teacher is not None and not connection.closed:
+        elif connection.code_sender is not None and not connection.closed:
             with contextlib.suppress(Exception):  # Most receivers run none, and a method from here says why.
-                if not connection.teacher.has_sent(place.code.syllabus_with(())):
+                if not connection.code_sender.has_sent(place.code.snapshot_with(())):
                     ignore_failure(Fetch.take_turn(place))
 
-    def _teach(self, encoded: Encoded, value: Any, name: Name) -> Encoded:
+    def _send_code(self, encoded: Encoded, value: Any, name: Name) -> Encoded:
         """Returns another encoding if the code has to travel inside the message after all."""
         named, code = encoded.definitions, self.code
         try:
-            syllabus = syllabus_of(named) if code is None else code.syllabus_with(named)
+            code_snapshot = snapshot_of(named) if code is None else code.snapshot_with(named)
             if not self.may_start_afresh:
-                report_lost_state(self.connection, syllabus)
+                report_lost_state(self.connection, code_snapshot)
             if named:
-                self._note_code(syllabus, named, value)
-            if (data := syllabus.survey.data) and (data & encoded.pickled_ids or holds_any(value, data)):
+                self._note_code(code_snapshot, named, value)
+            if (data := code_snapshot.graph.data) and (data & encoded.pickled_ids or holds_any(value, data)):
                 # An argument is also one of the code's variables, and has to stay the same object.
                 encoded = codec.encode_naming(data, value, self.sending)
                 self.message = to_message(encoded)
-                syllabus = Syllabus([*encoded.definitions, *syllabus.survey.roots[len(named) :]])
-            encoded.differentiable += syllabus.differentiable
-            encoded.kept_refs = syllabus.survey.refs
-            # A lesson brings a ref only once, and this call too has to follow its methods.
+                code_snapshot = CodeSnapshot([*encoded.definitions, *code_snapshot.graph.roots[len(named) :]])
+            encoded.differentiable += code_snapshot.differentiable
+            encoded.kept_refs = code_snapshot.graph.refs
+            # A bundle brings a ref only once, and this call too has to follow its methods.
             if busy := [each for ref in encoded.kept_refs if (each := ref.__handle__).peek().calls]:
                 self.message.refs = [*self.message.refs, *map(Handle.row, busy)]
-            teach(self.connection, syllabus, self.message)
+            send_code(self.connection, code_snapshot, self.message)
         except CannotKeep:
             if code is not None and not named:
                 raise SerializationError(
@@ -215,26 +215,23 @@ class Call(Request):
             parts = {**name(), "the object's code": code and code.roots()}  # type: ignore[operator]
             raise codec.unsendable(value, self.sending, lambda: parts, error) from error
         else:
-            self.fields.update(syllabus.fields)
-            self.on_taught(syllabus, encoded.size)
+            self.fields.update(code_snapshot.fields)
+            self.on_code_sent(code_snapshot, encoded.size)
         return encoded
 
-    def _note_code(self, syllabus: Syllabus, named: Sequence[Any], value: Any) -> None:
+    def _note_code(self, code_snapshot: CodeSnapshot, named: Sequence[Any], value: Any) -> None:
         # aiorpc's own functions take the user's factory first, and keep nothing that a method is given.
         is_internal = str(getattr(self.function, "__module__", "")).startswith("aiorpc.")
         if is_internal and self.target is not None:
             return
         called = getattr(value[1], "factory", value[1]) if is_internal and len(value) > 1 else self.function
-        roots = syllabus.survey.roots[: len(named)]  # One of them may stand for an equal lambda.
-        if (
-            new := kept_code_of(syllabus.survey, roots, roots[0] if called is named[0] else None)
-        ) is not None:
+        if (new := kept_code_of(code_snapshot, len(named), called is named[0])) is not None:
             self.own_code, self.code = new, new.joined_to(self.code)
             if self.target is not None:
                 self.target.code = new.joined_to(self.target.code)
 
-    def on_taught(self, syllabus: Syllabus, own_size: int) -> None:
-        """The syllabus holds the user's objects, so only a call that may move keeps it."""
+    def on_code_sent(self, code_snapshot: CodeSnapshot, own_size: int) -> None:
+        """The snapshot holds the user's objects, so only a call that may move keeps it."""
 
     def start(self, timeout: float | None = None, inherited: Modes | None = None) -> Future[Any]:
         """Fills in the request's scope, from this thread and the handler that it is running, and sends."""
@@ -354,12 +351,12 @@ class Call(Request):
         if reply.held:
             self.graph = RemoteRef(self.connection.refs, self.number)
             self.reach = reply.reach if reply.HasField("reach") else None
-        if reply.written and self.connection.teacher is not None:
-            self.connection.teacher.on_written(reply.written)
+        if reply.written and self.connection.code_sender is not None:
+            self.connection.code_sender.on_written(reply.written)
         if reply.HasField("failure"):
             message.abandon()
-            if reply.unread_lessons and self.connection.teacher is not None:
-                self.connection.teacher.on_unread(set(reply.unread_lessons))
+            if reply.unread_lessons and self.connection.code_sender is not None:
+                self.connection.code_sender.on_unread(set(reply.unread_lessons))
             self.fail(Failed(reply.failure))
         elif self.is_withdrawn:
             message.abandon()

@@ -12,9 +12,9 @@ from typing import Any
 
 from aiorpc.codec import bytecode, definitions
 from aiorpc.lazy import torch
-from aiorpc.scripting.lessons import Syllabus
+from aiorpc.scripting.bundles import CodeSnapshot
+from aiorpc.scripting.object_graph import ObjectGraph, ObjectNode
 from aiorpc.scripting.shortcuts import Shortcut
-from aiorpc.scripting.survey import Sight, Survey
 from aiorpc.utils.objects import everything_in
 
 _RUN_AT_ONCE = ("<listcomp>", "<setcomp>", "<dictcomp>")
@@ -35,15 +35,15 @@ class KeptCode:
         alive = [each for weak in self._watched.values() if (each := weak()) is not None]
         return [*self._held.values(), *alive]
 
-    def syllabus_with(self, own: Sequence[Any]) -> Syllabus:
+    def snapshot_with(self, own: Sequence[Any]) -> CodeSnapshot:
         """For a call whose message names `own`."""
         roots = [*own, *self.roots()]
         if (known := self._shortcut) is not None and known.holds_for(roots):
-            return known.syllabus
-        syllabus = Syllabus(roots)
+            return known.snapshot
+        snapshot = CodeSnapshot(roots)
         is_held = len(roots) == len(own) + len(self._held) and all(id(each) in self._held for each in own)
-        self._shortcut = Shortcut.of(syllabus) if is_held else None
-        return syllabus
+        self._shortcut = Shortcut.of(snapshot) if is_held else None
+        return snapshot
 
     def classes(self) -> KeptCode | None:
         found = {key: each for key, each in self._held.items() if isinstance(each, type)}
@@ -63,26 +63,41 @@ class KeptCode:
         )
 
 
-def kept_code_of(survey: Survey, named: Sequence[Any], called: Any) -> KeptCode | None:
-    """What a call that names these may leave behind. The function that is `called` itself is then over."""
-    sights = survey.sights
+def kept_code_of(snapshot: CodeSnapshot, named: int, is_called: bool) -> KeptCode | None:
+    """The code that a call may leave behind on its worker. Its message names the first `named` roots.
+
+    With `is_called`, the first root is the function that runs, which is over once the call is.
+    """
+    memo = {} if snapshot.kept_code is None else snapshot.kept_code
+    if is_called not in memo:
+        roots = snapshot.graph.roots[:named]  # Not the message's own, since one lambda may stand for another.
+        memo[is_called] = _left_behind(snapshot.graph, roots, roots[0] if is_called else None)
+    held, watched = memo[is_called]
+    return KeptCode(held, watched) if held or watched else None
+
+
+def _left_behind(
+    graph: ObjectGraph, named: Sequence[Any], called: Any
+) -> tuple[dict[int, Any], dict[Hashable, Any]]:
+    """Returns the arguments of a `KeptCode`."""
+    nodes = graph.nodes
     held: list[Any] = [
-        each.target for each in sights.values() if type(each) is Sight and isinstance(each.target, type)
+        each.target for each in nodes.values() if type(each) is ObjectNode and isinstance(each.target, type)
     ]
     watched: list[Any] = []
-    leaves = {each.key for each in survey.differentiable if each.target.is_leaf}
+    leaves = {each.key for each in graph.differentiable if each.target.is_leaf}
     pending: list[tuple[Hashable, bool]] = [(id(each), False) for each in named]
     seen = set(pending)
     for key, is_captured in pending:
-        sight = sights[key]
-        target, following = sight.target, sight.children
-        if type(sight) is not Sight:
+        node = nodes[key]
+        target, following = node.target, node.children
+        if type(node) is not ObjectNode:
             pass
         elif type(target) is types.FunctionType and not definitions.is_wrapper(target):
             if target is called:
                 held += (inner := [_stand_in(code, target) for code in _code_made_by(target.__code__)])
                 names = ((following[0], name) for name in bytecode.global_names(target.__code__))
-                following, is_captured = [*following, *filter(sights.__contains__, names)], bool(inner)
+                following, is_captured = [*following, *filter(nodes.__contains__, names)], bool(inner)
             else:
                 is_captured = bool(target.__closure__ or target.__defaults__ or target.__kwdefaults__)
                 is_passing = is_captured or "<" in target.__qualname__  # A loop's lambdas would pile up.
@@ -92,9 +107,7 @@ def kept_code_of(survey: Survey, named: Sequence[Any], called: Any) -> KeptCode 
             watched.append(target)
         pending += (new := {(each, is_captured) for each in following} - seen)
         seen |= new
-    if not held and not watched:
-        return None
-    return KeptCode({id(each): each for each in held}, {id(each): weakref.ref(each) for each in watched})
+    return {id(each): each for each in held}, {id(each): weakref.ref(each) for each in watched}
 
 
 def without_own_parameters(subject: Any, leaves: list[Any]) -> list[Any]:

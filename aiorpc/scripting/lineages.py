@@ -30,7 +30,7 @@ _TWO_CALLS = (
 )
 
 
-class Edition(NamedTuple):
+class VersionInfo(NamedTuple):
     """What the sender says of one version of an object."""
 
     number: int
@@ -43,14 +43,14 @@ class Edition(NamedTuple):
 class Copy:
     """An object on the worker. `base` is the state against which its changes are found."""
 
-    __slots__ = ("__weakref__", "base", "edition", "lineage", "sharers", "value", "writes")
+    __slots__ = ("__weakref__", "base", "info", "lineage", "sharers", "value", "writes")
 
     base: State
 
-    def __init__(self, value: Any, edition: Edition, lineage: Lineage) -> None:
-        self.value, self.edition, self.lineage = value, edition, weakref.ref(lineage)
+    def __init__(self, value: Any, info: VersionInfo, lineage: Lineage) -> None:
+        self.value, self.info, self.lineage = value, info, weakref.ref(lineage)
         self.writes = digests.count_writes(value) if digests.is_own_data(value) else None
-        self.sharers: list[User] = []  # Those whose copies may have the same memory.
+        self.sharers: list[RunningCall] = []  # Those whose copies may have the same memory.
 
 
 class Lineage:
@@ -72,7 +72,7 @@ class Lineage:
         return latest.writes is not None and latest.writes != digests.count_writes(latest.value)
 
 
-class User:
+class RunningCall:
     """A call, from its arrival until its handler has returned."""
 
     __slots__ = ("numbers", "old_copies")
@@ -85,17 +85,17 @@ class Objects:
     """The data of one client's script."""
 
     def __init__(self) -> None:
-        self.users: set[User] = set()
+        self.users: set[RunningCall] = set()
         self.copies: weakref.WeakValueDictionary[int, Copy] = weakref.WeakValueDictionary()  # By id.
         self.lock = threading.RLock()
         self._next_looks: dict[Hashable, float] = {}
 
-    def add(self, value: Any, edition: Edition, lineage: Lineage) -> Copy:
-        made = self.copies[id(value)] = Copy(value, edition, lineage)
+    def add(self, value: Any, info: VersionInfo, lineage: Lineage) -> Copy:
+        made = self.copies[id(value)] = Copy(value, info, lineage)
         return made
 
-    def users_of(self, edition: Edition) -> list[User]:
-        return [user for user in self.users.copy() if edition.number in user.numbers]
+    def users_of(self, info: VersionInfo) -> list[RunningCall]:
+        return [user for user in self.users.copy() if info.number in user.numbers]
 
     def disown(self, values: list[Any]) -> None:
         """From now on, the sender's changes to these overwrite the worker's."""
@@ -103,7 +103,7 @@ class Objects:
             if (lineage := copy.lineage()) is not None:
                 lineage.is_disowned = True
 
-    def leave(self, user: User) -> None:
+    def leave(self, user: RunningCall) -> None:
         """Passes on what it has written to old copies, or raises."""
         self.users.discard(user)
         while user.old_copies:
@@ -147,22 +147,22 @@ class Objects:
     def withdraw(self, value: Any, number: int) -> None:
         """The sender has dropped a ref. What may hold it is given up, unless it has state to keep."""
         old = self.copies.get(id(value))
-        if old is None or old.edition.number != number or not old.edition.has_refs:
+        if old is None or old.info.number != number or not old.info.has_refs:
             return
         if (lineage := old.lineage()) is None or not self.lock.acquire(blocking=False):
             return
         try:
-            if lineage.latest is old and not self.users_of(old.edition) and old.base.matches(value):
+            if lineage.latest is old and not self.users_of(old.info) and old.base.matches(value):
                 lineage.latest = None
                 if (blank := blank_like(value)) is not None:  # The next version may hold itself.
-                    lineage.latest = self.add(blank, old.edition, lineage)
+                    lineage.latest = self.add(blank, old.info, lineage)
                     lineage.latest.base = State(blank, self.copies)
         finally:
             self.lock.release()
 
 
 class Reading:
-    """One attempt to read a lesson."""
+    """One attempt to read a bundle."""
 
     def __init__(self, objects: Objects, known: list[Any]) -> None:
         """It has the lock until its `end`, as the copies have no bases before then."""
@@ -171,10 +171,10 @@ class Reading:
         self.known = known  # What the pickle names by index.
         self._unmarked: list[tuple[Copy, Any]] = []
 
-    def begin_lineage(self, number: int, edition: Edition, value: Any) -> Lineage:
+    def begin_lineage(self, number: int, info: VersionInfo, value: Any) -> Lineage:
         lineage = Lineage(number)
         if id(value) not in self.objects.copies:  # Or it is a singleton, such as a dtype.
-            lineage.latest = self.objects.add(value, edition, lineage)
+            lineage.latest = self.objects.add(value, info, lineage)
             self.mark_later(lineage.latest, value)
         return lineage
 
@@ -194,17 +194,17 @@ class Reading:
 class Update:
     """A new version of an object, as it is read. The pickle uses it as that object's index."""
 
-    def __init__(self, reading: Reading, lineage: Lineage, edition: Edition) -> None:
+    def __init__(self, reading: Reading, lineage: Lineage, info: VersionInfo) -> None:
         """It picks the target at once, since the new content may hold the object itself."""
-        self._reading, self._lineage, self._edition = reading, lineage, edition
+        self._reading, self._lineage, self._info = reading, lineage, info
         self._index, self._target, self._is_late = len(reading.known), None, False
-        self._users: list[User] = []  # Of the copy that will not be the latest.
+        self._users: list[RunningCall] = []  # Of the copy that will not be the latest.
         if (old := lineage.latest) is not None:
-            self._is_late = edition.number < old.edition.number  # Calls may begin in any order.
-            if edition.number != old.edition.number:
-                self._users = reading.objects.users_of(edition if self._is_late else old.edition)
+            self._is_late = info.number < old.info.number  # Calls may begin in any order.
+            if info.number != old.info.number:
+                self._users = reading.objects.users_of(info if self._is_late else old.info)
             is_in_use = self._is_late or self._users or not reading.objects.users.isdisjoint(old.sharers)
-            in_place = not is_in_use and edition.doubts == old.edition.doubts
+            in_place = not is_in_use and info.doubts == old.info.doubts
             self._target = old.value if in_place else blank_like(old.value)
         reading.known.append(self._target)
 
@@ -221,15 +221,15 @@ class Update:
 
     def _apply_to(self, old: Copy, fresh: Any) -> Any:
         kept, base = self._reading.objects.copies, old.base
-        is_loaded = self._edition.loads != old.edition.loads
+        is_loaded = self._info.loads != old.info.loads
         ties = Ties.OVERWRITE if is_loaded or self._lineage.is_disowned else Ties.AGREE
-        if ties is Ties.AGREE and self._edition.doubts != old.edition.doubts and not base.matches(old.value):
+        if ties is Ties.AGREE and self._info.doubts != old.info.doubts and not base.matches(old.value):
             raise SerializationError(_BOTH_SIDES.format("the items or hooks", type(fresh).__name__))
         self._follow_up(old, fresh)  # First, so that no write of theirs falls in between.
         at_parting = State(old.value, kept) if self._users else base
         # The merge may give a tensor other data. Any other object has parts that are yet to be completed.
         as_sent = State(fresh, kept) if is_dense(fresh) else None
-        was_written = is_loaded or self._edition.writes != old.edition.writes
+        was_written = is_loaded or self._info.writes != old.info.writes
         try:
             value = base.merge(old.value, fresh, ties, as_sent, was_written)(self._target)
         except Conflict as conflict:
@@ -246,7 +246,7 @@ class Update:
         objects = self._reading.objects
         value = latest.base.merge(latest.value, fresh, Ties.OVERWRITE)(self._target)
         if value is not latest.value:
-            self._reading.mark_later(copy := objects.add(value, self._edition, self._lineage), value)
+            self._reading.mark_later(copy := objects.add(value, self._info, self._lineage), value)
             self._follow_up(copy, latest.value, fresh)
         if is_dense(value):
             latest.sharers += self._users
@@ -257,5 +257,5 @@ class Update:
             user.old_copies.append(old)
 
     def _make_latest(self, value: Any) -> Copy:
-        latest = self._lineage.latest = self._reading.objects.add(value, self._edition, self._lineage)
+        latest = self._lineage.latest = self._reading.objects.add(value, self._info, self._lineage)
         return latest

@@ -1,4 +1,4 @@
-"""The functions that a lesson's pickle calls on the worker. Their names are part of the protocol."""
+"""The functions that a bundle's pickle calls on the worker. Their names are part of the protocol."""
 
 from __future__ import annotations
 
@@ -9,12 +9,20 @@ from collections.abc import Callable
 from typing import Any
 
 from aiorpc.codec import bytecode
-from aiorpc.scripting.guests import UNSET, Assignment, KeptClass, Namespace, Origin, catch_up, current_visit
-from aiorpc.scripting.lineages import Edition, Lineage, Update
+from aiorpc.scripting.client_state import (
+    UNSET,
+    Assignment,
+    KeptClass,
+    Namespace,
+    Origin,
+    catch_up,
+    current_view,
+)
+from aiorpc.scripting.lineages import Lineage, Update, VersionInfo
 
 
 def namespace(number: int, names: dict[str, Any]) -> Namespace:
-    return current_visit.get().guest.namespace(number, names)
+    return current_view.get().client.namespace(number, names)
 
 
 def cell() -> types.CellType:
@@ -39,20 +47,20 @@ def fill_function(target: Any, state: tuple[dict[str, Any], list[Assignment]]) -
 
 
 def a_class(make: Callable[..., type], args: tuple[Any, ...], is_author: bool) -> type:
-    return current_visit.get().guest.adopt(make, args, is_author)
+    return current_view.get().client.adopt(make, args, is_author)
 
 
 def fill_class(target: type, assignments: list[Assignment]) -> None:
     """They took effect as they were read."""
 
 
-def lineage(number: int, edition: tuple[Any, ...], value: Any) -> Lineage:
-    return current_visit.get().reading.begin_lineage(number, Edition(*edition), value)
+def lineage(number: int, info: tuple[Any, ...], value: Any) -> Lineage:
+    return current_view.get().reading.begin_lineage(number, VersionInfo(*info), value)
 
 
-def update(index_of_lineage: int, edition: tuple[Any, ...]) -> Update:
-    reading = current_visit.get().reading
-    return Update(reading, reading.known[index_of_lineage], Edition(*edition))
+def update(index_of_lineage: int, info: tuple[Any, ...]) -> Update:
+    reading = current_view.get().reading
+    return Update(reading, reading.known[index_of_lineage], VersionInfo(*info))
 
 
 def apply_update(target: Update, state: tuple[Any]) -> None:
@@ -63,9 +71,9 @@ def assignment(
     holder: Any, name: str, details: tuple[int, bool, int, bool], origin: Origin | None, value: Any = UNSET
 ) -> Assignment:
     """It takes effect at once, since rebuilding the next object may run the script's code."""
-    visit, holder = current_visit.get(), KeptClass(*holder) if type(holder) is tuple else holder
-    made = Assignment(holder, name, value, *details, visit.reading)
-    visit.guest.assign(made)
+    view, holder = current_view.get(), KeptClass(*holder) if type(holder) is tuple else holder
+    made = Assignment(holder, name, value, *details, view.reading)
+    view.client.assign(made)
     if origin is not None:
         catch_up(made, origin)
     return made

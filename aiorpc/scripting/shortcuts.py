@@ -1,4 +1,4 @@
-"""Spares the survey for the usual functions and classes: which reach only code, modules and constants."""
+"""Spares the graph for the usual functions and classes: which reach only code, modules and constants."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from typing import Any
 
 from aiorpc.codec import bytecode, definitions
 from aiorpc.scripting import versions
-from aiorpc.scripting.lessons import Syllabus
-from aiorpc.scripting.survey import MISSING, Sight, content_of
+from aiorpc.scripting.bundles import CodeSnapshot
+from aiorpc.scripting.object_graph import MISSING, ObjectNode, content_of
 from aiorpc.utils.objects import ATOMS
 
 _MOST_REMEMBERED = 512
@@ -23,25 +23,25 @@ _known: dict[int, Shortcut] = {}  # By the id of the code, which they keep alive
 class Shortcut:
     """It may hold all that it has seen, since none of that is data."""
 
-    def __init__(self, syllabus: Syllabus, sights: list[Sight]) -> None:
-        self.syllabus = syllabus
-        functions = [each.target for each in sights if type(each.target) is types.FunctionType]
-        seen = {variable.key: variable.target for variable in syllabus.survey.variables}
+    def __init__(self, snapshot: CodeSnapshot, nodes: list[ObjectNode]) -> None:
+        self.snapshot = snapshot
+        functions = [each.target for each in nodes if type(each.target) is types.FunctionType]
+        seen = {variable.key: variable.target for variable in snapshot.graph.variables}
         self._functions = [(each, each.__code__, each.__defaults__) for each in functions]
         self._globals = [
             (each.__globals__, name, seen.get(((id(each.__globals__),), name), MISSING))
             for each in functions
             for name in bytecode.global_names(each.__code__)
         ]
-        self._cells = [(each.target, each.content) for each in sights if type(each.target) is types.CellType]
-        classes = [each.target for each in sights if isinstance(each.target, type)]
+        self._cells = [(each.target, each.content) for each in nodes if type(each.target) is types.CellType]
+        classes = [each.target for each in nodes if isinstance(each.target, type)]
         self._classes = [(each, each.__bases__, list(vars(each).values())) for each in classes]
 
     @classmethod
-    def of(cls, syllabus: Syllabus) -> Shortcut | None:
-        """None if the survey has found anything that could change unnoticed."""
-        sights = [each for each in syllabus.survey.sights.values() if type(each) is Sight]
-        return cls(syllabus, sights) if all(_is_simple(each.target) for each in sights) else None
+    def of(cls, snapshot: CodeSnapshot) -> Shortcut | None:
+        """None if the graph has found anything that could change unnoticed."""
+        nodes = [each for each in snapshot.graph.nodes.values() if type(each) is ObjectNode]
+        return cls(snapshot, nodes) if all(_is_simple(each.target) for each in nodes) else None
 
     def is_for_good(self) -> bool:
         """Whether holding it keeps no class, captured value or namespace alive."""
@@ -52,7 +52,7 @@ class Shortcut:
         )
 
     def holds_for(self, roots: Sequence[Any]) -> bool:
-        own = self.syllabus.survey.roots
+        own = self.snapshot.graph.roots
         if len(roots) != len(own) or not (all(map(operator.is_, roots, own)) or _is_twin(roots, own)):
             return False
         for function, code, defaults in self._functions:
@@ -72,22 +72,22 @@ class Shortcut:
                 or not all(map(operator.is_, now, values))
             ):
                 return False
-        return versions.are_latest(self.syllabus.versions)
+        return versions.are_latest(self.snapshot.versions)
 
 
-def syllabus_of(roots: Any) -> Syllabus:
+def snapshot_of(roots: Any) -> CodeSnapshot:
     key = id(roots[0].__code__) if len(roots) == 1 and type(roots[0]) is types.FunctionType else 0
     if (known := _known.get(key)) is not None and known.holds_for(roots):
-        return known.syllabus
-    syllabus = Syllabus(roots)
-    is_simple = key and not roots[0].__closure__ and not syllabus.survey.data
-    if is_simple and (shortcut := Shortcut.of(syllabus)) and shortcut.is_for_good():
+        return known.snapshot
+    snapshot = CodeSnapshot(roots)
+    is_simple = key and not roots[0].__closure__ and not snapshot.graph.data
+    if is_simple and (shortcut := Shortcut.of(snapshot)) and shortcut.is_for_good():
         if len(_known) >= _MOST_REMEMBERED:
             _known.clear()
-        _known[key] = shortcut
+        _known[key], snapshot.kept_code = shortcut, {}
     elif known is not None:
         _known.pop(key, None)
-    return syllabus
+    return snapshot
 
 
 def _is_twin(roots: Sequence[Any], others: Sequence[Any]) -> bool:

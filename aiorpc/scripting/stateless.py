@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from aiorpc.codec import Reference
-from aiorpc.scripting.survey import CannotKeep, Sight, Survey
+from aiorpc.scripting.object_graph import CannotKeep, ObjectGraph, ObjectNode
 from aiorpc.utils.objects import everything_in
 
 _LOST = (
@@ -25,31 +25,31 @@ def guarded(function: Callable[..., Any], reason: str) -> Callable[..., Any]:
     return functools.partial(_run, function, reason, fetched)
 
 
-class Look(Survey):
+class FunctionGraph(ObjectGraph):
     """What a function reaches, to compare with what it reaches later."""
 
     def __init__(self, function: Any, skipped: list[Any]) -> None:
         self._skipped = set(map(id, skipped))
         super().__init__([function])
 
-    def _describe(self, sight: Sight) -> None:
-        if sight.key not in self._skipped:
+    def _describe(self, node: ObjectNode) -> None:
+        if node.key not in self._skipped:
             with contextlib.suppress(CannotKeep, TypeError):  # The second, for what pickle does not take.
-                super()._describe(sight)
+                super()._describe(node)
 
-    def differs_from(self, earlier: Look) -> bool:
-        def summary(look: Look) -> dict[Hashable, Any]:
-            return {key: (sight.marks, sight.children) for key, sight in look.sights.items()}
+    def differs_from(self, earlier: FunctionGraph) -> bool:
+        def summary(look: FunctionGraph) -> dict[Hashable, Any]:
+            return {key: (node.marks, node.children) for key, node in look.nodes.items()}
 
         return summary(self) != summary(earlier)
 
 
 def _run(function: Any, reason: str, fetched: list[Any], /, *args: Any, **kwargs: Any) -> Any:
     """The `fetched` values came from refs, and are no part of the script."""
-    before = Look(function, fetched)
+    before = FunctionGraph(function, fetched)
 
     def checked(result: Any) -> Any:
-        if Look(function, fetched).differs_from(before):
+        if FunctionGraph(function, fetched).differs_from(before):
             raise RuntimeError(_LOST.format(reason))
         return result
 

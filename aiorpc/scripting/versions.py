@@ -1,4 +1,4 @@
-"""Numbers the states of the objects that surveys find.
+"""Numbers the states of the objects that graphs find.
 
 An object gets a new version when it has changed, or when anything that it holds has. All versions of one
 piece of data share an *identity*, by which a worker finds the object to merge the change into.
@@ -26,7 +26,7 @@ from aiorpc import lazy
 from aiorpc.codec import Reference
 from aiorpc.scripting import digests
 from aiorpc.scripting.notebooks import Cells
-from aiorpc.scripting.survey import Globals, Past, Sight, Survey, Variable
+from aiorpc.scripting.object_graph import EarlierGraphs, Globals, ObjectGraph, ObjectNode, Variable
 from aiorpc.utils.forking import on_fork
 
 _SMALL_BYTES = 1024
@@ -37,9 +37,9 @@ _loading = lazy.module("aiorpc._torch.loading")
 _numbers = itertools.count(1)
 _records: dict[Hashable, _Record] = {}
 _dead: deque[_Record] = deque()
-_orphans: list[_Record] = []  # They have just lost a parent. The survey under way may give them another.
+_orphans: list[_Record] = []  # They have just lost a parent. The graph under way may give them another.
 _idle: OrderedDict[_Record, tuple[int, int]] = OrderedDict()  # With its size, and when it fell idle.
-_idle_bytes = _surveys = 0
+_idle_bytes = _graphs_built = 0
 _lock = threading.Lock()
 _sender_id = os.urandom(16)
 
@@ -50,16 +50,16 @@ class Version:
     __slots__ = ("__weakref__", "doubts", "identity", "is_written", "loads", "number")
 
     def __init__(self, identity: Version | None = None, doubts: int = 0, loads: int = 0) -> None:
-        """A variable's identity lasts until it is assigned. For the counts, see `Edition`."""
+        """A variable's identity lasts until it is assigned. For the counts, see `VersionInfo`."""
         self.number, self.identity, self.doubts, self.loads = next(_numbers), identity, doubts, loads
         self.is_written = False  # For an identity: whether a worker has changed its object.
 
 
-Versions = dict[Hashable, Version]  # By the key of each sight.
+Versions = dict[Hashable, Version]  # By the key of each node.
 
 
 class _Record:
-    """What the last survey saw of an object."""
+    """What the last graph saw of an object."""
 
     __slots__ = (
         "cells",
@@ -81,8 +81,8 @@ class _Record:
         "weight",
     )
 
-    def __init__(self, sight: Sight, is_data: bool) -> None:
-        self.key = sight.key
+    def __init__(self, node: ObjectNode, is_data: bool) -> None:
+        self.key = node.key
         self.marks: bytes | None = None
         self.version: Version | None = None  # None if it is out of date.
         self.children: list[_Record] = []
@@ -91,55 +91,53 @@ class _Record:
         self.held: object = None  # The object itself, if only that can tell it from the next with its id.
         self.identity: Version | None = None
         self.doubts = self.loads = 0
-        self.hook_keys = sight.hook_keys
+        self.hook_keys = node.hook_keys
         self.weight = math.inf  # What holding it would keep alive.
         self.names: set[str] = set()  # Of its variables.
-        self.cells = Cells() if type(sight) is Globals else None
+        self.cells = Cells() if type(node) is Globals else None
         self.watch: weakref.ref[Any] | None = None
-        if type(sight) is not Variable and type(owner := _owner_of(sight)).__weakrefoffset__:
+        if type(node) is not Variable and type(owner := _owner_of(node)).__weakrefoffset__:
             self.watch = weakref.ref(owner, functools.partial(_on_death, self))
-        self.is_root = type(sight) is Variable or (
+        self.is_root = type(node) is Variable or (
             self.watch is not None and not is_data
         )  # It needs no parent.
         self.size = 0
 
-    def update(self, sight: Sight, sights: dict[Hashable, Sight]) -> None:
-        children = list(map(_records.__getitem__, sight.children))
-        if sight.marks == self.marks and children == self.children:
+    def update(self, node: ObjectNode, nodes: dict[Hashable, ObjectNode]) -> None:
+        children = list(map(_records.__getitem__, node.children))
+        if node.marks == self.marks and children == self.children:
             return
         self.expire()
-        if type(sight) is Variable:
+        if type(node) is Variable:
             self.identity = None
         elif self.identity is not None and self.watch is None and self.held is None:
-            self._question_identity(sight, children, sights)
-        if sight.hook_keys != self.hook_keys:  # They cannot be merged.
-            self.doubts, self.hook_keys = self.doubts + 1, sight.hook_keys
-        self.constants, self.marks, self.size = sight.constants, sight.marks, sight.size + _SMALL_BYTES
+            self._question_identity(node, children, nodes)
+        if node.hook_keys != self.hook_keys:  # They cannot be merged.
+            self.doubts, self.hook_keys = self.doubts + 1, node.hook_keys
+        self.constants, self.marks, self.size = node.constants, node.marks, node.size + _SMALL_BYTES
         self._adopt(children)
 
     def _question_identity(
-        self, sight: Sight, children: list[_Record], sights: dict[Hashable, Sight]
+        self, node: ObjectNode, children: list[_Record], nodes: dict[Hashable, ObjectNode]
     ) -> None:
         """It may have died, and left its id to the object that is seen now."""
-        has_parent = any(
-            each.key in sights and self.key in sights[each.key].children for each in self.parents
-        )
-        has_child = type(sight.target) is types.CellType or not set(children).isdisjoint(self.children)
-        if not has_parent and (not has_child or type(sight.target) is types.CellType):
+        has_parent = any(each.key in nodes and self.key in nodes[each.key].children for each in self.parents)
+        has_child = type(node.target) is types.CellType or not set(children).isdisjoint(self.children)
+        if not has_parent and (not has_child or type(node.target) is types.CellType):
             self.identity = None
         elif not (has_parent and has_child):
             self.doubts += 1
 
-    def renew(self, sight: Sight, is_data: bool, is_derived: bool) -> None:
+    def renew(self, node: ObjectNode, is_data: bool, is_derived: bool) -> None:
         """Gives it a version. Its children come first, if they can."""
-        if is_derived or not (is_data or type(sight) is Variable or type(sight.target) is types.CellType):
+        if is_derived or not (is_data or type(node) is Variable or type(node.target) is types.CellType):
             self.identity = None
         else:
             self.identity = self.identity or Version()
         self.version = Version(self.identity, self.doubts, self.loads)
         is_light = is_data and not is_derived
         self.weight = self.size + sum(each.weight for each in self.children) if is_light else math.inf
-        self.held = sight.target if self.watch is None and self.weight < _HELD_BYTES else None
+        self.held = node.target if self.watch is None and self.weight < _HELD_BYTES else None
 
     def expire(self) -> None:
         pending = [self]
@@ -203,10 +201,10 @@ class _Token:
     """Ends with the globals of an `exec`, which as a plain dict take no weak reference."""
 
 
-def _owner_of(sight: Sight) -> Any:
+def _owner_of(node: ObjectNode) -> Any:
     """What the record ends with."""
-    target = sight.target
-    if type(sight) is Globals:
+    target = node.target
+    if type(node) is Globals:
         module = sys.modules.get(target.get("__name__"))
         if getattr(module, "__dict__", None) is target:
             return module
@@ -214,12 +212,12 @@ def _owner_of(sight: Sight) -> Any:
     return target.__handle__ if issubclass(type(target), Reference) else target  # `release` drops the handle.
 
 
-def take_survey(roots: Sequence[Any]) -> Survey:
+def build_graph(roots: Sequence[Any]) -> ObjectGraph:
     """This runs the user's code, and so holds no lock."""
-    survey = Survey(roots, _Records())
-    if survey.has_modules:
+    graph = ObjectGraph(roots, _Records())
+    if graph.has_modules:
         _loading.watch(_on_loaded)
-    return survey
+    return graph
 
 
 def _on_loaded(tensor: Any, source: Any) -> None:
@@ -237,15 +235,15 @@ def are_latest(versions: Versions) -> bool:
     return True
 
 
-def reconcile(survey: Survey) -> Versions:
+def reconcile(graph: ObjectGraph) -> Versions:
     with _lock:
         _bury_dead()
-        versions = _reconcile(survey)
+        versions = _reconcile(graph)
     _bury_if_free()
     return versions
 
 
-class _Records(Past):
+class _Records(EarlierGraphs):
     def names_sent(self, holder: Hashable) -> Collection[str]:
         record = _records.get(holder)
         return () if record is None else record.names
@@ -255,27 +253,27 @@ class _Records(Past):
         return record is not None and any(each.is_written for each in record.with_data_under() - {record})
 
 
-def _reconcile(survey: Survey) -> Versions:
-    global _surveys
-    sights, _surveys = survey.sights, _surveys + 1
-    new = [sight for key, sight in sights.items() if key not in _records]
-    for sight in new:
-        _records[sight.key] = _Record(sight, sight.key in survey.data)
-    for sight in new:
-        if type(sight) is Variable:
-            _records[sight.holder.key].names.add(sight.name)
-        elif type(sight.target) is types.FunctionType and sight.children:
-            _expire_if_rerun(sight.target, _records[sight.children[0]])
-    records = list(map(_records.__getitem__, sights))
-    for record, sight in zip(records, sights.values(), strict=True):
-        record.update(sight, sights)
+def _reconcile(graph: ObjectGraph) -> Versions:
+    global _graphs_built
+    nodes, _graphs_built = graph.nodes, _graphs_built + 1
+    new = [node for key, node in nodes.items() if key not in _records]
+    for node in new:
+        _records[node.key] = _Record(node, node.key in graph.data)
+    for node in new:
+        if type(node) is Variable:
+            _records[node.holder.key].names.add(node.name)
+        elif type(node.target) is types.FunctionType and node.children:
+            _expire_if_rerun(node.target, _records[node.children[0]])
+    records = list(map(_records.__getitem__, nodes))
+    for record, node in zip(records, nodes.values(), strict=True):
+        record.update(node, nodes)
         if record in _idle:
             _wake(record)
     if outdated := [record for record in reversed(records) if record.version is None]:
         # A tensor with a history is no object to keep up to date: each version stands in another graph.
-        derived = {sight.key for sight in survey.differentiable if sight.target.grad_fn is not None}
+        derived = {node.key for node in graph.differentiable if node.target.grad_fn is not None}
         for record in outdated:
-            record.renew(sights[record.key], record.key in survey.data, record.key in derived)
+            record.renew(nodes[record.key], record.key in graph.data, record.key in derived)
     return {record.key: record.version for record in records}  # type: ignore[misc]
 
 
@@ -315,10 +313,10 @@ def _bury_dead() -> None:
 
 def _leave_idle(record: _Record) -> None:
     global _idle_bytes
-    _idle[record] = size, _ = sum(each.size for each in record.with_data_under()), _surveys
+    _idle[record] = size, _ = sum(each.size for each in record.with_data_under()), _graphs_built
     _idle_bytes += size
     oldest, (_, since) = next(iter(_idle.items()))
-    while _idle_bytes > _IDLE_BYTES and since < _surveys:
+    while _idle_bytes > _IDLE_BYTES and since < _graphs_built:
         if oldest.is_in_use() and any(each.is_written for each in oldest.with_data_under()):
             _wake(oldest)
             oldest.is_root = True

@@ -40,7 +40,7 @@ async def test_damaged_lessons_end_in_replies_or_a_goodbye_and_leave_nothing():
     replies = [each.reply for each in await lessons.check(seeds[0]) if each.HasField("reply")]
     assert len(replies) == 7 and not any(each.HasField("failure") for each in replies)
     ends = [(await lessons.check(parts))[-1] for parts in damaged(lessons, seeds, 40)]
-    assert any("no lesson has brought" in each.goodbye.failure.message for each in ends)
+    assert any("no bundle has brought" in each.goodbye.failure.message for each in ends)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -160,7 +160,7 @@ def test_compiling_around_a_call_is_quiet_and_right(plain_workers, recwarn, capl
 
 async def test_a_worker_keeps_only_so_many_objects_for_a_script(run, worker, monkeypatch):
     async with aiorpc.connect(worker.address, token=TOKEN, allow_code=True) as client:
-        monkeypatch.setattr("aiorpc.scripting.lessons._MAX_TAUGHT", 50)
+        monkeypatch.setattr("aiorpc.scripting.bundles._MAX_KEPT", 50)
         run("many = [lambda n=n: n for n in range(60)]\ndef f(): return len(many)\ndef g(): return 1")
         with pytest.raises(aiorpc.LimitExceeded, match="over 50 objects"):
             await client.call(run.f)

@@ -210,7 +210,7 @@ async def test_a_call_that_is_cancelled_before_it_leaves_loses_nothing_for_later
         assert await later == 1 << 18
 
 
-async def test_a_lesson_that_cannot_be_read_is_read_again_by_the_next_call(
+async def test_a_bundle_that_cannot_be_read_is_read_again_by_the_next_call(
     run, worker, tmp_path, monkeypatch
 ):
     (tmp_path / "installed_late.py").write_text("ANSWER = 42")
@@ -415,7 +415,7 @@ async def test_an_argument_that_is_also_a_variable_stays_the_same_object(run, wo
 
 
 def entries_kept():
-    return len(aiorpc.current()._request.connection.library._entries)
+    return len(aiorpc.current()._request.connection.code_cache._entries)
 
 
 async def test_what_closures_have_captured_does_not_pile_up(worker, monkeypatch):

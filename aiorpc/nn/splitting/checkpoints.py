@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 
-class Stored(NamedTuple):
+class OnDisk(NamedTuple):
     file: str
     key: str
     dtype: torch.dtype  # The model's.
@@ -23,9 +23,9 @@ class Stored(NamedTuple):
             return file.get_tensor(self.key).to(device, self.dtype, copy=True)  # Not the file's mapping.
 
 
-def find_stored(
+def find_on_disk(
     path: str | os.PathLike[str], model: torch.nn.Module, names: Mapping[torch.Tensor, list[str]]
-) -> dict[torch.Tensor, Stored]:
+) -> dict[torch.Tensor, OnDisk]:
     """`names` has those of each of the model's tensors."""
     checkpoint = _Checkpoint(path, getattr(model, "base_model_prefix", ""))
     saved_as = _saved_names(model, names)
@@ -82,7 +82,7 @@ class _Checkpoint:
                     self._entries[key] = name, file.get_slice(key).get_shape()
         self.unused = set(self._entries)
 
-    def find(self, names: Sequence[str], like: torch.Tensor) -> Stored | None:
+    def find(self, names: Sequence[str], like: torch.Tensor) -> OnDisk | None:
         """A tied tensor has several names, and is usually stored under one."""
         prefix = self._prefix
         keys = [*names, *(n.removeprefix(prefix) for n in names), *(prefix + n for n in names)]
@@ -92,7 +92,7 @@ class _Checkpoint:
                 file, shape = self._entries[key]
                 if shape != list(like.shape):
                     raise ValueError(f"{key!r} is {shape} in {file}, and {list(like.shape)} in the model")
-                return Stored(file, key, like.dtype)
+                return OnDisk(file, key, like.dtype)
         return None
 
 

@@ -1,7 +1,7 @@
 """A request and its reply, between which the arguments behave as if they had not been copied.
 
 The reply carries what the worker changed in them, and names by path whatever the caller has already. A tensor
-that the worker puts into an object, such as a key-value cache, stays on a shelf: a list behind an `RRef`.
+that the worker puts into an object, such as a key-value cache, stays in a store: a list behind an `RRef`.
 """
 
 from __future__ import annotations
@@ -24,24 +24,24 @@ from aiorpc.nn.splitting.snapshots import Change, Snapshot, follow
 from aiorpc.rref import RRef
 
 Request = tuple[Packet, aliases.Strides]
-Reply = tuple[Packet, RRef[Any] | None]  # And the shelf of the tensors that stay.
+Reply = tuple[Packet, RRef[Any] | None]  # And the store of the tensors that stay.
 
 MODULES, ARGUMENTS, VARIABLES = range(3)  # What a path starts from.
-_SHELVED, _NEW, _FETCHED, _VIEW, _OUTSIDE, _NOTHING = range(3, 9)
+_IN_STORE, _NEW, _FETCHED, _VIEW, _OUTSIDE, _NOTHING = range(3, 9)
 
 _BUILT_IN = frozenset({tuple, list, dict, set, bytearray})
 
-on_shelves = WeakIdKeyDictionary()  # This process's tensors for which others have stand-ins.
+in_stores = WeakIdKeyDictionary()  # This process's tensors for which others have stand-ins.
 
 
 class Location(NamedTuple):
-    shelf: RRef[Any]
-    site: bytes  # The same for shelves whose tensors can meet in one operator.
+    store: RRef[Any]
+    part_id: bytes  # The same for stores whose tensors can meet in one operator.
     row: int
-    is_locked: bool = False  # The shelf is a part's own, so its calls keep order with the optimizer's.
+    is_locked: bool = False  # The store is a part's own, so its calls keep order with the optimizer's.
 
 
-class Shelved(torch.Tensor):
+class RemoteTensor(torch.Tensor):
     """Stands for a tensor in another process."""
 
     location: Location
@@ -72,8 +72,8 @@ def spec_of(tensor: torch.Tensor) -> bytes:
     return marshal.dumps(spec, 2)  # Later versions depend on reference counts.
 
 
-def is_on_a_shelf(value: Any) -> bool:
-    return issubclass(type(value), Shelved) or value in on_shelves
+def is_in_a_store(value: Any) -> bool:
+    return issubclass(type(value), RemoteTensor) or value in in_stores
 
 
 class Outside:
@@ -102,7 +102,7 @@ class Keeping(NamedTuple):
 class Writer(Packer):
     def __init__(
         self,
-        site: bytes,
+        part_id: bytes,
         known: Mapping[int, Snapshot] | None = None,
         *,
         fetches: Callable[[Location], bool] | None = None,
@@ -111,7 +111,7 @@ class Writer(Packer):
     ) -> None:
         """The other side has what is `known`. It gets the values of the tensors that this `fetches`."""
         super().__init__()
-        self._site, self._known, self._fetches = site, (known or {}).items(), fetches
+        self._part_id, self._known, self._fetches = part_id, (known or {}).items(), fetches
         self._leaves_out, self._arguments = leaves_out, arguments
         self.code: list[Any] = []  # The classes and functions in the value.
         self._keeps: Callable[[torch.Tensor], bool] | None = None
@@ -138,11 +138,11 @@ class Writer(Packer):
         return None
 
     def _name_of_tensor(self, tensor: Any) -> Any:
-        if issubclass(type(tensor), Shelved):
-            shelf, site, row, _ = location = tensor.location
-            if site != self._site and self._fetches is not None and self._fetches(location):
+        if issubclass(type(tensor), RemoteTensor):
+            store, part_id, row, _ = location = tensor.location
+            if part_id != self._part_id and self._fetches is not None and self._fetches(location):
                 return _FETCHED, tensor.clone()
-            return _SHELVED, shelf, site, row, tensor.spec
+            return _IN_STORE, store, part_id, row, tensor.spec
         if self._keeps is None and self._arguments and (view := self._arguments.as_view(tensor)):
             return _VIEW, *view
         can_stay = self._keeps is not None and tensor.layout is torch.strided and not tensor.is_nested
@@ -165,50 +165,50 @@ class ChangeWriter(Writer):
                 "a placed module called retain_grad() on a tensor that goes to the caller, whose copy would "
                 "not get that gradient. Keep the gradient with tensor.register_hook() instead."
             )
-        shelf = RRef(self._kept) if self._kept else None
-        on_shelves.update(dict.fromkeys(self._kept))
-        return packet, shelf
+        store = RRef(self._kept) if self._kept else None
+        in_stores.update(dict.fromkeys(self._kept))
+        return packet, store
 
 
 class Reader:
     def __init__(
-        self, site: bytes, device: torch.device, stand_in: type[Shelved], roots: dict[int, Any]
+        self, part_id: bytes, device: torch.device, stand_in: type[RemoteTensor], roots: dict[int, Any]
     ) -> None:
-        self._site, self._device, self._stand_in, self._roots = site, device, stand_in, roots
+        self._part_id, self._device, self._stand_in, self._roots = part_id, device, stand_in, roots
         self._made: dict[tuple[int, int], torch.Tensor] = {}
-        self._new_shelf: Any = None
-        self._is_at_site = False
+        self._new_store: Any = None
+        self._is_on_worker = False
 
     def request(self, packet: Packet, strides: aliases.Strides | None = None) -> Any:
-        self._is_at_site = True
+        self._is_on_worker = True
         leaves = aliases.with_strides(packets.on_device(packet[1], self._device), strides or {})
         self.arguments = aliases.Arguments(leaves)
         return packets.unpack((packet[0], leaves), self._named)
 
     def reply(self, reply: Reply) -> Any:
-        (data, leaves), self._new_shelf = reply
+        (data, leaves), self._new_store = reply
         return packets.unpack((data, packets.on_device(leaves, self._device)), self._named)
 
     def _named(self, name: tuple[Any, ...]) -> Any:
         kind = name[0]
-        if kind == _SHELVED:
+        if kind == _IN_STORE:
             return self._tensor_at(*name[1:])
         if kind == _NEW:
-            return self._tensor_at(self._new_shelf, self._site, *name[1:])
+            return self._tensor_at(self._new_store, self._part_id, *name[1:])
         if kind == _VIEW:
             return aliases.rebuild(*name[1:])
         if kind in (MODULES, ARGUMENTS, VARIABLES):
             return follow(self._roots[kind], name[1:])
         return name[1] if kind == _FETCHED else Outside(name[1]) if kind == _OUTSIDE else None
 
-    def _tensor_at(self, shelf: RRef[Any], site: bytes, row: int, spec: bytes) -> torch.Tensor:
-        key = id(shelf), row
+    def _tensor_at(self, store: RRef[Any], part_id: bytes, row: int, spec: bytes) -> torch.Tensor:
+        key = id(store), row
         if key not in self._made:
-            if self._is_at_site and site == self._site:
-                self._made[key] = shelf.local_value()[row]
-                on_shelves[self._made[key]] = None  # With a history, it is not the one that was put there.
+            if self._is_on_worker and part_id == self._part_id:
+                self._made[key] = store.local_value()[row]
+                in_stores[self._made[key]] = None  # With a history, it is not the one that was put there.
             else:
-                self._made[key] = self._stand_in.at(Location(shelf, site, row), spec, self._device)
+                self._made[key] = self._stand_in.at(Location(store, part_id, row), spec, self._device)
         return self._made[key]
 
 
@@ -243,8 +243,8 @@ def wait_for(call: Future[Any]) -> Any:
 
 
 def exempting(modules: Callable[[Any], bool]) -> Callable[[Any], bool]:
-    """For a `Snapshot`: those modules, and the tensors on shelves."""
-    return lambda each: (is_on_a_shelf if isinstance(each, torch.Tensor) else modules)(each)
+    """For a `Snapshot`: those modules, and the tensors in stores."""
+    return lambda each: (is_in_a_store if isinstance(each, torch.Tensor) else modules)(each)
 
 
 def changes_to_send(arguments: Snapshot, is_left_out: Callable[[int], bool] = lambda _: False) -> list[Any]:
@@ -282,4 +282,6 @@ def refuse_two_routes(target: Any) -> NoReturn:
 def device_of(arguments: Any, otherwise: torch.device) -> torch.device:
     """Where results go. A tensor of one number may be on the CPU, wherever the others are."""
     tensors = trees.leaves(arguments, torch.Tensor)
-    return next((each.device for each in tensors if not isinstance(each, Shelved) and each.dim()), otherwise)
+    return next(
+        (each.device for each in tensors if not isinstance(each, RemoteTensor) and each.dim()), otherwise
+    )

@@ -17,7 +17,7 @@ from aiorpc._torch import modules as insides
 from aiorpc.nn.packets import Packet
 from aiorpc.nn.splitting import ambient, exchange, outputs, seeds, ties, variables
 from aiorpc.nn.splitting.ambient import Ambient, Generators
-from aiorpc.nn.splitting.checkpoints import Stored
+from aiorpc.nn.splitting.checkpoints import OnDisk
 from aiorpc.nn.splitting.exchange import (
     ARGUMENTS,
     MODULES,
@@ -41,11 +41,11 @@ def process_key() -> tuple[bytes, int]:
 
 
 class Host(nn.Module):
-    """It is the shelf of its modules' tensors. As a module, it gets the thread that models run on."""
+    """It is the store of its modules' tensors. As a module, it gets the thread that models run on."""
 
-    def __init__(self, site: bytes, device: str | None) -> None:
+    def __init__(self, part_id: bytes, device: str | None) -> None:
         super().__init__()
-        self._site = site
+        self._part_id = part_id
         self._device = _torch.CPU if device is None else torch.empty(0, device=device).device
         self._tensors: list[torch.Tensor] = []
         self._tied: dict[int, torch.Tensor] = {}  # By row, those that have copies elsewhere.
@@ -62,7 +62,7 @@ class Host(nn.Module):
 
     def take_tensor(
         self,
-        values: torch.Tensor | Stored,
+        values: torch.Tensor | OnDisk,
         grad: torch.Tensor | None,
         requires_grad: bool,
         is_parameter: bool,
@@ -71,7 +71,7 @@ class Host(nn.Module):
     ) -> None:
         # A copy, so that it does not keep a transport's buffer.
         tensor = (
-            values.read(self._device) if isinstance(values, Stored) else values.to(self._device, copy=True)
+            values.read(self._device) if isinstance(values, OnDisk) else values.to(self._device, copy=True)
         )
         tensor = nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
         if grad is not None:
@@ -80,7 +80,7 @@ class Host(nn.Module):
         if is_tied:
             self._tied[len(self._tensors)] = tensor
         self._tensors.append(tensor)
-        exchange.on_shelves[tensor] = None
+        exchange.in_stores[tensor] = None
 
     def take_modules(self, classes: Sequence[type[nn.Module]], packet: Packet) -> None:
         modules = [object.__new__(each) for each in classes]
@@ -147,7 +147,7 @@ class Host(nn.Module):
         )
         try:
             known = {ARGUMENTS: arguments, MODULES: attributes, VARIABLES: globals_}
-            reply = ChangeWriter(self._site, known, arguments=given).reply(value)
+            reply = ChangeWriter(self._part_id, known, arguments=given).reply(value)
         finally:
             self._note(numbers[0], in_modules)
             self._variables.undo_in_script(globals_, in_variables)
@@ -175,7 +175,7 @@ class Host(nn.Module):
             self._attributes.refresh(undoing)
 
     def _reader(self, roots: dict[int, Any]) -> Reader:
-        return Reader(self._site, self._device, StandIn, roots)
+        return Reader(self._part_id, self._device, StandIn, roots)
 
 
 @dataclasses.dataclass

@@ -22,7 +22,7 @@ from aiorpc.errors import SerializationError, Unauthorized
 from aiorpc.lowlevel import when_created
 from aiorpc.nn.packets import Packet
 from aiorpc.nn.splitting import patterns, placed, state_dicts
-from aiorpc.nn.splitting.checkpoints import Stored, find_stored, some_of
+from aiorpc.nn.splitting.checkpoints import OnDisk, find_on_disk, some_of
 from aiorpc.nn.splitting.contents import STAYS_AT_HOME
 from aiorpc.nn.splitting.exchange import ARGUMENTS, MODULES, Location, Writer, spec_of
 from aiorpc.nn.splitting.host import Host, class_to_send, process_key
@@ -67,7 +67,7 @@ class _Load:
     modules: dict[nn.Module, str] = dataclasses.field(default_factory=dict)  # With their paths.
     tensors: list[torch.Tensor] = dataclasses.field(default_factory=list)
     carried: list[nn.Module] = dataclasses.field(default_factory=list)  # In attributes, and not placed.
-    site: bytes = dataclasses.field(default_factory=lambda: os.urandom(8))
+    part_id: bytes = dataclasses.field(default_factory=lambda: os.urandom(8))
     host: RRef[Host] = dataclasses.field(init=False)
 
 
@@ -128,9 +128,9 @@ class _Move:
 
     def send(self, path: str | os.PathLike[str] | None) -> None:
         """One tensor at a time, so that no process needs room for more."""
-        stored, building = self._find_stored(path), []
+        stored, building = self._find_on_disk(path), []
         for (client, device), load in self._loads.items():
-            host = _for_blocking(client).with_options(grad=False).remote(Host, load.site, device)
+            host = _for_blocking(client).with_options(grad=False).remote(Host, load.part_id, device)
             when_created(host).wait()
             load.host = host.with_options(grad=None, timeout=call_options_of(client).timeout)
             skeleton = _skeleton_of(load, self._tree)
@@ -148,10 +148,10 @@ class _Move:
             if tensor not in self._holders:
                 self._read_here[tensor] = source.read(_device_of(tensor))
 
-    def _find_stored(self, path: str | os.PathLike[str] | None) -> dict[torch.Tensor, Stored]:
+    def _find_on_disk(self, path: str | os.PathLike[str] | None) -> dict[torch.Tensor, OnDisk]:
         stored = {}
         if path is not None:
-            stored = find_stored(path, self._model, self._names)
+            stored = find_on_disk(path, self._model, self._names)
         every = dict.fromkeys([*self._names, *self._holders])
         if empty := [self._name_of(each) for each in every if each.is_meta and each not in stored]:
             cause = "no checkpoint= was given" if path is None else f"not in {path}"
@@ -168,7 +168,7 @@ class _Move:
         copies = defaultdict(list)
         for load in self._loads.values():
             for row, tensor in enumerate(load.tensors):
-                copies[tensor].append(Location(load.host, load.site, row, is_locked=True))
+                copies[tensor].append(Location(load.host, load.part_id, row, is_locked=True))
         for tensor, locations in copies.items():
             stand_in = StandIn.at(locations[0], spec_of(tensor), _device_of(tensor))
             stand_in.copies = locations if len(locations) > 1 else ()
@@ -189,7 +189,7 @@ def _place(load: _Load) -> None:
             places[module] = placed.Place(index)
             placed.place(module, places[module])
     device = next((tensor.device for tensor in load.tensors), _torch.CPU)
-    part = Part(load.host, load.site, list(load.modules), load.tensors, device, load.carried)  # type: ignore[arg-type]
+    part = Part(load.host, load.part_id, list(load.modules), load.tensors, device, load.carried)  # type: ignore[arg-type]
     for each in places.values():
         each.part = part
 
@@ -243,7 +243,7 @@ def _skeleton_of(load: _Load, tree: set[nn.Module]) -> Packet:
 
     def pack(value: Any) -> Packet:
         known = {MODULES: Snapshot.of_roots(list(load.modules)), ARGUMENTS: Snapshot.of_roots(load.tensors)}
-        return Writer(load.site, known, leaves_out=tree.__contains__).pack(value)
+        return Writer(load.part_id, known, leaves_out=tree.__contains__).pack(value)
 
     states = [
         {name: value for name, value in placed.state_of(module).items() if name not in STAYS_AT_HOME}

@@ -32,14 +32,14 @@ class Part:
     def __init__(
         self,
         worker: RRef[Host],
-        site: bytes,
+        part_id: bytes,
         modules: Sequence[nn.Module],
         tensors: Sequence[StandIn],
         device: torch.device,
         carried: Sequence[nn.Module],
     ) -> None:
         """Results go to `device` if their call had no tensor. `carried` are modules in attributes."""
-        self._host, self._site, self._tensors, self._device = worker, site, tensors, device
+        self._host, self._part_id, self._tensors, self._device = worker, part_id, tensors, device
         self._attributes = attributes = Attributes(modules, carried, tensors)
         self._only_modules = Snapshot.of_roots(modules)
         reach = Reach(set(map(host.class_to_send, modules)))
@@ -48,7 +48,7 @@ class Part:
             each for each in attributes.snapshot.objects_under(modules) if not isinstance(each, nn.Module)
         )
         self._variables = variables.Sender(
-            reach, lambda value: _writer(ChangeWriter, site, attributes.snapshot, is_split).pack(value)
+            reach, lambda value: _writer(ChangeWriter, part_id, attributes.snapshot, is_split).pack(value)
         )
         self._lock = threading.RLock()
         # A request has a number, and names the last one whose changes both sides have.
@@ -78,7 +78,7 @@ class Part:
             self._attributes.send_changes(self._send)
             reply, roots = self._ask(steps, (ends, is_after_backward), device)
             known = {MODULES: self._attributes.snapshot, ARGUMENTS: steps, VARIABLES: roots}
-            result, count, *marked, written = Reader(self._site, device, StandIn, known).reply(reply)
+            result, count, *marked, written = Reader(self._part_id, device, StandIn, known).reply(reply)
             changes = _Changes(*exchange.checked(*marked))
             for target in variables.are_in_both(roots, steps, changes.in_arguments + changes.in_variables):
                 exchange.refuse_two_routes(target)
@@ -86,7 +86,7 @@ class Part:
             if not (is_held_back := holds_changes_back and count is not None and any(changes)):
                 apply()
             for row in written:
-                self._tensors[row].spread_from(self._site)
+                self._tensors[row].spread_from(self._part_id)
             if count is None:
                 exchange.wait_for(self._host.call(Host.raise_error))
             # The steps that did not run are taken to be like it, or each would cut another long chain short.
@@ -105,7 +105,7 @@ class Part:
         called = {index for index, _, _ in steps}
         arguments = outputs.flat(each for _, args, kwargs in steps for each in (*args, *kwargs.values()))
         shared = self._attributes.among(arguments, called)
-        writer = _writer(ChangeWriter if shared else Writer, self._site, shared or self._only_modules)
+        writer = _writer(ChangeWriter if shared else Writer, self._part_id, shared or self._only_modules)
         request = writer.request((steps, *options))
         try:
             update = self._variables.update(writer.code)
@@ -125,7 +125,7 @@ class Part:
         return reply, roots
 
     def _send(self, changes: list[Change]) -> None:
-        writer = _writer(ChangeWriter, self._site, self._attributes.snapshot, self._attributes.is_outside)
+        writer = _writer(ChangeWriter, self._part_id, self._attributes.snapshot, self._attributes.is_outside)
         packet = writer.pack(changes)
         self._variables.reach.add(writer.code)
         with torch.no_grad():
@@ -161,6 +161,6 @@ class Part:
 
 
 def _writer(
-    kind: type[Writer], site: bytes, known: Snapshot, leaves_out: Callable[[nn.Module], bool] | None = None
+    kind: type[Writer], part_id: bytes, known: Snapshot, leaves_out: Callable[[nn.Module], bool] | None = None
 ) -> Writer:
-    return kind(site, {MODULES: known}, fetches=lambda each: each.is_locked, leaves_out=leaves_out)
+    return kind(part_id, {MODULES: known}, fetches=lambda each: each.is_locked, leaves_out=leaves_out)

@@ -27,9 +27,9 @@ from aiorpc.nn.splitting.exchange import (
     Keeping,
     Location,
     Reader,
+    RemoteTensor,
     Reply,
     Request,
-    Shelved,
     Writer,
 )
 from aiorpc.nn.splitting.snapshots import Snapshot
@@ -56,8 +56,8 @@ _REFUSED = {
 }
 
 
-class StandIn(Shelved):
-    copies: Sequence[Location] = ()  # Of a tensor that is tied across sites, all of them. This is the first.
+class StandIn(RemoteTensor):
+    copies: Sequence[Location] = ()  # Of a tensor that is tied across parts, all of them. This is the first.
     viewed: StandIn | None = None  # The tied one whose memory it shares.
     gradient_of: StandIn | None = None  # The tied one whose `.grad` it is, or is a view of.
     last_key = ""  # Under which a state dict has had its values.
@@ -110,15 +110,15 @@ class StandIn(Shelved):
         if self.copies:
             fence.wait()
         for other in self.copies[1:]:
-            taken = other.shelf.with_options(grad=False).remote(_take_gradient, other.row).by_value()
-            self.location.shelf.call(_add_gradient, self.location.row, taken).wait()
+            taken = other.store.with_options(grad=False).remote(_take_gradient, other.row).by_value()
+            self.location.store.call(_add_gradient, self.location.row, taken).wait()
 
-    def spread_from(self, site: bytes) -> None:
-        """Gives the tied copies the values of the one at `site`."""
-        source = next(each for each in self.copies if each.site == site)
-        values = source.shelf.with_options(grad=False).remote(_read, source.row).by_value()
+    def spread_from(self, part_id: bytes) -> None:
+        """Gives the tied copies the values of the one at `part_id`."""
+        source = next(each for each in self.copies if each.part_id == part_id)
+        values = source.store.with_options(grad=False).remote(_read, source.row).by_value()
         gather(
-            [each.shelf.call(_write, each.row, values) for each in self.copies if each is not source]
+            [each.store.call(_write, each.row, values) for each in self.copies if each is not source]
         ).wait()
 
 
@@ -146,23 +146,23 @@ def _run_there(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]
         return torch.compiler.disable(_run_there)(func, name, args, kwargs)
     fence.wait()
     stand_ins = trees.leaves((args, kwargs), StandIn)
-    shelf, site, *_ = stand_ins[0].location
-    local = [each for each in stand_ins if each.location.site == site]
+    store, part_id, *_ = stand_ins[0].location
+    local = [each for each in stand_ins if each.location.part_id == part_id]
     kwargs = dict(kwargs)
     device = torch.device(kwargs.pop("device", None) or exchange.device_of((args, kwargs), local[0].device))
     for each in stand_ins:
         if each.gradient_of is not None:  # A later backward may have added to the other copies.
             each.gradient_of.collect_gradient()
     arguments = [(tuple(args), kwargs)]
-    request = Writer(site, fetches=lambda _: True).request((insides.picklable(func), local, arguments))
+    request = Writer(part_id, fetches=lambda _: True).request((insides.picklable(func), local, arguments))
     reply, _ = exchange.ask(
-        shelf,
+        store,
         _run_operator,
-        *(request, site, local[0].location.row, name in _ON_GRADIENTS),
+        *(request, part_id, local[0].location.row, name in _ON_GRADIENTS),
         device_type=device.type,
         may_draw=name not in ("clone", "detach", "get grad"),
     )
-    _, result, views, changes, written = Reader(site, device, StandIn, {ARGUMENTS: arguments}).reply(reply)
+    _, result, views, changes, written = Reader(part_id, device, StandIn, {ARGUMENTS: arguments}).reply(reply)
     for change in exchange.checked(changes)[0]:
         change.apply()
     for view, index in views:
@@ -174,7 +174,7 @@ def _run_there(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]
         if spec != tensor.spec or (name == "set data" and device != tensor.device):
             insides.become(tensor, StandIn.at(tensor.location, spec, device))
         if has_new_values and (tied := tensor if tensor.copies else tensor.viewed) is not None:
-            tied.spread_from(site)
+            tied.spread_from(part_id)
     return result
 
 
@@ -182,10 +182,10 @@ def _run_there(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]
 
 
 def _run_operator(
-    shelf: Any, caller: ambient.Ambient, request: Request, site: bytes, row: int, is_on_gradient: bool
+    store: Any, caller: ambient.Ambient, request: Request, part_id: bytes, row: int, is_on_gradient: bool
 ) -> tuple[Reply, ambient.Generators]:
-    device = shelf[row].device
-    function, local, arguments = Reader(site, device, StandIn, {}).request(*request)
+    device = store[row].device
+    function, local, arguments = Reader(part_id, device, StandIn, {}).request(*request)
     snapshot, before = Snapshot(arguments, exchange.exempting(lambda _: False)), list(map(_state_of, local))
     operator = functools.partial(function, *arguments[0][0], **arguments[0][1])
     with _in_context(local) if is_on_gradient and _native_context() else contextlib.nullcontext():
@@ -202,7 +202,7 @@ def _run_operator(
             written.append((index, now[0], has_new_values))
     keeping = Keeping(lambda tensor: is_on_gradient or _memory_of(tensor) in memory)
     value = keeping, result, views, exchange.changes_to_send(snapshot), written
-    return ChangeWriter(site, {ARGUMENTS: snapshot}).reply(value), drawn
+    return ChangeWriter(part_id, {ARGUMENTS: snapshot}).reply(value), drawn
 
 
 def _native_context() -> int:
@@ -229,25 +229,25 @@ def _state_of(tensor: torch.Tensor) -> tuple[bytes, int, int]:
     return exchange.spec_of(tensor), _torch.version(tensor), _memory_of(tensor)
 
 
-def _read(shelf: Any, row: int) -> torch.Tensor:
-    return shelf[row].detach().clone()
+def _read(store: Any, row: int) -> torch.Tensor:
+    return store[row].detach().clone()
 
 
-def _write(shelf: Any, row: int, values: torch.Tensor) -> None:
-    overwrite(shelf[row], values)
+def _write(store: Any, row: int, values: torch.Tensor) -> None:
+    overwrite(store[row], values)
 
 
-def _take_gradient(shelf: Any, row: int) -> torch.Tensor | None:
-    with _in_context([shelf[row]]):
-        gradient, shelf[row].grad = shelf[row].grad, None
+def _take_gradient(store: Any, row: int) -> torch.Tensor | None:
+    with _in_context([store[row]]):
+        gradient, store[row].grad = store[row].grad, None
     return gradient
 
 
-def _add_gradient(shelf: Any, row: int, gradient: torch.Tensor | None) -> None:
+def _add_gradient(store: Any, row: int, gradient: torch.Tensor | None) -> None:
     if gradient is None:
         return
-    with _in_context([shelf[row]]):
-        tensor = shelf[row]
+    with _in_context([store[row]]):
+        tensor = store[row]
         gradient, total = gradient.to(tensor), tensor.grad
         if total is None or total.is_sparse or total.requires_grad or gradient.requires_grad:
             tensor.grad = gradients.add_to_leaf(tensor, total, gradient)

@@ -19,7 +19,7 @@ import torch
 from aiorpc.nn import packets
 from aiorpc.nn.packets import Packet
 from aiorpc.nn.splitting.contents import ABSENT
-from aiorpc.nn.splitting.exchange import is_on_a_shelf
+from aiorpc.nn.splitting.exchange import is_in_a_store
 from aiorpc.nn.splitting.reach import DEFAULTS, Key, Reach, is_users, origin_of
 from aiorpc.nn.splitting.snapshots import Change, Snapshot
 from aiorpc.utils.objects import everything_in
@@ -35,7 +35,7 @@ _added: dict[str, tuple[Any, str]] = {}  # The variables that the worker's own c
 
 
 def _is_exempt(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and is_on_a_shelf(value)
+    return isinstance(value, torch.Tensor) and is_in_a_store(value)
 
 
 def _value_of(holder: Any, name: str) -> Any:

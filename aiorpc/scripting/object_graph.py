@@ -32,8 +32,8 @@ class CannotKeep(Exception):
     """The code reaches something that has to travel with each call."""
 
 
-class Sight:
-    """An object as the survey found it."""
+class ObjectNode:
+    """An object as the graph found it."""
 
     __slots__ = ("children", "constants", "content", "hook_keys", "key", "marks", "size", "target")
 
@@ -47,23 +47,23 @@ class Sight:
         self.hook_keys: Sequence[int] = ()  # Of a parameter's hooks that travel.
 
 
-class Globals(Sight):
+class Globals(ObjectNode):
     """A module's or a notebook's. Its variables are not its children: it stays the same as they change."""
 
     __slots__ = ()
 
 
-class Variable(Sight):
+class Variable(ObjectNode):
     """A global, or an attribute of a class. The target is its value."""
 
     __slots__ = ("holder", "name")
 
-    holder: Sight
+    holder: ObjectNode
     name: str
 
 
-class Past:
-    """What earlier surveys have found. This one knows of none."""
+class EarlierGraphs:
+    """What earlier graphs have found. This one knows of none."""
 
     def names_sent(self, holder: Hashable) -> Collection[str]:
         """The variables that a class or a namespace had."""
@@ -74,102 +74,104 @@ class Past:
         return False
 
 
-class Survey:
-    def __init__(self, roots: Sequence[Any], past: Past | None = None) -> None:
+class ObjectGraph:
+    def __init__(self, roots: Sequence[Any], past: EarlierGraphs | None = None) -> None:
         self.roots = roots
-        self.sights: dict[Hashable, Sight] = {id(root): Sight(id(root), root) for root in roots}
+        self.nodes: dict[Hashable, ObjectNode] = {id(root): ObjectNode(id(root), root) for root in roots}
         self.variables: list[Variable] = []
-        self.differentiable: list[Sight] = []
+        self.differentiable: list[ObjectNode] = []
         self.refs: list[Any] = []
         self.data: set[int] = set()  # The ids of what is neither code nor a ref.
         self.has_modules = False
-        self._past = past or Past()
+        self._past = past or EarlierGraphs()
         self._bytes_of_records = 0  # In the object that is being described.
         self._hook_tables: set[int] = set()
-        self._pending = list(self.sights.values())
-        for sight in self._pending:
-            self._describe(sight)
+        self._pending = list(self.nodes.values())
+        for node in self._pending:
+            self._describe(node)
 
     def is_unchanged(self) -> bool:
         """Whether the objects would still be pickled as they were seen. Variables and cells always would."""
-        others = Survey((), self._past)
-        for sight in self.sights.values():
-            if type(sight) is Sight and not isinstance(sight.target, type | types.CellType):
-                others._describe(again := Sight(sight.key, sight.target))
-                if (again.marks, again.children) != (sight.marks, sight.children):
+        others = ObjectGraph((), self._past)
+        for node in self.nodes.values():
+            if type(node) is ObjectNode and not isinstance(node.target, type | types.CellType):
+                others._describe(again := ObjectNode(node.key, node.target))
+                if (again.marks, again.children) != (node.marks, node.children):
                     return False
         return True
 
     def holders_of_refs(self) -> set[Hashable]:
         """The keys of all that leads to a ref."""
         parents: dict[Hashable, list[Hashable]] = {}
-        for sight in self.sights.values() if self.refs else ():
-            for child in sight.children:
-                parents.setdefault(child, []).append(sight.key)
+        for node in self.nodes.values() if self.refs else ():
+            for child in node.children:
+                parents.setdefault(child, []).append(node.key)
         found: list[Hashable] = list(map(id, self.refs))
         for key in found:
             found += parents.pop(key, ())
         return set(found)
 
-    def _describe(self, sight: Sight) -> None:
-        target = sight.target
+    def _describe(self, node: ObjectNode) -> None:
+        target = node.target
         kind = type(target)
         marks: list[Any] = []
-        if type(sight) is Variable:
-            self._add(sight, marks, parts := (target,), parts)
+        if type(node) is Variable:
+            self._add(node, marks, parts := (target,), parts)
         elif kind is types.FunctionType and not definitions.is_wrapper(target):
-            self._add_function(sight, marks, target)
+            self._add_function(node, marks, target)
         elif kind is types.CellType:
-            sight.content = content_of(target)
-            self._add(sight, marks, parts := (sight.content,), parts)
+            node.content = content_of(target)
+            self._add(node, marks, parts := (node.content,), parts)
         elif issubclass(kind, type):
-            self._add_class(sight, marks, target)
+            self._add_class(node, marks, target)
         elif kind is not types.CodeType:
             marks.append(id(kind))
             self._bytes_of_records = 0
-            self._add(sight, marks, *self._parts_of(target))
+            self._add(node, marks, *self._parts_of(target))
             if issubclass(kind, Reference):
                 self.refs.append(target)
             elif kind not in definitions.FUNCTIONS:
                 self.data.add(id(target))
-                sight.size = digests.bytes_in(target) + self._bytes_of_records
+                node.size = digests.bytes_in(target) + self._bytes_of_records
             if imported("torch") and issubclass(kind, torch.Tensor):
-                self._note_tensor(sight, marks)
-        sight.marks = digests.of_marks(marks)
+                self._note_tensor(node, marks)
+        node.marks = digests.of_marks(marks)
 
-    def _note_tensor(self, sight: Sight, marks: list[Any]) -> None:
-        is_parameter = issubclass(type(tensor := sight.target), torch.nn.Parameter)
+    def _note_tensor(self, node: ObjectNode, marks: list[Any]) -> None:
+        is_parameter = issubclass(type(tensor := node.target), torch.nn.Parameter)
         if is_parameter and digests.is_own_data(tensor) and (tables := hooks.tables_to_send(tensor)):
-            sight.hook_keys = [key for key, _ in _travelling(tables)]
-            marks += sight.hook_keys
+            node.hook_keys = [key for key, _ in _travelling(tables)]
+            marks += node.hook_keys
         if _needs_gradient(tensor):
-            self.differentiable.append(sight)
+            self.differentiable.append(node)
 
-    def _add(self, sight: Sight, marks: list[Any], values: Sequence[Any], repeated: Sequence[Any]) -> None:
+    def _add(
+        self, node: ObjectNode, marks: list[Any], values: Sequence[Any], repeated: Sequence[Any]
+    ) -> None:
         for value, again in zip(values, repeated, strict=False):
             kind = type(value)
             if kind in ATOMS:
                 marks.append(value)
             elif kind not in _ALWAYS_DATA and is_constant(value, kind):
                 marks.append((id(value),))
-                sight.constants.append(value)
+                node.constants.append(value)
             elif value is again and kind not in _BY_VALUE:
                 marks.append(...)
-                sight.children.append(key := id(value))
-                if key not in self.sights:
-                    self._pending.append(self.sights.setdefault(key, Sight(key, value)))
+                node.children.append(key := id(value))
+                if key not in self.nodes:
+                    self._pending.append(self.nodes.setdefault(key, ObjectNode(key, value)))
             elif kind is not types.FunctionType:  # One that is made for the pickle goes as a plain copy.
                 if _needs_gradient(value):
                     raise CannotKeep
                 parts, parts_again = self._parts_of(value)
                 marks.append((id(kind), len(parts)))
-                self._add(sight, marks, parts, parts_again if value is again else self._parts_of(again)[0])
+                self._add(node, marks, parts, parts_again if value is again else self._parts_of(again)[0])
 
-    def _add_function(self, sight: Sight, marks: list[Any], function: Any) -> None:
+    def _add_function(self, node: ObjectNode, marks: list[Any], function: Any) -> None:
         namespace, code = function.__globals__, function.__code__
-        if (holder := self.sights.get(key := (id(namespace),))) is None:
-            holder = self.sights[key] = Globals(key, namespace)
-        sight.children.append(key)
+        if (holder := self.nodes.get(key := (id(namespace),))) is None:
+            holder = self.nodes[key] = Globals(key, namespace)
+        node.children.append(key)
         parts = [code, function.__name__, function.__qualname__, function.__module__, function.__doc__]
         if function.__closure__:
             parts += function.__closure__
@@ -180,24 +182,24 @@ class Survey:
             if table:
                 parts += *table, *table.values()
         parts.append(function.__dict__ or None)
-        self._add(sight, marks, parts, parts)
+        self._add(node, marks, parts, parts)
         for name in bytecode.global_names(code):
             if name in namespace:
                 self._add_variable(holder, name, namespace[name])
             elif name in self._past.names_sent(key):
                 self._add_variable(holder, name, MISSING)
 
-    def _add_class(self, sight: Sight, marks: list[Any], cls: type) -> None:
-        sight.content = _, _, (attributes, _), *_ = _classes.reducer_override(cls)
-        self._add(sight, marks, parts := (type(cls), *cls.__bases__), parts)
-        for name in dict.fromkeys(itertools.chain(attributes, list(self._past.names_sent(sight.key)))):
+    def _add_class(self, node: ObjectNode, marks: list[Any], cls: type) -> None:
+        node.content = _, _, (attributes, _), *_ = _classes.reducer_override(cls)
+        self._add(node, marks, parts := (type(cls), *cls.__bases__), parts)
+        for name in dict.fromkeys(itertools.chain(attributes, list(self._past.names_sent(node.key)))):
             # pickle caches the first in the class. The second is made anew each time, and is mostly empty.
             if name != "__slotnames__" and (name != "_abc_impl" or attributes[name]):
-                self._add_variable(sight, name, attributes.get(name, MISSING))
+                self._add_variable(node, name, attributes.get(name, MISSING))
 
-    def _add_variable(self, holder: Sight, name: str, value: Any) -> None:
-        if (key := (holder.key, name)) not in self.sights:
-            variable = self.sights[key] = Variable(key, value)
+    def _add_variable(self, holder: ObjectNode, name: str, value: Any) -> None:
+        if (key := (holder.key, name)) not in self.nodes:
+            variable = self.nodes[key] = Variable(key, value)
             variable.holder, variable.name = holder, name
             self.variables.append(variable)
             self._pending.append(variable)
@@ -240,7 +242,7 @@ class Survey:
             return [module.module], [module.module]
         self.has_modules = True
         self._hook_tables.update(map(id, tables := list(torch_private.module_hook_tables(module))))
-        # A hook that cannot be pickled is left behind, and must not fail the survey.
+        # A hook that cannot be pickled is left behind, and must not fail the graph.
         entries = _travelling(tables) if any(tables) else ()
         found = [(key, hooks.to_send(hook) is hook and hook) for key, hook in entries]
         parts = self._reduced(module) + found

@@ -15,7 +15,7 @@ from typing import Any
 
 from aiorpc.codec import classes
 from aiorpc.errors import SerializationError
-from aiorpc.scripting.lineages import Objects, User
+from aiorpc.scripting.lineages import Objects, RunningCall
 from aiorpc.scripting.states import UNSET, is_same
 from aiorpc.utils.objects import everything_in
 
@@ -26,7 +26,7 @@ _CONFLICT = (
     "it on one side only, or assign {0} a new value, which replaces the worker's"
 )
 
-current_visit: contextvars.ContextVar[Visit] = contextvars.ContextVar("aiorpc.visit")
+current_view: contextvars.ContextVar[CallView] = contextvars.ContextVar("aiorpc.view")
 
 
 class Namespace(dict[str, Any]):
@@ -49,10 +49,10 @@ class _Contested(Namespace):
     __slots__ = ()
 
     def __getitem__(self, name: str) -> Any:
-        value, visit = self.get(name, UNSET), current_visit.get(None)
+        value, view = self.get(name, UNSET), current_view.get(None)
         # A write that was made here is seen by all, as it is by all threads at home.
-        if visit is not None and (id(self), name) in visit.earlier and value is self.assigned[name].value:
-            value = visit.earlier[id(self), name]
+        if view is not None and (id(self), name) in view.earlier and value is self.assigned[name].value:
+            value = view.earlier[id(self), name]
         if value is UNSET:
             raise KeyError(name)
         return value
@@ -67,8 +67,8 @@ class _ContestedAttribute:
     value: Any
 
     def __get__(self, instance: object = None, owner: Any = None) -> Any:
-        visit = current_visit.get(None)
-        value = self.value if visit is None else visit.earlier.get((id(self.cls), self.name), self.value)
+        view = current_view.get(None)
+        value = self.value if view is None else view.earlier.get((id(self.cls), self.name), self.value)
         return getattr(super(self.cls, owner or self.cls), self.name) if value is UNSET else value
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -97,7 +97,7 @@ class Assignment:
     has_refs: bool = False
     identity: int = 0  # It stays while the sender's variable has the same object.
     is_update: bool = False  # Whether the sender has computed it from the value before.
-    # The attempt to read a lesson that made it. One that failed may have made another.
+    # The attempt to read a bundle that made it. One that failed may have made another.
     reading: object = None
     # Whether an object's methods may read it when no call carries their code.
     may_outlive_calls: bool = False
@@ -142,7 +142,7 @@ class KeptClass:
 class _Keeper:
     sender: bytes
     is_author: bool  # As opposed to a worker that passed the class on.
-    guest: weakref.ref[Guest]
+    client: weakref.ref[ClientState]
     assigned: dict[str, Assignment] = dataclasses.field(default_factory=dict)  # Each has only its value's id.
 
 
@@ -168,17 +168,17 @@ def origin_of(holder: Any, name: str, value: Any) -> Origin | None:
 def catch_up(new: Assignment, origin: Origin) -> None:
     """A peer may bring news of a script that has its own state here, which its classes' methods use."""
     sender, namespace, number = origin
-    for guest in list(_guests):
-        holder = guest.namespaces.get(namespace) if namespace else new.holder
-        if guest.sender == sender and holder is not None:
-            guest.assign(
+    for client in list(_clients):
+        holder = client.namespaces.get(namespace) if namespace else new.holder
+        if client.sender == sender and holder is not None:
+            client.assign(
                 dataclasses.replace(
                     new, holder=holder, number=number - _HALF_A_VERSION, identity=0, reading=None
                 )
             )
 
 
-class Guest:
+class ClientState:
     """One client's script. It lasts as long as that client's connection."""
 
     def __init__(self, sender: bytes) -> None:
@@ -187,9 +187,9 @@ class Guest:
         self.namespaces: weakref.WeakValueDictionary[int, Namespace] = weakref.WeakValueDictionary()
         self.objects = Objects()
         self._id = os.urandom(8)
-        self._visits: set[Visit] = set()
+        self._views: set[CallView] = set()
         self._contested: list[Namespace | _ContestedAttribute] = []
-        _guests.add(self)
+        _clients.add(self)
 
     def namespace(self, number: int, names: dict[str, Any]) -> Namespace:
         fresh = Namespace(names, __builtins__=vars(builtins))
@@ -203,17 +203,17 @@ class Guest:
         if classes.is_original.setdefault(cls, False):
             return cls
         keeper = classes.keepers.get(cls)
-        if keeper is not None and is_author and keeper.is_author and keeper.guest() is not self:
+        if keeper is not None and is_author and keeper.is_author and keeper.client() is not self:
             cls = make(*classes.with_key(args, classes.separate_key(key, self._id)))
             classes.is_original[cls], keeper = False, classes.keepers.get(cls)
-        if keeper is None or keeper.guest() is None or (is_author and not keeper.is_author):
+        if keeper is None or keeper.client() is None or (is_author and not keeper.is_author):
             classes.keepers[cls] = _Keeper(self.sender, is_author, weakref.ref(self))
             classes.by_key[key] = cls
         return cls
 
     def has_defined(self, cls: type) -> bool:
         keeper = classes.keepers.get(cls)
-        return keeper is not None and keeper.is_author and keeper.guest() is self
+        return keeper is not None and keeper.is_author and keeper.client() is self
 
     def assign(self, new: Assignment) -> None:
         """Does nothing if a later version is in place."""
@@ -229,22 +229,22 @@ class Guest:
                 if not is_same(current, old.value) and new.leaves_alone(old, current):
                     namespace.assigned[name] = new
                     return
-                for visit in self._visits:
-                    if old.number in visit.numbers:
-                        self._keep_for(visit, namespace, name, current)
+                for view in self._views:
+                    if old.number in view.numbers:
+                        self._keep_for(view, namespace, name, current)
             namespace.assigned[name] = new
             if new.value is UNSET:
                 namespace.pop(name, None)
             else:
                 namespace[name] = new.value
 
-    def _assign_attribute(self, new: Assignment, cls: type, visit: Visit | None = None) -> None:
-        """`visit` is of a call that needs this version, even if a later one is in place."""
-        if (keeper := classes.keepers.get(cls)) is None or keeper.guest() is not self:
+    def _assign_attribute(self, new: Assignment, cls: type, view: CallView | None = None) -> None:
+        """`view` is of a call that needs this version, even if a later one is in place."""
+        if (keeper := classes.keepers.get(cls)) is None or keeper.client() is not self:
             return
         if not new.replaces(old := keeper.assigned.get(name := new.name)):
-            if visit is not None and old.number > new.number and new.is_state:
-                self._keep_attribute_for([visit], cls, name, new.value)
+            if view is not None and old.number > new.number and new.is_state:
+                self._keep_attribute_for([view], cls, name, new.value)
             return
         current = _attribute_of(cls, name)
         stays = old and new.is_state and id(current) != old.value and new.leaves_alone(old, current)
@@ -252,7 +252,7 @@ class Guest:
         if stays:
             return
         if old is not None and new.is_state:
-            earlier = [each for each in self._visits if old.number in each.numbers]
+            earlier = [each for each in self._views if old.number in each.numbers]
             self._keep_attribute_for(earlier, cls, name, current)
         if type(contested := vars(cls).get(name)) is _ContestedAttribute and new.is_state:
             contested.value = new.value
@@ -261,12 +261,12 @@ class Guest:
         elif name in vars(cls):
             delattr(cls, name)
 
-    def _keep_attribute_for(self, visits: list[Visit], cls: type, name: str, value: Any) -> None:
+    def _keep_attribute_for(self, views: list[CallView], cls: type, name: str, value: Any) -> None:
         latest = _attribute_of(cls, name)
-        if not visits or hasattr(type(value), "__get__") or hasattr(type(latest), "__get__"):
+        if not views or hasattr(type(value), "__get__") or hasattr(type(latest), "__get__"):
             return
-        for visit in visits:
-            visit.earlier[id(cls), name] = value
+        for view in views:
+            view.earlier[id(cls), name] = value
         if type(vars(cls).get(name)) is not _ContestedAttribute:
             self._contested.append(contested := _ContestedAttribute(cls, name, latest))
             type.__setattr__(cls, name, contested)
@@ -293,30 +293,30 @@ class Guest:
                 found.append(each.identity)
         return found
 
-    def begin(self, visit: Visit, assignments: Iterable[Assignment]) -> None:
+    def begin(self, view: CallView, assignments: Iterable[Assignment]) -> None:
         with self.lock:
             for each in assignments:
                 if type(holder := each.holder) is KeptClass:
-                    self._assign_attribute(each, holder.cls, visit)
+                    self._assign_attribute(each, holder.cls, view)
                 elif (latest := holder.assigned.get(each.name)) is None or latest.number < each.number:
                     self.assign(each)
                 elif latest.number > each.number:
-                    self._keep_for(visit, holder, each.name, each.value)
-            self._visits.add(visit)
+                    self._keep_for(view, holder, each.name, each.value)
+            self._views.add(view)
 
-    def _keep_for(self, visit: Visit, namespace: Namespace, name: str, value: Any) -> None:
-        visit.earlier[id(namespace), name] = value
+    def _keep_for(self, view: CallView, namespace: Namespace, name: str, value: Any) -> None:
+        view.earlier[id(namespace), name] = value
         if type(namespace) is Namespace:
             namespace.__class__ = _Contested
             self._contested.append(namespace)
 
-    def end(self, visit: Visit) -> None:
-        if visit not in self._visits:
+    def end(self, view: CallView) -> None:
+        if view not in self._views:
             return
         with self.lock:
-            self._visits.discard(visit)
-            visit.earlier.clear()
-            if self._contested and not any(each.earlier for each in self._visits):
+            self._views.discard(view)
+            view.earlier.clear()
+            if self._contested and not any(each.earlier for each in self._views):
                 while self._contested:
                     if isinstance(contested := self._contested.pop(), Namespace):
                         contested.__class__ = Namespace
@@ -324,15 +324,15 @@ class Guest:
                         contested.settle()
 
 
-class Visit(User):
+class CallView(RunningCall):
     """One call's view of the script's variables."""
 
-    __slots__ = ("earlier", "guest", "reading")
+    __slots__ = ("client", "earlier", "reading")
 
-    def __init__(self, guest: Guest, numbers: list[int]) -> None:
-        self.guest, self.numbers, self.old_copies = guest, frozenset(numbers), []
-        self.reading: Any = None  # A `Reading`, while it reads a lesson.
+    def __init__(self, client: ClientState, numbers: list[int]) -> None:
+        self.client, self.numbers, self.old_copies = client, frozenset(numbers), []
+        self.reading: Any = None  # A `Reading`, while it reads a bundle.
         self.earlier: dict[tuple[int, str], Any] = {}  # By the id of the namespace or class, and the name.
 
 
-_guests: weakref.WeakSet[Guest] = weakref.WeakSet()
+_clients: weakref.WeakSet[ClientState] = weakref.WeakSet()

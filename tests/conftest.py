@@ -13,7 +13,7 @@ import torch
 
 import aiorpc
 from aiorpc._torch import ddp
-from aiorpc.autograd.graph import live_graphs
+from aiorpc.autograd.recording import live_graphs
 from aiorpc.protocol.owned import owned
 from aiorpc.transport.resumable import Resumable
 from aiorpc.transport.resuming import ClientEnd

@@ -10,7 +10,7 @@ from tests.support import ROOT
 LAYERS = [
     "utils",
     "errors limits v1 lazy",
-    "trees containers",
+    "trees",
     "config _torch",
     "concurrency",
     "codec",

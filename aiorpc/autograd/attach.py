@@ -1,21 +1,10 @@
 """Importing this attaches autograd to the runtime's hooks."""
 
 from aiorpc._torch import compiled
-from aiorpc.autograd import (
-    callee,
-    caller,
-    checkpoint,
-    gradients,
-    isolation,
-    ledgers,
-    nodes,
-    passes,
-    plan_steps,
-    pushes,
-    requests,
-    roots,
-)
-from aiorpc.autograd.graph import live_graphs
+from aiorpc.autograd import callee, caller, checkpoint, contexts, isolation, linked, passes, refs, roots
+from aiorpc.autograd.planned import stages
+from aiorpc.autograd.recording import live_graphs
+from aiorpc.autograd.requests import BackwardHandler
 from aiorpc.client import Client
 from aiorpc.codec import Buffer
 from aiorpc.concurrency.future import Future
@@ -28,17 +17,18 @@ from aiorpc.v1 import exchange_pb2 as pb
 
 compiled.keep_out_of(Client, Current, Future, RRef, Stream, current, roots.backward, roots.grad)
 compiled.keep_out_of(RemoteRef.__del__, Buffer.__del__)  # Finalizers run inside compiled code.
-passes.stop_listeners.append(requests.announce_stop)
 
-hooks.on_call.append((nodes.is_thread_new, nodes.outrank_finishes))
-hooks.on_call.append((gradients.ambient_context.get, caller.enter_context))
-hooks.on_call.append((pushes.delivered.__len__, lambda call: pushes.refuse(call.encoded)))
+hooks.on_call.append((caller.is_thread_new, caller.outrank_finishes))
+hooks.on_call.append((passes.ambient_context.get, contexts.enter))
+hooks.on_call.append((linked.delivered.__len__, lambda call: linked.refuse_delivered(call.encoded)))
 hooks.on_history.append(caller.on_history)
 hooks.on_recorded.append(caller.on_recorded)
-hooks.on_share.append(caller.on_share)
+hooks.on_share.append(refs.on_share)
 checkpoint.attach()
 hooks.on_request.append(callee.on_request)
 isolation.attach()
-hooks.on_notice.append(lambda cancel: ledgers.stop(cancel.pass_id))
-hooks.operations[pb.OPERATION_BACKWARD] = plan_steps.handler_for
+hooks.on_notice.append(lambda cancel: passes.stop(cancel.pass_id))
+hooks.operations[pb.OPERATION_BACKWARD] = lambda connection, envelope, fields: stages.HANDLERS.get(
+    fields.backward.stage, BackwardHandler
+)(connection, envelope, fields)
 hooks.counters["graphs"] = live_graphs.__len__

@@ -1,126 +1,167 @@
-"""Gradient contexts."""
+"""Gradient contexts, which keep a trainer's gradients apart from `.grad`, and so from other trainers'."""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
-import secrets
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
-from aiorpc.autograd import context_guards, isolation, plain, roots
-from aiorpc.autograd.gradients import FIRST_NATIVE_CONTEXT, Gradients, ambient_context, of_context
-from aiorpc.concurrency.future import Future
+from aiorpc._torch import patches
+from aiorpc.autograd import isolation, leaves
+from aiorpc.autograd.passes import (
+    FIRST_NATIVE_CONTEXT,
+    ambient_context,
+    context_holds,
+    gradients_of,
+    watch_plain_passes,
+)
 from aiorpc.order import fence
+from aiorpc.runtime.hooks import HandlerHook
+from aiorpc.runtime.outgoing import Call
+
+# Whether a context has ended with nothing having used what `tensor.backward()` put there.
+has_lost_pass: contextvars.ContextVar[bool] = contextvars.ContextVar("aiorpc.has_lost_pass", default=False)
+
+_filled_in = WeakIdKeyDictionary()  # For a leaf, the contexts whose gradients are in its `.grad`.
 
 
-class Context:
-    """Keeps the gradients of its backward passes apart from `.grad`, here and on every worker, until it ends.
-
-    Use it with `with` or `async with`. It belongs to the task that enters it.
-    """
-
-    def __init__(self) -> None:
-        self.id = FIRST_NATIVE_CONTEXT + secrets.randbelow(FIRST_NATIVE_CONTEXT)
-        self._gradients: Gradients | None = None
-        self._entered: contextvars.Token[int] | None = None
-
-    def __enter__(self) -> Context:
-        if self._entered is not None:
-            raise RuntimeError("a gradient context can be entered only once")
-        plain.watch_contexts()
-        self._gradients = of_context(self.id)
-        roots.context_holds[self.id] = []
-        self._entered = ambient_context.set(self.id)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        assert self._entered is not None and self._gradients is not None
-        context_guards.has_lost_pass.set(self._gradients.awaits_step and not self._gradients.was_read)
-        self._gradients = None
-        del roots.context_holds[self.id]
-        ambient_context.reset(self._entered)
-
-    async def __aenter__(self) -> Context:
-        return self.__enter__()
-
-    async def __aexit__(self, *_: object) -> None:
-        self.__exit__()
-
-    def backward(
-        self, tensors: roots.Tensors, grad_tensors: roots.Seeds = None, retain_graph: bool | None = None
-    ) -> Future[None]:
-        """Like `aiorpc.backward`, into this context."""
-        self._open_gradients()
-        return roots.backward_pass(self.id, tensors, grad_tensors, retain_graph).start()
-
-    def gradients(self) -> dict[torch.Tensor, torch.Tensor]:
-        """The gradients of this process's leaves."""
-        apart = self._open_gradients()
-        fence.wait(lambda each: each.kind.is_pass and each.context_id == self.id)
-        apart.was_read = True
-        return apart.to_dict()
-
-    def _open_gradients(self) -> Gradients:
-        if self._gradients is None:
-            raise RuntimeError("the gradient context is not open; use it inside its `with` block")
-        return self._gradients
-
-
-def id_of(context: Context | None) -> int:
-    """Of an open context, for an optimizer or a pipeline.
-
-    None stands for the one that this task is in, and 0 for none at all.
-    """
-    context_guards.has_lost_pass.set(False)
-    if context is None:
-        context_id = roots.own_context()
-    elif isinstance(context, Context):
-        context._open_gradients()
-        context_id = context.id
-    else:
-        raise TypeError(f"expected a gradient context, not {type(context).__name__}")
-    if context_id:
-        of_context(context_id).awaits_step = False
+def own_id() -> int:
+    """The id of the context that this task is in, or 0. Only its opener can keep gradients in it."""
+    context_id = ambient_context.get()
+    if context_id and context_id not in context_holds:
+        raise RuntimeError(
+            "this task is in a gradient context that has ended, or that belongs to the handler's caller. "
+            "Open one here with aiorpc.autograd.context()."
+        )
     return context_id
 
 
-def holds_of(context_id: int) -> object:
-    """What keeps a context's gradients alive, here and on the workers."""
-    return (of_context(context_id), roots.context_holds.get(context_id)) if context_id else None
+def native_id() -> int:
+    """The id of the context that this task or handler runs in, unless that is compat's."""
+    context_id = ambient_context.get()
+    return context_id if context_id >= FIRST_NATIVE_CONTEXT else 0
+
+
+def enter(call: Call) -> None:
+    call.scope["context"] = ambient_context.get()
+
+
+class InContext(HandlerHook):
+    def __init__(self, context_id: int) -> None:
+        self._context_id = context_id
+        if context_id >= FIRST_NATIVE_CONTEXT:
+            guard_torch()
+
+    def enter(self) -> None:
+        ambient_context.set(self._context_id)
+
+
+# For optimizers.
+
+
+def holds_of(context_id: int) -> list[object]:
+    """What keeps an open context's gradients alive, here and on the workers. More may be added."""
+    return context_holds.get(context_id, [])
 
 
 def preserve(parameters: Sequence[torch.Tensor], context_id: int) -> None:
     """Before a step in that context, gives the graphs that await their backward the values of now."""
-    others = [of_context(each) for each in list(roots.context_holds) if each != context_id]
+    others = (
+        [gradients_of(each) for each in list(context_holds) if each != context_id] if context_holds else ()
+    )
     isolation.preserve(parameters, others)
 
 
-def with_gradients_of(
-    context_id: int, parameters: Sequence[torch.Tensor]
+def updating(
+    parameters: Sequence[torch.Tensor] = (), context_id: int = 0
 ) -> contextlib.AbstractContextManager[None]:
-    """For the block, which no backward pass interrupts, a context's gradients are in `.grad`."""
-    return _swapping_in(context_id, parameters) if context_id else isolation.updating()
+    """For the block, which no pass interrupts, the parameters' gradients in that context are in `.grad`."""
+    return _swapping_in(parameters, context_id) if context_id else isolation.updating()
 
 
 @contextlib.contextmanager
-def _swapping_in(context_id: int, parameters: Sequence[torch.Tensor]) -> Iterator[None]:
+def _swapping_in(parameters: Sequence[torch.Tensor], context_id: int) -> Iterator[None]:
     with isolation.updating():
-        apart = of_context(context_id)
-        context_guards.collect_from_grad(context_id, parameters)
-        parameters = list(dict.fromkeys(parameters))
-        before = [parameter.grad for parameter in parameters]
+        apart = gradients_of(context_id)
+        if _filled_in:
+            _collect_from_grad(context_id, parameters)
+        leaves.swap(grads := {each: apart.take(each) for each in dict.fromkeys(parameters)})
         try:
-            for parameter in parameters:
-                parameter.grad = apart.take(parameter)
             yield
         finally:
-            for parameter, gradient in zip(parameters, before, strict=True):
-                apart.set(parameter, parameter.grad)
-                parameter.grad = gradient
+            leaves.swap(grads)
+            for parameter, gradient in grads.items():
+                apart.set(parameter, gradient)
 
 
-def context() -> Context:
-    """A new gradient context."""
-    return Context()
+def note_plain_backward(context_id: int, filled: Sequence[torch.Tensor]) -> None:
+    """Notes the leaves whose `.grad` a backward without calls is about to fill, though in a context."""
+    for leaf in filled:
+        earlier = _filled_in.get(leaf, frozenset()) if leaf.grad is not None else frozenset()
+        _filled_in[leaf] = earlier | {context_id}
+
+
+def _collect_from_grad(context_id: int, parameters: Sequence[torch.Tensor]) -> None:
+    """Moves into the context what such passes have left in `.grad`."""
+    noted = {leaf: _filled_in.get(leaf, ()) for leaf in parameters}
+    due = [leaf for leaf, contexts in noted.items() if context_id in contexts and leaf.grad is not None]
+    if any(len(noted[leaf]) > 1 for leaf in due):
+        raise RuntimeError(
+            "tensor.backward() has mixed the gradients of several contexts in .grad; use aiorpc.backward"
+        )
+    for leaf in due:
+        found, leaf.grad = {leaf: leaf.grad}, None
+        gradients_of(context_id).absorb(found)
+        del _filled_in[leaf]
+
+
+# torch's own tools know only `.grad`, and must not pass a context's gradients by.
+
+
+@functools.cache
+def guard_torch() -> None:
+    watch_plain_passes()
+    patches.watch_steps(_check_step)
+    patches.watch_zero_grad(_zero_grad)
+    patches.watch_clipping(functools.partial(_refuse, "clip_grad_norm_", "that of a DistributedOptimizer"))
+
+
+def _refuse(tool: str, fix: str, parameters: Iterable[torch.Tensor]) -> None:
+    if not (context_id := native_id()):
+        return
+    apart = gradients_of(context_id)
+    for each in parameters:
+        # Whoever has read the gradients may have copied them to `.grad`.
+        if apart.get(each) is not None and (each.grad is None or not apart.was_read):
+            raise RuntimeError(
+                f"{tool} reads .grad, but the gradients are in the gradient context. Use {fix}, or leave the "
+                "context out."
+            )
+
+
+def _check_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """Also after the step, whose closure may have run the pass."""
+    is_ours = isinstance(optimizer, fence.KeepsOrder)
+    if ambient_context.get():
+        if not is_ours:
+            _refuse(f"this {type(optimizer).__name__}", "a DistributedOptimizer", _parameters_of(optimizer))
+    elif has_lost_pass.get() and (is_ours or all(each.grad is None for each in _parameters_of(optimizer))):
+        has_lost_pass.set(False)
+        raise RuntimeError("the gradients have ended with their gradient context; step inside its block")
+
+
+def _parameters_of(optimizer: torch.optim.Optimizer) -> Iterable[torch.Tensor]:
+    return (each for group in optimizer.param_groups for each in group["params"])
+
+
+def _zero_grad(module: torch.nn.Module, set_to_none: bool = True) -> None:
+    if context_id := native_id():
+        apart = gradients_of(context_id)
+        fence.wait()
+        for each in module.parameters():
+            if (grad := apart.take(each)) is not None and not set_to_none:
+                apart.set(each, torch.zeros_like(grad))

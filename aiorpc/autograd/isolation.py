@@ -8,6 +8,7 @@ might interrupt puts what it saves in boxes as it goes.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import math
@@ -22,7 +23,7 @@ import torch
 from aiorpc import _torch
 from aiorpc._torch import frames
 from aiorpc.autograd.checkpoint import RECOMPUTED, note_update, storage_of
-from aiorpc.autograd.gradients import nodes_under
+from aiorpc.autograd.graphs import nodes_under
 from aiorpc.codec import Encoded
 from aiorpc.concurrency import leases
 from aiorpc.concurrency.executor import blocking
@@ -228,6 +229,11 @@ def may_interrupt(subject: object) -> bool:
     with _lock:
         locks = set(_updaters.values())
     return None in locks or id(subject) not in locks
+
+
+def forward(module: object) -> contextlib.AbstractContextManager[Any]:
+    """Around a forward that runs outside a recorded call, under the lock of `module`."""
+    return boxing() if may_interrupt(module) else contextlib.nullcontext()
 
 
 def boxing(*, lingers: bool = False) -> reading:

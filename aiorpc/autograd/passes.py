@@ -1,67 +1,62 @@
 """The state of a backward pass.
 
-A `Pass` spans processes. Each time a process's engine runs for it, that is a `Run`; runs form a tree, in
-which each keeps its children alive. The runs of one pass in one process share a `Ledger`.
+A `Pass` spans processes. Each time a process's engine runs for it, that is a `Run`. Runs form a tree, in
+which each keeps its children alive.
 """
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 import functools
-import itertools
 import os
 import threading
 import weakref
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections import OrderedDict, deque
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from aiorpc import _torch
-from aiorpc._torch import ddp
-from aiorpc._torch import hooks as leaf_hooks
-from aiorpc.autograd import gradients, isolation, ledgers, sharing
-from aiorpc.autograd.gradients import Root
-from aiorpc.autograd.steering import Grads, Steering, guard_hooks, this_thread
+from aiorpc._torch import patches
+from aiorpc.autograd import isolation
+from aiorpc.autograd.graphs import Grads, Root, accumulators_under, add
+from aiorpc.autograd.leaves import Diverting, Gradients, this_thread
 from aiorpc.concurrency.future import Future
+from aiorpc.errors import RefLost
 from aiorpc.order import fence
+from aiorpc.runtime.connection import dialled
 
-# An input of all our nodes. It makes a result differentiable when only the worker has parameters, and
-# asking for its gradient makes the engine run those nodes.
-with torch.inference_mode(False), torch.enable_grad():
-    ANCHOR = torch.empty(0, dtype=torch.float32, device="cpu", requires_grad=True)
-    _ANCHOR_PIN = _torch.pin_accumulators([ANCHOR])
+ID_BYTES = 16  # A pass that starts inside another has that one's id, and further bytes.
+_REMEMBERED_STOPS = 1024
 
+# The ids from here on are those of `aiorpc.autograd.context()`. In compat's, torch's rules hold.
+FIRST_NATIVE_CONTEXT = 1 << 62
+
+# The id of the gradient context that this task or handler runs in, or 0.
+ambient_context: contextvars.ContextVar[int] = contextvars.ContextVar("aiorpc.context", default=0)
 
 # For each open context in this process: what keeps its gradients alive on the workers.
 context_holds: dict[int, list[object]] = {}
 
-# Parameters that arrived in a result, and whose gradients go on to their originals.
-mirrored = WeakIdKeyDictionary()
+# Passes that have lost pending gradients with a connection. This only gives the error its type: the root's
+# balance catches any that have been forgotten here.
+lost: deque[bytes] = deque(maxlen=256)
 
-# Each tells the workers of a pass that has been given up here.
-stop_listeners: list[Callable[[bytes], None]] = []
+runs: set[weakref.ref[Run]] = set()
 
-_NOTHING_TO_DO = contextlib.nullcontext()
-
-
-# A link between two nodes, or its gradient. On the CPU, so that no device thread waits for a call.
-empty = functools.partial(torch.empty, 0, dtype=torch.float32, device=_torch.CPU)
-
-
-def recording() -> contextlib.AbstractContextManager[Any]:
-    """Builds graph nodes whatever mode another task has left this thread in."""
-    # Leaving inference mode turns gradients on too.
-    return _NOTHING_TO_DO if torch.is_grad_enabled() else torch.inference_mode(False)
+_lock = threading.Lock()
+_stopped: OrderedDict[bytes, None] = OrderedDict()
+_contexts: weakref.WeakValueDictionary[int, Gradients] = weakref.WeakValueDictionary()
+_plain_runs: weakref.WeakValueDictionary[int, Run] = weakref.WeakValueDictionary()
 
 
 class Pass(NamedTuple):
     id: bytes
-    accumulate: bool
-    retain_graph: bool
+    accumulate: bool = True
+    retain_graph: bool = False
     context: int = 0
 
 
@@ -75,78 +70,73 @@ class Returned(NamedTuple):
 
 
 class Planned(Protocol):
-    """What nodes need of a pass that has a plan; see `plans`."""
+    """What nodes need of a pass that has a plan."""
 
     def has(self, node: Any) -> bool: ...
 
     def send_to_results(self, link: Any, grads: Grads) -> bool: ...
 
-    def send_to_arguments(self, inputs: Any, by_row: dict[int, torch.Tensor | None]) -> None: ...
+    def send_to_arguments(self, arguments: Any, by_row: dict[int, torch.Tensor | None]) -> None: ...
 
     def receive(self, link: Any) -> Grads: ...
 
 
-class RemoteGraph(Protocol):
-    def backward(self, pass_: Pass, grads: Grads) -> Future[Returned]: ...
+def gradients_of(context_id: int) -> Gradients:
+    """This process's share of a context. It lives while someone keeps it."""
+    with _lock:
+        gradients = _contexts.get(context_id)
+        if gradients is None:
+            gradients = _contexts[context_id] = Gradients()
+        return gradients
 
 
-class Originals(Protocol):
-    """The parameters that some mirrored ones are copies of."""
-
-    are_gone: bool
-    copies: dict[int, weakref.ref[torch.Tensor]]  # By position.
-
-    def check_link(self) -> None:
-        """Raises if they are out of reach, and may still exist."""
-
-    def add(self, run: Run, grads: Grads) -> Future[Returned]: ...
+def stop(pass_id: bytes) -> None:
+    """From now on the pass adds no gradient in this process, even if it has yet to get here."""
+    key = pass_id[:ID_BYTES]
+    with _lock:
+        _stopped[key] = None
+        if len(_stopped) > _REMEMBERED_STOPS:
+            _stopped.popitem(last=False)
+    for run in filter(None, [each() for each in runs.copy()]):
+        if run.key == key:
+            run.is_stopped = True
+            for future in [each for table in (run.started, *run.awaited) for each in table.copy().values()]:
+                future.cancel()
 
 
 def give_up(pass_id: bytes) -> None:
     """Stops the pass on the workers too, ahead of any later request, such as a `zero_grad()`."""
-    ledgers.stop(pass_id)
-    for listener in stop_listeners:
-        listener(pass_id)
+    stop(pass_id)
+    # Every worker is told, since one that the pass reaches only through another could hear of it too late.
+    for connection in dialled.copy():
+        connection.loop.post(connection.outbox.put, {"cancel": {"pass_id": pass_id}})
 
 
-class _PlainPass(threading.local):
-    has_inputs = False
-
-
-_plain = _PlainPass()  # The one that this thread is in.
-_plain_runs: weakref.WeakValueDictionary[int, Run] = weakref.WeakValueDictionary()
-_lock = threading.Lock()
-
-
-@contextlib.contextmanager
-def plain_pass(*, has_inputs: bool) -> Iterator[None]:
-    """Around a pass of torch's own. The hook of one of its inputs cannot ask the engine what kind it is."""
-    outer, _plain.has_inputs = _plain.has_inputs, has_inputs
-    try:
-        yield
-    finally:
-        _plain.has_inputs = outer
-
-
-class Run(Steering):
+class Run(Diverting):
     plan: Planned | None = None
+    arguments: Any = None  # Of the call whose graph it runs.
+    argument_grads: Any = None  # By row.
     engines = 0  # More than one inside a reentrant checkpoint.
-    _unfinished: tuple[Callable[[], Future[Returned]], ...] = ()  # The children that have such leaves.
+    ahead: Sequence[Future[Any]] = ()  # Optimizer calls that a plain pass has yet to wait for.
+    awaited: Sequence[dict[Any, Future[Any]]] = ()  # What a plan waits for.
+    pruned: frozenset[bytes] = frozenset()  # Refs whose producers `grad()` rightly skips.
+    unfinished: tuple[Callable[[], Future[Returned]], ...] = ()  # The children whose hooks are waiting.
 
-    def __init__(self, pass_: Pass, call: object = None, *, create_graph: bool = False) -> None:
-        self.pass_ = pass_
-        self.create_graph = create_graph
-        self.ahead: list[Future[Any]] = []  # Optimizer calls that a plain pass has yet to wait for.
-        self.call = call  # Identifies the call whose graph this runs. The root of a pass has none.
-        self.input_grads: Grads = ()
-        self.for_originals: dict[Originals, list[torch.Tensor | None]] = {}
-        self.started: dict[object, Future[Any]] = {}  # Remote backward calls that have not been collected.
-        self.holds: list[object] = []  # On the children.
-        self.balance: Counter[bytes] = Counter()  # Deposits less claims, in this run and below it.
-        self.excused: set[bytes] = set()
-        self.gradients = gradients.of_context(pass_.context) if pass_.context else None
-        self.ledger = ledgers.ledger_of(pass_.id)
-        self.ledger.started.append(self.started)
+    def __init__(self, pass_: Pass, *, is_root: bool = False, create_graph: bool = False) -> None:
+        if lost and pass_.id in lost:
+            raise RefLost("a connection was lost during backward, and gradients with it", maybe_ran=True)
+        self.pass_, self.key = pass_, pass_.id[:ID_BYTES]
+        self.is_root, self.create_graph = is_root, create_graph
+        self.started: dict[object, Future[Any]] = {}  # Remote backwards that have not been collected.
+        self.holds: list[object] = []  # What has to last until the pass, or its context, ends.
+        self.balance: dict[bytes, int] = {}  # For each ref, gradients left at its owner less those taken.
+        self.for_originals: dict[Any, list[torch.Tensor | None]] = {}  # Of linked parameters.
+        if pass_.context:
+            self.gradients = gradients_of(pass_.context)
+            self.holds.append(self.gradients)
+        runs.add(weakref.ref(self, runs.discard))
+        if self.key in _stopped:
+            self.is_stopped = True
 
     @staticmethod
     def current(*, behind_optimizers: bool = True) -> Run:
@@ -157,86 +147,108 @@ class Run(Steering):
         task = _torch.backward_pass_id()
         run = _plain_runs.get(task)
         if run is None:
-            accumulate = not _plain.has_inputs and _torch.backward_pass_is_whole()
-            new = Run(Pass(os.urandom(16), accumulate, _torch.backward_pass_keeps_graph()))
+            accumulate = not plain_pass.has_inputs and _torch.backward_pass_is_whole()
+            new = Run(
+                Pass(os.urandom(ID_BYTES), accumulate, _torch.backward_pass_keeps_graph()), is_root=True
+            )
             with _lock:
                 run = _plain_runs.setdefault(task, new)
             if run is new:
-                _torch.after_backward_pass(run.finish_root)
+                _torch.after_backward_pass(run.finish)
                 run.ahead = fence.ahead_of(0)
         if run.ahead and behind_optimizers:
             fence.wait_for(run.ahead)
         return run
 
-    @property
-    def is_current(self) -> bool:
-        return this_thread.run is self
+    def may_lock(self) -> bool:
+        return self.plan is None  # Two plans could lock their leaves in opposite orders.
 
-    @property
-    def is_nested(self) -> bool:
-        return self.engines > 1
+    def execute(
+        self,
+        roots: Sequence[Root],
+        seeds: Any,
+        accumulators: list[Any] | None = None,
+        *,
+        prunes: bool = False,
+        is_partial: bool = False,
+    ) -> None:
+        """Runs the engine. `accumulators` are those under `roots`, if they are known.
 
-    @property
-    def has_state_to_keep(self) -> bool:
-        return bool(self.holds or self.ledger.deposits or self.gradients)
+        With `prunes`, only the nodes run that lead to what `grad()` asks for. If it `is_partial`, other runs
+        may add to its leaves, and somebody has to call `run_hooks` after them all.
+        """
+        if accumulators is None:
+            accumulators = accumulators_under(roots)
+        engine = functools.partial(self._run_engine, roots, seeds)
+        if self.pass_.accumulate:
+            self.fill(engine, roots, accumulators, is_partial)
+        else:
+            self.capture(engine, roots, accumulators, prunes)
 
-    @property
-    def has_hooks_to_run(self) -> bool:
-        return bool(self.put_off or self._unfinished)
-
-    def unsettled(self) -> dict[bytes, int]:
-        if not self.balance:
-            return {}
-        return {ref: count for ref, count in self.balance.items() if count and ref not in self.excused}
-
-    @contextlib.contextmanager
-    def running(self, roots: Sequence[Root]) -> Iterator[None]:
-        self.check_not_stopped()
-        if not self.pass_.retain_graph and sharing.is_needed_later(roots, self.call):
-            self.pass_ = self.pass_._replace(retain_graph=True)
+    def _run_engine(self, roots: Any, seeds: Any, wanted: list[Any] | None) -> Grads:
+        if self.is_stopped:
+            self.check_not_stopped()
         outer, this_thread.run = this_thread.run, self
-        isolation.watch(self, roots)
+        settings = self.pass_.retain_graph, self.create_graph
+        found: Grads = ()
         _pins = _torch.pin_accumulators(roots)
+        isolation.watch(self, roots)
         try:
             # All nodes then run on this thread, which is how they find their run.
             with isolation.reading(), torch.autograd.set_multithreading_enabled(False):
-                yield
+                if wanted is None:
+                    torch.autograd.backward(roots, seeds, *settings)
+                else:
+                    found = torch.autograd.grad(roots, wanted, seeds, *settings, allow_unused=True)
             if self.for_originals:
                 self._send_to_originals()
-            self.check_not_stopped()
+            if self.is_stopped:
+                self.check_not_stopped()
+            return found
         finally:
             isolation.unwatch(self)
             this_thread.run = outer
             if self.started:
                 self.wait_for_started()
 
+    def add_to_arguments(self, by_row: Any) -> None:
+        for row, grad in by_row:
+            earlier = self.argument_grads.get(row)
+            self.argument_grads[row] = grad if earlier is None else add(earlier, grad)
+
+    # Remote backwards.
+
     def start(self, key: object, future: Future[Any]) -> None:
-        """Takes a remote backward that has just been sent."""
+        """Takes a request that has just been sent."""
         self.started[key] = future
-        if self.ledger.is_stopped:
+        if self.is_stopped:
             future.cancel()
 
-    def result_of(self, key: object) -> Any:
+    def wait_for(self, key: object) -> Returned:
         try:
             # Not through a variable: a failure's traceback holds this frame, and the future holds that.
             return self.started[key].wait()
-        except KeyboardInterrupt:
-            give_up(self.pass_.id)
-            raise
-        except BaseException:
+        except BaseException as error:
+            del self.started[key]
+            if isinstance(error, KeyboardInterrupt):
+                give_up(self.pass_.id)
             self.wait_for_started()
             raise
-        finally:
-            self.started.pop(key, None)
 
-    def collect(self, returned: Returned) -> Grads:
-        if returned.balance:
-            self.balance.update(returned.balance)
+    def collect(self, key: object) -> Returned:
+        returned = self.wait_for(key)
+        del self.started[key]
+        if returned.balance or returned.hold is not None:
+            self.take_over(returned)
+        return returned
+
+    def take_over(self, returned: Returned) -> None:
+        for ref_id, count in returned.balance.items():
+            self.balance[ref_id] = self.balance.get(ref_id, 0) + count
         if returned.hold is not None:
             self.holds.append(returned.hold)
         if returned.finish is not None:
-            self._unfinished += (returned.finish,)
-        return returned.grads
+            self.unfinished += (returned.finish,)
 
     def wait_for_started(self) -> None:
         """After an error, so that no gradient of this pass lands during the next."""
@@ -251,131 +263,29 @@ class Run(Steering):
             self.check_not_stopped()
             self.start(originals, originals.add(self, grads))
         for originals in due:
-            self.collect(self.result_of(originals))
+            self.collect(originals)
 
-    def execute(
-        self,
-        roots: Sequence[Root],
-        seeds: Grads,
-        borrowed: Sequence[torch.Tensor] = (),
-        accumulators: list[Any] | None = None,
-        *,
-        prunes: bool = False,
-        is_planned: bool = False,
-        is_partial: bool = False,
-    ) -> Grads:
-        """Runs the engine. The gradients of `borrowed`, which stand for the caller's leaves, are returned.
+    # The end.
 
-        `accumulators` are those under `roots`, if they are known. With `prunes`, only the nodes run that lead
-        to what `grad()` asks for. If it `is_partial`, other runs may add to its leaves, and somebody has to
-        call `run_hooks` after them all.
-        """
-        if accumulators is None:
-            accumulators = gradients.accumulators_under(roots)
-        self.ledger.borrowed.update(map(id, borrowed))
-        needs_hooks = is_partial or self.gradients is not None
-        hooked = leaf_hooks.leaves_with_hooks([*roots, *borrowed], accumulators) if needs_hooks else []
-        for leaf in hooked if is_partial else ():
-            guard_hooks(leaf)
-        put_off = self.put_hooks_off(hooked) if hooked and is_partial and self.pass_.accumulate else []
-        if not self.pass_.accumulate:
-            self.ledger.wanted += borrowed  # A callback may reach them too.
-            sums, wanted = self.ledger.found, list(dict.fromkeys(self.ledger.wanted))
-            leaves = gradients.leaves_of(roots, accumulators) if mirrored and not prunes else []
-            copies = [leaf for leaf in leaves if leaf in mirrored]
-            caught = self._capture(roots, seeds, wanted, [] if prunes else [*copies, ANCHOR])
-        elif self.gradients is not None:
-            sums = self.gradients
-            leaves = [leaf for leaf in gradients.leaves_of(roots, accumulators) if leaf is not ANCHOR]
-            if replicated := ddp.data_parallel_parameters(leaves):
-                apart = list(dict.fromkeys([*leaves, *replicated]))
-                caught = self._accumulate(roots, seeds, accumulators, apart, put_off)
-            else:
-                caught = self._capture(roots, seeds, leaves, [ANCHOR])
-                self.keep_for_hooks(put_off, caught)
-                if with_hooks := gradients.hooks_of(hooked, accumulators, borrowed):
-                    sums.absorb_through(with_hooks, caught, self.create_graph)
-        elif is_planned:
-            caught = self._accumulate(roots, seeds, accumulators, (), put_off, borrowed)
-        else:
-            caught = self._accumulate(roots, seeds, accumulators, borrowed, put_off)
-        if self._unfinished and not is_partial:
-            self.run_hooks()
-        # In a plan, a context may have gradients for the borrowed leaves that are meant to stay.
-        if self.pass_.accumulate and (is_planned or self.gradients is None):
-            lent = list(map(caught.pop, borrowed, itertools.repeat(None)))
-            if self.gradients is not None:
-                self.gradients.absorb(caught, self.create_graph)
-            return lent
-        sums.absorb(caught, self.create_graph)
-        return [sums.take(leaf) for leaf in borrowed]
+    def unsettled(self) -> dict[bytes, int]:
+        return {ref: count for ref, count in self.balance.items() if count and ref not in self.pruned}
 
     def run_hooks(self) -> None:
         """When the pass is through, gives the leaves that have hooks their gradients, here and below."""
-        with self.ledger.lock:
-            sums, self.ledger.for_hooks = self.ledger.for_hooks, {}
-        self.put_off = ()
-        if sums:  # First, since a fetched module's go on to its owner.
+        if sums := self.take_for_hooks():  # First, since a fetched module's go on to its owner.
             pins = _torch.pin_accumulators(sums)
-            self.execute(list(sums), list(sums.values()), (), gradients.accumulators_under(pins))
-        due, self._unfinished = self._unfinished, ()
+            self.execute(list(sums), list(sums.values()), accumulators_under(pins))
+        due, self.unfinished = self.unfinished, ()
         for finish in due:
             self.start(finish, finish())
         for finish in due:
-            self.collect(self.result_of(finish))
+            self.collect(finish)
 
-    def accumulate(self, found: dict[torch.Tensor, torch.Tensor | None]) -> None:
-        """Adds gradients where the engine would have put them."""
-        if self.gradients is not None:
-            self.gradients.absorb(found, self.create_graph)
-            return
-        for tensor, gradient in found.items():
-            if gradient is not None and not tensor.retains_grad:  # Or the engine has added it already.
-                tensor.retain_grad()  # As torch does for an input that is no leaf.
-                tensor.grad = gradients.add_to_leaf(tensor, tensor.grad, gradient)
-                _torch.run_post_accumulate_hooks(tensor)
-
-    def _accumulate(
-        self,
-        roots: Any,
-        seeds: Any,
-        accumulators: list[Any],
-        apart: Sequence[torch.Tensor],
-        put_off: Sequence[torch.Tensor],
-        aside: Sequence[torch.Tensor] = (),
-    ) -> dict[torch.Tensor, Any]:
-        """Returns the gradients of the leaves that are `apart` or `aside`, whose `.grad` stays as it is.
-
-        The first are locked, and get what other threads add too. Two plans could lock in opposite orders.
-        """
-        aside = [*aside, *put_off]
-        _pins = self.steer(accumulators, aside)
-        found = self.set_aside = dict.fromkeys(map(id, aside))
-        diverting: Any = gradients.diverted(apart) if apart else contextlib.nullcontext({})
-        try:
-            with diverting as caught, self.running(roots):
-                torch.autograd.backward(roots, seeds, self.pass_.retain_graph, self.create_graph)
-        finally:
-            self.set_aside = None
-        if aside:
-            caught.update(zip(aside, map(found.get, map(id, aside)), strict=True))
-            self.keep_for_hooks(put_off, caught)
-        return caught
-
-    def _capture(
-        self, roots: Any, seeds: Any, leaves: list[torch.Tensor], others: list[torch.Tensor]
-    ) -> dict[torch.Tensor, Any]:
-        """Asking for the `others` makes the engine run what leads to them."""
-        with self.running(roots):
-            found = torch.autograd.grad(
-                roots, leaves + others, seeds, self.pass_.retain_graph, self.create_graph, allow_unused=True
-            )
-        return dict(zip(leaves, found, strict=False))
-
-    def finish_root(self) -> None:
+    def finish(self) -> None:
+        """Ends a pass where it started."""
         if self.for_originals:
             self._send_to_originals()
-        if self.put_off or self._unfinished:
+        if self.for_hooks or self.unfinished:
             self.run_hooks()
         self.holds = []
         if self.balance:
@@ -388,3 +298,19 @@ class Run(Steering):
                 "as an argument of each call that uses it, in the process that created it; use "
                 "retain_graph=True if an earlier pass went through it; or detach the value."
             )
+
+
+class _PlainPass(threading.local):
+    """The pass of torch's own that this thread is in."""
+
+    has_inputs = False  # The hook of an input cannot ask the engine.
+
+
+plain_pass = _PlainPass()
+engine_wrappers: list[Callable[..., Any]] = []
+
+
+@functools.cache
+def watch_plain_passes() -> None:
+    """Call it when a graph gets a call in it, or is a call's."""
+    patches.wrap_backward_passes(*engine_wrappers)

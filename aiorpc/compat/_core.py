@@ -13,8 +13,9 @@ from typing import Any
 import torch
 
 import aiorpc
-from aiorpc.autograd import contexts, gradients, isolation, roots
-from aiorpc.autograd.gradients import ambient_context
+from aiorpc import autograd
+from aiorpc.autograd import passes
+from aiorpc.autograd.passes import ambient_context
 from aiorpc.cluster.join import Group, also_wait_for, join_at, rank_of
 from aiorpc.cluster.membership import MAX_OPEN_BARRIERS as MAX_OPEN_BARRIERS
 from aiorpc.cluster.store import Place
@@ -176,22 +177,22 @@ def new_context(context_id: int) -> aiorpc.autograd.Context:
 
 
 def is_open_here(context_id: int) -> bool:
-    return context_id in roots.context_holds
+    return context_id in passes.context_holds
 
 
 def gradients_of(context_id: int) -> dict[torch.Tensor, torch.Tensor]:
-    return gradients.of_context(context_id).to_dict()
+    return passes.gradients_of(context_id).to_dict()
 
 
 def keep_until_closed(context_id: int, kept: object) -> None:
-    roots.context_holds.get(context_id, []).append(kept)
+    passes.context_holds.get(context_id, []).append(kept)
 
 
 def backward(context_id: int, tensors: list[torch.Tensor], retain_graph: bool) -> None:
-    run_pass = roots.backward_pass(context_id, tensors, None, retain_graph)
+    pass_ = autograd.BackwardPass(tensors, None, retain_graph, context_id=context_id)
     try:
         with _plain_modes():
-            run_pass()
+            pass_.run()
     except RuntimeError:
         raise
     except Exception as error:  # torch reports every failure of a pass as a RuntimeError.
@@ -213,27 +214,27 @@ def visiting(context_id: int) -> Iterator[list[object]]:
     """For a pass that starts here, in another process's context. Yields what keeps its gradients alive."""
     with _visitors_lock:
         _visitors[context_id] += 1
-        kept = roots.context_holds.setdefault(context_id, [gradients.of_context(context_id)])
+        kept = passes.context_holds.setdefault(context_id, [passes.gradients_of(context_id)])
     try:
         yield kept
     finally:
         with _visitors_lock:
             _visitors[context_id] -= 1
             if not _visitors[context_id]:
-                del _visitors[context_id], roots.context_holds[context_id]
+                del _visitors[context_id], passes.context_holds[context_id]
 
 
 def expect_other_trainers(optimizer: object) -> None:
     """From now on a step may come in the middle of a forward here. Being ready for that slows handlers."""
-    isolation.add_updater(optimizer, None)
+    autograd.add_updater(optimizer, None)
 
 
 def has_several_open() -> bool:
-    return len(roots.context_holds) > 1
+    return len(passes.context_holds) > 1
 
 
 def step(optimizer: torch.optim.Optimizer, context_id: int) -> None:
     parameters = list(dict.fromkeys(each for group in optimizer.param_groups for each in group["params"]))
-    with contexts.with_gradients_of(context_id, parameters):
-        contexts.preserve([each for each in parameters if each.grad is not None], context_id)
+    with autograd.updating(parameters, context_id):
+        autograd.preserve([each for each in parameters if each.grad is not None], context_id)
         optimizer.step()

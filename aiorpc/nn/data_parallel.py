@@ -14,10 +14,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from aiorpc import _torch, trees
-from aiorpc.autograd import plain
-from aiorpc.autograd.gradients import moved
-from aiorpc.autograd.passes import ANCHOR, Grads, Returned, Run, recording
+from aiorpc import autograd, trees
 from aiorpc.client import Client, call_options_of
 from aiorpc.concurrency.future import Future, add_listener, has_failed, ignore_failure, run_on
 from aiorpc.lowlevel import Ref
@@ -51,7 +48,7 @@ class DataParallel(RemoteModel):
         self._dim = dim
         self._reduces = True
         self._last_reduced_pass = b""
-        self._unsynced: weakref.WeakSet[_Step] = weakref.WeakSet()  # Whose backward may be yet to come.
+        self._unsynced: weakref.WeakSet[_Batch] = weakref.WeakSet()  # Whose backward may be yet to come.
 
     @classmethod
     def create(
@@ -122,24 +119,26 @@ class DataParallel(RemoteModel):
         real = len(parts)
         # Many models fail on an empty input, so a replica for which no row is left gets the first shard too.
         parts += parts[:1] * (len(self.replicas) - real)
-        if torch.is_grad_enabled():
-            _refuse_hidden_gradients(parts[0])
-            # A view would take on the history of later in-place operations on the batch.
-            parts = [
-                batches.map_tensors(lambda t: t.clone() if t.requires_grad else t, part) for part in parts
-            ]
-        leaves = leaves_of_code(self.replicas[0].ref) if torch.is_grad_enabled() else []
-        step = _Step(self, parts, real, leaves) if torch.is_grad_enabled() else None
+        if not torch.is_grad_enabled():
+            return self._lockstep.perform(
+                "forward",
+                [(part, None, rank >= real) for rank, part in enumerate(parts)],
+                lambda results: batches.join([output for output, _, _ in results[:real]], self._dim),
+                operations.READ,
+            )
+        _refuse_hidden_gradients(parts[0])
+        leaves, tensors = leaves_of_code(self.replicas[0].ref), list(map(batches.tensors_of, parts))
+        inputs = [each for own in tensors for each in (*own, *leaves) if each.requires_grad]
+        # Two groups' collectives must not run at once, or they could wait for each other.
+        batch, op = _Batch(self, real), autograd.RemoteOp(inputs, overlaps=False)
         arguments = [
-            (part, step and [each.requires_grad for each in batches.tensors_of(part)], rank >= real, *leaves)
-            for rank, part in enumerate(parts)
+            (part, [each.requires_grad for each in own], rank >= real, *leaves)
+            for rank, (part, own) in enumerate(zip(parts, tensors, strict=True))
         ]
 
         def finish(results: list[Any]) -> Any:
-            if step is None:
-                return batches.join([output for output, _, _ in results[:real]], self._dim)
-            with recording():
-                return batches.join(step.attach(results)[:real], self._dim)
+            with torch.inference_mode(False):  # That turns gradients on, whatever the loop's mode is.
+                return batches.join(batch.attach(op, results)[:real], self._dim)
 
         return self._lockstep.perform("forward", arguments, finish, operations.READ)
 
@@ -199,57 +198,43 @@ def _note_if_failed(model: DataParallel, reduction: Future[Any]) -> None:
         unreduced.add(model)
 
 
-class _Step:
-    """One scattered batch, as a single node of the driver's graph.
+class _Batch:
+    """One scattered batch, as a single operation in the driver's graph.
 
-    With a node for each replica, the engine could skip one or start the backwards of two batches in
-    different orders, and the collectives inside would not pair up.
+    With one for each replica, the engine could skip some or start the backwards of two batches in different
+    orders, and the collectives inside would not pair up.
     """
 
-    def __init__(self, owner: DataParallel, parts: list[Any], real: int, leaves: list[torch.Tensor]) -> None:
-        """`leaves` are the script's global tensors that the model's code uses."""
-        self._owner = owner
-        self._reduces = owner._reduces
+    def __init__(self, owner: DataParallel, real: int) -> None:
+        self._owner, self._real, self._reduces = owner, real, owner._reduces
         if not self._reduces:
             unreduced.add(owner)  # Already, for a step that is started before the backward gets here.
             owner._unsynced.add(self)
-        self._real = real
-        self._inputs = [
-            tensor
-            for part in parts
-            for tensor in (*batches.tensors_of(part), *leaves)
-            if tensor.requires_grad
-        ]
-        self._input_devices = [tensor.device for tensor in self._inputs]
-        self._recordings: list[RRef[Any]] = []
-        # For each of the node's outputs: its replica, and its position among that replica's tensors.
-        self._places: list[tuple[int, int]] = []
-        self._likes: list[list[torch.Tensor]] = []
+        self._forwards: list[RRef[Any]] = []
+        self._likes: list[list[torch.Tensor]] = []  # Of each replica's differentiable outputs.
 
-    def attach(self, results: list[Any]) -> list[Any]:
-        """Returns the replicas' outputs, as results of this step."""
-        outputs, positions, self._recordings = map(list, zip(*results, strict=True))
+    def attach(self, op: autograd.RemoteOp, results: list[Any]) -> list[Any]:
+        """Returns the replicas' outputs, as results of `op`."""
+        outputs, positions, self._forwards = map(list, zip(*results, strict=True))
         tensors = [batches.tensors_of(output) for output in outputs]
-        self._likes = [[each.to("meta") for each in own] for own in tensors]
-        self._places = [(rank, at) for rank, own in enumerate(positions) for at in own]
-        inputs, self._inputs = self._inputs, []
-        if self._places:
-            plain.watch_passes()
-            attached = _Node.apply(self, [tensors[rank][at] for rank, at in self._places], ANCHOR, *inputs)
-            for (rank, at), tensor in zip(self._places, attached, strict=True):
+        self._likes = [
+            [own[at].to("meta") for at in ats] for own, ats in zip(tensors, positions, strict=True)
+        ]
+        if places := [(rank, at) for rank, own in enumerate(positions) for at in own]:
+            attached = op.attach([tensors[rank][at] for rank, at in places], self)
+            for (rank, at), tensor in zip(places, attached, strict=True):
                 tensors[rank][at] = tensor
         return [batches.with_tensors(output, own) for output, own in zip(outputs, tensors, strict=True)]
 
-    def backward(self, run: Run, grads: Grads) -> Grads:
+    def backward(self, pass_: autograd.Pass, grads: autograd.Grads) -> Future[autograd.Returned]:
         if torch.is_grad_enabled():
             raise RuntimeError("create_graph=True cannot cross a DataParallel. Use it inside run().")
-        if not self._recordings:
+        if not self._forwards:
             raise RuntimeError(
                 "Trying to backward through a DataParallel call a second time, but the workers have freed "
                 "its graph. Pass retain_graph=True to the first backward."
             )
-        owner, pass_ = self._owner, run.pass_
-        run.check_not_stopped()
+        owner = self._owner
         owner._lockstep.loop.refuse_to_block()  # Before anything is sent.
         # What a pass adds after its all-reduce, or puts in a context, no later all-reduce is sure to cover.
         reduces = self._reduces or bool(pass_.context) or owner._last_reduced_pass == pass_.id
@@ -259,47 +244,31 @@ class _Step:
             unreduced.add(owner)
         seeds = self._seeds(grads)
         arguments = [
-            (ref, tuple(pass_), own, reduces) for ref, own in zip(self._recordings, seeds, strict=True)
+            (ref, tuple(pass_), own, reduces) for ref, own in zip(self._forwards, seeds, strict=True)
         ]
-        if not pass_.retain_graph and all(seeds[rank][at] is not None for rank, at in self._places):
-            self._recordings = []
-            if not self._reduces:
-                owner._unsynced.discard(self)
-        future = owner._lockstep.perform("backward", arguments, list)
+        if not pass_.retain_graph and all(seed is not None for own in seeds for seed in own):
+            self._forwards = []
+            owner._unsynced.discard(self)
+        future = owner._lockstep.perform("backward", arguments, _joined)
         add_listener(future, functools.partial(_note_if_failed, owner))
-        run.start(self, future)
-        del future  # It holds its error, whose traceback holds this frame.
-        found = [grad for returned in run.result_of(self) for grad in run.collect(Returned(*returned))]
-        return moved(found, self._input_devices)
+        return future
 
-    def _seeds(self, grads: Grads) -> list[list[torch.Tensor | None]]:
-        seeds: list[list[torch.Tensor | None]] = [[None] * len(own) for own in self._likes]
-        for (rank, at), grad in zip(self._places, grads, strict=True):
-            if rank >= self._real and seeds[0][at] is not None:
-                # Padding goes the first shard's way, so as to meet it in every collective.
-                grad = torch.zeros_like(self._likes[rank][at], device="cpu")
-            seeds[rank][at] = grad
+    def _seeds(self, grads: autograd.Grads) -> list[list[torch.Tensor | None]]:
+        remaining = iter(grads)
+        seeds = [[next(remaining) for _ in own] for own in self._likes]
+        for rank in range(self._real, len(seeds)):
+            # Padding goes the first shard's way, so as to meet it in every collective.
+            pairs = zip(self._likes[rank], seeds[0], strict=True)
+            seeds[rank] = [
+                None if seed is None else torch.zeros_like(like, device="cpu") for like, seed in pairs
+            ]
         return seeds
 
 
-class _Node(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, step: _Step, outputs: list[torch.Tensor], *_inputs: torch.Tensor) -> Any:
-        ctx.step = step
-        _torch.keep_alive(ctx, step)
-        ctx.set_materialize_grads(False)
-        return tuple(each.detach() for each in outputs)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
-        if all(grad is None for grad in grads):
-            return (None,) * len(ctx.needs_input_grad)
-        run = Run.current()
-        try:
-            return None, None, None, *ctx.step.backward(run, grads)
-        except BaseException:
-            run.wait_for_started()
-            raise
+def _joined(results: list[Any]) -> autograd.Returned:
+    grads, balances, holds = zip(*results, strict=True)
+    balance = {ref: sum(each.get(ref, 0) for each in balances) for own in balances for ref in own}
+    return autograd.Returned(list(itertools.chain(*grads)), balance, holds)
 
 
 async def _all(calls: list[Future[T]], names: list[str]) -> list[T]:

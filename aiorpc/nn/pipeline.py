@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from aiorpc import _torch
-from aiorpc.autograd import contexts, gradients
+from aiorpc import _torch, autograd
 from aiorpc.concurrency.future import Future
 from aiorpc.concurrency.gathering import all_done, gather
 from aiorpc.nn import batches, schedule
@@ -86,14 +85,14 @@ class Pipeline(RemoteModel):
                 "forward_backward() adds to .grad, so it cannot run with gradients off. For a validation "
                 "loss, call the pipeline and apply the loss function to its output."
             )
-        modules, context_id = [stage.ref for stage in self.stages], contexts.id_of(None)
+        modules, context_id = [stage.ref for stage in self.stages], autograd.id_of_context(None)
         step = schedule.Step(modules, (args, kwargs, target), loss_fn, self.microbatches)
         done = in_order(
             operations.BACKWARD, self.stages, step.start, context_id=context_id, lock=schedule.sending
         )
         if not step.roots or context_id:
             return done
-        return early_reads.hold_off(done, functools.partial(gradients.leaves_under, step.roots))
+        return early_reads.hold_off(done, functools.partial(autograd.leaves_under, step.roots))
 
     def state_dict(self) -> Future[dict[str, Any]]:
         """A copy of the state, as `nn.Sequential(*stages)` would give it."""

@@ -10,10 +10,8 @@ from typing import Any
 
 import torch
 
-from aiorpc import _torch
+from aiorpc import _torch, autograd
 from aiorpc._torch import distributed as torch_distributed
-from aiorpc.autograd import isolation
-from aiorpc.autograd.passes import Grads, Pass, Run, empty
 from aiorpc.concurrency.executor import blocking
 from aiorpc.concurrency.future import Future, add_listener, has_failed, resolve
 from aiorpc.lowlevel import current_request
@@ -34,17 +32,11 @@ class Recipe:
     ddp_kwargs: dict[str, Any]
 
 
-class Recording:
-    """What a forward leaves for its backward. The driver's graph keeps it alive.
+class Forward:
+    """What a forward leaves for its backward. The driver's graph keeps it alive."""
 
-    Not a dataclass: `RRef` would cut the outputs from their history.
-    """
-
-    def __init__(self, inputs: list[torch.Tensor], outputs: list[torch.Tensor], is_padding: bool) -> None:
-        self.inputs = inputs
-        self.outputs = outputs
-        self.is_padding = is_padding
-        isolation.watch(self, [each for each in outputs if each.requires_grad])
+    def __init__(self, graph: autograd.Graph, inputs: int, is_padding: bool) -> None:
+        self.graph, self.inputs, self.is_padding = graph, inputs, is_padding
 
 
 class Replica:
@@ -163,49 +155,40 @@ class Replica:
         if self._reduced:
             torch_distributed.broadcast_buffers_if_due(self._ddp)
         self._mark(is_padding)
-        inputs: list[torch.Tensor] = []
-        flags, device = iter(differentiable or ()), self._device
-
-        def place(tensor: torch.Tensor) -> torch.Tensor:
-            wants_gradient = next(flags, False)
-            leaf = tensor.detach().requires_grad_(wants_gradient)
-            inputs.extend([leaf] if wants_gradient else [])
-            # Copied, because a model may change its input in place, and a leaf may not be.
-            return leaf.to(device, copy=wants_gradient)
-
+        tensors, device = batches.tensors_of(shard), self._device
+        rows = [row for row, wants_gradient in enumerate(differentiable or ()) if wants_gradient]
+        kept = [each.requires_grad_() for each in without_own_parameters(self._module, list(leaves))]
+        graph = autograd.record(tensors, rows, kept)
         with torch.set_grad_enabled(differentiable is not None):
-            args, kwargs = batches.map_tensors(place, shard)
+            args, kwargs = batches.with_tensors(shard, [each.to(device) for each in tensors])
             output = self._module(*args, **kwargs)
-        inputs += [each.requires_grad_() for each in without_own_parameters(self._module, list(leaves))]
-        tensors = batches.tensors_of(output) if differentiable is not None else []
-        positions = [at for at, tensor in enumerate(tensors) if tensor.requires_grad]
-        recording = RRef(Recording(inputs, tensors, is_padding)) if differentiable is not None else None
-        return batches.map_tensors(torch.Tensor.detach, output), positions, recording
+        detached = batches.map_tensors(torch.Tensor.detach, output)
+        if differentiable is None:
+            return detached, [], None
+        outputs = {at: each for at, each in enumerate(batches.tensors_of(output)) if each.requires_grad}
+        graph.end(list(outputs.values()))
+        return detached, list(outputs), RRef(Forward(graph, len(rows) + len(kept), is_padding))
 
-    def backward(self, ref: RRef[Recording], pass_: Sequence[Any], seeds: Grads, reduce: bool) -> Any:
-        """`seeds` go with the tensors of the output. Without any, the replica still joins the all-reduce."""
-        recording, run = ref.local_value(), Run(Pass(*pass_), call=object())
-        self._mark(recording.is_padding)  # Checkpointing runs layers again.
-        roots, grads = [], []
-        for output, seed in zip(recording.outputs, seeds, strict=True):
-            if seed is not None:
-                roots.append(output)
-                grads.append(seed.to(output.device))
-        fills_grad = run.pass_.accumulate and not run.pass_.context
+    def backward(
+        self, ref: RRef[Forward], settings: Sequence[Any], seeds: autograd.Grads, reduce: bool
+    ) -> Any:
+        """Without any `seeds`, the replica still joins the all-reduce."""
+        forward, pass_ = ref.local_value(), autograd.Pass(*settings)
+        self._mark(forward.is_padding)  # Checkpointing runs layers again.
+        fills_grad = pass_.accumulate and not pass_.context
         was_torn = self._check_torn()
         self._has_torn_gradients = was_torn or fills_grad
         with torch.enable_grad(), contextlib.ExitStack() as stack:
-            if self._reduced and run.pass_.accumulate:
+            reducing = []
+            if self._reduced and pass_.accumulate:
                 gradients = reduction.ShardGradients(self._ddp, self._reduced)
                 stack.enter_context(gradients.scaled())
-                if reduce:
-                    roots.append(gradients.reducing_root())
-                    grads.append(empty())
-            found = run.execute(roots, grads, recording.inputs) if roots else [None] * len(recording.inputs)
+                reducing = [gradients.reducing_root()] if reduce else []
+            grads, run = autograd.backward_through(forward.graph, pass_, seeds, also=reducing, is_last=True)
         self._has_torn_gradients = was_torn
         if fills_grad:
             self._is_reduced = reduce
-        return found, run.unsettled(), RRef(run) if run.has_state_to_keep else None
+        return grads or [None] * forward.inputs, run.unsettled(), RRef(run) if run.holds else None
 
     def reduce(self) -> None:
         if not self._try_to_reduce():
@@ -227,7 +210,8 @@ class Replica:
         self._membership.group.allreduce([flags]).wait()
         is_due, is_torn = flags.tolist()
         if is_due and not is_torn:
-            self.backward(RRef(Recording([], [], False)), Pass(os.urandom(16), True, False), (), True)
+            (graph := autograd.record([], [])).end([])
+            self.backward(RRef(Forward(graph, 0, False)), autograd.Pass(os.urandom(16)), (), True)
         return not is_torn
 
     def _check_torn(self) -> bool:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from aiorpc.autograd import contexts, gradients, passes, roots
+from aiorpc import autograd
 from aiorpc.concurrency.future import Future, add_listener
 from aiorpc.concurrency.gathering import gather
 from aiorpc.lowlevel import when_created
@@ -72,7 +72,7 @@ class Step:
         """`batch` is the positional arguments, the keywords and the target."""
         self._modules = [module.with_options(grad=False) for module in modules]
         self._global_leaves = list(map(leaves_of_code, modules))
-        self._pass = passes.Pass(os.urandom(16), True, False, contexts.id_of(None))
+        self._pass = autograd.Pass(os.urandom(16), context=autograd.id_of_context(None))
         parts = batches.split(batch, microbatches, 0)
         self._arguments = [parcel_of((args, kwargs)) for args, kwargs, _ in parts]
         self._targets = [parcel_of(target) for _, _, target in parts]
@@ -90,12 +90,12 @@ class Step:
         with sending:
             calls = self._send()
         done, pass_id = gather(calls), self._pass.id
-        add_listener(done, lambda done: passes.give_up(pass_id) if done.cancelled() else None)
+        add_listener(done, lambda done: autograd.give_up(pass_id) if done.cancelled() else None)
         return done.then(self._finish)
 
     def _send(self) -> list[Future[Any]]:
         stages, later_feeds = zip(*map(self._open_stage, range(len(self._modules))), strict=True)
-        passes.context_holds.get(self._pass.context, []).extend(stages)
+        autograd.holds_of(self._pass.context).extend(stages)
         latest: list[Any] = [None] * len(stages)
         # What each stage has made that a neighbour has yet to be told of, oldest first.
         outputs: list[deque[Any]] = [deque() for _ in stages]
@@ -155,9 +155,8 @@ class Step:
         due = [pair for each in returned for pair in zip(*each, strict=True) if pair[1] is not None]
         if not due:
             return last["loss"]
-        tensors, seeds = zip(*due, strict=True)
-        moved = gradients.moved(seeds, [tensor.device for tensor in tensors])
-        here = roots.backward_pass(self._pass.context, tensors, moved).start()
+        tensors, seeds = [tensor for tensor, _ in due], [seed.to(tensor.device) for tensor, seed in due]
+        here = autograd.BackwardPass(tensors, seeds, context_id=self._pass.context).start()
         return here.then(lambda passed: (passed.value(), last["loss"])[1])
 
 

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from aiorpc.autograd import gradients, isolation
-from aiorpc.autograd.graph import Graph, Inputs
-from aiorpc.autograd.passes import Grads, Pass, Run
+from aiorpc import autograd
+from aiorpc.autograd import Grads, Graph
 from aiorpc.concurrency import modes
 from aiorpc.concurrency.future import Future, ignore_failure
 from aiorpc.nn import batches, loss_shares, loss_state, packets
@@ -46,7 +44,7 @@ class Stage:
 
         Only the last stage gets `weights`, which are the microbatches' shares of the loss.
         """
-        self._pass = Pass(*pass_)
+        self._pass = autograd.Pass(*pass_)
         self._feeds: dict[int, Any] = dict(enumerate(feeds))
         self._weights, self._loss_fn = weights, loss_fn
         self._copy: loss_state.Copy | None = None  # Of `loss_fn`, once its device is known.
@@ -56,8 +54,10 @@ class Stage:
         self._kept += without_own_parameters(module, global_leaves)
         # For each microbatch that awaits its backward: its graph, and how many inputs each parcel has.
         self._graphs: dict[int, tuple[Graph, list[int]]] = {}
-        self._runs: list[object] = []  # They keep a context's gradients alive.
-        self._with_hooks: list[Run] = []  # A leaf's hooks are to see the gradient of the whole batch.
+        self._holds: list[object] = []  # They keep a context's gradients alive.
+        self._with_hooks: list[
+            autograd.Run
+        ] = []  # A leaf's hooks are to see the gradient of the whole batch.
         self._loss: Any = 0.0
         self._loss_dtype = torch.float32
         self._divisors = loss_shares.Divisors()
@@ -73,8 +73,7 @@ class Stage:
         result = None if backward is None else self._backward(*backward)
         if forward is not None:
             index, incoming = forward
-            is_at_risk = isolation.may_interrupt(module)
-            with torch.enable_grad(), isolation.boxing() if is_at_risk else contextlib.nullcontext():
+            with torch.enable_grad(), autograd.forward(module):
                 result = self._forward(module, index, incoming)
             if self._weights is not None:
                 result = self._backward(index, [result])
@@ -84,7 +83,7 @@ class Stage:
         """Returns the parcel for the next stage or, on the last, the seed of the backward."""
         feed = self._feeds.pop(index, (None, None))
         arguments, target = feed.wait() if isinstance(feed, Future) else feed
-        inputs, counts, (given, target) = _linked([incoming or arguments, target], self._kept)
+        graph, counts, (given, target) = _linked([incoming or arguments, target], self._kept)
         value = packets.unpack(given)
         args, kwargs = value if incoming is None else (value if isinstance(value, tuple) else (value,), {})
         output = forward_on_device(module, *args, **kwargs)
@@ -99,7 +98,8 @@ class Stage:
                 self._loss_dtype, wide = loss.dtype, torch.promote_types(loss.dtype, torch.float32)
                 self._loss = self._loss + loss.detach().reshape(()).to(wide) * weight
             result, outputs = torch.full_like(loss, weight), [loss]  # type: ignore[assignment]
-        self._graphs[index] = Graph(inputs, outputs), [incoming is None, *counts]
+        graph.end(outputs)
+        self._graphs[index] = graph, [incoming is None, *counts]
         return result
 
     def _loss_of(self, output: Any, target: packets.Packet, loss_fn: Parcel, weight: float) -> Any:
@@ -113,18 +113,15 @@ class Stage:
     def _backward(self, index: int, seeds: Grads) -> Grads | None:
         """Returns the gradients for the stage before."""
         graph, (is_first, given, targets) = self._graphs.pop(index)
-        grads: Grads = ()
-        if graph.has_outputs:
-            outer = modes.GRAD.install()  # Autocast is for the forward alone.
-            try:
-                grads, run = graph.backward(self._pass, seeds)
-                if run.has_state_to_keep:
-                    self._runs += [run.gradients, *run.holds]
-                if run.has_hooks_to_run:
-                    self._with_hooks.append(run)
-                run.check_balance()
-            finally:
-                outer.install()
+        outer = modes.GRAD.install()  # Autocast is for the forward alone.
+        try:
+            grads, run = autograd.backward_through(graph, self._pass, seeds)
+        finally:
+            outer.install()
+        self._holds += run.holds
+        if run.for_hooks or run.unfinished:
+            self._with_hooks.append(run)
+        run.check_balance()
         grads = list(grads) or [None] * (given + targets + len(self._kept))
         if targets:
             self._for_caller["target"][index] = grads[given : given + targets]
@@ -132,7 +129,7 @@ class Stage:
         for name, part in (("loss_fn", shared[:functions]), ("globals", shared[functions:])):
             if part:
                 earlier = self._for_caller[name] or [None] * len(part)
-                self._for_caller[name] = list(map(gradients.add, earlier, part))
+                self._for_caller[name] = list(map(autograd.add, earlier, part))
         if is_first and given:
             self._for_caller["arguments"][index] = grads[:given]
         return None if is_first else grads[:given]
@@ -142,7 +139,7 @@ class Stage:
         self._graphs.clear()
         self._feeds.clear()
         while self._with_hooks:
-            self._with_hooks.pop().finish_root()
+            self._with_hooks.pop().finish()
         result, self._for_caller = self._for_caller, {}
         if isinstance(self._loss, torch.Tensor):
             result["loss"] = self._loss.to(self._loss_dtype)
@@ -161,7 +158,7 @@ def end(_module: object, stage: Stage) -> dict[str, Any]:
     return stage.end()
 
 
-def _linked(parcels: list[Parcel | None], kept: list[torch.Tensor]) -> tuple[Inputs, list[int], list[Any]]:
+def _linked(parcels: list[Parcel | None], kept: list[torch.Tensor]) -> tuple[Graph, list[int], list[Any]]:
     """Makes the parcels' tensors the inputs of one graph. Returns how many each has, and their packets."""
     leaves: list[Any] = []
     rows, starts = [], []
@@ -169,13 +166,11 @@ def _linked(parcels: list[Parcel | None], kept: list[torch.Tensor]) -> tuple[Inp
         starts.append(len(leaves))
         rows += [len(leaves) + row for row in needy]
         leaves += own
-    for row in rows:
-        leaves[row] = leaves[row].detach()
-    inputs = Inputs(leaves, rows, rows, kept)
+    graph = autograd.record(leaves, rows, kept)
     opened = [
         each and (each[0], leaves[at : at + len(each[1])]) for each, at in zip(parcels, starts, strict=True)
     ]
-    return inputs, [len(each[2]) if each else 0 for each in parcels], opened
+    return graph, [len(each[2]) if each else 0 for each in parcels], opened
 
 
 def _checked(loss: Any, has_loss_fn: bool) -> torch.Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from aiorpc.autograd.deposits import parts_of
+from aiorpc import trees
 from aiorpc.concurrency.future import Future, end_of, failed, finished, ignore_failure
 from aiorpc.concurrency.gathering import all_done
 from aiorpc.lowlevel import Ref, under_lock_of
@@ -71,7 +71,7 @@ class LocalShardClient(ShardClient):
     def _has_to_wait(self, args: tuple[Any, ...]) -> bool:
         if not self.queued.done() or fence.current_delay() is not None:
             return True
-        return any(isinstance(each, Ref) for each in parts_of(args))
+        return bool(trees.leaves(args, Ref))
 
 
 def end_of_queues(shards: list[LocalShardClient]) -> Future[None]:

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 import torch
 
 from aiorpc import _torch
-from aiorpc.autograd import contexts
-from aiorpc.autograd.contexts import Context
+from aiorpc.autograd import Context, holds_of, id_of_context
 from aiorpc.concurrency.future import Future, add_listener, failed, has_failed
 from aiorpc.concurrency.gathering import all_done, gather
 from aiorpc.errors import RefLost
@@ -136,7 +135,7 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
 
     def step(self, context: Context | None = None) -> Future[None]:  # type: ignore[override]
         """Updates the parameters from `.grad` or, given a context or inside one, from its gradients."""
-        context_id = contexts.id_of(context)
+        context_id = id_of_context(context)
         if self._overflows is not None:
             call: tuple[Any, ...] = "step_unless", context_id, self._overflows
         else:  # A call without arguments has no payload, which makes it much cheaper.
@@ -153,7 +152,7 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
 
     def zero_grad(self, set_to_none: bool = True) -> Future[None]:  # type: ignore[override]
         """Clears `.grad` or, inside a context, its gradients."""
-        context_id = contexts.id_of(None)
+        context_id = id_of_context(None)
         return self._start(operations.CLEAR, context_id, self._zero_grad, context_id, bool(set_to_none))
 
     def _zero_grad(self, context_id: int, set_to_none: bool) -> Future[None]:
@@ -170,7 +169,7 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
         context: Context | None = None,
     ) -> Future[torch.Tensor]:
         """Clips by the norm over all parameters, sparse ones included, and returns that norm."""
-        context_id = contexts.id_of(context)
+        context_id = id_of_context(context)
         arguments = context_id, float(max_norm), float(norm_type), error_if_nonfinite
         return self._start(operations.SCALE, context_id, self._clip, *arguments)
 
@@ -363,7 +362,7 @@ def unscale(
     optimizer: DistributedOptimizer, factor: float, context: Context | None
 ) -> tuple[Overflows, Future[None]]:
     """For a `GradScaler`."""
-    context_id, made = contexts.id_of(context), []
+    context_id, made = id_of_context(context), []
 
     def send() -> Future[None]:
         of_shards = [part.shard.keep("unscale", context_id, factor) for part in optimizer._parts]
@@ -408,4 +407,4 @@ def _fenced(
     calls: list[Future[Any]], context_id: int, finish: Callable[[], Any] | None = None
 ) -> Future[Any]:
     # The workers keep a context's gradients for these calls, even if its block ends first.
-    return fence.add(calls, context_id, context_id and contexts.holds_of(context_id), finish)
+    return fence.add(calls, context_id, context_id and holds_of(context_id), finish)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from aiorpc.autograd import contexts
+from aiorpc.autograd import Context, id_of_context
 from aiorpc.concurrency.future import Future, finished, has_failed
 from aiorpc.nn import batches
 from aiorpc.optim.optimizer import DistributedOptimizer, Overflows, step_unless, unscale
@@ -69,9 +69,7 @@ class GradScaler:
         scale = torch.tensor(self._updated()["scale"], dtype=torch.float32, device="cpu")
         return batches.map_tensors(lambda output: output * scale, outputs)
 
-    def unscale_(
-        self, optimizer: DistributedOptimizer, context: contexts.Context | None = None
-    ) -> Future[None]:
+    def unscale_(self, optimizer: DistributedOptimizer, context: Context | None = None) -> Future[None]:
         """Divides the gradients by the scale, so that they can be clipped. It need not be awaited."""
         _check(optimizer)
         if not self._enabled:
@@ -79,10 +77,10 @@ class GradScaler:
         if optimizer in self._overflows and not self._forget_if_failed(optimizer):
             raise RuntimeError("the optimizer's gradients have been unscaled since the last update()")
         self._overflows[optimizer], unscaled = unscale(optimizer, self._inverse(), context)
-        self._contexts[optimizer] = contexts.id_of(context)
+        self._contexts[optimizer] = id_of_context(context)
         return unscaled
 
-    def step(self, optimizer: DistributedOptimizer, context: contexts.Context | None = None) -> Future[None]:
+    def step(self, optimizer: DistributedOptimizer, context: Context | None = None) -> Future[None]:
         """Steps unless a gradient is infinite or NaN."""
         _check(optimizer)
         if not self._enabled:
@@ -91,7 +89,7 @@ class GradScaler:
             raise RuntimeError("step() has already been called since the last update()")
         if optimizer not in self._overflows:
             self.unscale_(optimizer, context)
-        elif self._contexts[optimizer] != contexts.id_of(context):
+        elif self._contexts[optimizer] != id_of_context(context):
             raise RuntimeError("unscale_() was for other gradients; give it the same context as step()")
         self._stepped.add(optimizer)
         return step_unless(optimizer, self._overflows[optimizer].of_shards, context)

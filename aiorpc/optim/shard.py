@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
+from aiorpc import autograd
 from aiorpc._torch.hooks import leaves_with_hooks
-from aiorpc.autograd import contexts, gradients, isolation
 from aiorpc.optim import coupling
 from aiorpc.optim.settings import Place, Settings, Written, changed_since, fingerprints, settings_of
 
@@ -37,7 +37,7 @@ def list_parameters(value: Any) -> list[tuple[Key, tuple[int, ...]]]:
 def build_shard(near: Any, uses_its_lock: bool, *args: Any) -> Shard:
     """`near` is the module whose lock the shard will use, or else any value in the right process."""
     shard = Shard(*args)
-    isolation.add_updater(shard, near if uses_its_lock else None)
+    autograd.add_updater(shard, near if uses_its_lock else None)
     return shard
 
 
@@ -89,7 +89,7 @@ class Shard:
         if self._watched is not None:
             self._try_switches(*self._watched)
         with self._gradients_of(context_id):
-            contexts.preserve(
+            autograd.preserve(
                 [parameter for parameter in self._own if parameter.grad is not None], context_id
             )
             self._optimizer.step()
@@ -111,9 +111,9 @@ class Shard:
     def switch_mode(self, mode: str, changes: Sequence[Settings] = ()) -> Written | None:
         """Calls `train` or `eval`, in which a schedule-free optimizer moves the parameters."""
         before = self._apply(changes)
-        with isolation.updating():
+        with autograd.updating():
             if hasattr(self._optimizer, mode):
-                contexts.preserve(self._own, 0)
+                autograd.preserve(self._own, 0)
                 getattr(self._optimizer, mode)()
         return self._written_since(before)
 
@@ -203,10 +203,10 @@ class Shard:
         parameter = self._by_id[key[1]]
         if gradient is not None:
             with self._gradients_of(context_id):
-                parameter.grad = gradients.add_to_leaf(parameter, parameter.grad, gradient.to(parameter))
+                parameter.grad = autograd.add_to_leaf(parameter, parameter.grad, gradient.to(parameter))
 
     def read_parameter(self, key: Key) -> torch.Tensor:
-        with isolation.updating():
+        with autograd.updating():
             return self._by_id[key[1]].detach().clone()
 
     def read_unless_frozen(self, key: Key) -> torch.Tensor | None:
@@ -216,8 +216,8 @@ class Shard:
     def write_parameter(self, context_id: int, key: Key, value: torch.Tensor | None) -> None:
         parameter = self._by_id[key[1]]
         if value is not None:
-            with isolation.updating():
-                contexts.preserve([parameter], context_id)
+            with autograd.updating():
+                autograd.preserve([parameter], context_id)
                 parameter.detach().copy_(value)
 
     def _apply(self, changes: Sequence[Settings]) -> dict[Place, Any]:
@@ -233,7 +233,7 @@ class Shard:
         return {(at, name): groups[at][name] for at, name in changed_since(before, now)}
 
     def _gradients_of(self, context_id: int) -> contextlib.AbstractContextManager[None]:
-        return contexts.with_gradients_of(context_id, self.parameters)
+        return autograd.updating(self.parameters, context_id)
 
 
 def _values_of(grad: torch.Tensor) -> torch.Tensor:

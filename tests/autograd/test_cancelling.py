@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import aiorpc
-from aiorpc.autograd import ledgers
+from aiorpc.autograd import passes
 from aiorpc.nn import RemoteModule
 from tests.nn.models import gradients_of
 from tests.support import PATIENCE, eventually, stat_reaches
@@ -50,7 +50,7 @@ async def test_a_worker_stops_in_the_middle_of_its_pass(workers, by_way_of_anoth
     await last.ref.call(lambda module: module.released.set())
     for worker in workers:
         await stat_reaches(worker, "calls_in_flight", 0)
-    await eventually(lambda: not ledgers.live)
+    await eventually(lambda: not passes.runs)
     assert has_no_gradients(first) and await last.ref.call(has_no_gradients)
 
     await aiorpc.backward((await last(first(torch.ones(3)))).sum())
@@ -68,5 +68,5 @@ async def test_the_local_part_stops_too(kind):
     await asyncio.to_thread(wait_until_reached, module)
     backward.cancel()
     module.released.set()
-    await eventually(lambda: not ledgers.live)
+    await eventually(lambda: not passes.runs)
     assert has_no_gradients(module) and not kept.to_dict()

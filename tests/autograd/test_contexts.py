@@ -6,7 +6,8 @@ from torch.nn.utils import clip_grad_norm_
 from torch.utils.checkpoint import checkpoint
 
 import aiorpc
-from aiorpc.autograd.gradients import ambient_context, of_context
+from aiorpc.autograd import passes
+from aiorpc.autograd.passes import ambient_context
 from aiorpc.nn import RemoteModule
 from aiorpc.optim import DistributedOptimizer
 from tests.nn.models import batch, gradients_of, layer
@@ -18,7 +19,7 @@ same = torch.testing.assert_close
 
 
 def context_gradients(module, context_id=None):
-    apart = of_context(context_id or ambient_context.get())
+    apart = passes.gradients_of(context_id or ambient_context.get())
     return {name: apart.get(parameter) for name, parameter in module.named_parameters()}
 
 

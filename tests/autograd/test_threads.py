@@ -4,14 +4,14 @@ from tests.support import run_python
 RACE = """
     import faulthandler, os, sys, threading
     import torch
-    from aiorpc.autograd.graph import Graph
-    from aiorpc.autograd.passes import ANCHOR, Pass
-    from aiorpc.autograd.nodes import RecordedCall
+    from aiorpc.autograd import Pass, RemoteOp, backward_through, record
+    from aiorpc.autograd.graphs import ANCHOR
 
     weight = torch.ones(2, 2, requires_grad=True)
 
     def backward_from_leaf():
-        Graph(None, [weight]).backward(Pass(os.urandom(16), True, False), [torch.ones(2, 2)])
+        (graph := record([], [])).end([weight])
+        backward_through(graph, Pass(os.urandom(16)), [torch.ones(2, 2)])
 
     def race(leaf, work):
         over = threading.Event()
@@ -29,8 +29,8 @@ RACE = """
 
     sys.setswitchinterval(1e-5)
     faulthandler.dump_traceback_later(60, exit=True)
-    race(ANCHOR, lambda: RecordedCall((), ()).attach([torch.ones(1)], tokens=0))
-    race(weight, lambda: RecordedCall([weight], ()))
+    race(ANCHOR, lambda: RemoteOp().attach([torch.ones(1)]))
+    race(weight, lambda: RemoteOp([weight]))
     race(weight, backward_from_leaf)
     print(weight.grad.sum().item())
 """

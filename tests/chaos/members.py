@@ -17,7 +17,7 @@ import torch
 
 import aiorpc
 from aiorpc._torch import ddp
-from aiorpc.autograd.graph import live_graphs
+from aiorpc.autograd.recording import live_graphs
 from aiorpc.client import add_peer
 from aiorpc.cluster import malloc
 from aiorpc.protocol.owned import owned

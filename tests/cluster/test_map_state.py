@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import aiorpc
-from aiorpc.autograd.gradients import ambient_context
+from aiorpc.autograd.passes import ambient_context
 from tests.scripting.conftest import Notebook
 
 IMPORTED = np.random.default_rng(0)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import aiorpc
-from aiorpc.autograd import ledgers
+from aiorpc.autograd import passes
 from aiorpc.protocol.owned import new_id
 from tests.runtime.handlers import client_through
 from tests.runtime.proxy import Proxy
@@ -84,7 +84,7 @@ async def test_backward_reports_a_loss_that_took_only_the_reply_to_a_creation(wo
 
 
 def count_passes():
-    return len(ledgers.live)
+    return len(passes.runs)
 
 
 async def test_backward_reports_a_loss_that_took_a_consumers_gradient_before_the_producer_had_it(workers):

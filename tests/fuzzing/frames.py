@@ -15,7 +15,7 @@ import types
 from google.protobuf.message import DecodeError
 
 from aiorpc import Client, Disconnected, Limits, RRef
-from aiorpc.autograd.graph import live_graphs
+from aiorpc.autograd.recording import live_graphs
 from aiorpc.concurrency import loops
 from aiorpc.config import Shared
 from aiorpc.protocol.owned import owned

@@ -15,9 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from aiorpc import _torch, trees
+from aiorpc import _torch, autograd, trees
 from aiorpc._torch import modules as insides
-from aiorpc.autograd import contexts, gradients
 from aiorpc.concurrency.gathering import gather
 from aiorpc.nn.splitting import ambient, exchange, seeds
 from aiorpc.nn.splitting.contents import overwrite
@@ -188,7 +187,7 @@ def _run_operator(
     function, local, arguments = Reader(part_id, device, StandIn, {}).request(*request)
     snapshot, before = Snapshot(arguments, exchange.exempting(lambda _: False)), list(map(_state_of, local))
     operator = functools.partial(function, *arguments[0][0], **arguments[0][1])
-    with _in_context(local) if is_on_gradient and _native_context() else contextlib.nullcontext():
+    with _in_context(local) if is_on_gradient and autograd.native_id() else contextlib.nullcontext():
         result, drawn = ambient.run_in(caller, device, lambda: seeds.run_on(device, operator))
     memory = {_memory_of(tensor): index for index, tensor in enumerate(local)}
     results = trees.leaves(result, torch.Tensor)
@@ -205,14 +204,9 @@ def _run_operator(
     return ChangeWriter(part_id, {ARGUMENTS: snapshot}).reply(value), drawn
 
 
-def _native_context() -> int:
-    context_id = gradients.ambient_context.get()
-    return context_id if context_id >= gradients.FIRST_NATIVE_CONTEXT else 0
-
-
 def _in_context(tensors: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager[None]:
     """In the caller's gradient context, if it has one, `.grad` is the context's."""
-    return contexts.with_gradients_of(_native_context(), tensors)
+    return autograd.updating(tensors, autograd.native_id())
 
 
 def _written_without_a_version(function: Any, args: Sequence[Any]) -> list[Any]:
@@ -250,6 +244,6 @@ def _add_gradient(store: Any, row: int, gradient: torch.Tensor | None) -> None:
         tensor = store[row]
         gradient, total = gradient.to(tensor), tensor.grad
         if total is None or total.is_sparse or total.requires_grad or gradient.requires_grad:
-            tensor.grad = gradients.add_to_leaf(tensor, total, gradient)
+            tensor.grad = autograd.add_to_leaf(tensor, total, gradient)
         else:
             total.add_(gradient)  # In place, as backward does, for those who hold it.

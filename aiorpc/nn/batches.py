@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -100,7 +100,7 @@ def _is_column(value: Any, rows: int) -> bool:
     return is_sequence and len(value) == rows and not any(each.dim() for each in tensors_of(value))
 
 
-def _data_in(value: Any) -> Iterator[Any]:
+def _data_in(value: Any) -> list[Any]:
     return everything_in(value, (*_ARRAYS, Ref, torch.nn.Module), in_globals=True)
 
 

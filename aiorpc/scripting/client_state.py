@@ -16,8 +16,8 @@ from typing import Any
 from aiorpc.codec import classes
 from aiorpc.errors import SerializationError
 from aiorpc.scripting.lineages import Objects, RunningCall
-from aiorpc.scripting.states import UNSET, is_same
-from aiorpc.utils.objects import everything_in
+from aiorpc.scripting.states import is_same
+from aiorpc.utils.objects import ABSENT, everything_in, set_entry
 
 _HALF_A_VERSION = 0.5  # For an assignment that falls between two of the sender's.
 _PARTS_OF_A_WRAPPER = 1024
@@ -49,11 +49,11 @@ class _Contested(Namespace):
     __slots__ = ()
 
     def __getitem__(self, name: str) -> Any:
-        value, view = self.get(name, UNSET), current_view.get(None)
+        value, view = self.get(name, ABSENT), current_view.get(None)
         # A write that was made here is seen by all, as it is by all threads at home.
         if view is not None and (id(self), name) in view.earlier and value is self.assigned[name].value:
             value = view.earlier[id(self), name]
-        if value is UNSET:
+        if value is ABSENT:
             raise KeyError(name)
         return value
 
@@ -69,7 +69,7 @@ class _ContestedAttribute:
     def __get__(self, instance: object = None, owner: Any = None) -> Any:
         view = current_view.get(None)
         value = self.value if view is None else view.earlier.get((id(self.cls), self.name), self.value)
-        return getattr(super(self.cls, owner or self.cls), self.name) if value is UNSET else value
+        return getattr(super(self.cls, owner or self.cls), self.name) if value is ABSENT else value
 
     def __reduce__(self) -> tuple[Any, ...]:
         return operator.getitem, ([self.__get__()], 0)
@@ -77,12 +77,12 @@ class _ContestedAttribute:
     def settle(self) -> None:
         if vars(self.cls).get(self.name) is self:
             type.__setattr__(self.cls, self.name, self.value)
-            if self.value is UNSET:
+            if self.value is ABSENT:
                 type.__delattr__(self.cls, self.name)
 
 
 def _attribute_of(cls: type, name: str) -> Any:
-    value = vars(cls).get(name, UNSET)
+    value = vars(cls).get(name, ABSENT)
     return value.value if type(value) is _ContestedAttribute else value
 
 
@@ -225,7 +225,7 @@ class ClientState:
             if not new.replaces(old := namespace.assigned.get(name)):
                 return
             if old is not None:
-                current = namespace.get(name, UNSET)
+                current = namespace.get(name, ABSENT)
                 if not is_same(current, old.value) and new.leaves_alone(old, current):
                     namespace.assigned[name] = new
                     return
@@ -233,10 +233,7 @@ class ClientState:
                     if old.number in view.numbers:
                         self._keep_for(view, namespace, name, current)
             namespace.assigned[name] = new
-            if new.value is UNSET:
-                namespace.pop(name, None)
-            else:
-                namespace[name] = new.value
+            set_entry(namespace, name, new.value)
 
     def _assign_attribute(self, new: Assignment, cls: type, view: CallView | None = None) -> None:
         """`view` is of a call that needs this version, even if a later one is in place."""
@@ -256,7 +253,7 @@ class ClientState:
             self._keep_attribute_for(earlier, cls, name, current)
         if type(contested := vars(cls).get(name)) is _ContestedAttribute and new.is_state:
             contested.value = new.value
-        elif new.value is not UNSET:
+        elif new.value is not ABSENT:
             new.holder.set_state(cls, ({name: new.value}, {}))
         elif name in vars(cls):
             delattr(cls, name)
@@ -275,14 +272,14 @@ class ClientState:
         """The sender's variable has changed. What it held waits for its successor, unless it has refs."""
         is_global = isinstance(old.holder, Namespace)
         if old.has_refs and not old.may_outlive_calls and is_global and old.holder.get(old.name) is old.value:
-            self.assign(Assignment(old.holder, old.name, UNSET, old.number + _HALF_A_VERSION))
+            self.assign(Assignment(old.holder, old.name, ABSENT, old.number + _HALF_A_VERSION))
 
     def newly_assigned(self, assignments: Iterable[Assignment]) -> list[int]:
         """The identities of those whose variables the worker has assigned since."""
         found = []
         for each in assignments:
             is_global = type(holder := each.holder) is not KeptClass
-            current = (holder if is_global else holder.cls.__dict__).get(each.name, UNSET)
+            current = (holder if is_global else holder.cls.__dict__).get(each.name, ABSENT)
             if current is each.value or each.is_written or not each.is_state:
                 continue
             keeper = holder if is_global else classes.keepers.get(holder.cls)

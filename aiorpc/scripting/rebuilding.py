@@ -10,7 +10,6 @@ from typing import Any
 
 from aiorpc.codec import bytecode
 from aiorpc.scripting.client_state import (
-    UNSET,
     Assignment,
     KeptClass,
     Namespace,
@@ -19,6 +18,7 @@ from aiorpc.scripting.client_state import (
     current_view,
 )
 from aiorpc.scripting.lineages import Lineage, Update, VersionInfo
+from aiorpc.utils.objects import ABSENT
 
 
 def namespace(number: int, names: dict[str, Any]) -> Namespace:
@@ -68,7 +68,7 @@ def apply_update(target: Update, state: tuple[Any]) -> None:
 
 
 def assignment(
-    holder: Any, name: str, details: tuple[int, bool, int, bool], origin: Origin | None, value: Any = UNSET
+    holder: Any, name: str, details: tuple[int, bool, int, bool], origin: Origin | None, value: Any = ABSENT
 ) -> Assignment:
     """It takes effect at once, since rebuilding the next object may run the script's code."""
     view, holder = current_view.get(), KeptClass(*holder) if type(holder) is tuple else holder

@@ -6,7 +6,6 @@ only by its identity, since it has a state of its own. An object whose insides c
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import enum
 import io
@@ -15,7 +14,6 @@ import marshal
 import operator
 import pickle
 import types
-import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Container
 from typing import Any
@@ -25,9 +23,7 @@ import numpy as np
 from aiorpc.codec import Reference, arrays, definitions, layouts
 from aiorpc.lazy import is_tensor, torch, torch_private
 from aiorpc.scripting import digests, generators
-from aiorpc.utils.objects import ATOMS
-
-UNSET: Any = object()
+from aiorpc.utils.objects import ABSENT, ATOMS, attributes_of, cached_by_class, set_attribute, set_entry
 
 _CONTAINERS = (OrderedDict, defaultdict, dict, list, deque, set)
 _OPEN_TYPES = (*_CONTAINERS, types.SimpleNamespace, object)
@@ -50,22 +46,8 @@ class Ties(enum.Enum):
     OVERWRITE = enum.auto()
 
 
-def _for_each_class(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """A cache that keeps no class alive, nor so the globals of its methods."""
-    known: dict[int, Any] = {}
-
-    def cached(kind: Any) -> Any:
-        try:
-            return known[id(kind)]
-        except KeyError:
-            weakref.finalize(kind, known.pop, id(kind), None).atexit = False
-            return known.setdefault(id(kind), function(kind))
-
-    return cached
-
-
-@_for_each_class
-def _open_base(kind: type) -> type | None:
+@cached_by_class
+def _open_base(kind: type) -> Any:
     """The built-in type under a class that keeps all else in attributes. None if it hides something."""
     if kind is types.CellType:
         return kind
@@ -77,19 +59,6 @@ def _open_base(kind: type) -> type | None:
     base = next(each for each in _OPEN_TYPES if issubclass(kind, each))
     is_reduced = (kind.__reduce__, kind.__reduce_ex__) != (object.__reduce__, object.__reduce_ex__)
     return None if base is object and is_reduced else base
-
-
-@_for_each_class
-def _slots(kind: type) -> set[str]:
-    if kind is types.CellType:
-        return {"cell_contents"}
-    return {
-        name
-        for base in kind.__mro__
-        if base is defaultdict or base not in _OPEN_TYPES
-        for name, each in vars(base).items()
-        if type(each) is types.MemberDescriptorType
-    }
 
 
 def is_dense(obj: Any) -> bool:
@@ -109,16 +78,12 @@ def _items_of(obj: Any) -> Fields:
 
 
 def _attributes_of(obj: Any) -> dict[str, Any]:
-    if _open_base(type(obj)) is None:
-        if not digests.is_own_data(obj):
-            return {}
-        with torch_private.ignoring_subclasses():
-            return {"requires_grad": obj.requires_grad, **vars(obj)}
-    found = dict(vars(obj)) if type(obj).__dictoffset__ else {}
-    for name in _slots(type(obj)):
-        with contextlib.suppress(AttributeError, ValueError):  # It is empty.
-            found[name] = object.__getattribute__(obj, name)
-    return found
+    if _open_base(type(obj)) is not None:
+        return attributes_of(obj)
+    if not digests.is_own_data(obj):
+        return {}
+    with torch_private.ignoring_subclasses():
+        return {"requires_grad": obj.requires_grad, **vars(obj)}
 
 
 def _set_items(obj: Any, old: Fields, new: Fields) -> None:
@@ -128,7 +93,7 @@ def _set_items(obj: Any, old: Fields, new: Fields) -> None:
         set.update(obj, new)
     elif type(new) is dict and len(new) >= len(old) and all(map(is_same, old, new)):
         for key, value in new.items():
-            if old.get(key, UNSET) is not value:
+            if old.get(key, ABSENT) is not value:
                 base.__setitem__(obj, key, value)
     elif len(old) != len(new) or type(new) is dict or not all(map(operator.is_, old, new)):
         base.clear(obj)
@@ -136,17 +101,13 @@ def _set_items(obj: Any, old: Fields, new: Fields) -> None:
 
 
 def _set_attributes(obj: Any, old: dict[str, Any], new: dict[str, Any]) -> None:
-    """It runs none of the class's own code."""
-    slots = _slots(type(obj)) if _open_base(type(obj)) else ()
     for name in {**old, **new}:
-        if (value := new.get(name, UNSET)) is old.get(name, UNSET):
+        if (value := new.get(name, ABSENT)) is old.get(name, ABSENT):
             continue
-        if name in slots:
-            object.__delattr__(obj, name) if value is UNSET else object.__setattr__(obj, name, value)
-        elif name == "requires_grad" and is_tensor(obj):
+        if name == "requires_grad" and is_tensor(obj):
             obj.requires_grad_(value)
         else:
-            vars(obj).pop(name) if value is UNSET else vars(obj).__setitem__(name, value)
+            set_attribute(obj, name, value)
 
 
 def blank_like(obj: Any) -> Any:
@@ -235,7 +196,7 @@ class _Table:
         return len(self._values)
 
     def _had(self, key: Any, value: Any, digester: _Digester) -> bool:
-        old = self._values[key] if type(self._values) is list else self._values.get(key, UNSET)
+        old = self._values[key] if type(self._values) is list else self._values.get(key, ABSENT)
         if key not in self._digests:
             return is_same(old, value)
         return type(value) is type(old) and digester.digest(value) == self._digests[key]
@@ -251,7 +212,7 @@ class _Table:
         if not digested and is_in_order and all(map(operator.is_, _values_in(old), _values_in(now))):
             return True
         for key, value in _pairs_in(now):
-            was = old[key] if type(old) is list else old.get(key, UNSET)
+            was = old[key] if type(old) is list else old.get(key, ABSENT)
             if key not in digested:
                 is_kept = value is was or is_same(was, value)
             elif is_kept := type(value) is type(was):  # Most are empty tables of hooks.
@@ -284,13 +245,13 @@ class _Table:
     def _merge_dicts(self, ours: Fields, theirs: Fields, ties: Ties, digester: _Digester) -> Fields:
         merged = dict(ours)
         for key in dict.fromkeys(itertools.chain((key for key, _ in _pairs_in(self._values)), theirs)):
-            own, other = ours.get(key, UNSET), theirs.get(key, UNSET)
+            own, other = ours.get(key, ABSENT), theirs.get(key, ABSENT)
             if not self._had(key, own, digester):
                 if self._had(key, other, digester):
                     continue
                 if ties is not Ties.OVERWRITE and not _agree(own, other, ties, digester):
                     raise Conflict(f"the entry {key!r:.100}")
-            merged.pop(key, None) if other is UNSET else merged.update({key: other})
+            set_entry(merged, key, other)
         return merged
 
 

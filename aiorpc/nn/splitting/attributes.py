@@ -61,7 +61,8 @@ class Attributes:
 
     def among(self, arguments: Iterable[Any], called: Iterable[int]) -> Snapshot | None:
         """Names the called modules' objects if an argument may be one, which then has to stay one object."""
-        if not any(self.snapshot.has(id(each)) and not isinstance(each, torch.Tensor) for each in arguments):
+        ids = self.snapshot.ids()
+        if all(isinstance(each, torch.Tensor) for each in arguments if id(each) in ids):
             return None
         held = self.snapshot.objects_under(self.modules[index] for index in called)
         others = [each for each in held if not isinstance(each, torch.Tensor | nn.Module)]

@@ -2,49 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import types
 from collections import deque
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 
 from aiorpc._torch.modules import HOOK_ATTRIBUTES
 from aiorpc.codec import bytecode
-
-T = TypeVar("T")
+from aiorpc.utils.objects import ABSENT, attributes_of, set_attribute, set_entry
 
 PLACE = "_aiorpc_place"  # The attribute in which a module notes where it runs.
 STAYS_AT_HOME = HOOK_ATTRIBUTES | {PLACE, "forward"}  # Of a module's attributes.
 CONTAINERS = (tuple, list, dict, set, deque, bytearray)
-ABSENT: Any = object()
 
 _GLOBAL = "global "
 OPERATIONS = ("__call__", "__getitem__", "__setitem__", "__getattr__", "__iter__", "__len__")
-_BUILT_IN_SLOTS: dict[type, tuple[str, ...]] = {
-    types.FunctionType: ("__closure__", "__defaults__", "__kwdefaults__"),
-    types.CellType: ("cell_contents",),
-    types.MethodType: ("__self__", "__func__"),
-    types.BuiltinMethodType: ("__self__",),
-    functools.partial: ("func", "args", "keywords"),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-    property: ("fget",),
-}
-
-
-def cached_by_class(function: Callable[[Any], T]) -> Callable[[type], T]:
-    return functools.lru_cache(maxsize=1024)(function)
-
-
-@cached_by_class
-def slots_of(kind: Any) -> dict[str, Any]:
-    slots = {name: vars(base)[name] for base in kind.__mro__ for name in _BUILT_IN_SLOTS.get(base, ())}
-    members = (each for base in kind.__mro__ if vars(base).get("__slots__") for each in vars(base).items())
-    return slots | {name: member for name, member in members if type(member) is types.MemberDescriptorType}
 
 
 def is_split(module: torch.nn.Module) -> bool:
@@ -52,21 +26,21 @@ def is_split(module: torch.nn.Module) -> bool:
 
 
 def items_of(target: Any) -> list[Any]:
-    """A dict's keys, and then its values."""
+    """A container's items. For a dict those are its keys, and then its values."""
     if isinstance(target, dict):
         return [*target.keys(), *target.values()]
     return list(target) if isinstance(target, CONTAINERS) else []
 
 
 def fields_of(target: Any) -> dict[str, Any]:
+    """An object's attributes that can travel. A function's include the globals that it mentions."""
+    if type(target) in CONTAINERS:
+        return {}
     if isinstance(target, torch.nn.Module):
         return {name: value for name, value in vars(target).items() if name not in STAYS_AT_HOME}
     if isinstance(target, type):
         return {name: value for name, value in vars(target).items() if name[:2] != "__" or name in OPERATIONS}
-    fields = dict(getattr(target, "__dict__", ()))
-    for name, slot in slots_of(type(target)).items():
-        with contextlib.suppress(AttributeError, ValueError):  # It is empty.
-            fields[name] = slot.__get__(target)
+    fields = attributes_of(target)
     if type(target) is types.FunctionType:
         names, namespace = bytecode.global_names(target.__code__), target.__globals__
         fields.update((_GLOBAL + name, namespace[name]) for name in names if name in namespace)
@@ -74,15 +48,13 @@ def fields_of(target: Any) -> dict[str, Any]:
 
 
 def set_field(target: Any, name: str, value: Any) -> None:
-    """Runs none of the class's own code. `ABSENT` deletes it."""
+    """Sets one of `fields_of(target)`, or deletes it if the value is `ABSENT`."""
     if isinstance(target, type):
         delattr(target, name) if value is ABSENT else setattr(target, name, value)
-    elif (slot := slots_of(type(target)).get(name)) is not None:
-        slot.__delete__(target) if value is ABSENT else slot.__set__(target, value)
+    elif type(target) is types.FunctionType and name.startswith(_GLOBAL):
+        set_entry(target.__globals__, name.removeprefix(_GLOBAL), value)
     else:
-        is_global = type(target) is types.FunctionType and name.startswith(_GLOBAL)
-        table, key = (target.__globals__, name.removeprefix(_GLOBAL)) if is_global else (vars(target), name)
-        table.pop(key, None) if value is ABSENT else table.update({key: value})
+        set_attribute(target, name, value)
 
 
 def refill(container: Any, items: list[Any]) -> None:

@@ -111,7 +111,8 @@ class Writer(Packer):
     ) -> None:
         """The other side has what is `known`. It gets the values of the tensors that this `fetches`."""
         super().__init__()
-        self._part_id, self._known, self._fetches = part_id, (known or {}).items(), fetches
+        self._part_id, self._fetches = part_id, fetches
+        self._known = [(root, snapshot.ids(), snapshot) for root, snapshot in (known or {}).items()]
         self._leaves_out, self._arguments = leaves_out, arguments
         self.code: list[Any] = []  # The classes and functions in the value.
         self._keeps: Callable[[torch.Tensor], bool] | None = None
@@ -125,9 +126,9 @@ class Writer(Packer):
         kind = type(obj)
         if kind is types.FunctionType or issubclass(kind, type | types.ModuleType):
             self.code.append(obj)
-        for root, snapshot in self._known:
-            if (path := snapshot.path_of(obj)) is not None:
-                return root, *path
+        for root, ids, snapshot in self._known:
+            if id(obj) in ids:
+                return root, *snapshot.path_of(obj)  # type: ignore[misc]
         if issubclass(kind, torch.Tensor):
             return self._name_of_tensor(obj)
         if kind is Keeping:

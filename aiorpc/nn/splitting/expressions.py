@@ -14,9 +14,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from aiorpc.nn.splitting.contents import ABSENT
 from aiorpc.nn.splitting.outputs import Output, flat
-from aiorpc.utils.objects import ATOMS
+from aiorpc.utils.objects import ABSENT, ATOMS
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,

@@ -108,7 +108,8 @@ class _Followers:
         """The worker may have changed it by then."""
         known = self._in_arguments
         new = [each for call in calls[self._calls_seen :] for each in call.values if id(each) not in known]
-        known.update((id(each), each) for each in everything_in(new, (torch.Tensor, Output)))
+        held = everything_in(new, (torch.Tensor, Output))
+        known.update(zip(map(id, held), held, strict=True))
         fresh, self._calls_seen, self._holders_seen = holders[self._holders_seen :], len(calls), len(holders)
         return any(id(each) in known for each in fresh)
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
+import itertools
 import math
 import types
 from collections.abc import Callable, Sequence
@@ -58,7 +59,8 @@ def are_same(value: Any, other: Any) -> bool:
     if value is other or type(value) is not type(other):
         return value is other
     if type(value) is tuple:
-        return len(value) == len(other) and all(map(are_same, value, other))
+        others = [pair for pair in zip(value, other, strict=False) if pair[0] is not pair[1]]
+        return len(value) == len(other) and all(itertools.starmap(are_same, others))
     if type(value) is Output:
         return value.names_the_same_as(other)
     return (type(value) in ATOMS or type(value) is range) and value == other
@@ -186,7 +188,8 @@ class _Lookahead(Evaluator):
 
     def value(self, node: ast.AST) -> Any:
         if self._calls:
-            return super().value(node)
+            is_local = type(node) is ast.Name and node.id in self._private
+            return self.variables[node.id] if is_local else super().value(node)  # type: ignore[attr-defined]
         if node is self._site.expressions[-1]:
             # It may have been made by way of C code, such as `map`.
             if Evaluator.value(self, node.func) is not self._first.module:  # type: ignore[attr-defined]
@@ -206,7 +209,7 @@ class _Lookahead(Evaluator):
         call = Call(function, args, kwargs)
         self._note_end()
         is_hopeless = len(self._can_end) >= _PATIENCE and not any(self._can_end[-_PATIENCE:])
-        is_known = not any(each is _UNKNOWN for each in flat(call.values))
+        is_known = id(_UNKNOWN) not in map(id, flat(call.values))
         if is_hopeless or not is_known or not self._may_follow(self._calls, call, self.holders):
             raise Unknowable
         self._unclaimed -= steps_in(call.values)

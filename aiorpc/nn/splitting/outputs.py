@@ -46,13 +46,12 @@ class Output:
         return result
 
 
-def flat(values: Iterable[Any]) -> Iterator[Any]:
-    """Without the tuples, which are the only containers that an `Output` can be in."""
-    for value in values:
-        if type(value) is tuple:
-            yield from flat(value)
-        else:
-            yield value
+def flat(values: Iterable[Any]) -> list[Any]:
+    """The values with their tuples opened, which are the only containers that an `Output` can be in."""
+    found = list(values)
+    while tuple in map(type, found):
+        found = [each for value in found for each in (value if type(value) is tuple else [value])]
+    return found
 
 
 def steps_in(values: Iterable[Any]) -> set[int]:

@@ -103,7 +103,7 @@ class Part:
         self, steps: list[Step], options: tuple[Any, ...], device: torch.device
     ) -> tuple[Reply, list[Any]]:
         called = {index for index, _, _ in steps}
-        arguments = outputs.flat(each for _, args, kwargs in steps for each in (*args, *kwargs.values()))
+        arguments = outputs.flat([(*args, *kwargs.values()) for _, args, kwargs in steps])
         shared = self._attributes.among(arguments, called)
         writer = _writer(ChangeWriter if shared else Writer, self._part_id, shared or self._only_modules)
         request = writer.request((steps, *options))

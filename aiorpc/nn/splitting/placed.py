@@ -12,10 +12,11 @@ import torch
 from torch import nn
 
 from aiorpc.nn.splitting import fusing
-from aiorpc.nn.splitting.contents import PLACE, cached_by_class
+from aiorpc.nn.splitting.contents import PLACE
 from aiorpc.nn.splitting.lookahead import Call
 from aiorpc.nn.splitting.part import Part
 from aiorpc.order import fence
+from aiorpc.utils.objects import cached_by_class
 
 
 @dataclasses.dataclass

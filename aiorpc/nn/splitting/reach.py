@@ -17,8 +17,8 @@ from typing import Any
 import torch
 
 from aiorpc.codec import bytecode, definitions
-from aiorpc.nn.splitting.contents import ABSENT, OPERATIONS, fields_of, is_split
-from aiorpc.utils.objects import ATOMS, everything_in
+from aiorpc.nn.splitting.contents import OPERATIONS, is_split
+from aiorpc.utils.objects import ABSENT, ATOMS, attributes_of, everything_in
 
 Key = tuple[str, str]  # A module or a class as `pkgutil.resolve_name` takes it, and a name in that.
 Origin = tuple[str, str, bytes]  # A package, a name, and what tells functions of one name apart.
@@ -114,9 +114,9 @@ class Reach:
         if not is_users(module):
             return
         for cell in function.__closure__ or ():  # What a decorator wraps.
-            self._add_data(fields_of(cell).get("cell_contents"))
+            self._add_data(attributes_of(cell).get("cell_contents"))
         for name in DEFAULTS:
-            held = list(everything_in(getattr(function, name), torch.Tensor, limit=_MAX_LOOKED_AT))[1:]
+            held = everything_in(getattr(function, name), torch.Tensor, limit=_MAX_LOOKED_AT)[1:]
             if held and not definitions.goes_by_value(function):
                 self.variables[f"{function.__module__}:{function.__qualname__}", name] = function
             self._add_data(getattr(function, name))
@@ -237,7 +237,7 @@ def origin_of(value: Any) -> Origin | None:
         module = value.__globals__.get("__name__")
         code = value.__code__.co_code if module == "__main__" else b""
         if is_users(module):
-            captured = (fields_of(cell).get("cell_contents") for cell in value.__closure__ or ())
+            captured = (attributes_of(cell).get("cell_contents") for cell in value.__closure__ or ())
             code += repr([each for each in captured if type(each) in ATOMS]).encode()
         return _package_of(module), value.__qualname__, code
     named = value if _is_code(value) else type(value)

@@ -21,12 +21,13 @@ import torch
 from aiorpc.codec import definitions
 from aiorpc.lowlevel import Ref
 from aiorpc.nn.splitting import contents
-from aiorpc.nn.splitting.contents import ABSENT, CONTAINERS, cached_by_class, fields_of, items_of
-from aiorpc.utils.objects import ATOMS
+from aiorpc.nn.splitting.contents import CONTAINERS, fields_of, items_of
+from aiorpc.nn.splitting.outputs import Output
+from aiorpc.utils.objects import ABSENT, ATOMS, cached_by_class, slots_of
 
 Path = tuple[int | str, ...]
 
-_CONSTANTS = ATOMS | {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size}
+_CONSTANTS = ATOMS | {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, Output}
 _NOT_DATA = (
     types.ModuleType,
     types.GetSetDescriptorType,
@@ -115,16 +116,18 @@ class _Holder(_Node):
         return Change(self.target, None if has_same_items else items, changed, removed)
 
     def has_views(self) -> bool:
-        return not contents.slots_of(type(self.target)) and not isinstance(self.target, type)
+        return not slots_of(type(self.target)) and not isinstance(self.target, type)
 
     def views(self) -> Iterable[tuple[Collection[Any], Collection[Any]]]:
         """Live collections of all that it holds, each with what it showed."""
         target, middle = self.target, len(self.items) // 2
         if isinstance(target, dict):
-            yield from ((target.keys(), self.items[:middle]), (target.values(), self.items[middle:]))
+            yield target.keys(), self.items[:middle]
+            if self.items:
+                yield target.values(), self.items[middle:]
         elif isinstance(target, CONTAINERS) and not isinstance(target, tuple):
             yield target, self.items
-        if hasattr(target, "__dict__"):
+        if type(target).__dictoffset__:
             yield from ((vars(target).keys(), self.seen.keys()), (vars(target).values(), self.seen.values()))
 
 
@@ -197,6 +200,8 @@ class Snapshot:
 
     def _kind_of(self, member: Any) -> type[_Node]:
         kind = type(member)
+        if kind is dict or kind is list or kind is tuple:
+            return _Holder
         if kind in _CALLABLES:
             return _Holder if _travels_as_a_copy(member) else _Node
         if issubclass(kind, torch.Tensor | torch.nn.Module) and self._is_exempt(member):
@@ -230,6 +235,10 @@ class Snapshot:
         for step in path[1:]:
             target = self._nodes[id(target)].members[step]
         return target
+
+    def ids(self) -> Collection[int]:
+        """The ids of the objects in it, until the next `refresh`."""
+        return self._nodes
 
     def has(self, key: int) -> bool:
         return key in self._nodes
@@ -299,10 +308,13 @@ class Snapshot:
                 pairs += node.views()
             elif type(node) is not _Node:
                 slow.append(node)
-        views, sizes = [view for view, _ in pairs], [len(shown) for _, shown in pairs]
-        before = [each for _, shown in pairs for each in shown]
+        filled = [(view, shown) for view, shown in pairs if shown]
+        views, sizes = [view for view, _ in filled], [len(shown) for _, shown in filled]
+        before = [each for _, shown in filled for each in shown]
+        empty = [view for view, shown in pairs if not shown]  # Most are, such as a module's table of buffers.
         return lambda: (
-            list(map(len, views)) != sizes
+            any(map(len, empty))
+            or list(map(len, views)) != sizes
             or any(map(operator.is_not, chain.from_iterable(views), before))
             or any(node.change() is not None for node in slow)
         )

@@ -18,11 +18,10 @@ import torch
 
 from aiorpc.nn import packets
 from aiorpc.nn.packets import Packet
-from aiorpc.nn.splitting.contents import ABSENT
 from aiorpc.nn.splitting.exchange import is_in_a_store
 from aiorpc.nn.splitting.reach import DEFAULTS, Key, Reach, is_users, origin_of
 from aiorpc.nn.splitting.snapshots import Change, Snapshot
-from aiorpc.utils.objects import everything_in
+from aiorpc.utils.objects import ABSENT, everything_in
 
 # Where functions come from, which variables there are, and the values that have changed. None is no news.
 Update = tuple[list[Any] | None, list[Key] | None, Packet | None]
@@ -188,6 +187,8 @@ class Receiver:
         return Snapshot(self._roots, _is_exempt)
 
     def changes(self, snapshot: Snapshot) -> list[Change]:
+        if not self._roots:
+            return []
         for key, (holder, name) in self._places.items():
             vars(self._values)[key] = getattr(holder, name, None)
         return list(filter(None, map(_what_can_travel, snapshot.changes(self._roots))))

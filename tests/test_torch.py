@@ -4,10 +4,12 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.checkpoint import checkpoint
 from torch.utils.hooks import unserializable_hook
 
 from aiorpc import _torch
+from aiorpc._torch import optimizers
 
 
 def leaf():
@@ -135,3 +137,21 @@ def test_checkpoints_can_be_recognised():
     modern, old = (checkpoint(torch.sin, leaf(), use_reentrant=each).grad_fn for each in (False, True))
     assert [saved.is_recomputed for saved in _torch.saved_tensors(modern)] == [True]
     assert [_torch.is_reentrant_checkpoint(node) for node in (modern, old)] == [False, True]
+
+
+def test_a_step_without_its_range_still_has_hooks_and_shows_in_a_profile():
+    weight, seen = leaf(), []
+    weight.grad, optimizer = torch.ones(2), torch.optim.SGD([weight], lr=1.0)
+    optimizers.step(optimizer)
+    with torch.profiler.profile() as profile:
+        optimizers.step(optimizer)
+    assert "Optimizer.step#SGD.step" in [event.name for event in profile.events()]
+    for register in (
+        optimizer.register_step_pre_hook,
+        optimizer.register_step_post_hook,
+        register_optimizer_step_pre_hook,
+        register_optimizer_step_post_hook,
+    ):
+        with register(lambda stepped, *_: seen.append(stepped)):
+            optimizers.step(optimizer)
+    assert seen == [optimizer] * 4 and weight.tolist() == [-5, -5]

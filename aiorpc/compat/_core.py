@@ -14,6 +14,7 @@ import torch
 
 import aiorpc
 from aiorpc import autograd
+from aiorpc._torch import optimizers
 from aiorpc.autograd import passes
 from aiorpc.autograd.passes import ambient_context
 from aiorpc.cluster.join import Group, also_wait_for, join_at, rank_of
@@ -237,4 +238,4 @@ def step(optimizer: torch.optim.Optimizer, context_id: int) -> None:
     parameters = list(dict.fromkeys(each for group in optimizer.param_groups for each in group["params"]))
     with autograd.updating(parameters, context_id):
         autograd.preserve([each for each in parameters if each.grad is not None], context_id)
-        optimizer.step()
+        optimizers.step(optimizer)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from aiorpc.compat import _core, autograd, calls, rpc
+from aiorpc.compat import _core, autograd, calls, handlers, rpc
 from aiorpc.compat.agent import UNSET_TIMEOUT
 
 __all__ = ["DistributedOptimizer"]
@@ -35,7 +35,8 @@ class DistributedOptimizer:
                 raise TypeError(f"params_rref holds a {type(rref).__name__}; wrap a local one in RRef()")
             by_owner.setdefault(rref.owner(), []).append(rref)
         self.remote_optimizers = _call_all(
-            _build, {owner: (optimizer_class, rrefs, args, kwargs) for owner, rrefs in by_owner.items()}
+            "run",
+            {owner: (_build, optimizer_class, rrefs, args, kwargs) for owner, rrefs in by_owner.items()},
         )
         autograd.on_overlap[self] = DistributedOptimizer._share
 
@@ -46,16 +47,16 @@ class DistributedOptimizer:
 
     def _share(self) -> None:
         with contextlib.suppress(Exception):  # A step will report it.
-            self._call_each(_share)
+            self._call_each("run", _share)
 
-    def _call_each(self, func: Callable[..., Any], *args: Any) -> None:
+    def _call_each(self, handler: str, *args: Any) -> None:
         with torch.no_grad():  # So that nothing is recorded.
-            _call_all(func, {each.owner(): (each, *args) for each in self.remote_optimizers})
+            _call_all(handler, {each.owner(): (*args, each) for each in self.remote_optimizers})
 
     def step(self, context_id: int) -> None:
         """Steps every worker's optimizer with the context's gradients. Steps on one parameter take turns."""
-        autograd.check_open(context_id)
-        self._call_each(_step, context_id)
+        with autograd.inside(context_id):
+            self._call_each("step_optimizer")
 
 
 def _build(
@@ -75,13 +76,16 @@ def _share(rref: rpc.RRef[torch.optim.Optimizer]) -> None:
     _core.expect_other_trainers(rref.local_value())
 
 
-def _step(rref: rpc.RRef[torch.optim.Optimizer], context_id: int) -> None:
-    _core.step(rref.local_value(), context_id)
+@handlers.service.expose(grad=True)
+def step_optimizer(rref: rpc.RRef[torch.optim.Optimizer]) -> None:
+    """Takes its context from the request, so that every step has the same payload."""
+    _core.detach_handler()
+    _core.step(rref.local_value(), _core.ambient_context.get())
 
 
-def _call_all(func: Callable[..., Any], arguments: dict[rpc.WorkerInfo, tuple[Any, ...]]) -> list[Any]:
+def _call_all(handler: str, arguments: dict[rpc.WorkerInfo, tuple[Any, ...]]) -> list[Any]:
     """Raises only when all have ended, so that no step lands after the caller has moved on."""
-    futures = [calls.start(to, UNSET_TIMEOUT, "run", func, *args) for to, args in arguments.items()]
+    futures = [calls.start(to, UNSET_TIMEOUT, handler, *args) for to, args in arguments.items()]
     for future in futures:
         with contextlib.suppress(Exception):
             future.wait()

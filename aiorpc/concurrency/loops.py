@@ -153,7 +153,9 @@ class Loop:
     def _wake(self) -> None:
         self._woken = True
         try:
-            if not self.forked:
+            if running() is self.raw:
+                self.raw.call_soon(self._on_wake, context=self._context)
+            elif not self.forked:
                 self.raw.call_soon_threadsafe(self._on_wake, context=self._context)
         except RuntimeError:  # The loop is closed; what was posted finds its connection closed and fails.
             self._on_wake()

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 import torch
 
 from aiorpc import _torch
+from aiorpc._torch import optimizers
 from aiorpc.autograd import Context, holds_of, id_of_context
 from aiorpc.concurrency.future import Future, add_listener, failed, has_failed
 from aiorpc.concurrency.gathering import all_done, gather
@@ -133,6 +134,7 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
 
         return on_loop_of(groups).then(build)
 
+    @optimizers.with_step_hooks
     def step(self, context: Context | None = None) -> Future[None]:  # type: ignore[override]
         """Updates the parameters from `.grad` or, given a context or inside one, from its gradients."""
         context_id = id_of_context(context)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from aiorpc import autograd
+from aiorpc._torch import optimizers
 from aiorpc._torch.hooks import leaves_with_hooks
 from aiorpc.optim import coupling
 from aiorpc.optim.settings import Place, Settings, Written, changed_since, fingerprints, settings_of
@@ -92,7 +93,7 @@ class Shard:
             autograd.preserve(
                 [parameter for parameter in self._own if parameter.grad is not None], context_id
             )
-            self._optimizer.step()
+            optimizers.step(self._optimizer)
         return self._written_since(before)
 
     def step_unless(

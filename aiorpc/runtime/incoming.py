@@ -79,8 +79,8 @@ class IncomingRequest:
     def request_id(self) -> str:
         if not self._request_id:
             given = self.scope.metadata.get(metadata.REQUEST_ID) or self.scope.request_id
-            # In one step, since threads may race.
-            return vars(self).setdefault("_request_id", metadata.as_request_id(given) or os.urandom(8).hex())
+            made = metadata.as_request_id(given) if given else os.urandom(8).hex()
+            return vars(self).setdefault("_request_id", made)  # In one step, since threads may race.
         return self._request_id
 
     @property

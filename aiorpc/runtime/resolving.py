@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
-import contextvars
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from aiorpc.codec.failures import Failed
-from aiorpc.concurrency.future import Future, add_listener, drop_frames, end_of, run_on
+from aiorpc.concurrency.future import Future, end_of
+from aiorpc.concurrency.steps import Steps, run_steps
 from aiorpc.errors import RefLost, RpcError
 from aiorpc.protocol.handoff import Ask, RefRow, go_direct
 from aiorpc.protocol.owned import OwnedValue, owned
@@ -63,13 +61,7 @@ class ResolvedRefs:
                 or self._is_ours(place)
                 or self._dial(place)
             ):
-                barrier = (
-                    Barrier(connection, place, 0, self._tokens()) if isinstance(place, OwnedValue) else None
-                )
-                result = contextvars.Context().run(
-                    run_on, connection.loop, functools.partial(self._resolve, row, barrier)
-                )
-                add_listener(result, drop_frames)  # They hold the message's refs, and the future itself.
+                result = run_steps(connection.loop, self._resolve(row))
                 message.waits.append(result)
             self._results.append(result)
 
@@ -102,58 +94,60 @@ class ResolvedRefs:
             return None
         return self._connection.endpoint.connection_to(ref.owner)
 
-    async def _resolve(self, row: RefRow, barrier: Barrier | None) -> Any:
+    def _resolve(self, row: RefRow) -> Steps[Any]:
         current_request.set(self._parent)
         for hook in self._hooks:
             hook.enter()
         place: Any = row.place
-        if isinstance(place, Future):
-            await end_of(place)
-            place = place.value()
-        if barrier is not None:
-            await end_of(barrier.passed)
-        elif row.follows_calls or self._is_ours(place):
-            with contextlib.suppress(RpcError):  # Using the ref will say what is wrong.
-                await self._requests.ask(Ask(pb.OPERATION_CONFIRM, place))
-            place = (place.owner and owned.find(place.id)) or place
         if isinstance(place, OwnedValue):
-            return await self._own_value(place, bool(row.follows_calls)) if row.by_value else place
+            yield end_of(Barrier(self._connection, place, 0, self._tokens()).passed)
+        else:
+            if isinstance(place, Future):
+                yield end_of(place)
+                place = place.value()
+            if row.follows_calls or self._is_ours(place):
+                yield from self._ask(Ask(pb.OPERATION_CONFIRM, place))  # Using the ref will report an error.
+                place = (place.owner and owned.find(place.id)) or place
+        if isinstance(place, OwnedValue):
+            return (yield from self._own_value(place, bool(row.follows_calls))) if row.by_value else place
         if (dial := self._dial(place)) is not None:
             direct = dial()
             if row.by_value:
-                try:
-                    return await self._requests.value(direct, place.id, self._grad)
-                except Failed as failed:
-                    if failed.failure.kind != pb.FAILURE_KIND_REF_LOST:
-                        raise
-                except RpcError:
-                    pass  # The owner is out of our reach, but the sender may still reach it.
-            place = await self._go_direct(place, direct)
-        return (
-            await self._requests.value(place.table.connection, place, self._grad) if row.by_value else place
-        )
+                yield (fetch := self._requests.value(direct, place.id, self._grad))
+                if not _is_out_of_reach(fetch.exception()):  # Or the sender may still reach it.
+                    return fetch.value()
+            place = yield from self._go_direct(place, direct)
+        if not row.by_value:
+            return place
+        yield (fetch := self._requests.value(place.table.connection, place, self._grad))
+        return fetch.value()
 
-    async def _go_direct(self, relayed: RemoteRef, direct: Connection) -> RemoteRef:
+    def _ask(self, ask: Ask) -> Steps[BaseException | None]:
+        """Returns the `RpcError` that the request has failed with, if any."""
+        yield (answer := self._requests.ask(ask))
+        return error if isinstance(error := answer.exception(), RpcError) else answer.value()
+
+    def _go_direct(self, relayed: RemoteRef, direct: Connection) -> Steps[RemoteRef]:
         steps = go_direct(relayed, direct.refs)
         try:
             ask = next(steps)
-            while True:
-                try:
-                    await self._requests.ask(ask)
-                except RefLost:
-                    ask = steps.send(False)
-                except RpcError:
-                    return relayed
-                else:
-                    ask = steps.send(True)
+            while (error := (yield from self._ask(ask))) is None or isinstance(error, RefLost):
+                ask = steps.send(error is None)
         except StopIteration as end:
             return end.value
+        return relayed
 
-    async def _own_value(self, own: OwnedValue, follows_calls: bool) -> Any:
-        await end_of(own.settled)
+    def _own_value(self, own: OwnedValue, follows_calls: bool) -> Steps[Any]:
+        yield end_of(own.settled)
         if follows_calls and own.failure is None and is_busy(own.value):
-            await take_turn(own.value, self._connection.endpoint.executor, self._connection, self._tokens())
+            yield take_turn(own.value, self._connection.endpoint.executor, self._connection, self._tokens())
         return _value_of(own)
+
+
+def _is_out_of_reach(error: BaseException | None) -> bool:
+    if isinstance(error, Failed):
+        return error.failure.kind == pb.FAILURE_KIND_REF_LOST
+    return isinstance(error, RpcError)
 
 
 def _value_of(own: OwnedValue) -> Any:

@@ -114,6 +114,7 @@ async def test_a_broken_frame_ends_its_stream_with_the_cause(bystander, cause):
         (request(1, name=""), "UNAUTHORIZED"),
         (request(1, operation=99), "PROTOCOL"),
         (request(1, target=7), "REF_LOST"),
+        (request(1, target=7, receiver=7), "UNAUTHORIZED"),
         (request(1, keywords=True), "SERIALIZATION"),
         (request(1, hold=3, ref_id=b"short"), "PROTOCOL"),
         (request(1, operation=pb.OPERATION_FETCH, ref_id=ID), "REF_LOST"),

@@ -28,11 +28,11 @@ from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.endpoint import Endpoint
 from aiorpc.serving.lifespans import Lifespans
 from aiorpc.serving.service import Service, catalog_of
-from aiorpc.transport import grpc_server, grpc_setup, tcp
+from aiorpc.transport import grpc_server, grpc_setup, tcp_sockets
 from aiorpc.transport.descriptors import OUT_OF_DESCRIPTORS, DescriptorWatch
+from aiorpc.transport.drivers import SESSION_KEY, WorkerDriver
 from aiorpc.transport.grpc_setup import grpc
-from aiorpc.transport.resuming import SESSION_KEY, WorkerEnd
-from aiorpc.transport.tcp_lane import TcpListener
+from aiorpc.transport.tcp_handshake import TcpListener
 
 logger = logging.getLogger("aiorpc")
 
@@ -42,7 +42,7 @@ _TICK_SECONDS = 1.0
 
 
 class _Session(NamedTuple):
-    end: WorkerEnd
+    driver: WorkerDriver
     caller: grpc_server.Caller
     life: asyncio.Task[None]
 
@@ -119,7 +119,7 @@ class Server:
         add_reflection(self._grpc, self._tokens)
         self._health.start(self._grpc, [INFERENCE_SERVICE] if options.open_inference else [])
         await self._grpc.start()
-        if "tcp" in endpoint.lanes and tcp.AVAILABLE and not bound.path:
+        if "tcp" in endpoint.lanes and tcp_sockets.AVAILABLE and not bound.path:
             try:
                 self._tcp = TcpListener(bound, options.tcp_port, options.tls)
             except OSError:
@@ -139,7 +139,7 @@ class Server:
         self._gateway.drop_revoked(table := self._tokens.current())
         for session in list(self._sessions.values()):
             if not session.caller.is_in(table):
-                session.end.session.close(Unauthorized("the token is no longer valid"), is_fault=True)
+                session.driver.session.close(Unauthorized("the token is no longer valid"), is_fault=True)
 
     async def _exchange(self, _requests: object, context: Any) -> None:
         endpoint = self._endpoint
@@ -153,35 +153,32 @@ class Server:
                 session is None
                 or (session.caller.token_name, session.caller.certificate)
                 != (caller.token_name, caller.certificate)
-                or not session.end.is_resumable
-                or session.end.session.closed
+                or not session.driver.can_resume
             ):
                 await context.abort(
                     grpc.StatusCode.NOT_FOUND, "the session has ended, or is another worker's"
                 )
             else:
-                await session.end.carry(stream, is_first=False)
+                await session.driver.carry(stream, resumes=True)
         elif len(self._sessions) >= endpoint.limits.max_connections:
             reason = f"the worker has too many clients (max_connections={endpoint.limits.max_connections})"
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, reason)
         elif not self._descriptors.has_room():
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, OUT_OF_DESCRIPTORS)
         else:
-            await self._begin_session(f"client {context.peer()}", caller).carry(stream, is_first=True)
+            await self._begin_session(f"client {context.peer()}", caller).carry(stream)
 
-    def _begin_session(self, label: str, caller: grpc_server.Caller) -> WorkerEnd:
+    def _begin_session(self, label: str, caller: grpc_server.Caller) -> WorkerDriver:
         loop, connection = self._endpoint.loop, Connection(self._endpoint, is_client=False, label=label)
         connection.caller = caller.name
-        end = connection.link.stream = WorkerEnd(
-            connection, loop, connection.link, self._port, self._tcp, self._options.max_connection_age
-        )
+        driver = WorkerDriver(connection.link, self._port, self._tcp, self._options.max_connection_age)
         silent = Disconnected("the client sent no hello")
         timer = loop.call_later(max(connection.limits.peer_timeout, 60), connection.close, silent)
         add_listener(connection.opened, lambda _: timer.cancel())
-        key, life = hashlib.sha256(end.secret).digest(), loop.start_task(connection.run())
-        self._sessions[key] = _Session(end, caller, life)
+        key, life = hashlib.sha256(driver.secret).digest(), loop.start_task(connection.run())
+        self._sessions[key] = _Session(driver, caller, life)
         life.add_done_callback(lambda _: self._sessions.pop(key))
-        return end
+        return driver
 
     async def _shut_down(self) -> None:
         endpoint = self._endpoint
@@ -236,10 +233,7 @@ class Server:
             else:
                 break
         # A cut would lose the results that have been sent but have not arrived.
-        links = [each.link for each in endpoint.connections if not each.is_client]
-        await asyncio.gather(
-            *[link.stream.wait_confirmed() for link in links if link.transport is link.stream]
-        )
+        await asyncio.gather(*[session.driver.wait_confirmed() for session in self._sessions.values()])
         if endpoint.active:
             await self._finish_calls()
 

@@ -15,8 +15,8 @@ import aiorpc
 from aiorpc._torch import ddp
 from aiorpc.autograd.recording import live_graphs
 from aiorpc.protocol.owned import owned
-from aiorpc.transport.resumable import Resumable
-from aiorpc.transport.resuming import ClientEnd
+from aiorpc.transport.drivers import ClientDriver
+from aiorpc.transport.interfaces import Handshake
 from tests.devices import standin
 from tests.support import LANES, TOKEN, eventually
 
@@ -101,8 +101,8 @@ def plain_workers(workers, lane):
 @pytest.fixture
 def no_resuming(monkeypatch):
     """Clients of this process behave as those of the first release, so that a cut is a loss at once."""
-    monkeypatch.setattr(ClientEnd, "hello", Resumable.hello)
-    monkeypatch.setattr(ClientEnd, "on_hello", Resumable.on_hello)
+    monkeypatch.setattr(ClientDriver, "hello", Handshake.hello)
+    monkeypatch.setattr(ClientDriver, "on_hello", Handshake.on_hello)
 
 
 async def _wait_until_clean(worker):

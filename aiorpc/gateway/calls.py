@@ -27,7 +27,7 @@ from aiorpc.runtime.scope import CallOptions
 from aiorpc.runtime.stream import Stream, StreamCall
 from aiorpc.transport import grpc_server
 from aiorpc.transport.grpc_setup import grpc
-from aiorpc.transport.streams import MemoryStream
+from aiorpc.transport.stream_transport import MemoryStream
 
 C = TypeVar("C", bound=Call)
 

@@ -24,7 +24,7 @@ from aiorpc.runtime.ordering import Lines
 from aiorpc.scripting.bundles import CodeSender
 from aiorpc.transport.interfaces import Meter
 from aiorpc.transport.link import Link
-from aiorpc.transport.streams import MemoryStream
+from aiorpc.transport.stream_transport import MemoryStream
 from aiorpc.v1 import exchange_pb2 as pb
 
 _EXIT_SECONDS = 1.0
@@ -109,9 +109,9 @@ class Connection(Session):
         self._set_options(self.allow_code if peer_allows_code is None else peer_allows_code)
 
     async def run(self, stream: MemoryStream | None = None) -> None:
-        """Returns when the connection has ended. Without a stream in memory, `link.stream` has a gRPC one."""
+        """Returns when the connection has ended. Without a stream in memory, the link has a gRPC one."""
         if stream is not None:
-            self.link.stream.use(stream)
+            self.link.use_stream(stream)
         self.endpoint.connections.add(self)
         if not self.is_client:
             self.greet()

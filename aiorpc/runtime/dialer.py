@@ -14,8 +14,8 @@ from aiorpc.concurrency.future import Future, add_listener, run_on
 from aiorpc.config import check_device_map, check_seconds
 from aiorpc.errors import Disconnected, RpcError
 from aiorpc.runtime.connection import Connection, Host
+from aiorpc.transport.drivers import DIALS_THROUGH_A_PROXY, ClientDriver, may_have_proxy
 from aiorpc.transport.grpc_client import ClientStream, Refused, Starting, Target
-from aiorpc.transport.resuming import DIALS_THROUGH_A_PROXY, ClientEnd, may_have_proxy
 from aiorpc.v1 import exchange_pb2 as pb
 
 _ONE_ATTEMPT_SECONDS = 10.0
@@ -165,16 +165,14 @@ class Dialer:
             connection.end(Disconnected(str(error)) if isinstance(error, Refused) else error)
             return
         stream, is_draining = finding.result()
-        end = connection.link.stream = ClientEnd(
-            connection, connection.loop, connection.link, self._target, wants_tcp="tcp" in self.endpoint.lanes
-        )
+        driver = ClientDriver(connection.link, self._target, wants_tcp="tcp" in self.endpoint.lanes)
         if not is_draining:
 
             def on_draining(_: object) -> None:
-                connection.is_superseded |= end.may_have_proxy
+                connection.is_superseded |= connection.link.switchboard.may_have_proxy
 
             add_listener(connection.peer_drains, on_draining)
-        end.carry(stream)
+        driver.carry(stream)
         await connection.run()
 
     async def _find_worker(self) -> tuple[ClientStream, bool]:

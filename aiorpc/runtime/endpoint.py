@@ -34,7 +34,7 @@ from aiorpc.runtime.incoming import IncomingRequest
 from aiorpc.runtime.messages import IncomingMessage
 from aiorpc.runtime.relay import Relaying, is_relayed
 from aiorpc.transport.interfaces import Meter
-from aiorpc.transport.streams import MemoryStream
+from aiorpc.transport.stream_transport import MemoryStream
 from aiorpc.v1 import exchange_pb2 as pb
 
 _CANCEL_SECONDS = 1.0
@@ -177,7 +177,7 @@ class Endpoint:
             "pid": os.getpid(),
             "draining": self.draining,
             "connections": sum(
-                not each.is_client and each.twin is None and not each.link.stream.is_cut
+                not each.is_client and each.twin is None and not each.link.switchboard.is_cut
                 for each in list(self.connections)
             ),
             "calls_in_flight": len(self.active),

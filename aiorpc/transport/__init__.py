@@ -1,1 +1,1 @@
-"""Moves a session's frames and buffers. `interfaces` says what a lane has to offer, and `link` joins them."""
+"""Moves a session's frames and buffers. Start with `link`; `interfaces` says what a lane has to offer."""

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from aiorpc.codec import Buffer
 from aiorpc.concurrency.future import Future, ignore_failure, reject, resolve
 from aiorpc.errors import Disconnected, Overloaded, ProtocolError, RpcError
-from aiorpc.transport.interfaces import BufferChannel, Chunk
+from aiorpc.protocol.frames import Chunk
+from aiorpc.transport.interfaces import BufferChannel
 from aiorpc.v1 import exchange_pb2 as pb
 
 
@@ -50,12 +51,12 @@ class Deliveries:
         return delivery
 
     def size_of(self, buffer_id: int) -> int | None:
-        """None if nobody waits for that buffer."""
+        """The announced size of a buffer, or None if nobody waits for it."""
         delivery = self._by_id.get(buffer_id)
         return None if delivery is None else delivery.missing[buffer_id][1]
 
     def make_room(self, buffer_id: int, size: int, allocate: Callable[[int], Buffer]) -> Chunk | None:
-        """For a buffer's next piece, if it is awaited. Its memory is taken only when the first comes."""
+        """The place for a buffer's next chunk, if it is awaited. The first chunk allocates the buffer."""
         delivery = self._by_id.get(buffer_id)
         if delivery is None or not size:
             return None
@@ -73,7 +74,7 @@ class Deliveries:
         return Chunk(buffer_id, start, size, buffer.view()[start : start + size], buffer)
 
     def count(self, chunk: Chunk) -> None:
-        """The chunk has been filled."""
+        """Counts a chunk that has been filled, and completes its buffer after the last."""
         delivery = self._by_id.get(chunk.buffer_id)
         # With two transports, a side could write one place twice, and so leave another as it was.
         if delivery is None or chunk.start != self._filled.get(chunk.buffer_id, 0):

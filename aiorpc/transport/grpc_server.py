@@ -15,9 +15,9 @@ from aiorpc.config.tls import Tls
 from aiorpc.config.tokens import Table, Tokens, digest
 from aiorpc.errors import Disconnected
 from aiorpc.limits import Limits
+from aiorpc.protocol.frames import check_frame_size
 from aiorpc.transport import grpc_setup
 from aiorpc.transport.grpc_setup import grpc
-from aiorpc.transport.interfaces import check_frame_size
 
 MAX_CALL_BYTES = 64 << 20
 """A request or response of `Call` and `Stream`, which cannot be cut into chunks."""

@@ -18,7 +18,7 @@ from aiorpc.concurrency.loops import FORKED
 from aiorpc.config.tls import PathLike, Tls
 from aiorpc.lazy import environment_defaults
 from aiorpc.limits import Limits
-from aiorpc.transport.interfaces import MAX_FRAME_BYTES
+from aiorpc.protocol.frames import MAX_FRAME_BYTES
 from aiorpc.utils.files import Reloaded
 
 # With its fork support on, gRPC crashes children that never use it, such as DataLoader workers. Its Python

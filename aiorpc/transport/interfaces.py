@@ -1,16 +1,12 @@
-"""What a lane is made of: a transport for frames, a channel for buffers, or both, and a handshake."""
+"""What a lane is made of: a handshake, and a channel for buffers, a `FrameTransport` or both."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any
 
 from aiorpc.codec import Buffer
-from aiorpc.errors import ProtocolError
 from aiorpc.v1 import exchange_pb2 as pb
-
-MAX_FRAME_BYTES = 4 << 20
 
 
 @dataclasses.dataclass(slots=True)
@@ -20,79 +16,23 @@ class Meter:
 
 
 @dataclasses.dataclass(slots=True)
-class Chunk:
-    """The next piece of a buffer, which a transport writes in place."""
+class Transfer:
+    """A buffer that follows its envelope, piece by piece."""
 
-    buffer_id: int
-    start: int
-    size: int
-    unfilled: memoryview
-    owner: object  # It keeps that memory alive, even if the buffer is given up meanwhile.
-
-
-class FrameReceiver(Protocol):
-    """A transport calls these on the loop, and never from inside `send`."""
-
-    def on_frame(self, frame: bytes, lane: str) -> None: ...
-
-    def begin_chunk(self, start: bytes, frame_size: int) -> Chunk | None:
-        """Takes the start of a frame if that is a chunk. Fill in the rest, and then call `on_chunk`."""
-
-    def on_chunk(self, chunk: Chunk, lane: str) -> None: ...
-
-    def on_writable(self) -> None: ...
-
-    def on_end(self, error: BaseException | None) -> None:
-        """No more frames will come. There is an error if the transport knows why."""
-
-
-class ChunkOwner(Protocol):
-    """Keeps a chunk's data alive."""
+    id: int
+    buffer: Buffer
+    number: int  # Of its request.
+    is_answer: bool
+    sent: int = 0
+    block: Buffer | None = None  # The shared memory to which it is being copied.
 
     @property
     def is_borrowed(self) -> bool:
         """Whether the data may change once its call has ended."""
+        return self.buffer.borrowed and not isinstance(self.buffer.owner, bytes)
 
 
-class FrameTransport(Protocol):
-    """Delivers frames whole and in order, in both directions."""
-
-    @property
-    def lane(self) -> str: ...
-
-    @property
-    def is_writable(self) -> bool:
-        """False from a frame that it could not pass on at once until `on_writable`."""
-
-    @property
-    def chunk_bytes(self) -> int:
-        """The most that a chunk may have. It is 0, until `on_writable`, while chunks have to wait."""
-
-    def send(self, frame: bytes) -> None:
-        """Never waits or raises."""
-
-    def send_chunk(self, head: bytes, data: memoryview, owner: ChunkOwner) -> None:
-        """Sends the two as one frame. `data` is valid while `owner` lives."""
-
-    def read_the_rest(self) -> None:
-        """The connection is ending. What the other side wrote before that still counts."""
-
-    def close(self) -> None: ...
-
-    async def wait_closed(self) -> None: ...
-
-
-class Switchboard(FrameReceiver, Protocol):
-    """What a handshake needs of its link."""
-
-    def add_transport(self, transport: FrameTransport) -> None:
-        """It is closed with the link."""
-
-    def move_to(self, transport: FrameTransport, notice: dict[str, Any]) -> None:
-        """The frames that follow the one with the envelope `notice` go to `transport`."""
-
-
-class BufferChannel(Protocol):
+class BufferChannel:
     """Moves large buffers beside the frames. A method returns None to leave a buffer to the next channel."""
 
     def allocate(self, size: int) -> Buffer | None:
@@ -102,34 +42,32 @@ class BufferChannel(Protocol):
         """The envelope's row for a buffer that the other side can read where it lies."""
 
     def take(self, row: pb.Buffer) -> Buffer | None:
-        """The other end of `hand_over`."""
+        """The buffer that the other side has handed over."""
 
-    def transfer(self, buffer_id: int, buffer: Buffer) -> Iterator[int] | None:
-        """Each step moves one piece, and yields its size. The other end fills its `Deliveries`."""
+    def send_piece(self, transfer: Transfer) -> int | None:
+        """Sends the next piece, and returns its size. The other side puts it in its `Deliveries`."""
 
-    def tidy(self, is_tick: bool) -> bool:
+    def tidy(self, is_tick: bool) -> bool | None:
         """Gives some idle memory back. Returns whether there is more to give before the next tick."""
 
     def close(self) -> None: ...
 
 
-class Handshake(Protocol):
-    """Agrees on a lane with the other side, in envelopes."""
+class Handshake:
+    """Agrees on a lane with the other side, in the hellos and in envelopes."""
 
     @property
-    def is_under_way(self) -> bool: ...
+    def is_under_way(self) -> bool:
+        """While it is, a client's calls wait."""
+        return False
 
     def hello(self) -> dict[str, Any]:
         """Its fields of this side's hello."""
+        return {}
 
     def on_hello(self, hello: pb.Hello) -> None: ...
 
     def on_envelope(self, body: str | None, envelope: pb.Envelope) -> None:
-        """It ignores those that are not its own."""
+        """Gets the envelopes of every handshake, and ignores those of the others."""
 
     def close(self) -> None: ...
-
-
-def check_frame_size(size: int) -> None:
-    if size > MAX_FRAME_BYTES:
-        raise ProtocolError(f"a frame has {size} bytes, and may have {MAX_FRAME_BYTES}")

@@ -1,4 +1,4 @@
-"""Carries one session: its frames on one transport at a time, and its buffers on the best channel for each.
+"""Carries one session: its frames through the switchboard, and its buffers on the best channel for each.
 
 Frames of envelopes and pieces of large buffers take turns, so a small call overtakes a large one.
 """
@@ -6,11 +6,10 @@ Frames of envelopes and pieces of large buffers take turns, so a small call over
 from __future__ import annotations
 
 import asyncio
-import dataclasses
 import itertools
 import logging
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Coroutine, Mapping
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -19,15 +18,16 @@ from aiorpc.codec import Buffer
 from aiorpc.concurrency.future import Future, add_listener, end_of, resolve
 from aiorpc.concurrency.loops import Loop
 from aiorpc.errors import Disconnected, ProtocolError, RpcError
-from aiorpc.protocol.outbox import Envelope
+from aiorpc.protocol.frames import CHUNK_TAG, NO_TRANSPORT, Chunk
 from aiorpc.protocol.session import Session
-from aiorpc.transport.chunks import CHUNK_FRAME_TAG, ChunkChannel, split_chunk_frame
+from aiorpc.protocol.switchboard import Switchboard
+from aiorpc.transport.chunks import ChunkChannel, split_chunk_frame
 from aiorpc.transport.deliveries import Deliveries
-from aiorpc.transport.interfaces import BufferChannel, Chunk, FrameTransport, Handshake, Meter
+from aiorpc.transport.interfaces import BufferChannel, Handshake, Meter, Transfer
 from aiorpc.transport.polling import Polling
-from aiorpc.transport.resumable import Resumable
 from aiorpc.transport.shared_memory import SharedMemoryChannel
-from aiorpc.transport.unix_lane import UnixHandshake
+from aiorpc.transport.stream_transport import FrameStream, StreamTransport
+from aiorpc.transport.unix_handshake import UnixHandshake
 from aiorpc.v1 import exchange_pb2 as pb
 
 logger = logging.getLogger("aiorpc")
@@ -38,49 +38,30 @@ _GOODBYE_SECONDS = 2.0
 _INTERLEAVED_TRANSFERS = 4
 
 
-@dataclasses.dataclass(slots=True)
-class _Transfer:
-    id: int
-    buffer: Buffer
-    number: int  # Of its request.
-    is_answer: bool
-    left: int
-    pieces: Iterator[int] | None = None
-
-    @property
-    def is_borrowed(self) -> bool:
-        return self.buffer.borrowed and not isinstance(self.buffer.owner, bytes)
-
-
-class _NoTransport:
-    is_writable, chunk_bytes = False, 0
-
-
 class Link:
     def __init__(
         self, session: Session, loop: Loop, lanes: Collection[str], meters: Mapping[str, Meter]
     ) -> None:
-        self._session, self._outbox = session, session.outbox
-        self._loop = loop
+        self.session, self._outbox = session, session.outbox
+        self.loop = loop
         self._meters = meters
+        self.switchboard = Switchboard(session, self)
         self.deliveries = Deliveries()
-        self.transfers: deque[_Transfer] = deque()
-        self._under_way: _Transfer | None = None
-        self.chunks = ChunkChannel(self, self.deliveries)
+        self.transfers: deque[Transfer] = deque()
+        self.chunks = ChunkChannel(self.switchboard, self.deliveries, meters)
         self.shared_memory = SharedMemoryChannel(
             session, self.deliveries, meters["shm"], is_wanted="shm" in lanes
         )
         self.channels: list[BufferChannel] = [self.shared_memory, self.chunks]  # The best first.
-        self._handshakes: list[Handshake] = [
+        self.handshakes: list[Handshake] = [
             self.shared_memory,
-            UnixHandshake(session, self, is_wanted="unix" in lanes),
+            UnixHandshake(session, self.switchboard, is_wanted="unix" in lanes),
         ]
-        self.stream = Resumable(session, loop, self)  # It may be replaced before it is used.
-        self._transports: list[Any] = []
-        self.transport: Any = _NoTransport  # The one that is written to.
+        self._stream: StreamTransport | None = None  # The newest.
+        self._tasks: set[asyncio.Task[None]] = set()
         self._polling = Polling(loop, session.limits.poll_seconds)
         self._buffer_ids = itertools.count(1)
-        self._is_sending = self._pump_is_due = self._timer_is_set = self._releases_are_due = False
+        self._is_sending = self._write_is_due = self._timer_is_set = self._releases_are_due = False
         self._is_pieces_turn = self._said_goodbye = self._awaits_hang_up = False
         self._done: Future[None] = Future()  # Nothing more needs to be said or heard.
         session.attach(self)
@@ -88,94 +69,86 @@ class Link:
         add_listener(session.peer_has_left, lambda _: resolve(self._done))
 
     async def run(self, *, awaits_hang_up: bool) -> None:
-        """Returns when the session has ended. `stream` must have been given one by now.
+        """Returns when the session has ended. Call `use_stream` first.
 
         Ending a gRPC stream under the other side's writes makes it lose what it has not read, the goodbye
         included. So with `awaits_hang_up`, the other side gets the time to hang up first.
         """
-        session, self._awaits_hang_up = self._session, awaits_hang_up
-        self.transport = self.stream
-        self._transports.append(self.stream)
-        self._tidy_timer = self._loop.call_later(_TICK_SECONDS, self._tidy, True)
+        session, board, self._awaits_hang_up = self.session, self.switchboard, awaits_hang_up
+        self._tidy_timer = self.loop.call_later(_TICK_SECONDS, self._tidy, True)
         try:
             self.flush()
             await end_of(session.ended)
-            if session.says_goodbye and not (self.transport is self.stream and self.stream.is_cut):
+            if session.says_goodbye and not (board.output is board and board.is_cut):
                 await asyncio.wait([self._done], timeout=_GOODBYE_SECONDS)  # type: ignore[type-var]
         finally:
             session.end(session.reason)
             self._outbox.close()
             self.transfers.clear()
-            self.transport = _NoTransport
-            parts: list[Any] = [*self._handshakes, *self.channels, *self._transports]
+            parts: list[Any] = [board, *self.handshakes, *self.channels]
             for part in parts:
                 part.close()
             self._tidy_timer.cancel()
-            for transport in self._transports:
-                await transport.wait_closed()
+            if self._tasks:
+                await asyncio.wait(self._tasks)
+
+    def use_stream(self, stream: FrameStream, *, resumes: bool = False) -> Future[None]:
+        """Drops any other stream for this one. The future finishes when this one can be closed."""
+        self._stream = StreamTransport(stream, self.switchboard, self.start_task)
+        self.switchboard.on_stream(self._stream, resumes=resumes)
+        return self._stream.released
+
+    def start_task(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Starts a task for which `run` waits before it returns."""
+        self._tasks.add(task := self.loop.start_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return task
 
     def _on_session_end(self, _: object) -> None:
         self.transfers = deque(each for each in self.transfers if each.is_answer)
-        self.deliveries.close(str(self._session.reason))
+        self.deliveries.close(str(self.session.reason))
 
     def _tidy(self, is_tick: bool) -> None:
-        has_more = sum(channel.tidy(is_tick) for channel in self.channels)
-        self._tidy_timer = self._loop.call_later(
+        has_more = [channel for channel in self.channels if channel.tidy(is_tick)]
+        self._tidy_timer = self.loop.call_later(
             0.001 if has_more else _TICK_SECONDS, self._tidy, not has_more
         )
 
     # Handshakes.
 
     def hello(self) -> dict[str, Any]:
-        return self.stream.hello() | {
-            name: value for each in self._handshakes for name, value in each.hello().items()
-        }
+        return {name: value for each in self.handshakes for name, value in each.hello().items()}
 
     def on_hello(self, hello: pb.Hello) -> None:
-        self.stream.on_hello(hello)
-        for handshake in self._handshakes:
+        for handshake in self.handshakes:
             handshake.on_hello(hello)
         self._open_if_settled()
 
     def on_envelope(self, body: str | None, envelope: pb.Envelope) -> None:
-        for handshake in self._handshakes:
+        for handshake in self.handshakes:
             handshake.on_envelope(body, envelope)
         if body != "release":
             self._open_if_settled()
 
     def _open_if_settled(self) -> None:
-        """A client waits for its lanes, so that its first call uses them."""
-        if not self._session.is_client or not any(each.is_under_way for each in self._handshakes):
-            self._session.open()
-
-    def add_transport(self, transport: FrameTransport) -> None:
-        self._transports.append(transport)
-
-    def move_to(self, transport: FrameTransport, notice: Envelope) -> None:
-        self._send(pb.Frame(envelopes=[notice]).SerializeToString())
-        self.transport = transport
-        self.flush_soon()
+        """Opens the session. A client first waits for its lanes, so that its first call uses them."""
+        if not self.session.is_client or not any(each.is_under_way for each in self.handshakes):
+            self.session.open()
 
     # Reading.
 
     def on_frame(self, data: bytes, lane: str) -> None:
         self._meters[lane].bytes_received += len(data)
         try:
-            if (
-                data
-                and data[0] == CHUNK_FRAME_TAG
-                and (chunk := split_chunk_frame(data, len(data))) is not None
-            ):
+            if data and data[0] == CHUNK_TAG and (chunk := split_chunk_frame(data, len(data))):
                 self.chunks.on_chunk(chunk[0], chunk[2])
                 return
             frame = pb.Frame.FromString(data)
             if self._polling.awaits_read:
                 self._polling.on_read()
-            self._session.receive(frame)
+            self.session.receive(frame)
             if frame.buffer:
                 self.chunks.on_chunk(frame.buffer, memoryview(frame.chunk))
-        except DecodeError:
-            self._on_fault(ProtocolError("a frame is not a valid aiorpc.v1.Frame"))
         except Exception as error:
             self._on_fault(error)
 
@@ -188,17 +161,18 @@ class Link:
         self.deliveries.count(chunk)
 
     def on_end(self, error: BaseException | None) -> None:
-        for transport in self._transports:
-            transport.read_the_rest()
+        self.switchboard.read_the_rest()
         if error is None or isinstance(error, Disconnected):
-            self._session.end(error or self._session.reason)
-            if self.stream.grpc is None or self.stream.grpc.has_ended or not self._awaits_hang_up:
+            self.session.end(error or self.session.reason)
+            if self._stream is None or self._stream.has_ended or not self._awaits_hang_up:
                 resolve(self._done)
         else:
             self._on_fault(error)
 
     def _on_fault(self, error: BaseException) -> None:
-        session, self._awaits_hang_up = self._session, False
+        session, self._awaits_hang_up = self.session, False
+        if isinstance(error, DecodeError):
+            error = ProtocolError("a frame is not a valid aiorpc.v1.Frame")
         if session.closed:
             self.flush_soon()
         elif not isinstance(error, RpcError):
@@ -216,33 +190,34 @@ class Link:
 
     def flush(self) -> None:
         """Sends a frame of envelopes now, if the transport takes one."""
-        if self.transport.is_writable and not self._is_sending:
+        output = self.switchboard.output
+        if output.is_writable and not self._is_sending:
             if self._polling.has_read and self._outbox.queue:
                 self._polling.begin_round()
             self._is_sending = True  # A finalizer may make a call meanwhile, which must not overtake these.
             try:
                 if frame := self._outbox.next_frame():
-                    self._meters[self.transport.lane].bytes_sent += len(frame)
-                    self.transport.send(frame)
+                    self._meters[output.lane].bytes_sent += len(frame)
+                    output.send(frame)
             except BaseException:  # A frame has been lost, so no other may follow.
-                self.transport = _NoTransport
-                self._loop.post_later(self.on_end, None)
+                self.switchboard.output = NO_TRANSPORT
+                self.loop.post_later(self.on_end, None)
                 raise
             finally:
                 self._is_sending = False
-        if self._outbox.queue or (self.transfers and self.transport.chunk_bytes):
+        if self._outbox.queue or (self.transfers and output.chunk_bytes):
             self.flush_soon()
 
     def flush_soon(self) -> None:
-        if not self._pump_is_due and self.transport.is_writable:
-            self._pump_is_due = True
-            self._loop.post_later(self.on_writable)
+        if not self._write_is_due and self.switchboard.output.is_writable:
+            self._write_is_due = True
+            self.loop.post_later(self.on_writable)
 
     def flush_lazily(self) -> None:
         if not self._timer_is_set:
             self._timer_is_set = True
             try:  # A finalizer must not touch the loop's timers, so the loop sets this one.
-                self._loop.post_later(self._loop.raw.call_later, _LAZY_SECONDS, self._on_timer)
+                self.loop.post_later(self.loop.raw.call_later, _LAZY_SECONDS, self._on_timer)
             except RuntimeError:  # The loop is closed.
                 return
 
@@ -252,12 +227,12 @@ class Link:
             self.flush_soon()
 
     def on_writable(self) -> None:
-        """Does one thing, and leaves the rest to the loop's next turn."""
-        outbox, self._pump_is_due = self._outbox, False
-        if not self.transport.is_writable:
+        """Sends one frame or one piece of a buffer, and leaves the rest to the loop's next turn."""
+        outbox, output, self._write_is_due = self._outbox, self.switchboard.output, False
+        if not output.is_writable:
             return
         has_envelopes = outbox.queue or self._releases_are_due
-        if self.transfers and self.transport.chunk_bytes and (self._is_pieces_turn or not has_envelopes):
+        if self.transfers and output.chunk_bytes and (self._is_pieces_turn or not has_envelopes):
             self._is_pieces_turn = False
             self._send_piece()
         elif has_envelopes:
@@ -268,17 +243,13 @@ class Link:
             return  # The transport says when it takes chunks again.
         elif outbox.last is not None:
             self._said_goodbye = True
-            self._send(pb.Frame(envelopes=[outbox.last]).SerializeToString())
+            output.send(pb.Frame(envelopes=[outbox.last]).SerializeToString())
             outbox.close()
             self.flush_soon()
         elif self._said_goodbye and not self._awaits_hang_up:
             resolve(self._done)
         if outbox.queue or self.transfers or self._releases_are_due or outbox.last is not None:
             self.flush_soon()
-
-    def _send(self, frame: bytes) -> None:
-        self._meters[self.transport.lane].bytes_sent += len(frame)
-        self.transport.send(frame)
 
     # Buffers.
 
@@ -289,21 +260,13 @@ class Link:
                 return buffer
         raise AssertionError("chunks take any buffer")
 
-    @property
-    def chunk_bytes(self) -> int:
-        return self.transport.chunk_bytes
-
-    def send_chunk(self, head: bytes, data: memoryview) -> None:
-        self._meters[self.transport.lane].bytes_sent += len(head) + len(data)
-        self.transport.send_chunk(head, data, self._under_way)
-
     def announce(self, buffer: Buffer, number: int, is_answer: bool) -> dict[str, int]:
         for channel in self.channels:
             if (row := channel.hand_over(buffer)) is not None:
                 return {"size": buffer.size, **row}
         buffer_id = next(self._buffer_ids)
         if buffer.size:
-            self.transfers.append(_Transfer(buffer_id, buffer, number, is_answer, buffer.size))
+            self.transfers.append(Transfer(buffer_id, buffer, number, is_answer))
             self._outbox.unread_bytes += buffer.size * is_answer
         return {"size": buffer.size, "id": buffer_id}
 
@@ -311,24 +274,21 @@ class Link:
         self.transfers = deque(each for each in self.transfers if each.number != number)
 
     def drop_borrowed(self, number: int) -> None:
-        def is_dropped(transfer: _Transfer) -> bool:
+        def is_dropped(transfer: Transfer) -> bool:
             return transfer.number == number and transfer.is_borrowed
 
-        self.stream.log.blank(is_dropped)
+        self.switchboard.log.blank(is_dropped)
         self.transfers = deque(itertools.filterfalse(is_dropped, self.transfers))
 
     def _send_piece(self) -> None:
         transfer = self.transfers.popleft()
-        if transfer.pieces is None:  # Only now, so that those which wait take no room in a channel.
-            offers = (channel.transfer(transfer.id, transfer.buffer) for channel in self.channels)
-            transfer.pieces = next(filter(None, offers))
-        self._under_way, self._is_sending = transfer, True  # No finalizer's call may split a chunk.
+        self._is_sending = True  # No finalizer's call may split a chunk.
         try:
-            size = next(transfer.pieces)
+            size = next(filter(None, (channel.send_piece(transfer) for channel in self.channels)))
         finally:
-            self._under_way, self._is_sending = None, False
-        transfer.left -= size
-        if transfer.left:
+            self._is_sending = False
+        transfer.sent += size
+        if transfer.sent < transfer.buffer.size:
             self.transfers.insert(_INTERLEAVED_TRANSFERS - 1, transfer)
         if transfer.is_answer:
             self._outbox.unread_bytes -= size

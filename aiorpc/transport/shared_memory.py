@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterator
 from typing import Any
 
 from aiorpc.codec import Buffer, memory
@@ -13,7 +12,7 @@ from aiorpc.protocol.session import Session
 from aiorpc.transport import memfd
 from aiorpc.transport.arena import Arena
 from aiorpc.transport.deliveries import Deliveries
-from aiorpc.transport.interfaces import Meter
+from aiorpc.transport.interfaces import BufferChannel, Handshake, Meter, Transfer
 from aiorpc.transport.peer_memory import PeerMemory
 from aiorpc.v1 import exchange_pb2 as pb
 
@@ -22,8 +21,8 @@ logger = logging.getLogger("aiorpc")
 _COPY_SLICE = 1 << 20
 
 
-class SharedMemoryChannel:
-    """A `BufferChannel` and its `Handshake`. Each direction has a file of its own."""
+class SharedMemoryChannel(BufferChannel, Handshake):
+    """Lends blocks of this side's file, and takes blocks of the other side's."""
 
     def __init__(self, session: Session, deliveries: Deliveries, meter: Meter, *, is_wanted: bool) -> None:
         self.arena: Arena | None = None
@@ -107,17 +106,17 @@ class SharedMemoryChannel:
     def take(self, row: pb.Buffer) -> Buffer | None:
         return self._take_block(row.block, row.size) if row.HasField("block") else None
 
-    def transfer(self, buffer_id: int, buffer: Buffer) -> Iterator[int] | None:
-        block = self.allocate(buffer.size) if buffer.borrowed else None
-        return None if block is None else self._copy(buffer_id, buffer, block)
-
-    def _copy(self, buffer_id: int, buffer: Buffer, block: Buffer) -> Iterator[int]:
-        for start in range(0, buffer.size, _COPY_SLICE):
-            size = min(_COPY_SLICE, buffer.size - start)
-            memory.copy(block.address + start, buffer.address + start, size)
-            if start + size == buffer.size:
-                self._say(placed={"buffer": buffer_id, **(self.hand_over(block) or {})})
-            yield size
+    def send_piece(self, transfer: Transfer) -> int | None:
+        buffer, start = transfer.buffer, transfer.sent
+        if buffer.borrowed and not start:  # Only now, so that the transfers that wait take no room.
+            transfer.block = self.allocate(buffer.size)
+        if (block := transfer.block) is None:
+            return None
+        size = min(_COPY_SLICE, buffer.size - start)
+        memory.copy(block.address + start, buffer.address + start, size)
+        if start + size == buffer.size:
+            self._say(placed={"buffer": transfer.id, **(self.hand_over(block) or {})})
+        return size
 
     def _on_placed(self, buffer_id: int, offset: int) -> None:
         size = self._deliveries.size_of(buffer_id)

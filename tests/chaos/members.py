@@ -168,9 +168,8 @@ class Client(_Role):
         """Those of the TCP lane, which goes round the proxies."""
         for client in self._player.clients.values():
             for connection in client._dialer.endpoint.connections:
-                writer = getattr(connection.link.transport, "writer", None)
-                if getattr(writer, "lane", None) == "tcp":
-                    writer._shut_down(socket.SHUT_RDWR)
+                if (transport := connection.link.switchboard.transport).lane == "tcp":
+                    transport._shut_down(socket.SHUT_RDWR)
                     self._outcomes["TCP sockets cut"] += 1
 
     async def rest(self):

@@ -23,7 +23,7 @@ from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.endpoint import Endpoint
 from aiorpc.serving.service import catalog_of
 from aiorpc.transport import memfd
-from aiorpc.transport.streams import MemoryStream
+from aiorpc.transport.stream_transport import MemoryStream
 from aiorpc.v1 import exchange_pb2 as pb
 from tests.fuzzing.conversations import SCRIPTS, service
 from tests.fuzzing.mutations import mutate_list, mutate_serialized

@@ -7,8 +7,8 @@ import asyncio
 import contextlib
 
 import aiorpc
+from aiorpc.transport.drivers import SESSION_KEY
 from aiorpc.transport.grpc_setup import grpc
-from aiorpc.transport.resuming import SESSION_KEY
 from aiorpc.v1 import exchange_pb2 as pb
 from tests.codec.support import encode
 from tests.fuzzing.conversations import service

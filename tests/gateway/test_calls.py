@@ -9,8 +9,8 @@ import torch
 
 import aiorpc
 from aiorpc.gateway import values
+from aiorpc.protocol.frames import MAX_FRAME_BYTES
 from aiorpc.transport.grpc_setup import grpc
-from aiorpc.transport.interfaces import MAX_FRAME_BYTES
 from aiorpc.v1.exchange_pb2 import Frame
 from tests.gateway.conftest import Stub, failure, open_channel, request
 from tests.support import TOKEN, eventually

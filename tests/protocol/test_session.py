@@ -8,7 +8,6 @@ import pytest
 from aiorpc import Disconnected, Limits, ProtocolError
 from aiorpc.protocol.message import Message
 from aiorpc.protocol.releases import REVISION
-from aiorpc.protocol.resending import MAX_BYTES, FrameLog
 from aiorpc.protocol.sent import Request
 from aiorpc.protocol.session import Session
 from aiorpc.v1 import exchange_pb2 as pb
@@ -70,7 +69,6 @@ class Side:
             label="",
         )
         self.session.attach(self)
-        self.log = FrameLog()
         self.wire, self.asked, self.ran = collections.deque(), [], []
 
     def flush(self): ...
@@ -98,16 +96,11 @@ class Side:
             outbox.close()
 
     def send(self, frame):
-        self.log.keep((frame, None, None), len(frame))
         self.wire.append(frame)
 
     def read(self, other):
         if other.wire:
-            self.log.on_received(0, is_chunk=False)
             self.session.receive(pb.Frame.FromString(other.wire.popleft()))
-
-    def resume(self, other):
-        self.wire = collections.deque(frame for _, (frame, _, _) in self.log.to_resend(other.log.confirm()))
 
 
 def pair():
@@ -116,11 +109,10 @@ def pair():
     return client, worker
 
 
-def converse(seed, endings=(None, "cut", "close"), resumes=0):
+def converse(seed):
     random, sides = Random(seed), pair()
-    ending = random.choice(endings)
+    ending = random.choice([None, "cut", "close"])
     actions = {"ask": 3, "write": 6, "read": 6, "answer": 3, "withdraw": 0.5, ending: 0.05}
-    actions |= {"confirm": 1, "resume": resumes}
     for action in random.choices(list(actions), actions.values(), k=300):
         side, other = random.sample(sides, 2)
         if action == "ask":
@@ -134,11 +126,6 @@ def converse(seed, endings=(None, "cut", "close"), resumes=0):
         elif action == "withdraw" and side.asked and not (request := random.choice(side.asked[-6:])).answered:
             request.is_withdrawn = True
             side.session.sent.withdraw(request)
-        elif action == "confirm":
-            side.log.on_confirmed(other.log.confirm())
-        elif action == "resume":
-            side.resume(other)
-            other.resume(side)
         elif action == "close":
             side.session.close(Disconnected("closed"))
         elif action == "cut":
@@ -176,29 +163,6 @@ def test_every_request_ends_once_runs_at_most_once_and_knows_if_it_cannot_have_r
                     case [Disconnected()]:
                         seen["may have run"] += 1
     assert len(seen) == 3 and min(seen.values()) > 50, seen
-
-
-@pytest.mark.parametrize("resumes", [0.5, 20], ids=["now and then", "at nearly every frame"])
-def test_cuts_that_are_resumed_lose_nothing_and_run_nothing_twice(resumes):
-    for seed in range(100):
-        sides = converse(seed, [None], resumes)
-        for side, other in (sides, sides[::-1]):
-            wanted = [each for each in side.asked if not each.is_withdrawn]
-            assert wanted and all(each.outcomes == [each.payload] for each in wanted), seed
-            assert other.ran == sorted(set(other.ran)), seed
-
-
-def test_the_log_is_bounded_and_refuses_impossible_counts():
-    log = FrameLog()
-    for _ in range(2):
-        assert not log.is_full
-        log.keep((b"", None, None), MAX_BYTES // 2)
-    assert log.is_full
-    log.on_confirmed(1)
-    assert not log.is_full
-    for count in (0, 3):
-        with pytest.raises(ProtocolError):
-            log.to_resend(count)
 
 
 def test_requests_wait_for_the_hello_and_then_for_credit():

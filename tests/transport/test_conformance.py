@@ -11,8 +11,8 @@ import torch
 
 import aiorpc
 from aiorpc import Limits, borrow
+from aiorpc.protocol.frames import MAX_FRAME_BYTES
 from aiorpc.transport.chunks import CHUNK_BYTES
-from aiorpc.transport.interfaces import MAX_FRAME_BYTES
 from tests.codec import samples
 from tests.codec.support import assert_same
 from tests.support import LANES

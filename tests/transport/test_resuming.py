@@ -11,12 +11,13 @@ import torch
 import aiorpc
 from aiorpc.config import Shared
 from aiorpc.transport import window
+from aiorpc.transport.drivers import SESSION_KEY
 from aiorpc.transport.grpc_client import ClientStream, Target
-from aiorpc.transport.resumable import Resumable
-from aiorpc.transport.resuming import SESSION_KEY
+from aiorpc.transport.socket_transport import SocketTransport
+from aiorpc.transport.stream_transport import StreamTransport
+from tests.config.test_tls import Authority
 from tests.runtime.proxy import Proxy
 from tests.support import LANES, TOKEN, eventually, stat_reaches
-from tests.test_tls import Authority
 
 
 class Counted:
@@ -46,23 +47,35 @@ async def converse(client):
 async def test_a_cut_at_any_frame_loses_nothing_and_runs_nothing_twice(lane, monkeypatch):
     worker, left, cuts = Counted(), [0], []
 
+    def cut(board, transport):
+        if transport in (board.stream, board.transport):
+            board.on_end(None)
+
     def cutting(write):
-        def write_or_cut(end, *args):
-            if end.session.is_client and end.session.label != server.address:  # A client of shared workers.
-                return write(end, *args)
+        def write_or_cut(transport, *args):
+            board = transport._receiver
+            if transport.lane == "unix" or (
+                board._session.is_client and board._session.label != server.address
+            ):
+                return write(transport, *args)  # It cannot be cut, or is a client of shared workers.
             left[0] -= 1
             # Before the worker's hello, there is no session yet.
-            if left[0] == 0 and end.writer is not None and (end.session.is_client or end.log.sent > 1):
-                cuts.append(end.session.is_client)
-                end.cut()
+            if left[0] == 0 and (board._session.is_client or board.log.sent > 1):
+                cuts.append(board._session.is_client)
+                transport.send = transport.send_chunk = lambda *_: None
+                board._receiver.loop.post_later(cut, board, transport)
             else:
-                write(end, *args)
+                write(transport, *args)
 
         return write_or_cut
 
     async with aiorpc.serve(worker.service) as server:
-        for name in ("_write", "_write_chunk"):
-            monkeypatch.setattr(Resumable, name, cutting(getattr(Resumable, name)))
+        for kind, name in [
+            (StreamTransport, "send"),
+            (SocketTransport, "send"),
+            (SocketTransport, "send_chunk"),
+        ]:
+            monkeypatch.setattr(kind, name, cutting(getattr(kind, name)))
         for frame in itertools.count(1):
             left[0], worker.runs = frame, []
             async with aiorpc.connect(server.address, lanes=LANES[lane]) as client:
@@ -85,7 +98,7 @@ async def test_old_streams_make_way_for_new_ones_under_load(lane):
         connection, streams, rounds = client._dialer.latest, set(), 0
         while len(streams) < 6:
             await converse(client)
-            streams.add(connection.link.stream.grpc)
+            streams.add(connection.link.switchboard.stream)
             rounds += 1
         assert client._dialer.latest is connection and len(worker.runs) == 3 * rounds
 
@@ -114,10 +127,10 @@ async def test_only_the_same_client_resumes(tmp_path):
         aiorpc.serve(Counted().service, token=TOKEN, tls=tls) as server,
         aiorpc.connect(server.address, token=TOKEN, tls=own, lanes=["grpc"]) as client,
     ):
-        ref, end = client.remote("square", 2), client._dialer.latest.link.stream
+        ref, board = client.remote("square", 2), client._dialer.latest.link.switchboard
         for token, tls, secret, refusal in [
-            ("wrong", own, end._secret, aiorpc.Unauthorized),
-            (TOKEN, other, end._secret, aiorpc.NotFound),
+            ("wrong", own, board.driver._secret, aiorpc.Unauthorized),
+            (TOKEN, other, board.driver._secret, aiorpc.NotFound),
             (TOKEN, own, bytes(32), aiorpc.NotFound),
         ]:
             stream = ClientStream(
@@ -126,7 +139,7 @@ async def test_only_the_same_client_resumes(tmp_path):
             with pytest.raises(refusal):
                 await stream.peek()
             await stream.close()
-        end.cut()
+        board.on_end(None)
         assert await ref.to_here() == 4
 
 
@@ -137,8 +150,8 @@ async def test_what_is_kept_for_resending_is_let_go():
     ):
         await converse(client)
         await asyncio.gather(*[client.call("square", 1) for _ in range(500)])
-        ends = [each.link.stream for each in (client._dialer.latest, *server._endpoint.connections)]
-        await eventually(lambda: not any(len(end.log) for end in ends))
+        boards = [each.link.switchboard for each in (client._dialer.latest, *server._endpoint.connections)]
+        await eventually(lambda: not any(len(board.log) for board in boards))
 
 
 @pytest.mark.parametrize(
@@ -196,8 +209,8 @@ async def test_a_busy_client_keeps_its_session_while_streams_are_replaced():
     limits = aiorpc.Limits(peer_timeout=0.4)
     with aiorpc.serve(Counted().service, limits=limits, max_connection_age=0.1) as server:
         async with aiorpc.connect(server.address, limits=limits, lanes=["grpc"]) as client:
-            ref, end = client.remote("square", 2), client._dialer.latest.link.stream
-            while end._redialling is None:
+            ref, board = client.remote("square", 2), client._dialer.latest.link.switchboard
+            while board.driver._dialling is None:
                 await asyncio.sleep(0)
             await asyncio.sleep(0)
             await asyncio.sleep(0)
@@ -212,10 +225,10 @@ async def test_a_proxy_with_the_workers_port_number_may_restart():
             Proxy(server.address, *address) as proxy,
             aiorpc.connect(proxy.address, lanes=["grpc"]) as client,
         ):
-            ref, end = client.remote("square", 2), client._dialer.latest.link.stream
+            ref, board = client.remote("square", 2), client._dialer.latest.link.switchboard
             await ref.to_here()
             await proxy.refuse()
-            await eventually(lambda: end.silent_ticks and end.is_cut)
+            await eventually(lambda: board.silent_ticks and board.is_cut)
             async with proxy:
                 assert await ref.to_here() == 4
                 await client.close()

@@ -8,11 +8,11 @@ import time
 import pytest
 
 import aiorpc
-from aiorpc.transport import tcp, tcp_lane
+from aiorpc.transport import tcp_handshake, tcp_sockets
+from tests.config.test_tls import Authority
 from tests.runtime.handlers import client_of
 from tests.runtime.proxy import Proxy
 from tests.support import LANES, TOKEN, eventually, free_port
-from tests.test_tls import Authority
 from tests.transport.support import MIB, echo, filled, holds_only, local_worker
 
 OPTIONS = {"token": TOKEN, "allow_code": True, "lanes": LANES["tcp"]}
@@ -25,7 +25,7 @@ async def bytes_on_the_lane(client):
 
 
 async def has_moved(client):
-    await eventually(lambda: client._dialer.latest.link.stream.lane == "tcp")
+    await eventually(lambda: client._dialer.latest.link.switchboard.lane == "tcp")
 
 
 @pytest.mark.parametrize("is_mutual", [False, True])
@@ -37,7 +37,7 @@ async def test_the_lane_has_tls_if_the_stream_has(tmp_path, is_mutual):
     async with local_worker(tls=tls, lanes=LANES["tcp"]) as client:
         await has_moved(client)
         assert await bytes_on_the_lane(client) > 3 * MIB
-        assert client._dialer.latest.link.stream.writer._socket.version() == "TLSv1.3"
+        assert client._dialer.latest.link.switchboard.transport.socket.version() == "TLSv1.3"
         assert await asyncio.gather(*[client.call(echo, n) for n in range(3000)]) == list(range(3000))
 
 
@@ -57,7 +57,7 @@ async def test_calls_go_on_over_the_stream_if_the_port_is_out_of_reach(monkeypat
             await asyncio.Event().wait()
         raise ConnectionRefusedError
 
-    monkeypatch.setattr(tcp, "connect", connect)
+    monkeypatch.setattr(tcp_sockets, "connect", connect)
     async with local_worker(lanes=LANES["tcp"]) as client:
         assert await bytes_on_the_lane(client) == 0
 
@@ -78,7 +78,7 @@ async def test_a_stranger_gets_nothing_and_keeps_nobody_out():
             assert await answer_to(port, bytes(32)) == b""
             with contextlib.ExitStack() as stack:
                 for _ in range(200):
-                    stack.enter_context(await tcp.connect("127.0.0.1", port))
+                    stack.enter_context(await tcp_sockets.connect("127.0.0.1", port))
                 async with client_of(server.address, lanes=LANES["tcp"]) as client:
                     await has_moved(client)
                     assert len(server._tcp._unproven) <= 129
@@ -104,7 +104,7 @@ def test_bad_options_are_refused(option):
 
 @pytest.mark.parametrize("turns", [0, 3])
 async def test_a_client_that_is_busy_right_after_connecting_still_gets_the_lane(monkeypatch, turns):
-    monkeypatch.setattr(tcp_lane, "_OFFER_SECONDS", 1)
+    monkeypatch.setattr(tcp_handshake, "_OFFER_SECONDS", 1)
     with aiorpc.serve(None, limits=aiorpc.Limits(peer_timeout=1), **OPTIONS) as server:
         async with aiorpc.connect(server.address, **OPTIONS) as client:
             for _ in range(turns):

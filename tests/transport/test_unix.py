@@ -13,10 +13,10 @@ import psutil
 import pytest
 
 import aiorpc
+from aiorpc.protocol.frames import MAX_FRAME_BYTES
 from aiorpc.protocol.message import Message
-from aiorpc.transport import unix
-from aiorpc.transport.interfaces import MAX_FRAME_BYTES
-from aiorpc.transport.sockets import SocketTransport
+from aiorpc.transport import unix_handshake as unix
+from aiorpc.transport.socket_transport import SocketTransport
 from tests.runtime.handlers import client_of
 from tests.runtime.proxy import Proxy
 from tests.support import PATIENCE, TOKEN, eventually, stat_reaches
@@ -151,7 +151,7 @@ async def test_what_was_written_before_the_end_of_the_stream_is_read(ends):
 async def test_a_bad_frame_on_the_socket_ends_the_connection_with_its_reason():
     async with local_worker() as client:
         waiting = client.call(asyncio.sleep, PATIENCE)
-        client._dialer.latest.link.transport.send(b"\xff" * 20)
+        client._dialer.latest.link.switchboard.output.send(b"\xff" * 20)
         with pytest.raises(aiorpc.RpcError, match="not a valid"):
             await waiting
         assert await lanes_of_a_call(client) == {"unix"}
@@ -161,7 +161,7 @@ async def test_a_bad_frame_on_the_socket_ends_the_connection_with_its_reason():
 async def test_the_connection_ends_with_its_socket(direction):
     async with local_worker() as client:
         waiting = client.call(asyncio.sleep, 1000)
-        client._dialer.latest.link.transport._socket.shutdown(direction)
+        client._dialer.latest.link.switchboard.output.socket.shutdown(direction)
         with pytest.raises(aiorpc.Disconnected):
             await waiting
         assert await lanes_of_a_call(client) == {"unix"}

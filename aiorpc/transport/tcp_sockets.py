@@ -21,9 +21,8 @@ T = TypeVar("T")
 AVAILABLE = sys.platform != "win32"
 
 _UNSENT_BYTES = 256 << 10
-_LINUX_INFO = struct.Struct(
-    "=2xB49xII"
-)  # Retransmissions, and milliseconds since the last data and the last ACK.
+# Retransmissions, and milliseconds since the last data and the last ACK.
+_LINUX_INFO = struct.Struct("=2xB49xII")
 
 
 def listen(host: str, port: int) -> socket.socket:

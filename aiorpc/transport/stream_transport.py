@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from typing import Protocol
+from collections.abc import Callable, Coroutine
+from typing import Any, Protocol
 
+from aiorpc.concurrency.future import Future, resolve
 from aiorpc.errors import Disconnected
+from aiorpc.protocol.frames import FrameReceiver, FrameTransport
 from aiorpc.transport.chunks import CHUNK_BYTES
-from aiorpc.transport.interfaces import ChunkOwner, FrameReceiver
 
 _LAST_WRITE_SECONDS = 1.0
 
+StartTask = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
+
 
 class FrameStream(Protocol):
-    """One task reads and one writes. Both raise an `RpcError` if the stream breaks."""
+    """A stream of whole frames. Its methods raise an `RpcError` if it breaks."""
 
     async def read(self) -> bytes | None:
         """The next frame, or None after the last."""
@@ -40,14 +44,15 @@ class MemoryStream:
         await self._outgoing.put(frame)
 
 
-class StreamTransport:
-    """gRPC takes one read and one write at a time, so each has a task."""
+class StreamTransport(FrameTransport):
+    """Reads and writes a stream in one task each, since gRPC takes one read and one write at a time."""
 
-    lane = "grpc"
     chunk_bytes = CHUNK_BYTES
 
-    def __init__(self, stream: FrameStream, receiver: FrameReceiver) -> None:
+    def __init__(self, stream: FrameStream, receiver: FrameReceiver, start_task: StartTask) -> None:
         self.is_writable = True
+        self.released: Future[None] = Future()  # After `close`, when neither task uses the stream.
+        self._start_task = start_task
         self._stream = stream
         self._receiver = receiver
         self._unsent: deque[bytes] = deque()
@@ -63,11 +68,8 @@ class StreamTransport:
         self._unsent.append(frame)
         self._has_frames.set()
 
-    def send_chunk(self, head: bytes, data: memoryview, owner: ChunkOwner) -> None:
+    def send_chunk(self, head: bytes, data: memoryview, owner: object) -> None:
         self.send(b"".join((head, data)))
-
-    def read_the_rest(self) -> None:
-        """The stream's own end comes after its last frame."""
 
     def close(self) -> None:
         self.is_writable = False
@@ -78,8 +80,10 @@ class StreamTransport:
         if not self.has_ended:
             for task in self._tasks:
                 task.cancel()
+        self.has_ended = True
+        self._start_task(self._wait_for_tasks()).add_done_callback(lambda _: resolve(self.released))
 
-    async def wait_closed(self) -> None:
+    async def _wait_for_tasks(self) -> None:
         try:
             await asyncio.wait(self._tasks, timeout=_LAST_WRITE_SECONDS)
         finally:

@@ -1,4 +1,4 @@
-"""Frames on a socket, each after its length."""
+"""Frames on a Unix or TCP socket, each after its length."""
 
 from __future__ import annotations
 
@@ -12,7 +12,9 @@ from collections import deque
 from typing import cast
 
 from aiorpc.errors import ProtocolError
-from aiorpc.transport.interfaces import Chunk, ChunkOwner, FrameReceiver, check_frame_size
+from aiorpc.protocol.frames import Chunk, FrameReceiver, FrameTransport, check_frame_size
+from aiorpc.protocol.switchboard import Switchboard
+from aiorpc.transport.interfaces import Transfer
 
 _LENGTH = struct.Struct("<I")
 _READ_BYTES = 64 << 10
@@ -20,8 +22,13 @@ _LAST_READS = 1024
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
-class SocketTransport:
-    """A chunk's data goes from its buffer straight into the socket, and from there straight into its buffer.
+def attach(stream: socket.socket, lane: str, switchboard: Switchboard) -> None:
+    """Gives a connected socket to the switchboard, which moves the frames to it and closes it."""
+    switchboard.on_socket(SocketTransport(stream, lane, switchboard.receiver_for(lane)))
+
+
+class SocketTransport(FrameTransport):
+    """Writes a chunk's data straight from its buffer, and reads it straight into its buffer.
 
     It reads in a callback, which saves a turn of the loop.
     """
@@ -31,16 +38,13 @@ class SocketTransport:
     def __init__(self, stream: socket.socket, lane: str, receiver: FrameReceiver) -> None:
         self.lane = lane
         self.is_writable = True
-        self.has_progressed = False  # With a chunk, which can take long to come. Whoever looks clears it.
-        self._socket = stream
+        self.socket = stream
         self._receiver = receiver
         self._loop = asyncio.get_running_loop()
         self._pid = os.getpid()
         self._is_encrypted = isinstance(stream, ssl.SSLSocket)
         self._flags = 0 if self._is_encrypted else getattr(socket, "MSG_NOSIGNAL", 0)
-        self._unsent: deque[tuple[bytes | memoryview, object]] = (
-            deque()
-        )  # Each with what keeps its memory alive.
+        self._unsent: deque[tuple[bytes | memoryview, Transfer | None]] = deque()
         self._partial = bytearray()
         self._chunk: Chunk | None = None  # The one that is being read.
         self._is_reading = self._is_broken = False
@@ -50,29 +54,29 @@ class SocketTransport:
     def send(self, frame: bytes) -> None:
         data = _LENGTH.pack(len(frame)) + frame
         try:
-            sent = self._socket.send(data, self._flags) if self.is_writable else 0
+            sent = self.socket.send(data, self._flags) if self.is_writable else 0
         except OSError:  # `_write` meets it again, and knows what to do.
             sent = 0
         if sent < len(data):
             self._write(memoryview(data)[sent:], None)
 
-    def send_chunk(self, head: bytes, data: memoryview, owner: ChunkOwner) -> None:
+    def send_chunk(self, head: bytes, data: memoryview, owner: Transfer) -> None:
         self._write(_LENGTH.pack(len(head) + len(data)) + head, None)
         self._write(data, owner)
 
-    def _write(self, data: bytes | memoryview, owner: ChunkOwner | None) -> None:
+    def _write(self, data: bytes | memoryview, owner: Transfer | None) -> None:
         if self.is_writable:
             if not (data := self._push(data)):
                 return
             self.is_writable = False
-            self._loop.add_writer(self._socket.fileno(), self._on_writable)
+            self._loop.add_writer(self.socket.fileno(), self._on_writable)
         if not self._is_broken:
             self._unsent.append((bytes(data) if owner is not None and owner.is_borrowed else data, owner))
 
     def _push(self, data: bytes | memoryview) -> bytes | memoryview:
-        """Returns what has to wait."""
+        """Writes what the socket takes, and returns the rest."""
         try:
-            while (sent := self._socket.send(data, self._flags)) < len(data):
+            while (sent := self.socket.send(data, self._flags)) < len(data):
                 data = memoryview(data)[sent:]
         except _WOULD_BLOCK:
             return data
@@ -87,25 +91,25 @@ class SocketTransport:
                 self._unsent.appendleft((data, owner))
                 return
         if not self._is_broken:
-            self._loop.remove_writer(self._socket.fileno())
+            self._loop.remove_writer(self.socket.fileno())
             self.is_writable = True
             self._receiver.on_writable()
 
     def break_off(self) -> None:
         if not self._is_broken:
             self._is_broken, self.is_writable = True, False
-            self._loop.remove_writer(self._socket.fileno())
+            self._loop.remove_writer(self.socket.fileno())
             self._loop.call_soon(self._report_break)
 
     def _report_break(self) -> None:
-        if self._socket.fileno() >= 0:
+        if self.socket.fileno() >= 0:
             self._receiver.on_end(None)
 
     # Reading.
 
     def start_reading(self) -> None:
         self._is_reading = True
-        self._loop.add_reader(self._socket.fileno(), self._read)
+        self._loop.add_reader(self.socket.fileno(), self._read)
 
     def read_the_rest(self) -> None:
         if self._is_reading:
@@ -118,7 +122,7 @@ class SocketTransport:
     def _read(self, is_ending: bool = False) -> None:
         while self._is_reading:
             try:
-                data = self._fill(self._chunk) if self._chunk else self._socket.recv(_READ_BYTES) or None
+                data = self._fill(self._chunk) if self._chunk else self.socket.recv(_READ_BYTES) or None
             except _WOULD_BLOCK:
                 return
             except OSError:
@@ -139,13 +143,13 @@ class SocketTransport:
                 self._partial += data
                 self._split()
             # The loop does not know of what has been decrypted already.
-            if not (self._is_encrypted and self._is_reading and cast(ssl.SSLSocket, self._socket).pending()):
+            if not (self._is_encrypted and self._is_reading and cast(ssl.SSLSocket, self.socket).pending()):
                 return
 
     def _fill(self, chunk: Chunk) -> bytes | None:
-        """None if the socket has ended."""
+        """Reads the rest of a chunk. Returns None if the socket has ended."""
         while chunk.unfilled:
-            if not (size := self._socket.recv_into(chunk.unfilled)):
+            if not (size := self.socket.recv_into(chunk.unfilled)):
                 return None
             chunk.unfilled, self.has_progressed = chunk.unfilled[size:], True
         return b""
@@ -173,22 +177,20 @@ class SocketTransport:
     def _stop_reading(self) -> None:
         if self._is_reading:
             self._is_reading, self._chunk = False, None
-            self._loop.remove_reader(self._socket.fileno())
+            self._loop.remove_reader(self.socket.fileno())
 
     # The end.
 
     def _shut_down(self, direction: int) -> None:
         with contextlib.suppress(OSError):  # The other side has reset it.
-            socket.socket.shutdown(self._socket, direction)  # An `SSLSocket` would stop decrypting.
+            socket.socket.shutdown(self.socket, direction)  # An `SSLSocket` would stop decrypting.
 
     def close(self) -> None:
         # A forked child shares the socket with its parent, and even the loop's list of descriptors.
-        if self._socket.fileno() >= 0 and os.getpid() == self._pid:
+        if self.socket.fileno() >= 0 and os.getpid() == self._pid:
             self._stop_reading()
-            self._loop.remove_writer(self._socket.fileno())
+            self._loop.remove_writer(self.socket.fileno())
             self._shut_down(socket.SHUT_RDWR)
         self._is_broken, self.is_writable = True, False
         self._unsent.clear()
-        self._socket.close()
-
-    async def wait_closed(self) -> None: ...
+        self.socket.close()

@@ -29,7 +29,7 @@ def module(name: str) -> Any:
 
 @contextlib.contextmanager
 def environment_defaults(defaults: Mapping[str, str]) -> Iterator[None]:
-    """For a library that takes a setting only from the environment, and reads it once."""
+    """Sets missing variables for a while, for a library that reads a setting once from the environment."""
     added = {name: value for name, value in defaults.items() if name not in os.environ}
     os.environ.update(added)
     try:

@@ -84,7 +84,7 @@ class Metrics:
 
 
 def _function_label(request: IncomingRequest) -> str:
-    """Only names that the service chose, or any caller could make the worker keep endless series."""
+    """A call's label. Only the service's names count, or any caller could make endless series."""
     if request.fields.operation not in (pb.OPERATION_UNSPECIFIED, pb.OPERATION_STREAM):
         return ""
     return request.function or "(other)"

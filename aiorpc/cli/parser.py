@@ -124,7 +124,7 @@ def seconds(text: str) -> float:
 
 
 def size(text: str) -> int:
-    """As in Kubernetes, `4G` and `4GB` count in thousands, and `4Gi` and `4GiB` in 1024s."""
+    """Parses a size. As in Kubernetes, `4G` and `4GB` count in thousands, and `4Gi` and `4GiB` in 1024s."""
     match = _SIZE.fullmatch(text)
     if match is None:
         raise ValueError(f"expected a size such as 1048576, 512MiB or 4GB, not {text!r}")

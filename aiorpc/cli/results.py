@@ -25,7 +25,7 @@ def to_json(value: Any) -> str:
 
 
 def check_destination(name: str) -> None:
-    """Before the call, so that a slip of the hand does not cost its result."""
+    """Checks `--output` before the call, so that a slip of the hand does not cost its result."""
     path = Path(name).expanduser()
     if path.suffix.lower() not in _WRITERS:
         raise UsageError(f"--output ends in one of {', '.join(_WRITERS)}, and {name} does not")

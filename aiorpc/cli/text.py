@@ -12,7 +12,7 @@ from aiorpc.utils.files import decode_text
 
 
 def read_text(path: str) -> str:
-    """`-` is standard input. Line ends become `\\n`."""
+    """Reads a text file, or standard input for `-`. Line ends become `\\n`."""
     try:
         data = sys.stdin.buffer.read() if path == "-" else Path(path).expanduser().read_bytes()
     except OSError as error:

@@ -63,13 +63,13 @@ class Balancer:
         return [each.connection for each in self.replicas if each.is_live]
 
     def choose_any(self) -> Replica:
-        """If none is live, one that was: its connection turns the call away, and so starts the search."""
+        """A live replica, or else one that was: its connection turns the call away, which starts a search."""
         return self.choose() or next(each for each in self.replicas if each.connection is not None)
 
     # On the loop.
 
     def find(self, tried: Collection[Connection] = ()) -> Future[Replica]:
-        """Like `choose`, but waits: for `patience` seconds, or else a moment and one dial of each replica."""
+        """Chooses a replica, waiting `patience` seconds for one, or else a moment and one dial of each."""
         return self._find(_Wait(time.monotonic(), tried, self._patience, None))
 
     def _find(self, wait: _Wait) -> Future[Replica]:

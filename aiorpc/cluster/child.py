@@ -49,7 +49,7 @@ def forked(
     env: dict[str, str],
     outputs: list[int],
 ) -> None:
-    """`outputs` are pipes for stdout and stderr, if the parent relays them."""
+    """Runs a forked worker. `outputs` are pipes for stdout and stderr, if they are relayed."""
     lifeline.hang_on(line)
     for inherited in parents_ends:
         inherited.close()
@@ -110,7 +110,10 @@ def run(pipe: Connection, parent: int, settings: tuple[Any, dict[str, Any]] | No
 
 
 def _serve_until_dismissed(server: Server, pipe: Connection, parent: int) -> None:
-    """The pipe alone would miss the parent's death if a process that it forked has a copy."""
+    """Waits until the server closes, or the parent writes or dies.
+
+    The pipe alone would miss the parent's death if a process that it forked has a copy.
+    """
     try:
         watched, seconds = [pipe, os.pidfd_open(parent)], None
     except (AttributeError, OSError):  # Only Linux has an event for that.

@@ -20,7 +20,7 @@ from aiorpc.scripting.bundles import CodeSnapshot
 from aiorpc.v1 import exchange_pb2 as pb
 
 
-class MovingCall(Call):
+class FailoverCall(Call):
     """Keeps its snapshot until it ends. It has one future, deadline and autograd node wherever it goes."""
 
     reply_size = 0
@@ -125,7 +125,10 @@ class MovingCall(Call):
             )
 
     def _send_code_again(self, code_snapshot: CodeSnapshot, connection: Connection) -> bool:
-        """If the code has changed in place since the call was made, there is no snapshot to move."""
+        """Bundles the call's code for another replica. Returns False if the call cannot go there.
+
+        If the code has changed in place since the call was made, there is no snapshot to send.
+        """
         assert self._turned_away is not None
         if not connection.keeps_code:
             self._tried.append(connection)
@@ -151,5 +154,5 @@ class MovingCall(Call):
         return new
 
 
-class MovingStream(MovingCall, StreamCall):
+class FailoverStream(FailoverCall, StreamCall):
     pass

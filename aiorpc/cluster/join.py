@@ -80,7 +80,7 @@ class Group:
 
     @property
     def names(self) -> list[str]:
-        """Of all members, this one too, by rank."""
+        """The names of all members, this one too, by rank."""
         members = list(self._membership.members.values())
         return [each.name for each in sorted(members, key=lambda m: (m.rank is None, m.rank, m.name))]
 
@@ -189,7 +189,7 @@ def join_at(
     options: dict[str, Any],
     prepare: Callable[[Endpoint], None] = lambda _: None,
 ) -> Opening[Group]:
-    """`device_maps` is by member's name, with the one for all others under None.
+    """Joins the group at `place`. `device_maps` is by member's name, with the one for all others under None.
 
     `prepare` gets the endpoint before any member can call it.
     """

@@ -45,7 +45,7 @@ main(int(fd), int(parent), int(line))
 
 
 class Launcher:
-    """What the processes of a fleet have in common, as it was when the fleet began."""
+    """The settings that a fleet's processes have in common, as they were when the fleet began."""
 
     def __init__(self, service: Any, workers: int) -> None:
         self.service = service
@@ -67,7 +67,7 @@ class Launcher:
 
 @dataclasses.dataclass
 class Role:
-    """What is particular to one worker."""
+    """The settings that are particular to one worker."""
 
     options: dict[str, Any]  # Of `serve`.
     env: dict[str, str]
@@ -138,7 +138,7 @@ class Process:
         self.pipe.close()
 
     def watch(self, on_exit: Callable[[Process, str], object] = lambda *_: None) -> None:
-        """This starts a thread, so it comes after the last fork, and before this process exits.
+        """Starts a thread that waits for the exit. It belongs after the last fork, and before our own exit.
 
         `on_exit` runs on that thread, before anyone else hears of the end.
         """

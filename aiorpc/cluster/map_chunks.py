@@ -79,7 +79,7 @@ def _failure(error: BaseException) -> bytes:
 
 
 def unpack(outcome: Any) -> tuple[list[Any], BaseException | None, bool]:
-    """From what `run` returned: the first results, the next item's error, and whether time was left."""
+    """Reads what `run` returned: the first results, the next item's error, and whether time was left."""
     plain, last, failure, has_time_left = outcome
     error = failures.to_error(pb.Failure.FromString(failure), allow_code=True) if failure else None
     return pickle.loads(plain) + last, error, has_time_left

@@ -1,6 +1,6 @@
 """`Pool.map`: items go out as the consumer asks for results, and the results come back in order.
 
-Quick items of plain data share a call, since a call would cost more than they do.
+Quick items of plain data chunk a call, since a call would cost more than they do.
 """
 
 from __future__ import annotations
@@ -39,14 +39,14 @@ class Workforce:
     """What a map needs of its pool."""
 
     loop: Loop
-    start: Callable[[Any, tuple[Any, ...], bool], Started]  # The flag is `MovingCall`'s `may_renew`.
+    start: Callable[[Any, tuple[Any, ...], bool], Started]  # The flag is `FailoverCall`'s `may_renew`.
     connections: Callable[[], list[Any]]  # Of the live replicas.
     can_share_calls: Callable[[], bool]
     seeding: Seeding | None  # None for an exposed name.
 
 
 @dataclasses.dataclass(slots=True, eq=False)
-class _Share:
+class _Chunk:
     """Items that follow each other, and go in one call."""
 
     items: list[Any]  # Empty once they are no longer needed.
@@ -60,14 +60,14 @@ class _Share:
 
 
 class _Arrivals:
-    """All that the calls know of the map, so that dropping the map stops it."""
+    """The finished chunks of a map. Calls hold only this, so that dropping the map stops it."""
 
     def __init__(self) -> None:
-        self.shares: deque[_Share] = deque()
+        self.chunks: deque[_Chunk] = deque()
         self.waiter: Future[None] = finished(None)
 
-    def add(self, share: _Share) -> None:
-        self.shares.append(share)
+    def add(self, chunk: _Chunk) -> None:
+        self.chunks.append(chunk)
         self.wake()
 
     def wake(self, _: object = None) -> None:
@@ -85,13 +85,13 @@ class Results(Generic[T]):
     ) -> None:
         self._workforce, self._fn, self._concurrency = workforce, fn, concurrency
         self._root = [fn]  # In a list, an importable function counts as a constant.
-        self._shares: deque[_Share] = deque()  # In order.
-        self._unsent: deque[_Share] = deque()
+        self._chunks: deque[_Chunk] = deque()  # In order.
+        self._unsent: deque[_Chunk] = deque()
         self._ready: deque[T] = deque()
         self._arrivals = _Arrivals()
         self._reading: asyncio.Future[Any] | None = None  # The next item of an async source.
         self._running = self._ahead = self._bytes_ahead = 0
-        self._share_size = 1
+        self._chunk_size = 1
         self._source_writes = False  # To the variables that `fn` uses, so that each item needs its own.
         # A collection runs no code as it is read.
         self._graphs: list[FunctionGraph] | None = (
@@ -101,8 +101,8 @@ class Results(Generic[T]):
         self._source: Any = aiter(items) if self._is_async else iter(items)  # type: ignore[arg-type]
 
     def __del__(self) -> None:
-        if self._shares or self._reading is not None:
-            self._workforce.loop.post_later(_cancel, list(self._shares), self._reading)
+        if self._chunks or self._reading is not None:
+            self._workforce.loop.post_later(_cancel, list(self._chunks), self._reading)
 
     def __iter__(self) -> Results[T]:
         if self._is_async:
@@ -124,12 +124,12 @@ class Results(Generic[T]):
 
     def close(self) -> Future[None]:
         """Reads no more items. Results that were not taken are dropped."""
-        shares, self._shares, self._source = self._shares, deque(), None
+        chunks, self._chunks, self._source = self._chunks, deque(), None
         self._unsent.clear()
         self._ready.clear()
-        _cancel(shares, self._reading)
+        _cancel(chunks, self._reading)
         self._reading = None
-        self._arrivals.shares.clear()
+        self._arrivals.chunks.clear()
         self._arrivals.wake()
         return finished(None, self._workforce.loop)
 
@@ -150,26 +150,26 @@ class Results(Generic[T]):
     def _must_wait(self, end: type[Exception]) -> bool:
         """Does what can be done now. If that gave no result, the waiter says when to go on."""
         self._arrivals.waiter = Future(self._workforce.loop)  # First, so that no arrival is missed.
-        while self._shares and self._arrivals.shares:
-            self._on_arrival(self._arrivals.shares.popleft())
+        while self._chunks and self._arrivals.chunks:
+            self._on_arrival(self._arrivals.chunks.popleft())
         self._send_more()
-        if not self._shares and self._source is None:
+        if not self._chunks and self._source is None:
             raise end
-        if not self._shares or (share := self._shares[0]).results is None:
+        if not self._chunks or (chunk := self._chunks[0]).results is None:
             return True
-        if not share.results and share.error is not None:
-            error, share.error = share.error, None
+        if not chunk.results and chunk.error is not None:
+            error, chunk.error = chunk.error, None
             self.close()
             try:
                 raise error
             finally:
                 del error  # Its traceback holds this frame.
-        self._ready += share.results
-        share.results = []
-        if share.error is None:
-            self._shares.popleft()
-            self._ahead -= share.count
-            self._bytes_ahead -= share.size
+        self._ready += chunk.results
+        chunk.results = []
+        if chunk.error is None:
+            self._chunks.popleft()
+            self._ahead -= chunk.count
+            self._bytes_ahead -= chunk.size
         return False
 
     def _send_more(self) -> None:
@@ -180,19 +180,19 @@ class Results(Generic[T]):
             if self._unsent:
                 self._send(self._unsent.popleft())
                 continue
-            has_result = self._shares and self._shares[0].results is not None
-            if has_result and (len(self._shares) > slots or time.monotonic() - began > map_chunks.SECONDS):
+            has_result = self._chunks and self._chunks[0].results is not None
+            if has_result and (len(self._chunks) > slots or time.monotonic() - began > map_chunks.SECONDS):
                 return  # The consumer is the slower, or the source is. Reading further ahead gains nothing.
             if self._source is None or self._ahead >= most_ahead or self._bytes_ahead >= _BYTES_AHEAD:
                 return
-            if not self._read_share(min(self._share_size, most_ahead - self._ahead)):
+            if not self._read_chunk(min(self._chunk_size, most_ahead - self._ahead)):
                 return
-            if self._arrivals.shares and time.monotonic() - began > map_chunks.SECONDS:
+            if self._arrivals.chunks and time.monotonic() - began > map_chunks.SECONDS:
                 self._arrivals.wake()
                 return
 
-    def _read_share(self, room: int) -> bool:
-        """Each item is copied or sent before the next is read, as a source may reuse its objects."""
+    def _read_chunk(self, room: int) -> bool:
+        """Reads items for one call. Each is copied or sent before the next, as a source may reuse objects."""
         plain: list[Any] = []
         deadline, can_share = time.monotonic() + map_chunks.SECONDS, self._workforce.can_share_calls()
         try:
@@ -210,7 +210,7 @@ class Results(Generic[T]):
         except Exception as error:
             self._add(plain, is_plain=True)
             self._source = None
-            self._shares.append(_Share([], 0, False, results=[], error=error))
+            self._chunks.append(_Chunk([], 0, False, results=[], error=error))
             return False
         self._add(plain, is_plain=True)
         return bool(plain)
@@ -245,53 +245,53 @@ class Results(Generic[T]):
 
     def _add(self, items: list[Any], *, is_plain: bool) -> None:
         if items:
-            self._shares.append(share := _Share(items, len(items), is_plain))
+            self._chunks.append(chunk := _Chunk(items, len(items), is_plain))
             self._ahead += len(items)
-            self._send(share)
+            self._send(chunk)
 
-    def _send(self, share: _Share) -> None:
+    def _send(self, chunk: _Chunk) -> None:
         workforce, seeding = self._workforce, self._workforce.seeding
-        item = map_chunks.pack(share.items) if share.is_plain else share.items.pop()
-        seeded = seeding and seeding.call_for(item, share.is_plain, workforce.connections())
+        item = map_chunks.pack(chunk.items) if chunk.is_plain else chunk.items.pop()
+        seeded = seeding and seeding.call_for(item, chunk.is_plain, workforce.connections())
         function, args = seeded or (
-            (map_chunks.run, (self._fn, item)) if share.is_plain else (self._fn, (item,))
+            (map_chunks.run, (self._fn, item)) if chunk.is_plain else (self._fn, (item,))
         )
-        share.call, share.is_seeded = workforce.start(function, args, not self._source_writes), bool(seeded)
+        chunk.call, chunk.is_seeded = workforce.start(function, args, not self._source_writes), bool(seeded)
         self._running += 1
         arrivals = self._arrivals
-        ignore_failure(share.call.future)
-        add_listener(share.call.future, lambda _: arrivals.add(share))
+        ignore_failure(chunk.call.future)
+        add_listener(chunk.call.future, lambda _: arrivals.add(chunk))
 
-    def _on_arrival(self, share: _Share) -> None:
-        call, items, share.call, share.items = share.call, share.items, None, []
+    def _on_arrival(self, chunk: _Chunk) -> None:
+        call, items, chunk.call, chunk.items = chunk.call, chunk.items, None, []
         assert call is not None
         self._running -= 1
-        share.size = call.reply_size
-        self._bytes_ahead += share.size
-        share.results, outcome, seeding = [], None, self._workforce.seeding
+        chunk.size = call.reply_size
+        self._bytes_ahead += chunk.size
+        chunk.results, outcome, seeding = [], None, self._workforce.seeding
         if has_failed(call.future):
-            share.error = asyncio.CancelledError() if call.future.cancelled() else call.future.exception()
-        elif share.is_seeded and seeding is not None:
+            chunk.error = asyncio.CancelledError() if call.future.cancelled() else call.future.exception()
+        elif chunk.is_seeded and seeding is not None:
             outcome, drawn_from = call.future.value()
-            share.error = seeding.on_reply(drawn_from, call.connection)
+            chunk.error = seeding.on_reply(drawn_from, call.connection)
         else:
             outcome = call.future.value()
-        if share.error is None and not share.is_plain:
-            share.results = [outcome]
-        elif share.error is None:
-            share.results, share.error, has_time_left = map_chunks.unpack(outcome)
-            if share.error is None:
-                self._adapt(share, items[len(share.results) :], has_time_left)
-        if share.error is not None:
+        if chunk.error is None and not chunk.is_plain:
+            chunk.results = [outcome]
+        elif chunk.error is None:
+            chunk.results, chunk.error, has_time_left = map_chunks.unpack(outcome)
+            if chunk.error is None:
+                self._adapt(chunk, items[len(chunk.results) :], has_time_left)
+        if chunk.error is not None:
             self._source = None
 
-    def _adapt(self, share: _Share, left: list[Any], has_time_left: bool) -> None:
+    def _adapt(self, chunk: _Chunk, left: list[Any], has_time_left: bool) -> None:
         """The items that the worker had no time for are shared out again."""
-        share.count -= len(left)
-        size = self._share_size = min(2 * share.count, _MOST_IN_A_CALL) if has_time_left else share.count
+        chunk.count -= len(left)
+        size = self._chunk_size = min(2 * chunk.count, _MOST_IN_A_CALL) if has_time_left else chunk.count
         pieces = [left[start : start + size] for start in range(0, len(left), size)]
-        for place, piece in enumerate(pieces, self._shares.index(share) + 1 if left else 0):
-            self._shares.insert(place, again := _Share(piece, len(piece), True))
+        for place, piece in enumerate(pieces, self._chunks.index(chunk) + 1 if left else 0):
+            self._chunks.insert(place, again := _Chunk(piece, len(piece), True))
             self._unsent.append(again)
 
 
@@ -299,9 +299,9 @@ async def _next_of(source: Any) -> Any:
     return await anext(source, _END)
 
 
-def _cancel(unfinished: Iterable[_Share], reading: asyncio.Future[Any] | None) -> None:
-    for share in unfinished:
-        call, share.call = share.call, None
+def _cancel(unfinished: Iterable[_Chunk], reading: asyncio.Future[Any] | None) -> None:
+    for chunk in unfinished:
+        call, chunk.call = chunk.call, None
         if call is not None:
             call.future.cancel()
     if reading is not None and not reading.get_loop().is_closed():

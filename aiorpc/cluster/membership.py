@@ -185,7 +185,7 @@ class Membership:
         return Dialer(self._control, Target(member.address, self._endpoint.options), name=member.name)
 
     def _drop(self, peer: Peer) -> None:
-        """Its connections stay, since a member that is leaving still finishes the calls that it has."""
+        """Removes a member. Its connections stay, since one that is leaving still finishes its calls."""
         if self._peers.pop(peer.member.id, None) is None:
             return
         name, endpoint = peer.member.name, self._endpoint

@@ -26,14 +26,14 @@ def needs_relay() -> bool:
 
 
 def write_promptly() -> None:
-    """For a worker, as on a terminal. A buffer would be late, and be lost if the process were killed."""
+    """Makes a worker's output line-buffered. A larger buffer would be late, and be lost in a kill."""
     for stream in filter(None, (sys.stdout, sys.stderr)):
         with contextlib.suppress(AttributeError):  # Someone has replaced it.
             stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
 
 
 class Relay(hooks.CallHook):
-    """As a hook, it shows what a call has printed before that call ends, and so in the cell that waits."""
+    """Shows a worker's output here. As a hook it does so before a call ends, so in the cell that waits."""
 
     def __init__(self, name: str) -> None:
         self.worker = name

@@ -72,7 +72,7 @@ class Peer:
 
     @property
     def barriers_behind(self) -> int:
-        """Those that we have come to, or given up on, and the other has not."""
+        """How many barriers this member has come to, or given up on, and the other has not."""
         return sum(not meeting.they_came for meeting in self._meetings.values())
 
     def attend_only(self, topic: str) -> None:

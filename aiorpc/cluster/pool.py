@@ -10,7 +10,7 @@ from aiorpc import lazy
 from aiorpc.client import Function, call_options_of, loop_of_client
 from aiorpc.cluster.balancer import Balancer
 from aiorpc.cluster.discovery import Addresses, Discovery, Replicas
-from aiorpc.cluster.failover import MovingCall, MovingStream
+from aiorpc.cluster.failover import FailoverCall, FailoverStream
 from aiorpc.cluster.mapping import Results, Workforce
 from aiorpc.cluster.seeding import Seeding
 from aiorpc.concurrency import loops, modes
@@ -60,12 +60,12 @@ class Pool:
     def call(self, fn: Function, /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Like `Client.call`."""
         check_function(fn)
-        return MovingCall(self._balancer).invoke(fn, args, kwargs, self._options)
+        return FailoverCall(self._balancer).invoke(fn, args, kwargs, self._options)
 
     def stream(self, fn: Function, /, *args: Any, **kwargs: Any) -> Stream[Any]:
         """Like `Client.stream`. Once its generator has started, a stream stays with its replica."""
         check_function(fn)
-        call = MovingStream(self._balancer)
+        call = FailoverStream(self._balancer)
         call.invoke(fn, args, kwargs, self._options)
         return Stream(call)
 
@@ -91,8 +91,8 @@ class Pool:
         own_modes, context = modes.current(), contextvars.copy_context()
         seeding = None if isinstance(fn, str) else Seeding(fn, len(balancer.replicas) > 1 or retries > 0)
 
-        def start(function: Function, args: tuple[Any, ...], may_renew: bool) -> MovingCall:
-            call, readers_modes = MovingCall(balancer, retries, may_renew), own_modes.install()
+        def start(function: Function, args: tuple[Any, ...], may_renew: bool) -> FailoverCall:
+            call, readers_modes = FailoverCall(balancer, retries, may_renew), own_modes.install()
             try:
                 context.run(call.invoke, function, args, {}, self._options)
             finally:

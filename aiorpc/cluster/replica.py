@@ -29,7 +29,7 @@ _LONGEST_PAUSE = 1.0
 
 
 class Replica:
-    """Its state changes on the loop. Any thread may read it, and add to `calls`."""
+    """One address of a pool. Its state changes on the loop. Any thread may read it, and add to `calls`."""
 
     def __init__(self, dialer: Dialer, on_change: Callable[[], None], *, is_borrowed: bool) -> None:
         """A borrowed dialer is a client's, and stays open."""
@@ -68,7 +68,7 @@ class Replica:
         return self.is_connected or self._failed_dial >= moment
 
     def hurry(self) -> None:
-        """Something waits for a replica, so the next dial does not sit out its pause."""
+        """Cuts the pause before the next dial short, because something waits for a replica."""
         self._wanted = time.monotonic()
         if self._timer is not None and self._pause > _FIRST_PAUSE:
             self._pause = _FIRST_PAUSE
@@ -96,7 +96,7 @@ class Replica:
             await self._dialer.close()
 
     def abandon(self, reason: str) -> None:
-        """The pool is closing."""
+        """Stops using the replica and fails its calls, because the pool is closing."""
         self._is_retiring = True
         self._stop_listening()
         self.stop()
@@ -104,7 +104,7 @@ class Replica:
             reject(call, Disconnected(reason, maybe_ran=True))
 
     def forget(self, call: Future[Any]) -> None:
-        """It has ended, or moved on. Any thread may say so."""
+        """Stops counting a call that has ended or gone elsewhere. Any thread may call it."""
         self.calls.discard(call)
         if self._is_retiring and not self.calls:
             resolve(self._emptied)

@@ -70,7 +70,7 @@ class Seeding:
 
     def __init__(self, fn: Callable[[Any], Any], is_spread: bool) -> None:
         """Unless the items are spread, the worker's one copy of each generator is all that they need."""
-        reach = _Reach(fn)
+        reach = _ReachedGenerators(fn)
         sources = reach.sources if is_spread else []
         counts = Counter(type(_generator_at(each)) for each in sources)
         # A seed sequence cannot be given a new seed: items may derive theirs from its entropy.
@@ -121,7 +121,7 @@ class Seeding:
         return None
 
 
-class _Reach:
+class _ReachedGenerators:
     """The generators that a function can reach, and whether its code mentions seeding."""
 
     def __init__(self, fn: Any) -> None:
@@ -150,7 +150,7 @@ class _Reach:
                 self._functions.append(each)
 
     def _read(self, function: Any) -> None:
-        """Each worker's import of a module makes the same generators, so those count too."""
+        """Adds the generators that a function names. Each worker's import makes the same, so those count."""
         code, namespace = function.__code__, function.__globals__
         names = bytecode.all_names(code)
         is_installed = "-packages" in code.co_filename  # A library is not followed beyond the module.

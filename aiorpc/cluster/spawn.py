@@ -52,7 +52,7 @@ class Workers(Sequence[Client]):
 
     @property
     def exit_codes(self) -> list[int | None]:
-        """None for a worker that is running; minus the signal's number for one that a signal ended."""
+        """Each worker's exit code: None while it runs, and minus the signal's number if a signal ended it."""
         return [each.process.exit_code() for each in self._supervisors]
 
     def restart(self, index: int) -> Future[None]:

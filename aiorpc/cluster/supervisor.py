@@ -26,7 +26,7 @@ _RESTART_PATIENCE = child.GRACE + 3
 
 
 class Supervisor:
-    """Any thread may use it, apart from its coroutines."""
+    """Watches one worker's process, and replaces it. Any thread may use it, apart from its coroutines."""
 
     dialer: Dialer
 
@@ -87,7 +87,7 @@ class Supervisor:
                 self.dialer.start_afresh()
 
     def _begin_replacing(self, attempts: int) -> None:
-        """`attempts` are free. Further ones use up restarts."""
+        """Starts replacing the process. The first `attempts` are free, and further ones use up restarts."""
         self._outcome = self._next_outcome()
         self.dialer.start_afresh()
         self._loop.post_later(self._start_task, self._outcome, attempts)
@@ -137,7 +137,7 @@ class Supervisor:
 
 @contextlib.contextmanager
 def _holding_port(address: Address) -> Iterator[None]:
-    """While nothing listens on it, the kernel could hand the port to any socket that asks for a free one."""
+    """Reserves a port, which the kernel could otherwise hand to any socket that asks for a free one."""
     with socket.socket(socket.AF_INET6 if ":" in address.host else socket.AF_INET) as holder:
         if address.port and sys.platform == "linux":  # Elsewhere, it would keep the worker out too.
             holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

@@ -36,7 +36,7 @@ def all_names(code: types.CodeType) -> set[str]:
 
 
 def submodules(code: types.CodeType, values: Iterable[object]) -> list[str]:
-    """Those of the modules among `values` that the code may mention, and that it cannot be sure to find."""
+    """The submodules of the modules among `values` that the code may mention, for the receiver to import."""
     pending = [value.__name__ for value in values if isinstance(value, types.ModuleType)]
     names = all_names(code) if pending else ()
     found = []

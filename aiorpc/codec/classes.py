@@ -25,7 +25,7 @@ def with_key(args: tuple[Any, ...], key: str) -> tuple[Any, ...]:
 
 
 def separate_key(key: str, client: bytes) -> str:
-    """Of a second copy, for another client of the same program."""
+    """The key of a second copy of a class, for another client of the same program."""
     return f"{key}/{client.hex()}"
 
 
@@ -43,7 +43,7 @@ def find_or_make(make: Callable[..., type], *args: Any) -> type:
 
 
 def find(key: str) -> type:
-    """For a class that the sender knows to be here."""
+    """Looks up a class that the sender knows to be here."""
     if (found := by_key.get(key)) is None:
         raise LookupError("the value's class no longer exists in this process")
     return found

@@ -56,7 +56,7 @@ class Decoder:
         return rows
 
     def module_parameters(self) -> list[torch.Tensor]:
-        """Those that required gradients at the sender."""
+        """The parameters of the value's modules that required gradients at the sender."""
         rows = self.differentiable_rows(module_parameters=True)
         return [self.table.tensors[row] for row in rows if self.is_module_parameter(row)]
 

@@ -60,7 +60,7 @@ def is_importable_module(module: types.ModuleType) -> bool:
 
 
 def reduce_special(obj: Any) -> Any:
-    """None for what needs no special care."""
+    """Reduces the wrappers, modules and methods that cloudpickle would get wrong. None for anything else."""
     kind = type(obj)
     if kind in FUNCTIONS:
         return _reduce_wrapper(obj) if is_wrapper(obj) and goes_by_value(obj) else None
@@ -127,7 +127,7 @@ class CodePickler(cloudpickle.Pickler):
         return reduce_special(obj) or super().reducer_override(obj)
 
     def reduce_code(self, code: types.CodeType) -> Any:
-        """Another Python's bytecode would crash the receiver, which therefore checks first."""
+        """Reduces code, behind a check of the receiver's Python: another's bytecode would crash it."""
         if self._version_check is None:
             self._version_check = Reduced(exec, _VERSION_CHECK.format(*sys.version_info), {})
         return marshal.loads, (Reduced(operator.getitem, (self._version_check, marshal.dumps(code)), 1),)

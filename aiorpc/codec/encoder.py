@@ -43,7 +43,9 @@ def encode(
     later: bool = False,
     keeps_code: bool = False,
 ) -> Encoded:
-    """`name` is for errors: what to call the value, or a function that gives its parts by name.
+    """Turns a value into a payload, buffers and refs.
+
+    `name` is for errors: what to call the value, or a function that gives its parts by name.
 
     With `later`, this waits for no device, and leaves `downloads` for the caller to run. With `keeps_code`,
     it leaves the `definitions` for the caller to send.
@@ -78,7 +80,7 @@ def unsendable(value: Any, options: Options, name: Name, error: BaseException) -
 
 
 def encode_with(make_pickler: pickling.MakePickler, value: Any, options: Options) -> Encoded:
-    """As one pickle. Errors are raised as they come."""
+    """Encodes a value as one pickle, by that pickler. Errors are raised as they come."""
     encoder = _Encoder(options)
     encoder.make_pickler = make_pickler
     return encoder.encode(_Opaque(value))
@@ -93,7 +95,7 @@ def encode_naming(ids: Collection[int], value: Any, options: Options) -> Encoded
 
 
 def encode_plain(value: Any) -> bytes:
-    """For small internal values: no pickle, no refs, and everything in the payload."""
+    """Encodes a small internal value: no pickle, no refs, and everything in the payload."""
     encoded = encode(value, _PLAIN)
     if encoded.buffers or encoded.refs:
         raise SerializationError("the value does not fit in a payload alone")

@@ -33,7 +33,7 @@ class Search:
     _seen: dict[int, Any] = dataclasses.field(default_factory=dict)
 
     def path_among(self, steps: Steps, depth: int) -> str | None:
-        """None if all that fails only leads back to where the search has been, as recursion does."""
+        """The path to a part that cannot be sent. None if all that fails leads back to where it has been."""
         leads_back = False
         for step, part in steps if depth else ():
             if id(part) in self._seen:

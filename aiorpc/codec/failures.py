@@ -144,7 +144,10 @@ def without_traceback(failure: pb.Failure) -> pb.Failure:
 
 
 def to_error(failure: pb.Failure, *, allow_code: bool) -> BaseException:
-    """The cause of a handler's exception is a `RemoteError`, whose own is the one it had on the worker."""
+    """The exception to raise for a failure.
+
+    The cause of a handler's exception is a `RemoteError`, whose own is the one it had on the worker.
+    """
     if failure.kind == pb.FAILURE_KIND_REJECTED:
         status = failure.status if failure.status in errors.STATUSES else "UNKNOWN"
         rejected = Rejected(failure.message, status=status, maybe_ran=failure.maybe_ran)
@@ -161,7 +164,7 @@ def to_error(failure: pb.Failure, *, allow_code: bool) -> BaseException:
 
 
 def _read(failure: pb.Failure, allow_code: bool) -> BaseException | None:
-    """With its notes and members."""
+    """Rebuilds a handler's exception, with its notes and members."""
     error: Any = _unpickled(failure) if allow_code and failure.pickle else None
     if error is None:
         error = _rebuilt(failure, [_read_inner(each, allow_code) for each in failure.members])
@@ -200,7 +203,7 @@ def _stand_in(failure: pb.Failure) -> RemoteError:
 
 
 def _keeps_its_type(kind: type) -> bool:
-    """The others would be taken for the caller's own exit, end of iteration, or failed call."""
+    """Whether an exception is raised as itself. Others would pass for the caller's own exit or failure."""
     return issubclass(kind, Exception) and not issubclass(kind, StopIteration | StopAsyncIteration | RpcError)
 
 

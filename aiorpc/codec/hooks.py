@@ -39,7 +39,7 @@ def stays_behind(hook: Any) -> bool:
 
 
 def to_send(hook: Any) -> Any:
-    """The hook itself if it can be pickled."""
+    """The hook itself if it can be pickled, and else a note that it was left behind."""
     inner = torch_private.unwrap_hook(hook := _leaf_hooks.unwrap(hook))
     try:
         _Trial(io.BytesIO()).dump(inner)
@@ -65,7 +65,7 @@ def set_state_and_hooks(parameter: Any, parts: tuple[Any, Any, list[Any]]) -> No
 
 
 def warn_of_copies(owner: object, hooks: Iterable[Any]) -> None:
-    """Once for each hook, except those that `torch.nn` builds layers from, such as weight norm."""
+    """Warns once for each hook that is copied, except those that `torch.nn` builds layers from."""
     for hook in map(torch_private.unwrap_hook, hooks):
         if stays_behind(hook) or type(hook) is LeftBehind or _module_of(hook).startswith("torch.nn."):
             continue

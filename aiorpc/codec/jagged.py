@@ -17,7 +17,7 @@ _lock = threading.Lock()
 
 
 def reduce(tensor: Any) -> tuple[Any, ...]:
-    """For pickle. It names torch's function, which every release has; this one's unpickler uses `rebuild`."""
+    """Reduces a jagged tensor. It names torch's function, which every release has; we use `rebuild`."""
     with torch.inference_mode(False):
         values = tensor.values()
     offsets, lengths = tensor.offsets(), tensor.lengths()

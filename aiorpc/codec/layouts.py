@@ -159,7 +159,7 @@ def _require_dtype(part: torch.Tensor, *dtypes: torch.dtype) -> None:
 
 @functools.cache
 def _ignore_notices() -> None:
-    """The sender has had torch's notices that a layout or dtype is in beta or deprecated.
+    """Hides torch's notices that a layout or dtype is in beta or deprecated. The sender has had them.
 
     The filter is for good, because `catch_warnings` is not safe on threads.
     """

@@ -43,7 +43,7 @@ def dumps(
     make: MakePickler,
     ids: set[int] | None = None,
 ) -> bytes:
-    """It adds those of all that it pickles to `ids`."""
+    """Pickles `objects`, and adds the ids of all that it pickles to `ids`."""
     file = _BoundedFile(table)
     pickler = make(file, table, add_ref)
     pickler.dump(objects)
@@ -53,7 +53,7 @@ def dumps(
 
 
 def pickler_for(options: Options, kept: list[Any] | None) -> MakePickler:
-    """With `kept`, a script's functions and classes are added to that, and the pickle only counts them."""
+    """Chooses a pickler. With `kept`, a script's functions and classes go there, and travel as numbers."""
     if options.shares_main:
         return _SameScriptPickler
     if kept is not None:
@@ -145,7 +145,7 @@ def _set_class_state(setter: Callable[[type, Any], Any], cls: type, state: Any) 
 
 
 def _hook_table(next_id: int) -> OrderedDict[int, Any]:
-    """Each process counts hooks from 0, so a new one could take the key of one that has arrived."""
+    """An empty table for hooks that arrive. Each process counts from 0, so new ones must skip their keys."""
     torch.utils.hooks.RemovableHandle.next_id = max(torch.utils.hooks.RemovableHandle.next_id, next_id)
     return OrderedDict()
 
@@ -226,7 +226,7 @@ class Pickler(definitions.CodePickler):
         return False
 
     def _note_hooks(self, tables: Iterable[dict[int, Any]]) -> None:
-        """Some tables hold hooks, and others their options under the same keys."""
+        """Notes the keys of the hooks that travel. Some tables hold their options, under the same keys."""
         tables = [table for table in tables if table]
         entries = [item for table in tables for item in table.items() if callable(item[1])]
         kept = {key for key, hook in entries if not hooks.stays_behind(hook)}
@@ -285,7 +285,7 @@ class _NamingPickler(Pickler):
 
 
 class SharingPickler(_NamingPickler):
-    """Also names the objects with these ids."""
+    """A pickler that names the objects with these ids, as it does a script's code."""
 
     def __init__(self, ids: Collection[int], *rest: Any) -> None:
         super().__init__(*rest)

@@ -64,7 +64,7 @@ READERS: dict[str, Callable[[Any], Any]] = {
 
 
 def simplest(value: Any) -> str | float | bytes:
-    """For a caller that has none of these types."""
+    """The value as text, a number or bytes, for a caller that has none of these types."""
     if isinstance(value, datetime.timedelta):
         return value.total_seconds()
     if isinstance(value, datetime.date | datetime.time):

@@ -40,7 +40,7 @@ Parsed = tuple[Structure, memoryview]  # The second is the packed data.
 
 
 def serialize(packed_bytes: int, **fields: Any) -> tuple[bytes, bytes]:
-    """What comes before the packed data of a `Payload`, and what comes after it."""
+    """Serializes a `Payload` as the bytes before its packed data, and the bytes after it."""
     return bytes([_PACKED_TAG]) + varint(packed_bytes) if packed_bytes else b"", pb.Payload(
         **fields
     ).SerializeToString()
@@ -98,7 +98,7 @@ _parse_long = functools.lru_cache(maxsize=8)(_parse)  # Such as a state dict's.
 
 
 def parse_if_quick(payload: bytes, size: int, options: Options) -> Parsed | None:
-    """None if decoding may take long: it runs code, waits for a device, or has much to parse or copy.
+    """Parses a payload, unless decoding would run code, wait for a device, or have much to parse or copy.
 
     `size` includes the buffers. Large dense tensors do not count, since they are used where they lie.
     """

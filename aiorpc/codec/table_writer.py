@@ -93,7 +93,7 @@ class TableWriter:
         return row
 
     def borrow(self, tensor: torch.Tensor) -> None:
-        """Only a mark: a tensor that merely wraps others never gets a row."""
+        """Marks a tensor as borrowed. It adds no row, as a tensor that merely wraps others never gets one."""
         self._sources.append(tensor)
         self._borrowed.add(id(tensor))
 
@@ -130,7 +130,7 @@ class TableWriter:
         return len(self.rows) - 1
 
     def _address_of(self, tensor: torch.Tensor) -> int:
-        """For finding overlaps. A device may have only handles, so its storages get made-up ranges."""
+        """An address for finding overlaps. A device may have only handles, so it gets made-up ranges."""
         if tensor.is_cpu:
             return tensor.data_ptr()
         start = self._places.setdefault(
@@ -298,7 +298,7 @@ class TableWriter:
 
 
 def _has_no_memory(tensor: torch.Tensor) -> bool:
-    """As torch's lazy zeros have none."""
+    """Whether a tensor has no memory, like torch's lazy zeros."""
     return not tensor.data_ptr() if tensor.is_cpu else torch_private.is_lazy_zero(tensor)
 
 
@@ -360,7 +360,7 @@ def _as_bits(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def warn_of_hooks(owner: object, hooks: Iterable[Any]) -> None:
-    """Once for each hook of a tensor or a module that is left behind."""
+    """Warns once for each hook of a tensor or a module that is left behind."""
     for hook in hooks:
         if torch_private.is_marked_unserializable(hook):
             continue

@@ -10,7 +10,7 @@ from aiorpc.lazy import torch, torch_private
 
 
 def reduce(obj: Any) -> Any:
-    """None for anything else. The copy's parameters are its own, as in torch RPC."""
+    """Reduces a TorchScript object, and returns None for any other. A copy's parameters are its own."""
     if issubclass(type(obj), torch.jit.ScriptFunction):
         parameters = enumerate(obj.schema.arguments)
         defaults = [

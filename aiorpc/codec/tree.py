@@ -20,7 +20,7 @@ _COMPARISONS_FOR_A_KEY = 64
 
 
 class Tree:
-    """Each part of the value has a slot: first the rows of the tensor table, and then `constants`."""
+    """The steps that build a value. Each part has a slot: first the table's rows, and then `constants`."""
 
     def __init__(self, payload: pb.Payload, max_depth: int) -> None:
         self.constants: list[Any] = []  # With None where a step fills the slot.
@@ -107,7 +107,7 @@ class Tree:
         raise ValueError(f"unknown node {node}")
 
     def build(self, table: Any, objects: Sequence[Any], refs: Sequence[Any]) -> Any:
-        """`table` is a `TableReader`."""
+        """Builds the value from a `TableReader`'s tensors, the unpickled objects and the refs."""
         slots = table.tensors + self.constants
         get = slots.__getitem__
         for slot, node, first, second in self.steps:

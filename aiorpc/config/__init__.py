@@ -164,7 +164,7 @@ class ServeOptions(Shared):
             )
 
     def advertised(self, bound: Address) -> Address:
-        """`advertise` may leave the port out, or give 0, to mean the one that is bound."""
+        """The address to give to others. Without a port, or with 0, `advertise` means the bound one."""
         advertise = self.advertise
         if advertise is None:
             return dataclasses.replace(bound, host=socket.gethostname()) if bound.is_wildcard else bound
@@ -200,7 +200,7 @@ def takes(
 
 
 def split_options(function: str, options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Those for `serve` and those for `connect`. Some are for both."""
+    """Sorts options into those for `serve` and those for `connect`. Some are for both."""
     serving, connecting = (
         {field.name: options[field.name] for field in dataclasses.fields(kind) if field.name in options}
         for kind in (ServeOptions, ConnectOptions)

@@ -69,7 +69,7 @@ class Address:
 
     @property
     def grpc_target(self) -> str:
-        """With its resolver spelled out, since gRPC reads a host named `unix` or `dns` as a scheme."""
+        """The address with its resolver, since gRPC would read a host named `unix` or `dns` as a scheme."""
         if self.path:
             return f"unix:{urllib.parse.quote(self.path)}"
         ip = _ip(self.host)

@@ -17,7 +17,7 @@ _LONGEST_NAME = 256
 
 
 def resolve_token(token: str | None) -> str | None:
-    """`None` means the one in `AIORPC_TOKEN`; an empty string means none."""
+    """Checks and trims a token. `None` means the one in `AIORPC_TOKEN`; an empty string means none."""
     if token is None:
         token = os.environ.get("AIORPC_TOKEN", "")
     if not isinstance(token, str):
@@ -29,7 +29,7 @@ def resolve_token(token: str | None) -> str | None:
 
 
 def parse_file(text: str, source: object) -> str | Named:
-    """One token, or a JSON object of named ones."""
+    """Parses a token file: one token, or a JSON object of named ones."""
     text = text.strip()
     if not text:  # It would switch authentication off.
         raise ValueError(f"the token file {source} is empty")

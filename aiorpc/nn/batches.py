@@ -68,7 +68,7 @@ def _jagged(rows: Sequence[torch.Tensor]) -> torch.Tensor:
 
 
 def _refuse_hidden_rows(value: Any, rows: int, above: tuple[int, ...] = ()) -> None:
-    """What is not split goes to every part. If it has something for each row, the results would be wrong."""
+    """Raises for data that cannot be split but may have something for each row. Every part would get all."""
     if isinstance(value, (torch.Tensor, *_ATOMS)) or id(value) in above:
         return
     if (children := trees.children(value)) is None:
@@ -94,7 +94,7 @@ def _refuse_hidden_rows(value: Any, rows: int, above: tuple[int, ...] = ()) -> N
 
 
 def _is_column(value: Any, rows: int) -> bool:
-    """A `DataLoader` collates what it cannot stack into a list, or text into a tuple."""
+    """Whether a sequence has a plain value for each row, as a `DataLoader` makes of what it cannot stack."""
     is_text = type(value) is tuple and all(isinstance(each, str | bytes) for each in value)
     is_sequence = is_text or isinstance(value, list)
     return is_sequence and len(value) == rows and not any(each.dim() for each in tensors_of(value))
@@ -112,7 +112,7 @@ def _arrays_beside(container: Any, children: dict[Any, Any]) -> list[Any]:
 
 
 def _may_have_rows(item: Any, rows: int) -> bool:
-    """Rows may be folded together with heads, or be marked by their boundaries."""
+    """Whether an object may have data for each row, also folded with heads or marked by boundaries."""
     if isinstance(item, _ARRAYS):
         is_nested = isinstance(item, torch.Tensor) and item.is_nested
         return is_nested or any(size and (size % rows == 0 or size == rows + 1) for size in item.shape)

@@ -36,11 +36,11 @@ class Packer(CodePickler):
         return self._file.getvalue(), self._leaves
 
     def name_of(self, obj: Any) -> Any:
-        """A subclass may give an object a name, which is then all that travels. A name is not an int."""
+        """The name that travels in an object's place, or None. It is for subclasses, and is not an int."""
         return None
 
     def reducer_override(self, obj: Any) -> Any:
-        """Unlike `persistent_id`, this is asked once for an object, and never about the built-in types."""
+        """Sets leaves and names aside. Unlike `persistent_id`, it never sees the built-in types."""
         if (name := self.name_of(obj)) is not None:
             return _by_name, (name,)
         if not issubclass(type(obj), _LEAVES) and type(obj) is not object:

@@ -1,4 +1,4 @@
-"""What the other side's script has left here: the bundles that came, and the objects in them by number."""
+"""Keeps the code bundles that the other side's script has sent, and the objects in them by number."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class _Entry:
 
 
 class _ReceivedBundle:
-    """It is read by the first request that needs it. If that fails, its sender is told."""
+    """A bundle that the first request which needs it will unpickle. If that fails, the sender is told."""
 
     def __init__(
         self, number: int, message: IncomingMessage, uses: list[_Entry], refs: ResolvedRefs | None
@@ -101,7 +101,7 @@ class CodeCache:
                 self._client.objects.withdraw(value, number)
 
     def lease(self, request: pb.Request, message: IncomingMessage) -> CodeLease:
-        """The message then waits for its bundles too."""
+        """Looks up the objects that a request names, and makes its message wait for their bundles."""
         kept = request.kept[:]
         entries = self._find(kept + request.linked[:], message)
         self._client.objects.users.add(view := CallView(self._client, kept))
@@ -117,7 +117,7 @@ class CodeCache:
         return entries
 
     def unread_bundles(self) -> list[int]:
-        """Those that have failed, and those that build on them."""
+        """The numbers of the bundles that could not be read, and of those that build on them."""
         bundles = set(filter(None, map(_bundle_of, list(self._entries.values()))))
         unread: set[_ReceivedBundle] = set()
         for bundle in sorted(bundles, key=lambda each: each.number):
@@ -166,7 +166,7 @@ def _is_still_kept(entries: Mapping[type, weakref.ref[_Entry]], cls: type) -> bo
 
 
 class CodeLease(HandlerHook):
-    """What one request has named. It keeps that, whatever the sender releases meanwhile."""
+    """Keeps the objects that one request has named alive, whatever the sender releases meanwhile."""
 
     _has_begun = _has_returned = False
     _written: Sequence[int] = ()
@@ -197,7 +197,7 @@ class CodeLease(HandlerHook):
         return values, without_own_parameters(request.subject, linked) if linked else linked
 
     def on_outcome(self, request: Any, outcome: Any, encoded: Any) -> None:
-        """Before the next method of the object begins, so that this call no longer counts as under way."""
+        """Merges the call's writes, before the object's next method begins and would see it as running."""
         client, self._has_returned = self.view.client, True
         client.objects.leave(self.view)
         if self._lineages:
@@ -224,14 +224,14 @@ class CodeLease(HandlerHook):
 
 
 class _Collector:
-    """Functions and their globals hold each other, and an idle worker would never collect them."""
+    """Runs the garbage collector after a client leaves, as functions and their globals hold each other."""
 
     def __init__(self) -> None:
         self._waiting: weakref.WeakSet[Any] = weakref.WeakSet()
         self._pause = _LEAST_PAUSE
 
     def request(self, endpoint: Host) -> None:
-        """From any thread, and in a finalizer."""
+        """Asks for a collection soon. Any thread may call it, also from a finalizer."""
         if not endpoint.closed:
             endpoint.loop.post_later(self._schedule, endpoint)
 

@@ -46,7 +46,7 @@ def report_lost_state(connection: Connection, snapshot: CodeSnapshot) -> None:
 
 
 def give_up_state(endpoint: Any, address: str) -> None:
-    """The program has asked for a fresh worker."""
+    """Forgets what a worker had written, because the program has asked for a fresh one."""
     _writes.get(endpoint, {}).pop(address, None)
 
 

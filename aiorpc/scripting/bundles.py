@@ -1,4 +1,4 @@
-"""The sender's side: what one worker has been sent, and the pickles of what it lacks."""
+"""Snapshots of a script's code, and the bundles in which a worker gets what it lacks of one."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class CodeSnapshot:
 
 @dataclasses.dataclass(slots=True, eq=False)
 class CodeBundle:
-    """It leaves ahead of the first request that needs it."""
+    """The pickled objects that a worker lacks. It leaves ahead of the first request that needs it."""
 
     sender: bytes
     defines: list[weakref.ref[Version]]
@@ -71,7 +71,7 @@ class CodeBundle:
 
 
 class CodeSender:
-    """Any thread may use it."""
+    """Tracks which versions one worker has, and bundles the others. Any thread may use it."""
 
     def __init__(self, to_message: Callable[[Encoded], Any], release: Callable[[int], None]) -> None:
         self._to_message, self._release = to_message, release
@@ -94,7 +94,7 @@ class CodeSender:
         return bundles, 0 if new is None else new.size
 
     def _bundle_missing(self, graph: ObjectGraph, versions: Versions, options: Options) -> CodeBundle | None:
-        """Of what the worker lacks."""
+        """Pickles the versions that the worker lacks. Returns None if it has them all."""
         bundled = self._bundled
         with self._lock:
             new_lineages = {

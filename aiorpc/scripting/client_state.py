@@ -105,14 +105,17 @@ class Assignment:
 
     @property
     def is_state(self) -> bool:
-        """As opposed to what makes up a class, which its copy may hold in another form."""
+        """Whether the variable is data. A method, say, may take another form in the class's copy."""
         if type(self.holder) is not KeptClass:
             return True
         is_code = hasattr(type(self.value), "__get__") or isinstance(self.holder.cls, enum.EnumMeta)
         return not (is_code or self.name.startswith(("__", "_abc_")))
 
     def leaves_alone(self, old: Assignment, current: Any) -> bool:
-        """For a variable to which the worker has assigned `current`. It raises if that would be lost."""
+        """Whether the worker's own value, `current`, stays in place of this version.
+
+        Raises if the worker's change would be lost.
+        """
         if not old.identity or not self.identity or self.number == old.number:
             return False
         if self.identity != old.identity and not self.is_update:
@@ -146,13 +149,12 @@ class _Keeper:
     assigned: dict[str, Assignment] = dataclasses.field(default_factory=dict)  # Each has only its value's id.
 
 
-Origin = tuple[
-    bytes, int, float
-]  # A sender, its number for the namespace or else 0, and its version's number.
+# A sender, its number for the namespace or else 0, and its version's number.
+VariableOrigin = tuple[bytes, int, float]
 
 
-def origin_of(holder: Any, name: str, value: Any) -> Origin | None:
-    """For a variable that a worker passes on, if it still has the value that it came with."""
+def origin_of(holder: Any, name: str, value: Any) -> VariableOrigin | None:
+    """Which client's version a variable is, for a worker that passes it on. None if it has changed here."""
     if isinstance(holder, Namespace):
         source, latest = holder.origin, holder.assigned.get(name)
         return (*source, latest.number) if latest is not None and latest.value is value else None
@@ -165,8 +167,8 @@ def origin_of(holder: Any, name: str, value: Any) -> Origin | None:
     )
 
 
-def catch_up(new: Assignment, origin: Origin) -> None:
-    """A peer may bring news of a script that has its own state here, which its classes' methods use."""
+def catch_up(new: Assignment, origin: VariableOrigin) -> None:
+    """Applies a variable that a peer has passed on to its own client's state here, which methods use."""
     sender, namespace, number = origin
     for client in list(_clients):
         holder = client.namespaces.get(namespace) if namespace else new.holder
@@ -179,7 +181,7 @@ def catch_up(new: Assignment, origin: Origin) -> None:
 
 
 class ClientState:
-    """One client's script. It lasts as long as that client's connection."""
+    """The variables and objects of one client's script. It lasts as long as that client's connection."""
 
     def __init__(self, sender: bytes) -> None:
         self.sender = sender
@@ -236,7 +238,7 @@ class ClientState:
             set_entry(namespace, name, new.value)
 
     def _assign_attribute(self, new: Assignment, cls: type, view: CallView | None = None) -> None:
-        """`view` is of a call that needs this version, even if a later one is in place."""
+        """Assigns a class attribute. The call with `view` sees this version, even if a later one is there."""
         if (keeper := classes.keepers.get(cls)) is None or keeper.client() is not self:
             return
         if not new.replaces(old := keeper.assigned.get(name := new.name)):
@@ -269,7 +271,7 @@ class ClientState:
             type.__setattr__(cls, name, contested)
 
     def withdraw(self, old: Assignment) -> None:
-        """The sender's variable has changed. What it held waits for its successor, unless it has refs."""
+        """Drops an outdated value that holds refs. Any other value stays until the next one arrives."""
         is_global = isinstance(old.holder, Namespace)
         if old.has_refs and not old.may_outlive_calls and is_global and old.holder.get(old.name) is old.value:
             self.assign(Assignment(old.holder, old.name, ABSENT, old.number + _HALF_A_VERSION))

@@ -30,7 +30,7 @@ def digest(data: Any) -> bytes:
 
 
 def of_marks(marks: list[Any]) -> bytes:
-    """Unlike `==`, it tells 1 from 1.0, and takes a NaN for itself."""
+    """A digest of plain values. Unlike `==`, it tells 1 from 1.0, and takes a NaN for itself."""
     data = marshal.dumps(marks, _WITHOUT_IDENTITIES)
     return data if len(data) <= _LONGEST_AS_IT_IS else digest(data)
 
@@ -57,7 +57,7 @@ def overwrites(source: torch.Tensor, target: torch.Tensor) -> bool:
 
 
 def bytes_in(value: Any) -> int:
-    """Without what it holds."""
+    """An object's size, without the objects that it holds."""
     if type(value) is np.ndarray:
         return value.nbytes
     if not is_own_data(value):
@@ -104,7 +104,7 @@ def of_records(container: Any) -> list[Any] | None:
 
 
 class _RecordPickler(pickle.Pickler):
-    """Its pickles are only compared, and never read."""
+    """Pickles plain data for a digest, and collects the script's code in it. Nothing reads the pickle."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, protocol=5)

@@ -25,7 +25,7 @@ def is_generator(value: Any) -> bool:
 
 
 def core_of(generator: Any) -> Any:
-    """The object that has the state. The functions below take that."""
+    """The object that has a generator's state. The functions below take that object."""
     return generator.bit_generator if isinstance(generator, np.random.Generator) else generator
 
 
@@ -48,7 +48,7 @@ def _state_of(generator: Any) -> Any:
 
 
 def digest_of(generator: Any) -> int:
-    """Of its state, and small enough for a seed."""
+    """A digest of a generator's state, small enough for a seed."""
     return int.from_bytes(digests.digest(pickle.dumps(_state_of(generator)))[:7], "little")
 
 

@@ -24,7 +24,7 @@ _stand_ins: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictio
 
 
 class KeptCode:
-    """It never changes, and keeps no captured data alive."""
+    """The functions and classes that a worker's object may hold. It keeps no captured data alive."""
 
     def __init__(self, held: dict[int, Any], watched: dict[Hashable, weakref.ref[Any]]) -> None:
         """`held` are classes, and functions that capture nothing. `watched` are closures and their leaves."""
@@ -36,7 +36,7 @@ class KeptCode:
         return [*self._held.values(), *alive]
 
     def snapshot_with(self, own: Sequence[Any]) -> CodeSnapshot:
-        """For a call whose message names `own`."""
+        """A snapshot of this code, and of the `own` functions and classes that a call's message names."""
         roots = [*own, *self.roots()]
         if (known := self._shortcut) is not None and known.holds_for(roots):
             return known.snapshot
@@ -111,9 +111,9 @@ def _left_behind(
 
 
 def without_own_parameters(subject: Any, leaves: list[Any]) -> list[Any]:
-    """On the worker. An object trains the parameters that it holds, even those that it took from a global.
+    """Detaches those of the caller's `leaves` that `subject`, an object on this worker, holds as parameters.
 
-    So they are replaced by tensors that get no gradient for the caller.
+    An object trains its own parameters, even those that it took from a global, and the caller does not.
     """
     if not any(isinstance(each, torch.nn.Parameter) for each in leaves):
         return leaves
@@ -126,7 +126,7 @@ def without_own_parameters(subject: Any, leaves: list[Any]) -> list[Any]:
 
 
 def _code_made_by(code: types.CodeType) -> list[types.CodeType]:
-    """Of the functions and classes that it defines."""
+    """The code objects of the functions and classes that `code` defines."""
     inner = [each for each in code.co_consts if type(each) is types.CodeType]
     return [
         made for each in inner for made in (_code_made_by(each) if each.co_name in _RUN_AT_ONCE else [each])

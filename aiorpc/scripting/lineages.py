@@ -40,7 +40,7 @@ class VersionInfo(NamedTuple):
     loads: int  # How often `load_state_dict` has overwritten it.
 
 
-class Copy:
+class KeptCopy:
     """An object on the worker. `base` is the state against which its changes are found."""
 
     __slots__ = ("__weakref__", "base", "info", "lineage", "sharers", "value", "writes")
@@ -60,7 +60,7 @@ class Lineage:
 
     def __init__(self, number: int) -> None:
         self.number = number
-        self.latest: Copy | None = None
+        self.latest: KeptCopy | None = None
         self.is_written = False  # Whether the sender has been told so.
         self.is_disowned = False  # Whether what the worker writes to it is of no worth.
 
@@ -78,7 +78,7 @@ class RunningCall:
     __slots__ = ("numbers", "old_copies")
 
     numbers: frozenset[int]  # Of the versions that it can reach.
-    old_copies: list[Copy]
+    old_copies: list[KeptCopy]
 
 
 class Objects:
@@ -86,19 +86,19 @@ class Objects:
 
     def __init__(self) -> None:
         self.users: set[RunningCall] = set()
-        self.copies: weakref.WeakValueDictionary[int, Copy] = weakref.WeakValueDictionary()  # By id.
+        self.copies: weakref.WeakValueDictionary[int, KeptCopy] = weakref.WeakValueDictionary()  # By id.
         self.lock = threading.RLock()
         self._next_looks: dict[Hashable, float] = {}
 
-    def add(self, value: Any, info: VersionInfo, lineage: Lineage) -> Copy:
-        made = self.copies[id(value)] = Copy(value, info, lineage)
+    def add(self, value: Any, info: VersionInfo, lineage: Lineage) -> KeptCopy:
+        made = self.copies[id(value)] = KeptCopy(value, info, lineage)
         return made
 
     def users_of(self, info: VersionInfo) -> list[RunningCall]:
         return [user for user in self.users.copy() if info.number in user.numbers]
 
     def disown(self, values: list[Any]) -> None:
-        """From now on, the sender's changes to these overwrite the worker's."""
+        """Lets the sender's changes to these objects overwrite the worker's from now on."""
         for copy in filter(None, (self.copies.get(id(each)) for each in values)):
             if (lineage := copy.lineage()) is not None:
                 lineage.is_disowned = True
@@ -145,7 +145,7 @@ class Objects:
         return [each.number for each in found]
 
     def withdraw(self, value: Any, number: int) -> None:
-        """The sender has dropped a ref. What may hold it is given up, unless it has state to keep."""
+        """Frees a copy that may hold a ref which the sender has dropped, unless the worker has changed it."""
         old = self.copies.get(id(value))
         if old is None or old.info.number != number or not old.info.has_refs:
             return
@@ -169,7 +169,7 @@ class Reading:
         objects.lock.acquire()
         self.objects = objects
         self.known = known  # What the pickle names by index.
-        self._unmarked: list[tuple[Copy, Any]] = []
+        self._unmarked: list[tuple[KeptCopy, Any]] = []
 
     def begin_lineage(self, number: int, info: VersionInfo, value: Any) -> Lineage:
         lineage = Lineage(number)
@@ -178,11 +178,11 @@ class Reading:
             self.mark_later(lineage.latest, value)
         return lineage
 
-    def mark_later(self, copy: Copy, like: Any) -> None:
+    def mark_later(self, copy: KeptCopy, like: Any) -> None:
         self._unmarked.append((copy, like))
 
     def end(self) -> None:
-        """Only now are all objects complete, and known to be kept."""
+        """Records the base states of the new copies, which are complete only now, and releases the lock."""
         try:
             for copy, like in self._unmarked:
                 copy.base = State(like, self.objects.copies)
@@ -191,7 +191,7 @@ class Reading:
             self.objects.lock.release()
 
 
-class Update:
+class IncomingVersion:
     """A new version of an object, as it is read. The pickle uses it as that object's index."""
 
     def __init__(self, reading: Reading, lineage: Lineage, info: VersionInfo) -> None:
@@ -219,7 +219,7 @@ class Update:
             value = self._apply_late(old, fresh) if self._is_late else self._apply_to(old, fresh)
         reading.known[self._index] = value
 
-    def _apply_to(self, old: Copy, fresh: Any) -> Any:
+    def _apply_to(self, old: KeptCopy, fresh: Any) -> Any:
         kept, base = self._reading.objects.copies, old.base
         is_loaded = self._info.loads != old.info.loads
         ties = Ties.OVERWRITE if is_loaded or self._lineage.is_disowned else Ties.AGREE
@@ -242,7 +242,7 @@ class Update:
             self._reading.mark_later(latest, fresh)
         return value
 
-    def _apply_late(self, latest: Copy, fresh: Any) -> Any:
+    def _apply_late(self, latest: KeptCopy, fresh: Any) -> Any:
         objects = self._reading.objects
         value = latest.base.merge(latest.value, fresh, Ties.OVERWRITE)(self._target)
         if value is not latest.value:
@@ -252,10 +252,10 @@ class Update:
             latest.sharers += self._users
         return value
 
-    def _follow_up(self, old: Copy, *successors: Any) -> None:
+    def _follow_up(self, old: KeptCopy, *successors: Any) -> None:
         for user in () if not self._users or any(map(is_reseeded, successors)) else self._users:
             user.old_copies.append(old)
 
-    def _make_latest(self, value: Any) -> Copy:
+    def _make_latest(self, value: Any) -> KeptCopy:
         latest = self._lineage.latest = self._reading.objects.add(value, self._info, self._lineage)
         return latest

@@ -18,13 +18,13 @@ _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 class Cells:
-    """Those of one namespace."""
+    """The definitions that a notebook's cells have made in one namespace."""
 
     def __init__(self) -> None:
         self._defined: dict[str, weakref.ref[Any]] = {}
 
     def assigned_again(self, code: types.CodeType, namespace: dict[str, Any]) -> list[str]:
-        """For code that is new. If its cell has replaced a definition, the names that the cell assigns."""
+        """The names that the cell of some new `code` assigns, if that cell has been run again."""
         if code.co_filename == namespace.get("__file__"):
             return []
         defined, assigned = _names_bound("".join(linecache.getlines(code.co_filename)))

@@ -1,4 +1,4 @@
-"""One look at all that some functions and classes can reach. It follows what pickle would send."""
+"""The graph of all objects that some functions and classes can reach. It follows what pickle would send."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class CannotKeep(Exception):
 
 
 class ObjectNode:
-    """An object as the graph found it."""
+    """One object of an `ObjectGraph`, as it was when the graph was built."""
 
     __slots__ = ("children", "constants", "content", "hook_keys", "key", "marks", "size", "target")
 
@@ -63,7 +63,7 @@ class Variable(ObjectNode):
 
 
 class EarlierGraphs:
-    """What earlier graphs have found. This one knows of none."""
+    """What a new `ObjectGraph` needs to know of earlier ones. This base class knows of none."""
 
     def names_sent(self, holder: Hashable) -> Collection[str]:
         """The variables that a class or a namespace had."""
@@ -242,7 +242,7 @@ class ObjectGraph:
             return [module.module], [module.module]
         self.has_modules = True
         self._hook_tables.update(map(id, tables := list(torch_private.module_hook_tables(module))))
-        # A hook that cannot be pickled is left behind, and must not fail the graph.
+        # A hook that cannot be pickled is left behind, and must not fail the call.
         entries = _travelling(tables) if any(tables) else ()
         found = [(key, hooks.to_send(hook) is hook and hook) for key, hook in entries]
         parts = self._reduced(module) + found

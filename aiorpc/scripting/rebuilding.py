@@ -1,4 +1,4 @@
-"""The functions that a bundle's pickle calls on the worker. Their names are part of the protocol."""
+"""The functions that a bundle's pickle calls on the worker."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from aiorpc.scripting.client_state import (
     Assignment,
     KeptClass,
     Namespace,
-    Origin,
+    VariableOrigin,
     catch_up,
     current_view,
 )
-from aiorpc.scripting.lineages import Lineage, Update, VersionInfo
+from aiorpc.scripting.lineages import IncomingVersion, Lineage, VersionInfo
 from aiorpc.utils.objects import ABSENT
 
 
@@ -51,26 +51,30 @@ def a_class(make: Callable[..., type], args: tuple[Any, ...], is_author: bool) -
 
 
 def fill_class(target: type, assignments: list[Assignment]) -> None:
-    """They took effect as they were read."""
+    """Does nothing: a class's attributes were assigned as they were read."""
 
 
 def lineage(number: int, info: tuple[Any, ...], value: Any) -> Lineage:
     return current_view.get().reading.begin_lineage(number, VersionInfo(*info), value)
 
 
-def update(index_of_lineage: int, info: tuple[Any, ...]) -> Update:
+def update(index_of_lineage: int, info: tuple[Any, ...]) -> IncomingVersion:
     reading = current_view.get().reading
-    return Update(reading, reading.known[index_of_lineage], VersionInfo(*info))
+    return IncomingVersion(reading, reading.known[index_of_lineage], VersionInfo(*info))
 
 
-def apply_update(target: Update, state: tuple[Any]) -> None:
+def apply_update(target: IncomingVersion, state: tuple[Any]) -> None:
     target.apply(*state)
 
 
 def assignment(
-    holder: Any, name: str, details: tuple[int, bool, int, bool], origin: Origin | None, value: Any = ABSENT
+    holder: Any,
+    name: str,
+    details: tuple[int, bool, int, bool],
+    origin: VariableOrigin | None,
+    value: Any = ABSENT,
 ) -> Assignment:
-    """It takes effect at once, since rebuilding the next object may run the script's code."""
+    """Assigns a variable at once, since rebuilding the next object may run the script's code."""
     view, holder = current_view.get(), KeptClass(*holder) if type(holder) is tuple else holder
     made = Assignment(holder, name, value, *details, view.reading)
     view.client.assign(made)

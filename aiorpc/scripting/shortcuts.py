@@ -1,4 +1,4 @@
-"""Spares the graph for the usual functions and classes: which reach only code, modules and constants."""
+"""Spares the usual functions and classes an `ObjectGraph`: they reach only code, modules and constants."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _known: dict[int, Shortcut] = {}  # By the id of the code, which they keep alive
 
 
 class Shortcut:
-    """It may hold all that it has seen, since none of that is data."""
+    """A snapshot without data, with a quick test of whether it still holds. It may keep its objects alive."""
 
     def __init__(self, snapshot: CodeSnapshot, nodes: list[ObjectNode]) -> None:
         self.snapshot = snapshot
@@ -39,7 +39,7 @@ class Shortcut:
 
     @classmethod
     def of(cls, snapshot: CodeSnapshot) -> Shortcut | None:
-        """None if the graph has found anything that could change unnoticed."""
+        """The shortcut for a snapshot, or None if that has anything which could change unnoticed."""
         nodes = [each for each in snapshot.graph.nodes.values() if type(each) is ObjectNode]
         return cls(snapshot, nodes) if all(_is_simple(each.target) for each in nodes) else None
 
@@ -91,7 +91,7 @@ def snapshot_of(roots: Any) -> CodeSnapshot:
 
 
 def _is_twin(roots: Sequence[Any], others: Sequence[Any]) -> bool:
-    """One lambda stands for all that the same expression makes."""
+    """Whether two lambdas come from one expression and capture nothing, so that either can stand for both."""
     new, old = roots[0], others[0]
     if len(roots) > 1 or type(new) is not types.FunctionType or new.__name__ != "<lambda>":
         return False

@@ -26,7 +26,7 @@ def guarded(function: Callable[..., Any], reason: str) -> Callable[..., Any]:
 
 
 class FunctionGraph(ObjectGraph):
-    """What a function reaches, to compare with what it reaches later."""
+    """The objects that a function reaches, to compare with those that it reaches later."""
 
     def __init__(self, function: Any, skipped: list[Any]) -> None:
         self._skipped = set(map(id, skipped))

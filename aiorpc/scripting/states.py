@@ -39,7 +39,7 @@ class Conflict(Exception):
 
 
 class Ties(enum.Enum):
-    """What a merge does with such a field."""
+    """What a merge does with a field that both sides have changed."""
 
     AGREE = enum.auto()  # It raises unless the two values are equal.
     RAISE = enum.auto()  # The same, but equal numbers raise too: both may have counted up.
@@ -133,7 +133,7 @@ def is_same(first: Any, second: Any) -> bool:
 
 
 class _Digester(pickle.Pickler):
-    """Its pickles are only compared. They name kept objects by their ids, and so it holds those."""
+    """Digests objects by pickling them. It names kept objects by their ids, and so keeps those alive."""
 
     def __init__(self, kept: Container[int]) -> None:
         self._file = io.BytesIO()
@@ -222,7 +222,7 @@ class _Table:
         return True
 
     def merge(self, ours: Fields, theirs: Fields, ties: Ties, digester: _Digester) -> Fields:
-        """Both began as this table. Where ours is unchanged it takes theirs, which may be a newer copy."""
+        """Merges two descendants of this table. Where ours is unchanged it takes theirs, a newer copy."""
         if self.matches(ours, digester):
             return theirs
         # After `clear()` the worker's own entries should go too, but not after a `del` of each other one.
@@ -332,7 +332,7 @@ class State:
 
 
 def count_writes(obj: Any) -> int:
-    """Those that torch has noticed, for a tensor."""
+    """How many writes to a tensor torch has counted. 0 for any other object."""
     return digests.count_writes(obj) if digests.is_own_data(obj) else 0
 
 

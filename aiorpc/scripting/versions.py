@@ -1,4 +1,4 @@
-"""Numbers the states of the objects that graphs find.
+"""Numbers the states of the objects in object graphs.
 
 An object gets a new version when it has changed, or when anything that it holds has. All versions of one
 piece of data share an *identity*, by which a worker finds the object to merge the change into.
@@ -37,7 +37,7 @@ _loading = lazy.module("aiorpc._torch.loading")
 _numbers = itertools.count(1)
 _records: dict[Hashable, _Record] = {}
 _dead: deque[_Record] = deque()
-_orphans: list[_Record] = []  # They have just lost a parent. The graph under way may give them another.
+_orphans: list[_Record] = []  # They have just lost a parent. The graph being read may give them another.
 _idle: OrderedDict[_Record, tuple[int, int]] = OrderedDict()  # With its size, and when it fell idle.
 _idle_bytes = _graphs_built = 0
 _lock = threading.Lock()
@@ -59,7 +59,7 @@ Versions = dict[Hashable, Version]  # By the key of each node.
 
 
 class _Record:
-    """What the last graph saw of an object."""
+    """An object as it was in the last graph that had it, with its version."""
 
     __slots__ = (
         "cells",
@@ -120,7 +120,7 @@ class _Record:
     def _question_identity(
         self, node: ObjectNode, children: list[_Record], nodes: dict[Hashable, ObjectNode]
     ) -> None:
-        """It may have died, and left its id to the object that is seen now."""
+        """Checks that the node is still the same object. The old one may have died and left it its id."""
         has_parent = any(each.key in nodes and self.key in nodes[each.key].children for each in self.parents)
         has_child = type(node.target) is types.CellType or not set(children).isdisjoint(self.children)
         if not has_parent and (not has_child or type(node.target) is types.CellType):
@@ -180,7 +180,7 @@ class _Record:
         return self.watch is not None or (self.held is not None and sys.getrefcount(self.held) > 2)
 
     def forget_all(self) -> None:
-        """And the data that only it holds, which would otherwise fall idle in its turn."""
+        """Forgets the object and the data that only it holds, which would otherwise fall idle in turn."""
         pending = [self]
         for record in pending:
             children = record.children
@@ -202,7 +202,7 @@ class _Token:
 
 
 def _owner_of(node: ObjectNode) -> Any:
-    """What the record ends with."""
+    """The object whose death ends a node's record."""
     target = node.target
     if type(node) is Globals:
         module = sys.modules.get(target.get("__name__"))
@@ -213,7 +213,7 @@ def _owner_of(node: ObjectNode) -> Any:
 
 
 def build_graph(roots: Sequence[Any]) -> ObjectGraph:
-    """This runs the user's code, and so holds no lock."""
+    """Finds all that the roots reach. That runs the user's code, so no lock is held."""
     graph = ObjectGraph(roots, _Records())
     if graph.has_modules:
         _loading.watch(_on_loaded)
@@ -288,7 +288,10 @@ def _expire_if_rerun(function: types.FunctionType, holder: _Record) -> None:
 
 
 def _on_death(record: _Record, _: object, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-    """On any thread, and maybe on one that has the lock. At exit, this module's globals may be gone."""
+    """Queues a dead object's record for removal.
+
+    It runs on any thread, maybe one that has the lock. At exit, this module's globals may be gone.
+    """
     if not is_exiting():
         _dead.append(record)
         _bury_if_free()

@@ -144,7 +144,7 @@ class _Queue:
             while self._waiting:
                 await self._fill(batched.batch)
                 if callers := self._take(batched.batch.max_size):
-                    await _Run(callers).execute(batched)
+                    await _BatchRequest(callers).execute(batched)
                 del callers
                 # The callers take their snapshots first: the next batch may reuse the results' memory.
                 await asyncio.sleep(0)
@@ -177,7 +177,7 @@ class _Queue:
         return callers
 
 
-class _Run(IncomingRequest):
+class _BatchRequest(IncomingRequest):
     """One batch, as `current()` and nested calls see it: it is wanted as long as any of its callers waits."""
 
     runs_code = True
@@ -275,7 +275,7 @@ class _Run(IncomingRequest):
             self._work.cancel()
 
     def fail(self, error: BaseException) -> None:
-        """Nobody is left to tell."""
+        """Does nothing, as all the callers have gone."""
 
 
 def _copied(value: Any) -> Any:

@@ -12,7 +12,7 @@ from aiorpc.runtime.catalog import Catalog
 
 
 class Lifespans:
-    """They run in one task, since some libraries must be left in the task that entered them."""
+    """Runs a service's lifespans, in one task: some libraries must be left in the task that entered them."""
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog

@@ -16,7 +16,7 @@ _COLUMNS = (list, tuple, abc.Sequence, abc.Collection, abc.Iterable)
 
 
 def callers_signature(handler: Any, *, is_batched: bool = False) -> inspect.Signature:
-    """With its annotations evaluated. Those of a batched function describe lists of what callers pass."""
+    """The signature that callers see, with its annotations evaluated. A batched function's describe lists."""
     if imported("torch") and isinstance(handler, torch.nn.Module):
         handler = handler.forward
     fixed = handler.keywords if isinstance(handler, functools.partial) else {}
@@ -29,7 +29,7 @@ def callers_signature(handler: Any, *, is_batched: bool = False) -> inspect.Sign
 
 
 def bare(annotation: Any) -> Any:
-    """Without `Annotated` and `| None`."""
+    """An annotation without `Annotated` and `| None`."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     others = [each for each in arguments if each is not type(None)]
     if origin is typing.Annotated or (origin in _UNIONS and len(others) == 1):

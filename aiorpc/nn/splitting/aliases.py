@@ -53,7 +53,7 @@ class Arguments:
                 self._by_memory[_torch.storage_id(each)].append(each)
 
     def as_view(self, tensor: torch.Tensor) -> View | None:
-        """What `rebuild` needs, if the tensor is no more than a view of one of them."""
+        """The arguments of `rebuild`, if the tensor is only a view of one that the request brought."""
         if not self._by_memory or not _is_plain(tensor):
             return None
         for base in self._by_memory.get(_torch.storage_id(tensor), ()):

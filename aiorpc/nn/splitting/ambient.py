@@ -94,7 +94,10 @@ def _as_state(data: bytes) -> torch.Tensor:
 def lend(
     ask: Callable[[Ambient], tuple[T, Generators]], device_type: str, *, all_generators: bool, may_draw: bool
 ) -> tuple[T, bool]:
-    """At the caller. `ask` also returns the states that the worker has drawn to, and this whether it drew."""
+    """Calls `ask` with the caller's settings and generators, and takes on the states that it returns.
+
+    Returns the result, and whether the worker drew random numbers.
+    """
     with seeds.Loan(may_draw=may_draw) as loan:
         lent = _as_bytes(loan.state), _other_generators() if all_generators else b""
         result, (state, others) = ask((device_type, _settings(), lent))
@@ -105,7 +108,7 @@ def lend(
 
 
 def run_in(caller: Ambient, device: torch.device, function: Callable[[], T]) -> tuple[T, Generators]:
-    """On the worker."""
+    """Runs `function` with the caller's settings and generators. Also returns their new states."""
     device_type, settings, (state, others) = caller
     with contextlib.ExitStack() as stack:
         stack.enter_context(_process.under(settings, may_wait=True))
@@ -121,7 +124,7 @@ def run_in(caller: Ambient, device: torch.device, function: Callable[[], T]) -> 
 
 
 def extend_to_backward(caller: Ambient, nodes: Callable[[], set[Any]]) -> None:
-    """Backward kernels and a checkpoint's recomputation need the forward's settings too."""
+    """Imposes the caller's settings on backward kernels and a checkpoint's recomputation too."""
 
     def enter(_grads: Any) -> None:
         stack = contextlib.ExitStack()  # After an error it is dropped, which also leaves it.

@@ -32,7 +32,7 @@ class Attributes:
         return id(module) not in self._classes
 
     def obstacles(self, index: int) -> Obstacles:
-        """This also notices whether the module has been changed here."""
+        """What keeps a module from running on its worker. Also notes whether it has been changed here."""
         module = self.modules[index]
         if self.snapshot.may_differ(module):
             self._suspects[index] = module
@@ -54,7 +54,7 @@ class Attributes:
             self._suspects.clear()
 
     def note_shared(self, changes: Sequence[Change]) -> None:
-        """Both sides now have these."""
+        """Records that both sides have these changes."""
         if changes:
             self.snapshot.refresh(changes)
             self._obstacles = {}

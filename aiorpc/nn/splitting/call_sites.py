@@ -30,7 +30,10 @@ class CallSite(NamedTuple):
 
 
 def of(frame: types.FrameType) -> CallSite | None:
-    """None if the function's source is missing or stale, or the call stands in an unusual place."""
+    """Finds the call that a frame is making in its function's source.
+
+    None if the source is missing or stale, or the call stands in an unusual place.
+    """
     return _find(frame.f_code, frame.f_code.co_filename, frame.f_lasti, frame.f_lineno)
 
 

@@ -26,7 +26,7 @@ class OnDisk(NamedTuple):
 def find_on_disk(
     path: str | os.PathLike[str], model: torch.nn.Module, names: Mapping[torch.Tensor, list[str]]
 ) -> dict[torch.Tensor, OnDisk]:
-    """`names` has those of each of the model's tensors."""
+    """Finds the model's tensors in a checkpoint. `names` has all the names of each."""
     checkpoint = _Checkpoint(path, getattr(model, "base_model_prefix", ""))
     saved_as = _saved_names(model, names)
     found = {tensor: checkpoint.find([*own, *saved_as[tensor]], tensor) for tensor, own in names.items()}
@@ -52,7 +52,7 @@ def some_of(names: Sequence[str]) -> str:
 def _saved_names(
     model: torch.nn.Module, names: Mapping[torch.Tensor, list[str]]
 ) -> dict[torch.Tensor, list[str]]:
-    """From version 5 on, transformers saves some tensors under the names that earlier ones gave them."""
+    """The other names under which transformers saves tensors. Version 5 keeps those of earlier ones."""
     saved: dict[torch.Tensor, list[str]] = defaultdict(list)
     library = sys.modules.get("transformers.modeling_utils")
     revert = getattr(library, "revert_weight_conversion", None)

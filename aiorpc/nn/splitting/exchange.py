@@ -49,7 +49,7 @@ class RemoteTensor(torch.Tensor):
 
     @classmethod
     def at(cls, location: Location, spec: bytes, device: torch.device) -> Any:
-        """`device` is the one that it claims to be on, which is where its values arrive."""
+        """Makes one for a location. It claims to be on `device`, which is where its values arrive."""
         shape, dtype, requires_grad, is_parameter = marshal.loads(spec)
         tensor = insides.without_data(cls, shape, _torch.DTYPES[dtype], device, requires_grad, is_parameter)
         tensor.location, tensor.spec = location, spec
@@ -77,7 +77,7 @@ def is_in_a_store(value: Any) -> bool:
 
 
 class Outside:
-    """On a worker, what is left of a module that was not placed there."""
+    """Stands on a worker for a module that was not placed there, and raises if it is used."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -94,7 +94,7 @@ class Outside:
 
 
 class Keeping(NamedTuple):
-    """From this point of a value on, the new tensors that pass the test stay where they are."""
+    """A mark in a reply. New tensors after it that pass the test stay on the worker."""
 
     test: Callable[[torch.Tensor], bool] | None
 
@@ -154,7 +154,7 @@ class Writer(Packer):
 
 
 class ChangeWriter(Writer):
-    """It also names the lists, dicts and sets that the other side has, which takes longer."""
+    """A `Writer` that also names the lists, dicts and sets which the other side has. That takes longer."""
 
     def persistent_id(self, obj: Any) -> Any:
         return self.name_of(obj) if type(obj) in _BUILT_IN else None
@@ -221,7 +221,7 @@ def ask(
     may_draw: bool,
     all_generators: bool = False,
 ) -> tuple[Reply, bool]:
-    """`function` also gets the caller's `Ambient`, and returns what `ambient.run_in` does."""
+    """Calls `function` on a worker with the caller's `Ambient`. It must return what `ambient.run_in` does."""
     return ambient.lend(
         lambda caller: wait_for(subject.call(function, caller, *args)),
         device_type,
@@ -231,7 +231,7 @@ def ask(
 
 
 def nodes_of(reply: Reply) -> set[Any]:
-    """Where a backward pass enters the graph behind it."""
+    """The nodes at which a backward pass enters the graph behind a reply."""
     return {each.grad_fn for each in reply[0][1] if isinstance(each, torch.Tensor)} - {None}
 
 
@@ -244,12 +244,15 @@ def wait_for(call: Future[Any]) -> Any:
 
 
 def exempting(modules: Callable[[Any], bool]) -> Callable[[Any], bool]:
-    """For a `Snapshot`: those modules, and the tensors in stores."""
+    """A `Snapshot`'s test that exempts these modules, and the tensors in stores."""
     return lambda each: (is_in_a_store if isinstance(each, torch.Tensor) else modules)(each)
 
 
 def changes_to_send(arguments: Snapshot, is_left_out: Callable[[int], bool] = lambda _: False) -> list[Any]:
-    """For `checked`. What is put into a plain list or dict travels, as a single number does."""
+    """The changes in the arguments, with marks for which of their tensors stay on the worker.
+
+    A tensor in a plain list or dict travels, as a single number does. `checked` removes the marks.
+    """
     plain: list[Change] = []
     in_objects: list[Change] = []
     for change in (each for each in arguments.changes() if not is_left_out(id(each.target))):
@@ -281,7 +284,7 @@ def refuse_two_routes(target: Any) -> NoReturn:
 
 
 def device_of(arguments: Any, otherwise: torch.device) -> torch.device:
-    """Where results go. A tensor of one number may be on the CPU, wherever the others are."""
+    """The device for a call's results. A scalar tensor may be on the CPU wherever the others are."""
     tensors = trees.leaves(arguments, torch.Tensor)
     return next(
         (each.device for each in tensors if not isinstance(each, RemoteTensor) and each.dim()), otherwise

@@ -39,7 +39,7 @@ _ITERATORS = (enumerate, zip, reversed)
 
 
 class Unknowable(Exception):
-    """Only running the code would tell."""
+    """Raised for a value that only running the code would give."""
 
 
 class Evaluator:

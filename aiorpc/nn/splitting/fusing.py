@@ -20,7 +20,7 @@ from aiorpc._torch import modules as insides
 from aiorpc.autograd import checkpoint
 from aiorpc.nn.splitting import lookahead
 from aiorpc.nn.splitting.contents import PLACE
-from aiorpc.nn.splitting.lookahead import Call
+from aiorpc.nn.splitting.lookahead import ModuleCall
 from aiorpc.nn.splitting.outputs import Output
 from aiorpc.nn.splitting.part import Part
 from aiorpc.utils.objects import everything_in
@@ -31,7 +31,7 @@ class _Ahead:
     """Calls that the worker has made, and the forward has not."""
 
     frame: types.FrameType | None
-    calls: deque[tuple[Call, Any]]  # With what each returns.
+    calls: deque[tuple[ModuleCall, Any]]  # With what each returns.
     apply_changes: Callable[[], None]
 
 
@@ -43,14 +43,14 @@ _this_thread = _ThisThread()
 
 
 def is_catching_up() -> bool:
-    """Also forgets a chain whose forward was interrupted."""
+    """Whether the worker has already made this call. Forgets a chain whose forward was interrupted."""
     ahead = _this_thread.ahead
     if ahead is not None and ahead.frame is not _calling_frame():
         _this_thread.ahead = None
     return _this_thread.ahead is not None
 
 
-def catch_up(call: Call) -> Any:
+def catch_up(call: ModuleCall) -> Any:
     ahead, _this_thread.ahead = _this_thread.ahead, None
     assert ahead is not None
     made, result = ahead.calls.popleft()
@@ -68,7 +68,7 @@ def catch_up(call: Call) -> Any:
     return result
 
 
-def run(first: Call, *, may_fuse: bool) -> Any:
+def run(first: ModuleCall, *, may_fuse: bool) -> Any:
     part: Part = vars(first.module)[PLACE].part
     # A checkpoint's recomputation has to make the same requests as its forward.
     may_fuse = may_fuse and checkpoint.active() is None and insides.is_called_plainly(first.module)
@@ -94,7 +94,7 @@ class _Followers:
         self._in_arguments: dict[int, Any] = {}
         self._calls_seen = self._holders_seen = 0
 
-    def admit(self, calls: Sequence[Call], call: Call, holders: Sequence[Any]) -> bool:
+    def admit(self, calls: Sequence[ModuleCall], call: ModuleCall, holders: Sequence[Any]) -> bool:
         place = vars(call.module).get(PLACE) if isinstance(call.module, torch.nn.Module) else None
         if place is None or place.part is not self._part or not insides.is_called_plainly(call.module):
             return False
@@ -104,8 +104,8 @@ class _Followers:
             return False
         return self._part.obstacle(place.index) is None
 
-    def _reads_an_argument(self, calls: Sequence[Call], holders: Sequence[Any]) -> bool:
-        """The worker may have changed it by then."""
+    def _reads_an_argument(self, calls: Sequence[ModuleCall], holders: Sequence[Any]) -> bool:
+        """Whether the forward reads an earlier call's argument, which the worker may have changed."""
         known = self._in_arguments
         new = [each for call in calls[self._calls_seen :] for each in call.values if id(each) not in known]
         held = everything_in(new, (torch.Tensor, Output))
@@ -115,7 +115,7 @@ class _Followers:
 
 
 def _calling_frame() -> types.FrameType | None:
-    """That of the code which called the placed module."""
+    """The frame of the code that called the placed module."""
     frame = inspect.currentframe()
     while frame is not None and (
         frame.f_globals.get("__package__") == __package__ or insides.is_in_call(frame)

@@ -31,7 +31,7 @@ from aiorpc.nn.splitting.exchange import (
 from aiorpc.nn.splitting.snapshots import Change, Snapshot
 from aiorpc.nn.splitting.stand_ins import StandIn
 
-Step = tuple[int, tuple[Any, ...], dict[str, Any]]  # A module, and its arguments.
+ChainStep = tuple[int, tuple[Any, ...], dict[str, Any]]  # A module, and its arguments.
 
 _INSTANCE = os.urandom(16)
 
@@ -41,7 +41,10 @@ def process_key() -> tuple[bytes, int]:
 
 
 class Host(nn.Module):
-    """It is the store of its modules' tensors. As a module, it gets the thread that models run on."""
+    """The placed modules on one worker and device, and the store of their tensors.
+
+    It is a module so that it gets the thread which models run on.
+    """
 
     def __init__(self, part_id: bytes, device: str | None) -> None:
         super().__init__()
@@ -52,10 +55,8 @@ class Host(nn.Module):
         self._variables = variables.Receiver()
         self._before_backward: Snapshot | None = None
         self._error: Exception | None = None
-        self._unconfirmed: tuple[int, list[Change]] = (
-            0,
-            [],
-        )  # A request's number, and how to undo its changes.
+        # A request's number, and how to undo its changes.
+        self._unconfirmed: tuple[int, list[Change]] = 0, []
 
     def __getitem__(self, row: int) -> torch.Tensor:
         return self._tensors[row]
@@ -155,7 +156,7 @@ class Host(nn.Module):
         return reply, drawn
 
     def raise_error(self) -> None:
-        """That of the last run, whose caller first takes what had changed until then."""
+        """Raises the last run's error. The caller asks for it after taking what had changed until then."""
         try:
             raise self._error or RuntimeError("the last forward did not fail")
         finally:
@@ -180,7 +181,7 @@ class Host(nn.Module):
 
 @dataclasses.dataclass
 class _Progress:
-    """Through the steps of one request."""
+    """Runs the steps of one request, and records how far it came."""
 
     modules: Sequence[nn.Module]
     device: torch.device
@@ -190,7 +191,7 @@ class _Progress:
     changed: list[nn.Module] = dataclasses.field(default_factory=list)
     error: Exception | None = None
 
-    def run(self, steps: Sequence[Step], ends: Collection[int]) -> Any:
+    def run(self, steps: Sequence[ChainStep], ends: Collection[int]) -> Any:
         uses = (outputs.steps_in((*args, *kwargs.values())) for _, args, kwargs in steps)
         last_use = {earlier: at for at, used in enumerate(uses) for earlier in used}
         results: dict[int, Any] = {}
@@ -220,11 +221,11 @@ def run(
     update: Any,
     *script_classes: type,
 ) -> tuple[Reply, Generators]:
-    """A function is quicker to send than a method."""
+    """Calls `Host.run`. A function is quicker to send than a method."""
     return host.run(caller, request, numbers, update, script_classes)
 
 
 def class_to_send(module: nn.Module) -> type[nn.Module]:
-    """Not one that was made for this module, by placing it or by a parametrization."""
+    """A module's own class, without the subclass that placing it or a parametrization has made."""
     kind = getattr(type(module), "plain_class", type(module))
     return kind.__bases__[0] if parametrize.is_parametrized(module) else kind

@@ -26,7 +26,7 @@ _MAX_STATEMENTS = 1 << 14
 _UNKNOWN: Any = object()
 
 
-class Call(NamedTuple):
+class ModuleCall(NamedTuple):
     module: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -39,17 +39,17 @@ class Call(NamedTuple):
 class Chain(NamedTuple):
     """Calls of which only the last one's result is ever looked at."""
 
-    calls: list[Call]
+    calls: list[ModuleCall]
     outputs: list[Output]
     ends: list[int]  # The calls at which it could end as well. All of them, if it `reads_state`.
     reads_state: bool  # Whether the function looks into mutable objects between the calls.
 
 
-MayFollow = Callable[[Sequence[Call], Call, Sequence[Any]], bool]
+MayFollow = Callable[[Sequence[ModuleCall], ModuleCall, Sequence[Any]], bool]
 """Is given the calls so far, the next, and the mutable objects that the function has read on the way."""
 
 
-def chain_from(frame: types.FrameType | None, first: Call, may_follow: MayFollow) -> Chain:
+def chain_from(frame: types.FrameType | None, first: ModuleCall, may_follow: MayFollow) -> Chain:
     if frame is None or (site := call_sites.of(frame)) is None:
         return Chain([first], [], [], False)
     return _Lookahead(frame, site, first, may_follow).chain()
@@ -68,13 +68,13 @@ def are_same(value: Any, other: Any) -> bool:
 
 class _Lookahead(Evaluator):
     def __init__(
-        self, frame: types.FrameType, site: call_sites.CallSite, first: Call, may_follow: MayFollow
+        self, frame: types.FrameType, site: call_sites.CallSite, first: ModuleCall, may_follow: MayFollow
     ) -> None:
         super().__init__(frame)
         self._site, self._first, self._may_follow = site, first, may_follow
         self._way_in = list(site.statements)  # What is left of the way to the first call.
         self._private = set(frame.f_code.co_varnames) - set(frame.f_code.co_cellvars)
-        self._calls: list[Call] = []
+        self._calls: list[ModuleCall] = []
         self._outputs: list[Output] = []
         self._can_end: list[bool] = []
         self._has_read: list[bool] = []  # Before each call.
@@ -96,7 +96,7 @@ class _Lookahead(Evaluator):
         return Chain(calls, self._outputs, [end for end in ends if end < last], reads_state)
 
     def _note_end(self) -> None:
-        """A chain can end at a call if no earlier result is used after it."""
+        """Notes whether the chain can end at its last call, as it can if no earlier result is used later."""
         if len(self._can_end) < len(self._calls):
             live = [name for name in self._assigned if self._site.last_reads.get(name, 0) >= self._line]
             used = steps_in(map(self.variables.get, live)) | self._unclaimed
@@ -157,7 +157,7 @@ class _Lookahead(Evaluator):
         self._loop_line = outer
 
     def _remaining(self, node: ast.For) -> Sequence[Any]:
-        """The loop's iterator is out of reach, so its place is found from its variables."""
+        """The items that a running loop has left. Its iterator is out of reach, so its variables tell."""
         count, items, current = len(self.holders), self.iterated(node.iter), self.value(node.target)
         read = self.holders[count:]
         if _may_change_its_header(node, reads_state=bool(read)):
@@ -206,7 +206,7 @@ class _Lookahead(Evaluator):
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._calls or function is len or function is range:
             return super().call(function, args, kwargs)
-        call = Call(function, args, kwargs)
+        call = ModuleCall(function, args, kwargs)
         self._note_end()
         is_hopeless = len(self._can_end) >= _PATIENCE and not any(self._can_end[-_PATIENCE:])
         is_known = id(_UNKNOWN) not in map(id, flat(call.values))
@@ -220,7 +220,7 @@ class _Lookahead(Evaluator):
             raise Unknowable
         return super().apply(op, *operands)
 
-    def _add(self, call: Call) -> Output:
+    def _add(self, call: ModuleCall) -> Output:
         self._unclaimed.add(len(self._calls))
         self._outputs.append(Output(len(self._calls)))
         self._calls.append(call)

@@ -62,7 +62,7 @@ def split(
 
 @dataclasses.dataclass
 class _Load:
-    """What goes to one destination."""
+    """The modules and tensors that go to one worker and device."""
 
     modules: dict[nn.Module, str] = dataclasses.field(default_factory=dict)  # With their paths.
     tensors: list[torch.Tensor] = dataclasses.field(default_factory=list)
@@ -127,7 +127,7 @@ class _Move:
                     )
 
     def send(self, path: str | os.PathLike[str] | None) -> None:
-        """One tensor at a time, so that no process needs room for more."""
+        """Sends the modules, one tensor at a time so that no process needs room for more."""
         stored, building = self._find_on_disk(path), []
         for (client, device), load in self._loads.items():
             host = _for_blocking(client).with_options(grad=False).remote(Host, load.part_id, device)

@@ -12,7 +12,7 @@ from aiorpc._torch import modules as insides
 
 
 class Obstacles:
-    """Those of one module, for as long as its attributes stay the same."""
+    """The obstacles of one module, valid for as long as its attributes stay the same."""
 
     def __init__(
         self,

@@ -15,10 +15,10 @@ from aiorpc.nn.splitting import exchange, host, outputs, variables
 from aiorpc.nn.splitting.attributes import Attributes
 from aiorpc.nn.splitting.contents import is_split
 from aiorpc.nn.splitting.exchange import ARGUMENTS, MODULES, VARIABLES, ChangeWriter, Reader, Reply, Writer
-from aiorpc.nn.splitting.host import Host, Step
-from aiorpc.nn.splitting.reach import Reach
+from aiorpc.nn.splitting.host import ChainStep, Host
 from aiorpc.nn.splitting.snapshots import Change, Snapshot
 from aiorpc.nn.splitting.stand_ins import StandIn
+from aiorpc.nn.splitting.used_code import UsedCode
 from aiorpc.rref import RRef
 
 
@@ -42,13 +42,13 @@ class Part:
         self._host, self._part_id, self._tensors, self._device = worker, part_id, tensors, device
         self._attributes = attributes = Attributes(modules, carried, tensors)
         self._only_modules = Snapshot.of_roots(modules)
-        reach = Reach(set(map(host.class_to_send, modules)))
-        reach.add(map(host.class_to_send, (*modules, *carried)))
-        reach.add(
+        used_code = UsedCode(set(map(host.class_to_send, modules)))
+        used_code.add(map(host.class_to_send, (*modules, *carried)))
+        used_code.add(
             each for each in attributes.snapshot.objects_under(modules) if not isinstance(each, nn.Module)
         )
         self._variables = variables.Sender(
-            reach, lambda value: _writer(ChangeWriter, part_id, attributes.snapshot, is_split).pack(value)
+            used_code, lambda value: _writer(ChangeWriter, part_id, attributes.snapshot, is_split).pack(value)
         )
         self._lock = threading.RLock()
         # A request has a number, and names the last one whose changes both sides have.
@@ -67,7 +67,12 @@ class Part:
             )
 
     def run(
-        self, steps: list[Step], ends: list[int], *, holds_changes_back: bool, is_after_backward: bool = False
+        self,
+        steps: list[ChainStep],
+        ends: list[int],
+        *,
+        holds_changes_back: bool,
+        is_after_backward: bool = False,
     ) -> tuple[Any, int, Callable[[], None]]:
         """Returns the last result, how many steps ran, and a function that applies what was held back.
 
@@ -94,13 +99,13 @@ class Part:
             note = self.changing.update if is_changing else self.changing.difference_update
             note(index for index, _, _ in steps[count - 1 :])
             self._has_changed_variables |= bool(changes.in_variables)  # A checkpoint does so in backward too.
-        if self._has_changed_variables or self._variables.reach.runs_in_backward:
+        if self._has_changed_variables or self._variables.used_code.runs_in_backward:
             for node in exchange.nodes_of(reply):
                 node.register_prehook(self._surround_backward)
         return result, count, apply if is_held_back else lambda: None
 
     def _ask(
-        self, steps: list[Step], options: tuple[Any, ...], device: torch.device
+        self, steps: list[ChainStep], options: tuple[Any, ...], device: torch.device
     ) -> tuple[Reply, list[Any]]:
         called = {index for index, _, _ in steps}
         arguments = outputs.flat([(*args, *kwargs.values()) for _, args, kwargs in steps])
@@ -116,7 +121,7 @@ class Part:
                 *(request, self._next_numbers(), update, *self._variables.script_classes),
                 device_type=device.type,
                 may_draw=not called <= self._not_drawing,
-                all_generators=self._variables.reach.uses_other_generators,
+                all_generators=self._variables.used_code.uses_other_generators,
             )
         except BaseException:
             self._variables.forget()
@@ -127,7 +132,7 @@ class Part:
     def _send(self, changes: list[Change]) -> None:
         writer = _writer(ChangeWriter, self._part_id, self._attributes.snapshot, self._attributes.is_outside)
         packet = writer.pack(changes)
-        self._variables.reach.add(writer.code)
+        self._variables.used_code.add(writer.code)
         with torch.no_grad():
             exchange.wait_for(self._host.call(Host.take_changes, packet, self._next_numbers()))
         self._agreed = self._latest

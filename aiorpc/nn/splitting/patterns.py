@@ -22,7 +22,7 @@ class Destination(NamedTuple):
 
 
 def match(model: nn.Module, placement: Mapping[str, Any]) -> dict[str, Destination]:
-    """By path, in the model's order. None lies inside another."""
+    """Each placed module's destination by its path, in the model's order. None lies inside another."""
     if not isinstance(placement, Mapping):
         raise TypeError(f"a placement maps paths to clients, and is not a {type(placement).__name__}")
     if not placement:
@@ -49,7 +49,7 @@ def match(model: nn.Module, placement: Mapping[str, Any]) -> dict[str, Destinati
 
 
 def _matches(path: str, pattern: str) -> bool:
-    """Only its own path, the empty one, names the whole model."""
+    """Whether a pattern names a module's path. Only the empty pattern names the whole model."""
     if path == pattern or not path:
         return path == pattern
     if (found := _RANGE.search(pattern)) is None:

@@ -13,7 +13,7 @@ from torch import nn
 
 from aiorpc.nn.splitting import fusing
 from aiorpc.nn.splitting.contents import PLACE
-from aiorpc.nn.splitting.lookahead import Call
+from aiorpc.nn.splitting.lookahead import ModuleCall
 from aiorpc.nn.splitting.part import Part
 from aiorpc.order import fence
 from aiorpc.utils.objects import cached_by_class
@@ -26,7 +26,7 @@ class Place:
     has_warned: bool = False
 
     def runs_here(self) -> bool:
-        """Then its own code runs in this process, and calls its children and its tensors on the worker."""
+        """Whether the module's own code has to run here, and call its children and tensors on the worker."""
         obstacle = self.part.obstacle(self.index)
         if obstacle is not None and not self.has_warned:
             self.has_warned = True
@@ -49,12 +49,12 @@ class Placed(nn.Module):
     __deepcopy__ = None  # That of a parametrized module would copy its place too.
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """A copy is an ordinary module, with the values of its tensors."""
+        """Pickles it as an ordinary module, with the values of its tensors."""
         return _blank, (self.plain_class,), state_of(self)
 
 
 class _PassesAssignmentsOn(type):
-    """`type(module).name = value` is meant for the module's own class."""
+    """A metaclass that passes `type(module).name = value` on to the module's own class."""
 
     def __setattr__(cls, name: str, value: Any) -> None:
         if "plain_class" in vars(cls) and not name.startswith(("__", "_abc")):
@@ -88,10 +88,10 @@ def _placed_class(plain: Any) -> type[nn.Module]:
     @functools.wraps(plain.forward)
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            return torch.compiler.disable(run)(Call(self, args, kwargs), may_fuse=False)
-        return run(Call(self, args, kwargs), may_fuse=True)
+            return torch.compiler.disable(run)(ModuleCall(self, args, kwargs), may_fuse=False)
+        return run(ModuleCall(self, args, kwargs), may_fuse=True)
 
-    def run(call: Call, may_fuse: bool) -> Any:
+    def run(call: ModuleCall, may_fuse: bool) -> Any:
         if fusing.is_catching_up():
             return fusing.catch_up(call)
         fence.wait()
@@ -100,7 +100,7 @@ def _placed_class(plain: Any) -> type[nn.Module]:
         return fusing.run(call, may_fuse=may_fuse)
 
     def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        """What a class does around forward, such as checkpointing, is done where that runs."""
+        """Skips what the class does around forward, such as checkpointing, if the worker will do that."""
         runs_here = not fusing.is_catching_up() and vars(self)[PLACE].runs_here()
         return (plain if runs_here else nn.Module).__call__(self, *args, **kwargs)
 

@@ -210,7 +210,7 @@ class Snapshot:
 
     @staticmethod
     def of_roots(roots: Sequence[Any]) -> Snapshot:
-        """One that only names them."""
+        """A snapshot that names the roots, and does not look into them."""
         snapshot = Snapshot((), bool)
         snapshot._nodes = {id(root): _Node(root, None, index) for index, root in enumerate(roots)}
         return snapshot
@@ -230,7 +230,7 @@ class Snapshot:
         return tuple(reversed(steps))
 
     def at(self, path: Path) -> Any:
-        """What was there, whatever has changed since."""
+        """The object that was at a path, whatever has changed since."""
         target = self._roots[path[0]]  # type: ignore[index]
         for step in path[1:]:
             target = self._nodes[id(target)].members[step]
@@ -244,7 +244,7 @@ class Snapshot:
         return key in self._nodes
 
     def changes(self, roots: Iterable[Any] | None = None) -> list[Change]:
-        """All, or those under some of the roots."""
+        """The changes since the snapshot, in all objects or in those under some of the roots."""
         nodes = self._nodes.values() if roots is None else self._nodes_under(filter(self.may_differ, roots))
         return [change for node in nodes if (change := node.change()) is not None]
 

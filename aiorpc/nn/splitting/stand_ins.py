@@ -113,7 +113,7 @@ class StandIn(RemoteTensor):
             self.location.store.call(_add_gradient, self.location.row, taken).wait()
 
     def spread_from(self, part_id: bytes) -> None:
-        """Gives the tied copies the values of the one at `part_id`."""
+        """Gives the tied copies the values of the one in that part."""
         source = next(each for each in self.copies if each.part_id == part_id)
         values = source.store.with_options(grad=False).remote(_read, source.row).by_value()
         gather(
@@ -127,7 +127,7 @@ def own_attributes(tensor: torch.Tensor) -> dict[str, Any]:
 
 
 def _moved(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor:
-    """The devices that these name are this process's."""
+    """Runs `to`, `cpu` and the like here, since the devices that they name are this process's."""
     tensor, *others = args
     others = [_empty_like(each) if type(each) is StandIn else each for each in others]
     if type(tensor) is not StandIn:

@@ -19,8 +19,8 @@ import torch
 from aiorpc.nn import packets
 from aiorpc.nn.packets import Packet
 from aiorpc.nn.splitting.exchange import is_in_a_store
-from aiorpc.nn.splitting.reach import DEFAULTS, Key, Reach, is_users, origin_of
 from aiorpc.nn.splitting.snapshots import Change, Snapshot
+from aiorpc.nn.splitting.used_code import DEFAULTS, Key, UsedCode, is_users, origin_of
 from aiorpc.utils.objects import ABSENT, everything_in
 
 # Where functions come from, which variables there are, and the values that have changed. None is no news.
@@ -42,37 +42,37 @@ def _value_of(holder: Any, name: str) -> Any:
 
 
 class Sender:
-    """The caller's side."""
+    """Sends a worker the variables that have changed at the caller, and takes the worker's changes."""
 
-    def __init__(self, reach: Reach, pack: Callable[[Any], Packet]) -> None:
-        self.reach = reach
+    def __init__(self, used_code: UsedCode, pack: Callable[[Any], Packet]) -> None:
+        self.used_code = used_code
         self._pack = pack
         self.forget()
 
     @property
     def script_classes(self) -> list[type]:
-        """They go with each request, unless they would bring a whole model along."""
-        return [] if self.reach.uses_a_split_model else self.reach.script_classes
+        """The script's classes that go with each request. None do if they would bring a whole model along."""
+        return [] if self.used_code.uses_a_split_model else self.used_code.script_classes
 
     def forget(self) -> None:
-        """After a request that may not have arrived, or may have changed them there."""
+        """Forgets what was sent, after a request that may not have arrived, or may have changed it there."""
         self._sent: dict[Key, tuple[list[Any], Snapshot]] = {}
         self._holders: dict[Key, Any] = {}
         self._stay: set[Key] = set()
-        self._checked: tuple[Reach | None, int] = None, 0
+        self._checked: tuple[UsedCode | None, int] = None, 0
 
-    def up_to_date(self) -> Reach:
-        self.reach = self.reach.up_to_date()
-        return self.reach
+    def up_to_date(self) -> UsedCode:
+        self.used_code = self.used_code.up_to_date()
+        return self.used_code
 
     def update(self, code: Iterable[Any]) -> Update:
-        self.reach.add(code)
-        reach = self.up_to_date()
+        self.used_code.add(code)
+        used_code = self.up_to_date()
         origins = None
-        if self._checked != (checked := (reach, len(reach.origins))):
-            origins = [(*key, origin) for key, origin in reach.origins.items()]
+        if self._checked != (checked := (used_code, len(used_code.origins))):
+            origins = [(*key, origin) for key, origin in used_code.origins.items()]
             self._checked = checked
-        changed, pending = {}, list(reach.variables.items())
+        changed, pending = {}, list(used_code.variables.items())
         for (path, name), holder in pending:
             value = _value_of(holder, name)
             if not self._is_as_sent((path, name), value) and self._prepare((path, name), value):
@@ -91,7 +91,7 @@ class Sender:
         return snapshot is not None and box[0] is value and not snapshot.may_differ(box)  # type: ignore[index]
 
     def _prepare(self, key: Key, value: Any) -> bool:
-        """Of what cannot travel, such as a lock or a file, the worker keeps its own."""
+        """Notes a value as sent. Returns False for one that cannot travel, such as a lock or a file."""
         box = [value]
         self._stay.discard(key)
         try:
@@ -107,7 +107,7 @@ class Sender:
         return True
 
     def roots(self) -> list[Any]:
-        """What the paths of the worker's changes start from."""
+        """The objects that the paths of the worker's changes start from."""
         values = {
             _SEPARATOR.join(key): _value_of(holder, key[1])
             for key, holder in self._holders.items()
@@ -116,7 +116,7 @@ class Sender:
         return [types.SimpleNamespace(**values), *self.script_classes]
 
     def take(self, roots: Sequence[Any], changes: Sequence[Change]) -> None:
-        """After the changes have been applied to the roots."""
+        """Assigns the variables that the worker has assigned. The changes are already applied to `roots`."""
         for change in changes:
             for name, value in change.fields.items() if change.target is roots[0] else ():
                 path, name = name.split(_SEPARATOR)
@@ -137,14 +137,14 @@ def are_in_both(roots: Sequence[Any], arguments: Any, changes: Sequence[Change])
 
 
 def _has_fields_to_send(value: Any) -> bool:
-    """For an object that cannot travel whole, such as settings with a lock."""
+    """Whether an object that cannot travel whole, such as settings with a lock, can go field by field."""
     return type(value) in (types.SimpleNamespace, threading.local) or (
         is_users(type(value).__module__) and hasattr(value, "__dict__")
     )
 
 
 class Receiver:
-    """The worker's side."""
+    """Installs the caller's variables on a worker, and finds what a forward has changed in them."""
 
     def __init__(self) -> None:
         self._values = types.SimpleNamespace()
@@ -176,7 +176,7 @@ class Receiver:
             vars(self._values)[key] = own if keeps_own else value
 
     def install(self, script_classes: Sequence[type]) -> Snapshot:
-        """Another model on this worker may have installed others."""
+        """Puts this model's values in place of any other model's, and returns a snapshot of them."""
         for key in _added.keys() - self._places.keys():
             if _value_of(*_added[key]) is not ABSENT:
                 delattr(*_added[key])
@@ -194,7 +194,7 @@ class Receiver:
         return list(filter(None, map(_what_can_travel, snapshot.changes(self._roots))))
 
     def undo_in_script(self, snapshot: Snapshot, changes: Sequence[Change]) -> None:
-        """The caller makes them its own, and then they arrive with the classes."""
+        """Undoes changes to a script's classes. The caller makes them its own, and then sends them back."""
         in_script = [each for each in changes if snapshot.path_of(each.target)[0]]  # type: ignore[index]
         for change, undoing in zip(in_script, snapshot.undoing(in_script), strict=True):
             names = {*change.fields, *change.removed}
@@ -207,7 +207,7 @@ class Receiver:
 
 
 def _what_can_travel(change: Change) -> Change | None:
-    """The rest stays here, such as a kernel that the forward has compiled."""
+    """The part of a change that can be pickled. The rest stays here, such as a compiled kernel."""
     fields = {name: value for name, value in change.fields.items() if _packed(value) is not None}
     content = None if _packed(change.content) is None else change.content
     has_any = fields or content is not None or change.removed

@@ -21,7 +21,7 @@ from aiorpc.nn.splitting.contents import OPERATIONS, is_split
 from aiorpc.utils.objects import ABSENT, ATOMS, attributes_of, everything_in
 
 Key = tuple[str, str]  # A module or a class as `pkgutil.resolve_name` takes it, and a name in that.
-Origin = tuple[str, str, bytes]  # A package, a name, and what tells functions of one name apart.
+CodeOrigin = tuple[str, str, bytes]  # A package, a name, and what tells functions of one name apart.
 
 _NEVER_FOLLOWED = sys.stdlib_module_names | {"aiorpc", "cloudpickle"}
 _ENTRIES = ("forward", *OPERATIONS)
@@ -32,11 +32,11 @@ DEFAULTS = ("__defaults__", "__kwdefaults__")
 _MAX_LOOKED_AT = 256  # In the value of a variable, for the classes and functions that it holds.
 
 
-class Reach:
+class UsedCode:
     def __init__(self, placed: Iterable[type]) -> None:
         """A placed class that a worker cannot import counts as a script's."""
         self._copied = {base for each in placed for base in each.__mro__ if definitions.goes_by_value(base)}
-        self.origins: dict[Key, Origin] = {}  # Of the functions and classes that a worker imports itself.
+        self.origins: dict[Key, CodeOrigin] = {}  # Of the functions and classes that a worker imports itself.
         self.variables: dict[Key, Any] = {}  # The data of the user's own modules, with its holder.
         self.script_classes: list[type] = []
         self.uses_other_generators = False
@@ -61,7 +61,7 @@ class Reach:
                 self._roots[root] = each.__globals__ if is_copy else None  # Its closure must not be kept.
                 self._add_root(root, self._roots[root])
 
-    def up_to_date(self) -> Reach:
+    def up_to_date(self) -> UsedCode:
         if self._is_stale is None:
             tables, names, values = ([each[at] for each in self._seen.values()] for at in range(3))
             getters, absent = [table.get for table in tables], [ABSENT] * len(tables)
@@ -75,8 +75,8 @@ class Reach:
                 return self._again()
         return self._again() if self._is_stale() else self
 
-    def _again(self) -> Reach:
-        fresh = Reach(self._copied)
+    def _again(self) -> UsedCode:
+        fresh = UsedCode(self._copied)
         fresh._roots = self._roots
         for root, namespace in self._roots.items():
             fresh._add_root(root, namespace)
@@ -91,7 +91,7 @@ class Reach:
             self._add_code(root, namespace)
 
     def _add_value(self, value: Any, named_in: str | None) -> None:
-        """A library's function is read only from its own file, or else all of torch would be."""
+        """Follows a class, module or function. In a library it keeps to one file, to spare all of torch."""
         value = _function_in(value)
         if isinstance(value, type):
             if named_in is None or is_users(value.__module__):
@@ -122,7 +122,7 @@ class Reach:
             self._add_data(getattr(function, name))
 
     def _add_class(self, cls: type, *, is_made: bool) -> None:
-        """Of the user's classes all counts, as their code may make up names."""
+        """Adds a class's members. For the user's classes that is all, as their code may make up names."""
         for base in cls.__mro__:
             is_followed = _package_of(base.__module__) not in _NEVER_FOLLOWED and base is not torch.nn.Module
             if is_followed and base not in self._classes and not issubclass(base, torch.Tensor):
@@ -178,7 +178,7 @@ class Reach:
             self._note(None if is_own else cls, vars(cls), name, cls.__module__, id(cls))
 
     def _note(self, holder: Any, table: Mapping[str, Any], name: str, named_in: str, key: int = 0) -> Any:
-        """`holder` is the module or class that `table` belongs to, if a worker imports that."""
+        """Records and follows one name. `holder` is `table`'s module or class, if a worker imports that."""
         value = table.get(name, ABSENT)
         if (seen := (key or id(table), name)) in self._seen:
             return value
@@ -229,7 +229,7 @@ def _is_bound(value: Any) -> bool:
     return not isinstance(owner, types.ModuleType | type | None) and not definitions.reduce_special(value)
 
 
-def origin_of(value: Any) -> Origin | None:
+def origin_of(value: Any) -> CodeOrigin | None:
     """Tells something callable from a patch in its place."""
     if not callable(value := _function_in(value)):
         return None

@@ -19,6 +19,7 @@ from aiorpc.errors import (
     RpcError,
     SerializationError,
     Unauthorized,
+    UnsupportedTorch,
 )
 from aiorpc.limits import Limits
 from aiorpc.runtime import hooks
@@ -103,6 +104,7 @@ __all__ = [
     "Stream",
     "Tls",
     "Unauthorized",
+    "UnsupportedTorch",
     "Workers",
     "autograd",
     "backward",

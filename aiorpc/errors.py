@@ -98,6 +98,10 @@ class ProtocolError(RpcError):
     """The other side broke the rules of the protocol."""
 
 
+class UnsupportedTorch(RpcError):
+    """The feature needs a patch that does not fit the installed torch."""
+
+
 def without_frames(error: BaseException) -> BaseException:
     """Drops the tracebacks of `error` and its causes.
 

@@ -12,7 +12,6 @@ import pytest_asyncio
 import torch
 
 import aiorpc
-from aiorpc._torch import ddp
 from aiorpc.autograd.recording import live_graphs
 from aiorpc.protocol.owned import owned
 from aiorpc.transport.drivers import ClientDriver
@@ -45,7 +44,6 @@ def pytest_configure(config):
     # number of threads, so a worker and the process that checks it need the same.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
-    ddp.watch_data_parallel()
     gc.freeze()  # Keeps torch's many objects out of the collections that the leak checks run.
 
 

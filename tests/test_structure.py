@@ -32,7 +32,7 @@ HEIGHT = {name: height for height, layer in enumerate(LAYERS) for name in layer.
 # Its name for the package is for type checkers. At run time it imports on first use.
 LAZY = ("aiorpc.lazy", "aiorpc._torch")
 # Python gives these an underscore, but documents them.
-DOCUMENTED = {"_replace", "_exit", "_run_exitfuncs", "_get_running_loop"}
+DOCUMENTED = {"_replace", "_exit", "_run_exitfuncs", "_get_running_loop", "_set_running_loop"}
 # torch RPC has these, so compat exports them.
 EXPORTED = {"_get_current_rpc_agent", "_is_current_rpc_agent_set", "_set_rpc_timeout"}
 

@@ -181,6 +181,14 @@ def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def storage_of(tensor: torch.Tensor | None) -> int | None:
+    """The `storage_id`, or None for a tensor without one, such as a sparse one."""
+    try:
+        return None if tensor is None else tensor.untyped_storage()._cdata
+    except RuntimeError:
+        return None
+
+
 def is_lazy_zero(tensor: torch.Tensor) -> bool:
     return tensor._is_zerotensor()
 
@@ -244,6 +252,11 @@ def keep_alive(node: Any, state: object) -> None:
 
 
 priority_of: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
+
+
+def running_node() -> Any:
+    """The node whose backward this thread is in, or None."""
+    return torch._C._current_autograd_node()
 
 
 def set_priority(node: Any, priority: int) -> None:

@@ -1,4 +1,4 @@
-"""Where aiorpc steps into the attributes of torch's classes, and before its optimizers' steps."""
+"""Ways to see the uses of a tensor, for a while."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from aiorpc._torch import ignoring_subclasses
 
@@ -35,29 +34,6 @@ class WatchedGrad:
     def __delete__(self, tensor: torch.Tensor) -> None:
         self._before(tensor)
         _GRAD.__delete__(tensor)
-
-
-@functools.cache
-def check_steps(check: Callable[..., None]) -> None:
-    """From now on, `check(optimizer, args, kwargs)` comes before the step of any optimizer."""
-    register_optimizer_step_pre_hook(check)
-
-
-@functools.cache
-def check_assignments(kind: type, check: Callable[[str, Any], None]) -> None:
-    """From now on, `check(name, value)` comes before a `kind` becomes a module's attribute.
-
-    torch has hooks only for the assignment of modules and tensors.
-    """
-    assign = torch.nn.Module.__setattr__
-
-    @functools.wraps(assign)
-    def check_and_assign(self: torch.nn.Module, name: str, value: Any) -> None:
-        if isinstance(value, kind):
-            check(name, value)
-        assign(self, name, value)
-
-    torch.nn.Module.__setattr__ = check_and_assign  # type: ignore[method-assign]
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 
-_frames: Any = torch._C._dynamo.eval_frame
+_frames: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
 _SKIPS_CALLEES = hasattr(_frames, "set_code_exec_strategy")  # From torch 2.7.
 _TO_BACKEND = "_torchdynamo_orig_backend", "_torchdynamo_orig_callable"  # The second in an older torch.
 
@@ -29,16 +30,22 @@ def keep_out_of(*entrances: Any) -> None:
 
 def _skip(function: Any) -> Any:
     vars(function)["_torchdynamo_disable"] = True
-    if _SKIPS_CALLEES:
-        skip_all = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
-        _frames.set_code_exec_strategy(function.__code__, skip_all)
-    else:
-        _frames.skip_code(function.__code__)
+    return skip_frames(function)
+
+
+def skip_frames(function: Any) -> Any:
+    """Keeps the compiler from starting a graph in the function, if this torch lets it."""
+    with contextlib.suppress(AttributeError, TypeError):
+        if _SKIPS_CALLEES:
+            skip_all = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
+            _frames.set_code_exec_strategy(function.__code__, skip_all)
+        else:
+            _frames.skip_code(function.__code__)
     return function
 
 
 def _without_compiler(function: Any) -> Any:
-    if inspect.iscoroutinefunction(function):
+    if inspect.iscoroutinefunction(function) or not hasattr(_frames, "set_eval_frame"):
         return function
 
     @functools.wraps(function)

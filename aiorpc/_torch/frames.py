@@ -1,14 +1,11 @@
-"""What another thread is doing in torch."""
+"""What a thread is doing in torch."""
 
 from __future__ import annotations
 
 import sys
 import threading
 import traceback
-
-import torch
-
-_CALL_OF_MODULE = torch.nn.Module._call_impl.__code__
+from types import FrameType
 
 
 def is_in_forward(thread_id: int) -> bool:
@@ -16,7 +13,11 @@ def is_in_forward(thread_id: int) -> bool:
     top = sys._current_frames().get(thread_id)
     if top is None or top.f_globals is vars(threading):
         return False
-    return any(
-        frame.f_code is _CALL_OF_MODULE or frame.f_code.co_name == "forward"
-        for frame, _ in traceback.walk_stack(top)
-    )
+    return any(frame.f_code.co_name in ("_call_impl", "forward") for frame, _ in traceback.walk_stack(top))
+
+
+def outermost_checkpoint() -> FrameType | None:
+    """The frame of the outermost activation checkpoint that this thread is in."""
+    stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    found = [each for each in stack if each.f_globals.get("__name__") == "torch.utils.checkpoint"]
+    return found[-1] if found else None

@@ -1,6 +1,6 @@
 """torch's default generators, which all threads share. A context can be given a state of its own in one.
 
-Hold `lock` to call any of the functions but `run_from`. Random operators hold it too, once they are wrapped.
+Hold `lock` to read or write a state. Random operators hold it too, but only while `gate` has users.
 """
 
 from __future__ import annotations
@@ -8,12 +8,13 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import threading
+import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
-from aiorpc._torch import CPU
+from aiorpc._torch import CPU, patches
 from aiorpc.utils.forking import on_fork
 
 T = TypeVar("T")
@@ -29,6 +30,30 @@ _loaded: dict[torch.device, States] = {}  # Where the state that each generator 
 _private: contextvars.ContextVar[dict[torch.device, States] | None] = contextvars.ContextVar(
     "aiorpc.generators", default=None
 )
+
+
+class _Gate:
+    """What random operators pass, on every thread, once it has been used."""
+
+    def __init__(self) -> None:
+        self.users: set[object] = set()
+        self.unlocked: set[int] = set()  # The operators under way that began while there was no user.
+        self.around_draws: Callable[..., Any] = lambda run, *_: run()
+
+    def add_user(self, user: object) -> None:
+        """Makes random operators take the lock until `user` is discarded from `users`."""
+        patches.wrap_random_operators(self)
+        self.users.add(user)
+        while self.unlocked:
+            time.sleep(0.0001)
+
+    def draw(self, run: Callable[[], T], operator: object, tensor: torch.Tensor) -> T:
+        with lock:
+            switch(tensor.device)
+            return self.around_draws(run, operator, tensor)
+
+
+gate = _Gate()
 
 
 def exists(device: torch.device) -> bool:
@@ -86,7 +111,8 @@ def run_from(
     state: torch.Tensor, device: torch.device, function: Callable[[], T]
 ) -> tuple[T, torch.Tensor | None]:
     """Runs `function` with a private state. Also returns the one that it ends in, if it drew."""
-    own = {device: state}
+    own, user = {device: state}, object()
+    gate.add_user(user)
     token = _private.set({**(_private.get() or {}), device: own})
     try:
         with lock:
@@ -97,6 +123,7 @@ def run_from(
         with lock:
             switch(device)
             after = own.pop(device)
+        gate.users.discard(user)
     return result, None if torch.equal(after, state) else after
 
 
@@ -129,6 +156,7 @@ def _put(device: torch.device, state: torch.Tensor) -> None:
 def _after_fork() -> None:
     global lock
     lock = threading.RLock()
+    gate.unlocked.clear()
 
 
 on_fork(after_in_child=_after_fork)

@@ -1,25 +1,33 @@
-"""Where aiorpc steps into torch for the whole process, because gradients would be wrong otherwise.
+"""Every change that aiorpc makes to torch for the whole process. The manual lists them, and a test compares.
 
-Each patch is made when it is first needed, and leaves the results of a program without calls as they were.
+A patch is made by the first feature that needs it, and leaves the results of a program without calls as they
+were. With a torch that it does not fit, it changes nothing and raises `UnsupportedTorch`, each time.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import gc
+import inspect
+import pkgutil
+import sys
 import threading
-import traceback
-from collections.abc import Callable, Generator, Iterator, MutableSet
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from aiorpc._torch import keep_alive
+from aiorpc._torch import compiled, keep_alive
+from aiorpc.errors import UnsupportedTorch
 
-_lock = threading.Lock()
+Install = Callable[..., Any]
+# It gets a checkpoint's arguments and `preserve_rng_state`, and gives a decorator for the recomputation.
+AroundForward = Callable[[Any, bool], contextlib.AbstractContextManager[Callable[[Any], Any]]]
+
+TARGETS: list[str] = []  # What the patches change, by the names that the manual gives.
+
+_lock = threading.RLock()
 _made: dict[object, object] = {}
 
 # They are tagged as random, but take long and draw nothing.
@@ -33,106 +41,125 @@ _COMPOSITE = (
 )
 
 
-def _once(patch: Callable[[Any], object]) -> Callable[[Any], None]:
-    @functools.wraps(patch)
-    def make(ours: Any) -> None:
-        if patch not in _made:
+def _patch(target: str, needed_by: str) -> Callable[[Callable[..., object]], Install]:
+    """Makes a function a patch, which runs once for the same arguments. Its result is kept."""
+    TARGETS.append(target)
+
+    def decorate(make: Callable[..., object]) -> Install:
+        def install(*arguments: Any) -> Any:
             with _lock:
-                if patch not in _made:
-                    _made[patch] = patch(ours)
+                try:
+                    if (make, arguments) not in _made:
+                        _made[make, arguments] = make(*arguments)
+                except (AttributeError, ImportError, TypeError, ValueError) as error:
+                    raise UnsupportedTorch(
+                        f"{needed_by} needs a patch of {target}, which does not fit torch "
+                        f"{torch.__version__} ({error}). Upgrade aiorpc, or install an older torch."
+                    ) from None
+                return _made[make, arguments]
 
-    return make
+        return functools.cache(functools.update_wrapper(install, make))
+
+    return decorate
 
 
-@_once
-def wrap_checkpoints(forward: Callable[[Any], AbstractContextManager[Callable[[Any], Any]]]) -> None:
-    """Takes over the random state of `torch.utils.checkpoint`.
+def _find(path: str, *parameters: str) -> Any:
+    """Returns the function at `path`, whose first parameters must be these."""
+    function = pkgutil.resolve_name(path)
+    found = tuple(inspect.signature(function).parameters) if parameters else ()
+    if found[: len(parameters)] != parameters:
+        raise TypeError(f"{path} takes {', '.join(found)}")
+    return function
 
-    `forward(args)` surrounds the first run, and gives a decorator for the function that is run again.
-    """
+
+def _wrapping(path: str, *parameters: str, needed_by: str) -> Callable[[Callable[..., Any]], Install]:
+    """Makes a patch that replaces the function at `path` with `wrap(original, *arguments)`."""
+
+    def decorate(wrap: Callable[..., Any]) -> Install:
+        def make(*arguments: Any) -> None:
+            original, (owner, _, name) = _find(path, *parameters), path.rpartition(".")
+            wrapper = functools.update_wrapper(wrap(original, *arguments), original)
+            setattr(pkgutil.resolve_name(owner), name, wrapper)
+
+        return _patch(path, needed_by)(functools.update_wrapper(make, wrap))
+
+    return decorate
+
+
+@_patch("torch.utils.checkpoint", needed_by="activation checkpointing with calls")
+def wrap_checkpoints(around_forward: AroundForward) -> None:
+    """Runs each checkpoint's forward inside `around_forward`, which takes over its random state."""
     module: Any = torch.utils.checkpoint
     name = "_checkpoint_without_reentrant_generator"
     has_named_settings = hasattr(module, f"{name}_impl")  # A newer torch, in which the other only calls this.
     name += "_impl" * has_named_settings
-    reentrant, stepwise = module.CheckpointFunction.forward, getattr(module, name)
+    stepwise = _find(f"{module.__name__}.{name}", *() if has_named_settings else ("fn", "preserve_rng_state"))
+    inspect.signature(stepwise).bind_partial(None, preserve_rng_state=False)
+    reentrant = _find(
+        f"{module.__name__}.CheckpointFunction.forward", "ctx", "run_function", "preserve_rng_state"
+    )
+    _is_compiling()  # Its private names have to be there too.
 
     @functools.wraps(reentrant)
     def run_reentrant(ctx: Any, function: Any, preserve_rng_state: bool, *args: Any) -> Any:
-        if not preserve_rng_state or _is_compiling():
+        if _is_compiling():
             return reentrant(ctx, function, preserve_rng_state, *args)
-        with forward(args) as for_recomputing:
+        with around_forward(args, preserve_rng_state) as for_recomputing:
             outputs = reentrant(ctx, function, False, *args)
         ctx.run_function = for_recomputing(function)
         keep_alive(ctx, for_recomputing)
         return outputs
 
-    def steps(start: Callable[[Any, bool], Any], fn: Any, preserves: bool, arguments: Any) -> Generator[Any]:
-        if not preserves or not torch.is_grad_enabled() or _is_compiling():
-            yield from start(fn, preserves)
+    @functools.wraps(stepwise)
+    def run_stepwise(fn: Any, *args: Any, **kwargs: Any) -> Generator[Any]:
+        if not torch.is_grad_enabled() or _is_compiling():
+            yield from stepwise(fn, *args, **kwargs)
             return
-        with forward(arguments) as for_recomputing:
-            yield from start(for_recomputing(fn), False)
-
-    def by_position(fn: Any, preserve_rng_state: bool = True, *args: Any, **kwargs: Any) -> Generator[Any]:
-        def start(fn: Any, preserves: bool) -> Any:
-            return stepwise(fn, preserves, *args, **kwargs)
-
-        return steps(start, fn, preserve_rng_state, (args, kwargs))
-
-    def by_name(fn: Any, *arguments: Any, preserve_rng_state: bool = True, **settings: Any) -> Generator[Any]:
-        def start(fn: Any, preserves: bool) -> Any:
-            return stepwise(fn, *arguments, preserve_rng_state=preserves, **settings)
-
-        return steps(start, fn, preserve_rng_state, arguments)
+        if args and not has_named_settings:
+            preserves, args = args[0], (False, *args[1:])
+        else:
+            preserves, kwargs["preserve_rng_state"] = kwargs.get("preserve_rng_state", True), False
+        with around_forward((args, kwargs), preserves) as for_recomputing:
+            yield from stepwise(for_recomputing(fn), *args, **kwargs)
 
     module.CheckpointFunction.forward = staticmethod(run_reentrant)
-    setattr(module, name, functools.update_wrapper(by_name if has_named_settings else by_position, stepwise))
+    for user in module, sys.modules.get("torch.distributed._composable.checkpoint_activation"):
+        if hasattr(user, name):
+            setattr(user, name, run_stepwise)
 
 
-@_once
-def wrap_recomputations(wrap: Callable[[Any], Any]) -> None:
-    """As a checkpoint's forward begins, `wrap(function)` gives the function that is to be run again."""
-    module: Any = torch.utils.checkpoint
-    reentrant, start_frame = module.CheckpointFunction.forward, module._CheckpointFrame.__init__
+@_patch("torch.ops.aten", needed_by="the random state of a checkpoint or a split model")
+def wrap_random_operators(gate: Any) -> object:
+    """While `gate.users`, each random operator is `gate.draw(run, operator, a tensor on its device)`.
 
-    @functools.wraps(reentrant)
-    def run_reentrant(ctx: Any, function: Any, *args: Any) -> Any:
-        again = wrap(lambda run, *args: run(*args))
-        outputs = reentrant(ctx, function, *args)
-        ctx.run_function = functools.partial(again, ctx.run_function)
-        keep_alive(ctx, again)
-        return outputs
-
-    def start(frame: Any, recompute: Any, *args: Any, **kwargs: Any) -> None:
-        start_frame(frame, recompute if _is_compiling() else wrap(recompute), *args, **kwargs)
-
-    module.CheckpointFunction.forward = staticmethod(run_reentrant)
-    module._CheckpointFrame.__init__ = start
-
-
-def is_in_unwrapped_checkpoint() -> bool:
-    module = torch.utils.checkpoint
-    return not hasattr(module.CheckpointFunction.forward, "__wrapped__") and any(
-        frame.f_globals is vars(module) for frame, _ in traceback.walk_stack(None)
-    )
-
-
-@_once
-def wrap_random_operators(draw: Callable[[Callable[[], Any], object, torch.Tensor], Any]) -> object:
-    """On every thread, such an operator becomes `draw(run, operator, a tensor on its device)`."""
+    Otherwise it takes no lock, and only has an entry in the set `gate.unlocked` while it runs. The kernels
+    stay, because removing one could crash a thread that is inside it.
+    """
     keys = torch._C.DispatchKey
     below = torch._C._dispatch_keyset_full_after(keys.BackendSelect)
 
-    @torch._disable_dynamo
     def kernel(operator: Any, keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not gate.users:
+            entry = id(kwargs)
+            try:
+                gate.unlocked.add(entry)
+                if not gate.users:  # A user that comes after this waits for the entry.
+                    return operator.redispatch(keyset & below, *args, **kwargs)
+            finally:
+                gate.unlocked.discard(entry)
+        return draw(operator, keyset, args, kwargs)
+
+    @torch._disable_dynamo
+    def draw(operator: Any, keyset: Any, args: Any, kwargs: Any) -> Any:
         run = functools.partial(operator.redispatch, keyset & below, *args, **kwargs)
         if keyset.has(keys.Meta) or _is_compiling():
             return run()
         tensor = next(each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor))
-        return draw(run, operator, tensor)
+        return gate.draw(run, operator, tensor)
 
+    compiled.skip_frames(kernel)
     library = torch.library.Library("aten", "IMPL")
-    for operator in _random_operators():
+    for operator in list(_random_operators()):
         # Every tensor passes this key, last before the device's own kernel.
         library.impl(operator, functools.partial(kernel, operator), "BackendSelect", with_keyset=True)
     return library  # The kernels last as long as it does.
@@ -151,62 +178,82 @@ def _random_operators() -> Iterator[Any]:
 
 
 def _is_compiling() -> bool:
-    """On this thread. The compiler draws numbers of its own, and only in a function's first run."""
-    return torch._guards.CompileContext.try_get() is not None or (
-        torch._guards.TracingContext.try_get() is not None
-    )
+    """Whether this thread is. The compiler draws numbers of its own, and only in a function's first run."""
+    guards = torch._guards
+    return guards.CompileContext.try_get() is not None or guards.TracingContext.try_get() is not None
 
 
-@_once
-def wrap_backward_passes(run: Callable[..., Any]) -> None:
+@_wrapping("torch.autograd._engine_run_backward", "t_outputs", needed_by="a gradient across calls")
+def wrap_backward_passes(engine: Any, run: Callable[..., Any]) -> Any:
     """`torch.autograd.backward` and `grad` call `run(engine, ...)` in place of `engine(...)`."""
-    module: Any = torch.autograd
-    module._engine_run_backward = functools.partial(run, module._engine_run_backward)
+    return functools.partial(run, engine)
 
 
-@_once
+@_patch("torch.optim.Optimizer.step", needed_by="a gradient across calls")
+def check_steps(check: Callable[..., None]) -> None:
+    """Every optimizer's `step` begins with `check(optimizer, args, kwargs)`."""
+    _find("torch.optim.optimizer.register_optimizer_step_pre_hook")(check)
+
+
+@_patch("torch.optim.Optimizer.step", needed_by="a gradient context")
 def watch_steps(check: Callable[..., None]) -> None:
     """Every optimizer's `step` begins and ends with `check(optimizer, args, kwargs)`."""
-    register_optimizer_step_pre_hook(check)
-    register_optimizer_step_post_hook(check)
+    check_steps(check)
+    _find("torch.optim.optimizer.register_optimizer_step_post_hook")(check)
 
 
-@_once
-def watch_zero_grad(before: Callable[..., None]) -> None:
+def _telling_first(function: Any, tell: Callable[..., None], count: int | None = None) -> Any:
+    """Wraps `function` so that `tell` first gets its arguments, or only the first `count`."""
+
+    def tell_and_run(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            tell(*args[:count], **kwargs if count is None else {})
+        return function(*args, **kwargs)
+
+    return tell_and_run
+
+
+@_wrapping("torch.nn.Module.zero_grad", "self", "set_to_none", needed_by="a gradient context")
+def watch_zero_grad(zero_grad: Any, before: Callable[..., None]) -> Any:
     """`Module.zero_grad` begins by calling `before` with its arguments."""
-    module_class: Any = torch.nn.Module
-    zero_grad = module_class.zero_grad
-
-    @functools.wraps(zero_grad)
-    def tell_and_zero(*args: Any, **kwargs: Any) -> None:
-        if not torch.compiler.is_compiling():
-            before(*args, **kwargs)
-        zero_grad(*args, **kwargs)
-
-    module_class.zero_grad = tell_and_zero
+    return _telling_first(zero_grad, before)
 
 
-@_once
-def watch_clipping(before: Callable[[list[torch.Tensor]], None]) -> None:
+@_wrapping("torch.nn.utils.clip_grad._clip_grads_with_norm_", "parameters", needed_by="a gradient context")
+def watch_clipping(scale: Any, before: Callable[[list[torch.Tensor]], None]) -> Any:
     """`clip_grad_norm_`, however it has been imported, calls `before(parameters)` before it scales."""
-    module: Any = torch.nn.utils.clip_grad
-    scale = module._clip_grads_with_norm_
+    return _telling_first(scale, before, 1)
 
-    def tell_and_scale(parameters: Any, *args: Any, **kwargs: Any) -> Any:
+
+@_wrapping("torch.nn.parallel.DistributedDataParallel.__init__", "self", needed_by="a gradient beside DDP")
+def watch_new_data_parallel(init: Any, note: Callable[[Any], None]) -> Any:
+    """Calls `note(module)` for each DDP module that has been made."""
+
+    def init_and_note(module: Any, /, *args: Any, **kwargs: Any) -> None:
+        init(module, *args, **kwargs)
+        note(module)
+
+    return init_and_note
+
+
+@_wrapping(
+    "torch.nn.parallel.DistributedDataParallel._pre_forward", "self", needed_by="a gradient beside DDP"
+)
+def watch_data_parallel_forwards(prepare: Any, note: Callable[[Any], None]) -> Any:
+    """Calls `note(module)` before each forward of a DDP module."""
+
+    def note_and_prepare(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
-            before(parameters)
-        return scale(parameters, *args, **kwargs)
+            note(module)
+        return prepare(module, *args, **kwargs)
 
-    module._clip_grads_with_norm_ = tell_and_scale
+    return compiled.skip_frames(note_and_prepare)
 
 
-@_once
-def wrap_conversions(on_replaced: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
-    """Tells of each parameter that `Module.to` and its like replace."""
-    module_class: Any = torch.nn.Module
-    convert = module_class._apply
+@_wrapping("torch.nn.Module._apply", "self", needed_by="a module in a call with gradients")
+def wrap_conversions(convert: Any, on_replaced: Callable[[torch.Tensor, torch.Tensor], None]) -> Any:
+    """Calls `on_replaced(old, new)` for each parameter that `Module.to` and its like replace."""
 
-    @functools.wraps(convert)
     def convert_and_tell(module: Any, *args: Any, **kwargs: Any) -> Any:
         before = dict(module._parameters)
         result = convert(module, *args, **kwargs)
@@ -215,21 +262,48 @@ def wrap_conversions(on_replaced: Callable[[torch.Tensor, torch.Tensor], None]) 
                 on_replaced(old, new)
         return result
 
-    module_class._apply = convert_and_tell
+    return convert_and_tell
 
 
-@_once
-def find_data_parallel(found: MutableSet[Any]) -> None:
-    """Adds every `DistributedDataParallel` to `found`: those that exist, and later ones as they are made."""
-    kinds: list[type] = [torch.nn.parallel.DistributedDataParallel]
-    for kind in kinds:
-        kinds += kind.__subclasses__()
+@_wrapping(
+    "torch.nn.Module._load_from_state_dict", "self", "state_dict", "prefix", needed_by="a module in a script"
+)
+def watch_loading(load: Any, on_loaded: Callable[[torch.Tensor, torch.Tensor], None]) -> Any:
+    """Calls `on_loaded(tensor, source)` for each parameter and buffer that `load_state_dict` overwrites."""
 
-    def note(candidate: object, *_: object) -> None:
-        if issubclass(type(candidate), kinds[0]):
-            found.add(candidate)
+    def load_and_tell(self: Any, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        load(self, state_dict, prefix, *args, **kwargs)
+        for name, tensor in (*self._parameters.items(), *self._buffers.items()):
+            source = state_dict.get(prefix + name)
+            if isinstance(source, torch.Tensor) and name not in self._non_persistent_buffers_set:
+                on_loaded(tensor, source)
 
-    torch.nn.modules.module.register_module_module_registration_hook(note)
-    gc.unfreeze()  # The collector does not search frozen objects.
-    for referrer in gc.get_referrers(*kinds):
-        note(referrer)
+    return load_and_tell
+
+
+@_wrapping("torch.nn.Module.__setattr__", "self", "name", "value", needed_by="a remote model")
+def check_assignments(assign: Any, kind: type, check: Callable[[str, Any], None]) -> Any:
+    """Calls `check(name, value)` before a `kind` becomes a module's attribute.
+
+    torch has hooks only for the assignment of modules and tensors.
+    """
+
+    def check_and_assign(self: torch.nn.Module, name: str, value: Any) -> None:
+        if isinstance(value, kind):
+            check(name, value)
+        assign(self, name, value)
+
+    return check_and_assign
+
+
+@_patch("torch.autograd.profiler._disable_profiler", needed_by="a call under torch.profiler")
+def profiler_stop_wrapper(stop: Callable[..., Any]) -> Callable[[], None]:
+    """Returns a function that makes the running profiler stop by `stop(disable)`."""
+    disable = _find("torch.autograd.profiler._disable_profiler")
+    install = functools.partial(setattr, torch.autograd.profiler, "_disable_profiler")
+
+    def unwrap_and_disable() -> Any:
+        install(disable)
+        return disable()
+
+    return functools.partial(install, functools.partial(stop, unwrap_and_disable))

@@ -12,6 +12,7 @@ import torch
 from torch.autograd import profiler
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from aiorpc._torch import patches
 from aiorpc.lazy import environment_defaults
 
 # An operator's name, start and end, in nanoseconds on the monotonic clock.
@@ -29,14 +30,13 @@ def is_profiling() -> bool:
 
 _open_ranges: set[torch.futures.Future[None]] = set()
 _ranges_lock = threading.RLock()
-_disable_profiler: Callable[[], Any] = profiler._disable_profiler
 
 
 def open_range(name: str) -> Callable[[], None]:
     """Starts a range in `torch.profiler`. Any thread may call the result to end it."""
     end: torch.futures.Future[None] = torch.futures.Future()
     with _ranges_lock:
-        profiler._disable_profiler = _end_ranges_and_disable
+        patches.profiler_stop_wrapper(_end_ranges_and_disable)()
         with profiler.record_function(RANGE_PREFIX + name) as record:
             record._call_end_callbacks_on_future(end)
         _open_ranges.add(end)
@@ -50,13 +50,12 @@ def _end_range(end: torch.futures.Future[None]) -> None:
             end.set_result(None)
 
 
-def _end_ranges_and_disable() -> Any:
+def _end_ranges_and_disable(disable: Callable[[], Any]) -> Any:
     # A range that ends after its profiler writes to freed memory, and torch has no hook before the stop.
     for end in list(_open_ranges):
         _end_range(end)
     with _ranges_lock:
-        profiler._disable_profiler = _disable_profiler
-        return _disable_profiler()
+        return disable()
 
 
 _session_lock = threading.Lock()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -30,11 +31,20 @@ class Saved:
 
     def is_intact(self) -> bool:
         """Whether it has not been changed in place since."""
+        return self.tensor is not None and not self._error()
+
+    def versions_if_changed(self) -> tuple[int, int] | None:
+        """Its version now and when it was saved, if they differ. Only torch's error tells the second."""
+        found = re.search(r"is at version (\d+); expected version (\d+)", self._error())
+        return None if found is None else (int(found[1]), int(found[2]))
+
+    def _error(self) -> str:
         try:
-            self._raw.unpack()
-        except RuntimeError:
-            return False
-        return True
+            if self.tensor is not None:
+                self._raw.unpack()
+        except RuntimeError as error:
+            return str(error)
+        return ""
 
     def register_hooks(self, pack: Callable[..., Any], unpack: Callable[..., Any]) -> None:
         self._raw.register_hooks(pack, unpack)
@@ -61,22 +71,22 @@ class _OpaqueSaved(Saved):
             found = getattr(self._node, name)
         except _WouldRecompute:
             return _WouldRecompute
-        except RuntimeError:
-            return None
+        except RuntimeError as error:
+            return str(error)
         finally:
             sys.setprofile(profiler)
         return found if self._index is None else found[self._index]
 
     @property
     def tensor(self) -> torch.Tensor | None:
-        return None if self.is_recomputed else self._unpacked
+        return self._unpacked if isinstance(self._unpacked, torch.Tensor) else None
 
     @property
     def is_recomputed(self) -> bool:
         return self._unpacked is _WouldRecompute
 
-    def is_intact(self) -> bool:
-        return self.tensor is not None
+    def _error(self) -> str:
+        return self._unpacked if isinstance(self._unpacked, str) else ""
 
     def register_hooks(self, pack: Callable[..., Any], unpack: Callable[..., Any]) -> None:
         with contextlib.suppress(RuntimeError):  # It has some.

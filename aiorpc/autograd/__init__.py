@@ -18,6 +18,9 @@ from aiorpc.autograd.contexts import preserve as preserve, updating as updating
 from aiorpc.autograd.isolation import add_updater as add_updater, forward as forward
 from aiorpc.autograd.leaves import add_to_leaf as add_to_leaf
 
+# The log of random numbers of the activation checkpoint that this code runs in.
+from aiorpc.autograd.checkpoint import current_checkpoint as current_checkpoint
+
 # Gradient contexts.
 from aiorpc.autograd.contexts import holds_of as holds_of, native_id as native_id
 from aiorpc.autograd.roots import Context, context, id_of_context as id_of_context

@@ -26,7 +26,7 @@ hooks.on_recorded.append(caller.on_recorded)
 hooks.on_share.append(refs.on_share)
 checkpoint.attach()
 hooks.on_request.append(callee.on_request)
-isolation.attach()
+isolation.graph_sets.append(live_graphs)
 hooks.on_notice.append(lambda cancel: passes.stop(cancel.pass_id))
 hooks.operations[pb.OPERATION_BACKWARD] = lambda connection, envelope, fields: stages.HANDLERS.get(
     fields.backward.stage, BackwardHandler

@@ -1,9 +1,9 @@
-"""Gives a checkpoint's recomputation the random numbers that its forward drew.
+"""Gives a checkpoint's recomputation the random numbers that its forward drew, and raises if weights changed.
 
-torch does that by rewinding the process's generators, which goes wrong as soon as another thread draws, and
-does not reach other processes. Here a forward logs the generator's state before each random operator. The
-recomputation puts that state in for the one operator and takes it out again, under a lock that all random
-operators take. A call is logged like an operator: its entry is a hold on the log that the callee keeps.
+torch rewinds the process's generators, which goes wrong as soon as another thread draws, and does not reach
+other processes. Here a forward logs the generator's state before each random operator. The recomputation puts
+that state in for the one operator and takes it out again, under a lock that all random operators take
+meanwhile. A call is logged like an operator: its entry is a hold on the log that the callee keeps.
 
 Some forwards change a generator by other means, such as `manual_seed` or a custom kernel. Their recomputation
 rewinds the generators as torch's does, and keeps the lock throughout. It rewinds them too if a thread that is
@@ -15,21 +15,24 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
-import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
+from torch.autograd.graph import GradientEdge
 
 from aiorpc import _torch, trees
-from aiorpc._torch import CPU, generators, patches
+from aiorpc._torch import CPU, frames, generators, patches, storage_of
+from aiorpc.autograd.graphs import nodes_under
 from aiorpc.concurrency import executor, loops
+from aiorpc.errors import RpcError, UnsupportedTorch
 from aiorpc.protocol.refs import RefTable, RemoteRef
 from aiorpc.runtime import hooks
 from aiorpc.runtime.hooks import HandlerHook
-from aiorpc.runtime.incoming import NO_SCOPE, IncomingRequest
+from aiorpc.runtime.incoming import IncomingRequest
 from aiorpc.runtime.outgoing import Call
 from aiorpc.utils.forking import on_fork
 from aiorpc.v1 import exchange_pb2 as pb
@@ -62,12 +65,13 @@ class Region:
         self.outer: Region | None = None
 
     def open(self, args: Any = ()) -> None:
-        wrap_operators()
-        self.outer, self.is_open = active(), True
+        generators.gate.add_user(self)
+        self.outer, self.is_open = current_checkpoint(), True
         innermost.set(self)
 
     def close(self) -> None:
         self.is_open = False
+        generators.gate.users.discard(self)
 
     @contextlib.contextmanager
     def entered(self, args: Any = ()) -> Iterator[None]:
@@ -94,7 +98,7 @@ class Region:
         return None if self.outer is None else self.outer.replay
 
 
-class Recording(Region):
+class FirstRun(Region):
     def open(self, args: Any = ()) -> None:
         super().open()
         with generators.lock:
@@ -107,7 +111,6 @@ class Recording(Region):
         with generators.lock:
             if not self.is_open:
                 return
-            super().close()
             for device in self._starts:
                 generators.read(device)
             has_helpers = _unclaimed_draws != self._unclaimed_draws
@@ -115,6 +118,7 @@ class Recording(Region):
             if has_helpers or generators.jumps != self._jumps:
                 self.log.starts = self._starts
             generators.watch(-1)
+            super().close()
 
     def take(self, key: Hashable, fresh: Any) -> Any:
         entry = fresh if self.outer is None else self.outer.take(key, fresh)
@@ -138,11 +142,11 @@ class Replay(Region):
                     generators.write(device, state)
 
     def close(self) -> None:
-        super().close()
         if self._rewound:
             with generators.lock:
                 while self._rewound:
                     generators.write(*self._rewound.popitem())
+        super().close()
 
     def take(self, key: Hashable, fresh: Any) -> Any:
         entries, index = self.log.entries.get(key, ()), self._taken[key]
@@ -158,71 +162,37 @@ class Replay(Region):
         return self
 
 
-def active() -> Region | None:
+def current_checkpoint() -> Region | None:
     region = innermost.get()
     while region is not None and not region.is_open:
         region = region.outer
     return region
 
 
-def wrap_operators() -> None:
-    patches.wrap_random_operators(_draw)
-
-
-def watch_checkpoints() -> None:
-    is_too_late = patches.is_in_unwrapped_checkpoint()
-    patches.wrap_checkpoints(_checkpointed)
-    if is_too_late:
-        raise RuntimeError(
-            "this checkpoint began before aiorpc's first connection, so it would not get the same random "
-            "numbers from a worker twice. Connect outside the checkpoint."
-        )
-
-
-@contextlib.contextmanager
-def _checkpointed(args: Any) -> Iterator[Callable[[Any], Any]]:
-    log = Log()
-
-    def for_recomputing(function: Callable[..., Any]) -> Callable[..., Any]:
-        def recompute(*args: Any, **kwargs: Any) -> Any:
-            alone = generators.lock if log.starts and not log.may_wait else contextlib.nullcontext()
-            with alone, Replay(log).entered():
-                return function(*args, **kwargs)
-
-        return recompute
-
-    with Recording(log).entered(args):
-        yield for_recomputing
-
-
 def _draw(run: Callable[[], Any], operator: object, tensor: torch.Tensor) -> Any:
+    """Runs a random operator, under the generators' lock."""
     global _unclaimed_draws
-    device, region = tensor.device, active()
-    with generators.lock:
-        generators.switch(device)
-        if (
-            (region is None and not generators.watchers)
-            or device in _drawing
-            or not generators.exists(device)
-        ):
-            return run()
-        found = state = generators.read(device)
-        if region is not None:
-            state = region.take((operator, device, 0 if tensor.is_nested else tensor.numel()), found)
-        elif not executor.is_on_its_thread() and loops.running() is None:
-            _unclaimed_draws += 1
-        replay = None if region is None else region.replay
-        _drawing.add(device)
-        try:
-            if state is not None and state is not found:
-                generators.write(device, state)
-            result = run()
-        finally:
-            _drawing.discard(device)
-            after = generators.read_after_drawing(device)
-            if replay is not None and device not in replay.log.starts:
-                generators.write(device, replay.state_outside(device, found, state))
-    if state is None and not torch.equal(after, found) and not (replay and device in replay.log.starts):
+    device, region = tensor.device, current_checkpoint()
+    if (region is None and not generators.watchers) or device in _drawing or not generators.exists(device):
+        return run()
+    found = state = generators.read(device)
+    if region is not None:
+        state = region.take((operator, device, 0 if tensor.is_nested else tensor.numel()), found)
+    elif not executor.is_on_its_thread() and loops.running() is None:
+        _unclaimed_draws += 1
+    replay = None if region is None else region.replay
+    is_rewound = replay is not None and device in replay.log.starts
+    _drawing.add(device)
+    try:
+        if state is not None and state is not found:
+            generators.write(device, state)
+        result = run()
+    finally:
+        _drawing.discard(device)
+        after = generators.read_after_drawing(device)
+        if replay is not None and not is_rewound:
+            generators.write(device, replay.state_outside(device, found, state))
+    if state is None and not is_rewound and not torch.equal(after, found):
         raise RuntimeError(
             f"the recomputation of a checkpoint draws random numbers ({operator}) that its forward did not "
             "draw here. Let it run the same code on the same workers, and not by way of a pool or a batched "
@@ -238,16 +208,14 @@ def _devices_in_use(args: Any) -> set[torch.device]:
     return {device for device in devices if generators.exists(device)}
 
 
-on_fork(after_in_child=_drawing.clear)
+# Weights.
 
-
-RECOMPUTED = (
+_WEIGHTS_CHANGED = (
     "an optimizer step changed the parameters between this forward and its backward, so activation "
     "checkpointing would recompute with other weights. Step after the backward, or do not checkpoint here."
 )
 
-_lock = threading.Lock()
-_pending: weakref.WeakSet[Weights] = weakref.WeakSet()
+pending: set[weakref.ref[Weights]] = set()  # Of the checkpoints that may yet recompute.
 
 
 class Weights:
@@ -255,42 +223,57 @@ class Weights:
 
     def __init__(self) -> None:
         self.updated: dict[int, torch.Tensor] = {}
-        with _lock:
-            _pending.add(self)
+        self._first_node = _torch.next_priority()
+        pending.add(weakref.ref(self, pending.discard))
 
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:
-        """Around the recomputation, which raises if it uses one of them."""
+        """Surrounds the recomputation, which raises if it uses one of them."""
         known = list(self.updated.values())
         try:
             with _Refusing(known) if known else contextlib.nullcontext():
                 yield
         finally:
             if len(self.updated) > len(known):  # While it was waiting on a call.
-                raise RuntimeError(RECOMPUTED)
+                raise RuntimeError(_WEIGHTS_CHANGED)
 
+    def recompute(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Also searches the checkpoint's graph, since compiled code hides what its operators use."""
+        if self.updated and (node := _torch.running_node()) and not _torch.is_reentrant_checkpoint(node):
+            self._refuse_in([GradientEdge(node, 0)], self._first_node)
+        first_node = _torch.next_priority()
+        with self.unchanged():
+            outputs = function(*args, **kwargs)
+        if self.updated:
+            self._refuse_in(trees.leaves(outputs, torch.Tensor), first_node)
+        return outputs
 
-def for_recomputing(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Call it as the forward begins."""
-    return functools.partial(_recompute, Weights(), function)
-
-
-def _recompute(weights: Weights, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with weights.unchanged():
-        return function(*args, **kwargs)
+    def _refuse_in(self, roots: Sequence[Any], first_node: int) -> None:
+        for node in nodes_under(roots):
+            for source, _ in node.next_functions if _torch.priority_of(node) >= first_node else ():
+                if id(getattr(source, "variable", None)) in self.updated:
+                    raise RuntimeError(_WEIGHTS_CHANGED)
 
 
 def note_update(parameters: Sequence[torch.Tensor]) -> None:
-    with _lock:
-        for weights in _pending:
+    for ref in pending.copy():
+        if (weights := ref()) is not None:
             weights.updated.update(zip(map(id, parameters), parameters, strict=True))
 
 
-def storage_of(tensor: torch.Tensor | None) -> int | None:
-    try:
-        return None if tensor is None else _torch.storage_id(tensor)
-    except RuntimeError:  # Sparse tensors have none.
-        return None
+def recomputes(node: Any) -> bool:
+    return _torch.is_reentrant_checkpoint(node) or any(
+        each.is_recomputed for each in _torch.saved_tensors(node)
+    )
+
+
+def refuse_to_recompute(node: Any) -> None:
+    if _WEIGHTS_CHANGED not in node.metadata:
+        node.metadata[_WEIGHTS_CHANGED] = node.register_prehook(_refuse)
+
+
+def _refuse(_grads: object) -> None:
+    raise RuntimeError(_WEIGHTS_CHANGED)
 
 
 class _Refusing(torch.overrides.TorchFunctionMode):
@@ -303,11 +286,33 @@ class _Refusing(torch.overrides.TorchFunctionMode):
             with _torch.ignoring_subclasses():
                 for each in trees.leaves((args, kwargs), torch.Tensor):
                     if storage_of(each) in self._storages:
-                        raise RuntimeError(RECOMPUTED)
+                        raise RuntimeError(_WEIGHTS_CHANGED)
         return func(*args, **(kwargs or {}))
 
 
-class _FirstRun(Log):
+# Checkpoints in this process, and calls inside a caller's.
+
+
+@contextlib.contextmanager
+def _around_forward(args: Any, preserves_rng_state: bool) -> Iterator[Callable[[Any], Any]]:
+    log, weights = Log(), Weights()
+
+    def recompute(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            if preserves_rng_state:
+                # Before the lock, which the operators that it waits for may need.
+                generators.gate.add_user(stack)
+                stack.callback(generators.gate.users.discard, stack)
+                if log.starts and not log.may_wait:
+                    stack.enter_context(generators.lock)
+                stack.enter_context(Replay(log).entered())
+            return weights.recompute(function, *args, **kwargs)
+
+    with FirstRun(log).entered(args) if preserves_rng_state else contextlib.nullcontext():
+        yield lambda function: functools.partial(recompute, function)
+
+
+class _CallLog(Log):
     """What a call inside a checkpoint leaves for its recomputation."""
 
     def __init__(self) -> None:
@@ -319,13 +324,13 @@ class _InCheckpoint(HandlerHook):
     _weights: Weights | None = None
 
     def __init__(self, table: RefTable, scope: pb.Scope) -> None:
-        log = _FirstRun()
+        log = _CallLog()
         self._region: Region
         if number := scope.record_draws:
             table.check_peer_number(number)
             table.keep_graph(number, log)
-            self._region = Recording(log)
-        elif isinstance(kept := table.graphs.get(scope.replay_draws), _FirstRun):
+            self._region = FirstRun(log)
+        elif isinstance(kept := table.graphs.get(scope.replay_draws), _CallLog):
             self._region, self._weights = Replay(kept), kept.weights
         else:
             self._region = Replay(log)
@@ -343,9 +348,9 @@ class _InCheckpoint(HandlerHook):
     on_return = close
 
 
-def follow_draws(call: Call) -> None:
+def _on_call(call: Call) -> None:
     """Inside a checkpoint, has the handler draw the same random numbers both times."""
-    table, region = call.connection.refs, active()
+    table, region = call.connection.refs, current_checkpoint()
     if region is None or call.encoded is None:
         return
     fresh = RemoteRef(table, table.next_number())
@@ -356,13 +361,48 @@ def follow_draws(call: Call) -> None:
         call.scope["replay_draws"] = 0 if log is None else log.number
 
 
-def on_request(request: IncomingRequest) -> None:
-    if (scope := request.scope) is not NO_SCOPE and request.runs_code and scope.HasField("draws"):
-        request.hooks = (*request.hooks, _InCheckpoint(request.connection.refs, scope))
+def _on_scope(request: IncomingRequest) -> None:
+    if request.runs_code and request.scope.HasField("draws"):
+        request.hooks = (*request.hooks, _InCheckpoint(request.connection.refs, request.scope))
+
+
+# Checkpoints that the patch has missed.
+
+misfit = ""  # Why torch's checkpoints could not be patched, if so.
+
+_begun_before: contextvars.ContextVar[FrameType | None] = contextvars.ContextVar("aiorpc.early", default=None)
+
+
+def refuse_under(roots: Sequence[Any]) -> None:
+    """Raises for a graph with a checkpoint. Call it only if there is a `misfit`."""
+    if any(map(recomputes, nodes_under(roots))):
+        raise UnsupportedTorch(misfit)
+
+
+def _refuse_if_missed(_call: Call) -> None:
+    frame = frames.outermost_checkpoint()
+    if frame is not None and misfit:
+        raise UnsupportedTorch(misfit)
+    if frame is not None and frame is _begun_before.get():
+        raise RpcError(
+            "this checkpoint began before aiorpc's first connection, so it would not get the same random "
+            "numbers from a worker twice. Connect outside the checkpoint."
+        )
+    _begun_before.set(None)
 
 
 def attach() -> None:
-    watch_checkpoints()
-    patches.wrap_recomputations(for_recomputing)
-    hooks.on_call.append((innermost.get, follow_draws))
-    hooks.on_request.append(on_request)
+    global misfit
+    generators.gate.around_draws = _draw
+    on_fork(after_in_child=_drawing.clear)
+    try:
+        patches.wrap_checkpoints(_around_forward)
+    except UnsupportedTorch as error:
+        misfit = str(error)
+        hooks.on_call.append((misfit.__len__, _refuse_if_missed))
+    else:
+        if (frame := frames.outermost_checkpoint()) is not None:
+            _begun_before.set(frame)
+            hooks.on_call.append((_begun_before.get, _refuse_if_missed))
+    hooks.on_call.append((innermost.get, _on_call))
+    hooks.on_scope.append(_on_scope)

@@ -1,63 +1,128 @@
-"""Lets a parameter change while graphs that saved it still await their backward.
+"""Lets one trainer update parameters that other trainers' passes are using.
 
-An update first gives those graphs a copy of the old value. It finds finished graphs by walking them, which
-costs nothing while there are none. Graphs that pile up are filed under the storages that they use, so that
-other models' updates pass it by. A forward that is under way cannot be walked, so a handler that an update
-might interrupt puts what it saves in boxes as it goes.
+An update waits until no thread computes, and first gives pending graphs the values that they have saved:
+
+- The graphs of calls, and of backward passes under way, are walked. The update looks for them, so nothing
+  is done while there are none.
+- A forward under way cannot be walked. A handler that an update may interrupt boxes what it saves.
+- Nobody knows the graphs of another context's own code. The old values are kept for that context, and its
+  backward puts them in.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import math
+import operator
 import threading
 import time
 import weakref
-from collections.abc import Iterable, Sequence
+from collections import deque
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 
 from aiorpc import _torch
-from aiorpc._torch import frames
-from aiorpc.autograd.checkpoint import RECOMPUTED, note_update, storage_of
+from aiorpc._torch import frames, storage_of
+from aiorpc.autograd import checkpoint
 from aiorpc.autograd.graphs import nodes_under
-from aiorpc.codec import Encoded
 from aiorpc.concurrency import leases
 from aiorpc.concurrency.executor import blocking
 from aiorpc.runtime import hooks
-from aiorpc.runtime.handlers import NO_SUBJECT, HandlerRequest, Outcome
-from aiorpc.runtime.hooks import HandlerHook
+from aiorpc.runtime.handlers import NO_SUBJECT, HandlerRequest
 from aiorpc.runtime.incoming import IncomingRequest
 from aiorpc.runtime.operations import Fetching
 from aiorpc.v1 import exchange_pb2 as pb
 
+# Readers and updates. Each side enters its own table and then looks at the other's, so a reader takes no lock
+# while there is no update.
+
 _LAPSE_SECONDS = 1.0
 
-_turns = threading.Lock()
-_changed = threading.Condition(_turns)
-_readers: dict[reading, float] = {}  # When each one's claim lapses.
-_waiting: dict[object, float] = {}  # Until when new readers let each update go first.
-_updating = False
+_lock = threading.Lock()
+_changed = threading.Condition(_lock)
+_readers: dict[_Reader, float] = {}  # When each one's claim lapses.
+_updates: dict[updating, float] = {}  # Until when new readers let each go first.
+_is_updating = False
 
 
-class reading:
-    """Holds updates off. A tentative reader does so only briefly, until it calls `confirm`.
+class _Reader:
+    """Holds updates off while its thread computes. As the thread's lease, it lets go during a call."""
 
-    One that `lingers` goes on after a block that has not raised, until any thread calls `release`. The block
-    also runs `inside` that context manager.
-    """
+    _seconds = math.inf
+    _outer: leases.Lease | None = None
 
-    def __init__(self, *, tentative: bool = False, lingers: bool = False, inside: Any = None) -> None:
-        self._seconds = _LAPSE_SECONDS if tentative else math.inf
-        self._lingers, self._inside = lingers, inside
-        self.thread = threading.get_ident()
+    def acquire(self) -> None:
+        _readers[self] = time.monotonic() + self._seconds
+        if _updates:
+            self._give_way()
+
+    def _give_way(self) -> None:
+        with _lock:
+            _readers.pop(self, None)
+            _changed.notify_all()
+            # Not for ever: the update may be waiting for a reader that is waiting for this one.
+            while _updates and (left := max(_updates.values()) - time.monotonic()) > 0:
+                _changed.wait(left)
+            while _is_updating:
+                _changed.wait()
+            _readers[self] = time.monotonic() + self._seconds
+
+    def release(self) -> None:
+        _readers.pop(self, None)
+        if _updates:
+            with _lock:
+                _changed.notify_all()
+
+
+class backward(_Reader):
+    """Surrounds a run of the autograd engine from `roots`."""
+
+    def __init__(self, roots: Sequence[Any]) -> None:
+        self.pending_roots = roots
 
     def __enter__(self) -> None:
-        if self._inside is not None:
-            self._inside.__enter__()
+        self._outer = leases.this_thread.lease
+        if self._outer is not None:
+            self._outer.release()
+        leases.this_thread.lease = self
+        try:
+            _runs.add(self)
+            self.acquire()
+            if old_values:
+                restore(self.pending_roots)
+            if checkpoint.misfit:
+                checkpoint.refuse_under(self.pending_roots)
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        _runs.discard(self)
+        self.release()
+        leases.this_thread.lease = self._outer
+        if self._outer is not None:
+            self._outer.acquire()
+
+
+class reading(_Reader):
+    """Surrounds a stretch of a handler. With `boxes`, it boxes the tensors that are saved for backward.
+
+    A handler has to claim before it touches a parameter, but may never touch any and block for good. So its
+    claim lapses, unless it has saved a parameter or is in a module's forward. One that `lingers` goes on
+    after a block that has not raised, until any thread calls `release`.
+    """
+
+    def __init__(self, *, boxes: bool = False, lingers: bool = False) -> None:
+        self._seconds, self._lingers, self.thread = _LAPSE_SECONDS, lingers, threading.get_ident()
+        self._saving: Any = contextlib.nullcontext()
+        if boxes:
+            self._saving = torch.autograd.graph.saved_tensors_hooks(_box, _Box.open)
+
+    def __enter__(self) -> None:
+        self._saving.__enter__()
         self._outer = leases.this_thread.lease
         if self._outer is not None:
             self._outer.release()
@@ -65,204 +130,107 @@ class reading:
         leases.this_thread.lease = self
 
     def __exit__(self, error_type: object, *_: object) -> None:
-        if self._inside is not None:
-            self._inside.__exit__()
+        self._saving.__exit__()
         if self._lingers and error_type is None:
-            with _turns:
-                _readers[self] = math.inf
+            _readers[self] = math.inf
         else:
             self.release()
         leases.this_thread.lease = self._outer
         if self._outer is not None:
             self._outer.acquire()
 
-    def acquire(self) -> None:
-        with _turns:
-            # Not for ever: the update may be waiting for a reader that is waiting for this one.
-            while _waiting and (left := max(_waiting.values()) - time.monotonic()) > 0:
-                _changed.wait(left)
-            while _updating:
-                _changed.wait()
-            _readers[self] = time.monotonic() + self._seconds
-
     def confirm(self) -> None:
+        """Keeps the claim from lapsing."""
         if _readers.get(self) != math.inf:
-            with _turns:
-                while _updating:
+            with _lock:
+                while _is_updating:
                     _changed.wait()
                 _readers[self] = math.inf
-
-    def release(self) -> None:
-        with _turns:
-            _readers.pop(self, None)
-            if _waiting:
-                _changed.notify_all()
-
-
-def confirm() -> None:
-    reader = leases.this_thread.lease
-    if isinstance(reader, reading):
-        reader.confirm()
 
 
 class updating:
     """Runs the block while no other thread reads or updates."""
 
     def __enter__(self) -> None:
-        global _updating
+        global _is_updating
         self._outer, leases.this_thread.lease = leases.this_thread.lease, None
         if self._outer is not None:
             self._outer.release()
-        with _turns:
-            is_free = not _updating and not _readers
-            _updating |= is_free
+        with _lock:
+            _updates[self] = time.monotonic() + 2 * _LAPSE_SECONDS
+            self._has_turn = not _is_updating and not _readers
+            _is_updating |= self._has_turn
         try:
-            if not is_free:
-                with blocking():
-                    _wait_to_update()
+            if not self._has_turn:
+                with blocking(), _lock:
+                    while (left := _seconds_claimed()) > 0 or _is_updating:
+                        _changed.wait(left if 0 < left < math.inf else None)
+                    _is_updating = self._has_turn = True
         except BaseException:
-            self._read_again()
+            self.__exit__()
             raise
 
     def __exit__(self, *_: object) -> None:
-        global _updating
-        with _turns:
-            _updating = False
+        global _is_updating
+        while self._has_turn and _just_kept:
+            _just_kept.pop().outdate()
+        with _lock:
+            del _updates[self]
+            _is_updating &= not self._has_turn
             _changed.notify_all()
-        self._read_again()
-
-    def _read_again(self) -> None:
         if self._outer is not None:
             self._outer.acquire()
         leases.this_thread.lease = self._outer
 
 
 def _seconds_claimed() -> float:
-    left = max(_readers.values(), default=0) - time.monotonic()
-    if left > 0 or not _readers:
+    claims = _readers.copy()
+    left = max(claims.values(), default=0) - time.monotonic()
+    if left > 0:
         return left
     # Without gradients nothing is saved, and so nothing confirms a claim.
-    return _LAPSE_SECONDS * any(frames.is_in_forward(each.thread) for each in _readers)
+    return _LAPSE_SECONDS * any(
+        isinstance(each, reading) and frames.is_in_forward(each.thread) for each in claims
+    )
 
 
-def _wait_to_update() -> None:
-    global _updating
-    ticket = object()
-    with _turns:
-        _waiting[ticket] = time.monotonic() + 2 * _LAPSE_SECONDS
-        try:
-            while (left := _seconds_claimed()) > 0 or _updating:
-                _changed.wait(left if 0 < left < math.inf else None)
-        finally:
-            del _waiting[ticket]
-        _updating = True
+# Copies for the graphs that are known.
 
+graph_sets: list[Any] = []
+"""Weak sets of objects whose `pending_roots` await their backward, and are None once that has run."""
 
-_MAX_UNFILED = 64
 _ANY_STORAGE = -1
+_weak_refs_of = operator.attrgetter("data")  # Iterating over a `WeakSet` fails if another thread adds to it.
+
+_runs: set[backward] = set()
+# By storage, the graphs and boxes that an update of it concerns. They keep their own sets alive.
+_users: weakref.WeakValueDictionary[int | None, weakref.WeakSet[Any]] = weakref.WeakValueDictionary()
+_users_lock = threading.Lock()
+_indexed: dict[weakref.ref[Any], list[object]] = {}  # The graphs in `_users`, each with its sets.
 
 
-class _Watched:
-    __slots__ = ("__weakref__", "roots", "shelves")
+def preserve(parameters: Sequence[torch.Tensor], other_contexts: Collection[object] = ()) -> None:
+    """Gives pending graphs the present values. Call it inside `updating`, before `parameters` change.
 
-    def __init__(self, roots: Sequence[Any]) -> None:
-        self.roots = roots
-        self.shelves: list[object] = []
-
-
-_lock = threading.Lock()
-_graphs: weakref.WeakKeyDictionary[Any, _Watched] = weakref.WeakKeyDictionary()
-_unfiled: weakref.WeakKeyDictionary[_Watched, None] = weakref.WeakKeyDictionary()
-
-# By storage, the graphs and boxes that an update of it concerns. Each keeps its shelves alive.
-_shelves: weakref.WeakValueDictionary[int | None, weakref.WeakSet[Any]] = weakref.WeakValueDictionary()
-
-# For each optimizer in this process, the id of the object under whose lock it runs, or None.
-_updaters: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()
-
-
-def watch(owner: object, roots: Sequence[Any]) -> None:
-    """Updates look after the graph under `roots` for as long as `owner` lives."""
-    with _lock:
-        watched = _graphs[owner] = _Watched(roots)
-        if len(_unfiled) < _MAX_UNFILED or not _updaters:
-            _unfiled[watched] = None
-            return
-    _file(watched)  # This one, since an older one may be in the middle of its backward.
-
-
-def unwatch(owner: object) -> None:
-    with _lock:
-        _graphs.pop(owner, None)
-
-
-def _file(watched: _Watched) -> None:
-    storages = set()
-    for node in nodes_under(watched.roots):
-        if hasattr(node, "variable"):
-            storages.add(storage_of(node.variable))
-        elif _torch.is_reentrant_checkpoint(node):
-            storages.add(_ANY_STORAGE)
-        storages.update(storage_of(each.tensor) for each in _torch.saved_tensors(node))
-    with _lock:
-        watched.shelves = [_shelve(watched, storage) for storage in storages - {None}]
-        _unfiled.pop(watched, None)
-
-
-def _shelve(item: object, storage: int | None) -> object:
-    shelf = _shelves.get(storage)
-    if shelf is None:
-        shelf = _shelves[storage] = weakref.WeakSet()
-    shelf.add(item)
-    return shelf
-
-
-def add_updater(updater: object, lock_of: object | None) -> None:
-    with _lock:
-        _updaters[updater] = None if lock_of is None else id(lock_of)
-
-
-def may_interrupt(subject: object) -> bool:
-    """Whether an update can come in the middle of a handler that holds the lock of `subject`."""
-    if not _updaters:
-        return False
-    with _lock:
-        locks = set(_updaters.values())
-    return None in locks or id(subject) not in locks
-
-
-def forward(module: object) -> contextlib.AbstractContextManager[Any]:
-    """Around a forward that runs outside a recorded call, under the lock of `module`."""
-    return boxing() if may_interrupt(module) else contextlib.nullcontext()
-
-
-def boxing(*, lingers: bool = False) -> reading:
-    """Around a stretch of forward that an update may interrupt."""
-    boxes = torch.autograd.graph.saved_tensors_hooks(_box, _Box.open)
-    return reading(tentative=True, lingers=lingers, inside=boxes)
-
-
-def preserve(parameters: Sequence[torch.Tensor], other_contexts: Iterable[object] = ()) -> None:
-    """Inside `updating`, before `parameters` change in place.
-
-    `other_contexts` are the open ones of other trainers, who may have used the parameters outside any call.
+    `other_contexts` are objects that live as long as the other open contexts of this process.
     """
-    note_update(parameters)
-    everywhere = bool(other_contexts)
-    if not _graphs and not _shelves and not everywhere:
+    if checkpoint.pending:
+        checkpoint.note_update(parameters)
+    if other_contexts:
+        _keep_old_values(parameters, other_contexts)
+    if not (_runs or _weak_refs_of(_users) or any(map(_weak_refs_of, graph_sets))):
         return
-    storages = {storage_of(parameter) for parameter in parameters} - {None}
-    with _lock:
-        unfiled = list(_unfiled)
-    for watched in unfiled:
-        _file(watched)
-    concerned = _take_shelved(storages | {_ANY_STORAGE})
-    for roots in [each.roots for each in concerned if isinstance(each, _Watched)]:
-        _box_saved(roots, storages)
-    if everywhere:
-        _box_saved(_every_tensor(), storages)
+    storages = set(map(storage_of, parameters)) - {None}
+    for ref in set().union(*map(_weak_refs_of, graph_sets)).difference(_indexed):
+        if (graph := ref()) is not None and (roots := graph.pending_roots):
+            sets = [_add_user(graph, storage) for storage in _storages_under(roots)]
+            _indexed[weakref.ref(graph, _indexed.pop)] = sets
+    users = _take_users(storages | {_ANY_STORAGE})
+    for each in (*_runs.copy(), *users):
+        if not isinstance(each, _Box) and (roots := each.pending_roots):
+            _box_saved(roots, storages)
     copies: dict[Any, torch.Tensor] = {}
-    for box in concerned | _take_shelved(storages):
+    for box in users | _take_users(storages):
         if isinstance(box, _Box) and box.is_intact:
             tensor = box.tensor
             place = (storage_of(tensor), tensor.storage_offset())
@@ -272,49 +240,61 @@ def preserve(parameters: Sequence[torch.Tensor], other_contexts: Iterable[object
             box.put(copies[view])
 
 
-def _take_shelved(storages: set[int | None]) -> set[Any]:
-    """Once they have their copies, later updates of these storages do not concern them."""
-    with _lock:
-        return {item for storage in storages for item in _shelves.pop(storage, ())}
+def _storages_under(roots: Sequence[Any]) -> set[int | None]:
+    storages = set()
+    for node in nodes_under(roots):
+        if hasattr(node, "variable"):
+            storages.add(storage_of(node.variable))
+        elif _torch.is_reentrant_checkpoint(node):
+            storages.add(_ANY_STORAGE)  # Its parameters are not in the graph.
+        storages.update(storage_of(each.tensor) for each in _torch.saved_tensors(node))
+    return storages - {None}
+
+
+def _add_user(user: object, storage: int | None) -> object:
+    with _users_lock:
+        users = _users.setdefault(storage, weakref.WeakSet())
+        users.add(user)
+    return users
+
+
+def _take_users(storages: set[int | None]) -> set[Any]:
+    """Removes them from the index: once they have their copies, later updates do not concern them."""
+    with _users_lock:
+        return {user for storage in storages for user in _users.pop(storage, ())}
 
 
 class _Box:
     """A saved tensor. torch does not check the version of one that went through hooks, so this does."""
 
-    __slots__ = ("__weakref__", "_shelf", "_version", "tensor")
+    __slots__ = ("__weakref__", "_users", "tensor", "version")
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.put(tensor.detach())
-        with _lock:
-            self._shelf = _shelve(self, storage_of(tensor))
+        self._users = _add_user(self, storage_of(tensor))
 
     def put(self, tensor: torch.Tensor) -> None:
-        self.tensor, self._version = tensor, _torch.version(tensor)
+        self.tensor, self.version = tensor, _torch.version(tensor)
 
     @property
     def is_intact(self) -> bool:
-        return _torch.version(self.tensor) == self._version
+        return _torch.version(self.tensor) == self.version
 
     def open(self) -> torch.Tensor:
         if not self.is_intact:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace "
                 f"operation: a {self.tensor.dtype} tensor is at version {_torch.version(self.tensor)}; "
-                f"expected version {self._version} instead"
+                f"expected version {self.version} instead"
             )
         return self.tensor
 
 
 def _box(tensor: torch.Tensor) -> _Box:
-    base = _torch.view_base(tensor)
-    if base.requires_grad and base.is_leaf:
-        confirm()
+    base, reader = _torch.view_base(tensor), leases.this_thread.lease
+    if base.requires_grad and base.is_leaf and isinstance(reader, reading):
+        reader.confirm()
     return _Box(tensor)
-
-
-def _every_tensor() -> list[torch.Tensor]:
-    # Not `get_objects`: holding a tuple that another thread is still building makes that thread fail.
-    return [each for each in gc.get_referrers(torch.Tensor) if type(each) is torch.Tensor]
 
 
 def _box_saved(roots: Sequence[Any], storages: set[int | None]) -> None:
@@ -322,71 +302,164 @@ def _box_saved(roots: Sequence[Any], storages: set[int | None]) -> None:
     for node in nodes_under(roots):
         if hasattr(node, "variable"):
             is_affected = is_affected or storage_of(node.variable) in storages
-        elif _torch.is_reentrant_checkpoint(node):
+        elif checkpoint.recomputes(node):
             recomputing.append(node)
-            is_affected = True  # Its parameters are not in the graph, so they may be any.
+            is_affected = is_affected or _torch.is_reentrant_checkpoint(node)
         for saved in _torch.saved_tensors(node):
-            if saved.is_recomputed:
-                recomputing.append(node)
-            elif saved.tensor is not None and storage_of(saved.tensor) in storages and saved.is_intact():
+            if storage_of(saved.tensor) in storages and saved.is_intact():
                 saved.register_hooks(_Box, _Box.open)
     for node in recomputing if is_affected else ():
-        if RECOMPUTED not in node.metadata:
-            node.metadata[RECOMPUTED] = node.register_prehook(_refuse_to_recompute)
+        checkpoint.refuse_to_recompute(node)
 
 
-def _refuse_to_recompute(_grads: object) -> None:
-    raise RuntimeError(RECOMPUTED)
+# Old values for the graphs that are not known.
+
+_MAX_OLD_BYTES = 256 << 20
+_MAX_OLD_UPDATES = 1000
+
+old_values: dict[int, deque[list[_OldValue]]] = {}  # By the id of a context's object, for the latest updates.
+_just_kept: list[_OldValue] = []
 
 
-class _Reading(HandlerHook):
-    """Keeps optimizers' steps away while the handler computes, and until its result has been copied."""
+class _OldValue:
+    """A copy of the memory that a parameter spans."""
+
+    def __init__(self, parameter: torch.Tensor) -> None:
+        self.parameter, self.version = parameter, _torch.version(parameter)
+        self.storage, self._offset = storage_of(parameter), parameter.storage_offset()
+        last = sum((size - 1) * step for size, step in zip(parameter.shape, parameter.stride(), strict=True))
+        self.data = parameter.as_strided([last + 1], [1]).clone()
+
+    def outdate(self) -> None:
+        """Makes torch see the update. An optimizer that writes to `.data`, or a fused one, may not have."""
+        if _torch.version(self.parameter) == self.version:
+            torch.autograd.graph.increment_version(self.parameter)
+
+    def view_like(self, saved: torch.Tensor) -> torch.Tensor | None:
+        offset = saved.storage_offset() - self._offset
+        if saved.dtype != self.data.dtype or saved.is_neg() or not 0 <= offset < len(self.data):
+            return None
+        view = self.data.as_strided(saved.shape, saved.stride(), offset)
+        return view.conj() if saved.is_conj() else view
+
+
+def _keep_old_values(parameters: Sequence[torch.Tensor], contexts: Collection[object]) -> None:
+    with _torch.ignoring_subclasses():
+        aliases = [each.detach() for each in parameters if storage_of(each) is not None and each.numel()]
+    values = [_OldValue(each) for each in aliases if type(each) is torch.Tensor]
+    _just_kept.extend(values)
+    size = sum(each.data.nbytes for each in values)
+    count = max(2 * len(contexts), min(_MAX_OLD_UPDATES, _MAX_OLD_BYTES // max(size, 1)))
+    for context in contexts if values else ():
+        if (earlier := old_values.get(id(context))) is None:
+            weakref.finalize(context, old_values.pop, id(context))
+        old_values[id(context)] = deque([*(earlier or ()), values], count)
+
+
+def restore(roots: Sequence[Any]) -> None:
+    """Gives a graph the old values of the parameters that have been updated since it saved them."""
+    kept: dict[int | None, set[_OldValue]] = {}
+    for updates in list(old_values.values()):
+        for values in updates:
+            for value in values:
+                kept.setdefault(value.storage, set()).add(value)
+
+    def box_old(now: int, then: int, tensor: torch.Tensor) -> _Box:
+        box = _Box(tensor)
+        candidates = kept.get(storage_of(tensor), ()) if box.version == now else ()
+        box.version = then
+        for value in candidates:
+            if value.version == then and (old := value.view_like(tensor)) is not None:
+                box.put(old)
+        return box
+
+    for saved in (each for node in nodes_under(roots) for each in _torch.saved_tensors(node)):
+        tensor = saved.tensor  # An older torch does not show one that has changed.
+        if tensor is not None and storage_of(tensor) not in kept:
+            continue
+        if versions := saved.versions_if_changed():
+            saved.register_hooks(functools.partial(box_old, *versions), _Box.open)
+        elif tensor is not None and all(
+            _torch.version(tensor) != _torch.version(each.parameter) for each in kept[storage_of(tensor)]
+        ):
+            raise RuntimeError(
+                "this forward used a parameter's .data, which another trainer's step may have changed since. "
+                "Use .detach() instead."
+            )
+
+
+# Handlers.
+
+_RECORD, _BACKWARD = pb.GRAD_MODE_RECORD, pb.OPERATION_BACKWARD
+
+# By the id of each optimizer in this process, the id of the object under whose lock it runs, or None.
+_updaters: dict[int, int | None] = {}
+_locks = _updaters.values()
+
+
+def add_updater(updater: object, lock_of: object | None) -> None:
+    """Makes handlers ready for an update in their middle, but for those that hold the lock of `lock_of`."""
+    hooks.load()
+    with _lock:
+        if id(updater) not in _updaters:
+            weakref.finalize(updater, _updaters.pop, id(updater))
+        _updaters[id(updater)] = None if lock_of is None else id(lock_of)
+        if _on_request not in hooks.on_request:
+            hooks.on_request.append(_on_request)  # Last, so that a call's graph is known before it lets go.
+            hooks.around_steps.append(_around_steps)
+
+
+def _may_interrupt(subject: object) -> bool:
+    """Whether an update can come in the middle of a handler that holds the lock of `subject`."""
+    return bool(_updaters) and (None in _locks or id(subject) not in _locks)
+
+
+def forward(module: object) -> contextlib.AbstractContextManager[None]:
+    """Surrounds a forward with gradients, in an unrecorded handler that holds the lock of `module`."""
+    return reading(boxes=True) if _may_interrupt(module) else contextlib.nullcontext()
+
+
+def _on_request(request: IncomingRequest) -> None:
+    fields = request.fields
+    if fields.grad == _RECORD or not (fields.grad or fields.operation == _BACKWARD):
+        subject = getattr(request.connection.refs.values.get(fields.target), "value", NO_SUBJECT)
+        if _updaters and request.runs_code and (None in _locks or id(subject) not in _locks):
+            request.hooks = (*request.hooks, _Reading())
+
+
+def _saves(request: Any) -> bool:
+    return request.fields.grad == _RECORD and request.allows_grad
+
+
+def _around_steps(request: Any) -> Any:
+    """Guards a coroutine or a generator, which holds no object's lock."""
+    fields = request.fields
+    if _updaters and (fields.grad == _RECORD or not (fields.grad or fields.operation == _BACKWARD)):
+        return functools.partial(reading, boxes=_saves(request))
+    return None
+
+
+class _Reading(hooks.HandlerHook):
+    """Keeps updates away while the handler computes, and until its result has been copied."""
 
     _reader: reading | None = None
 
-    def __init__(self, *, records: bool) -> None:
-        self._records = records
-
-    def around_steps(self, request: HandlerRequest) -> Any:
+    def around_steps(self, request: Any) -> None:
         self.close()
-        if not may_interrupt(NO_SUBJECT):
-            return None
-        if self._records and request.allows_grad:
-            return boxing
-        return functools.partial(reading, tentative=True)
 
-    def on_start(self, request: HandlerRequest, args: Any) -> Any:
+    def on_start(self, request: Any, args: Any) -> reading | None:
         # A batch has only steps.
-        if not isinstance(request, HandlerRequest) or not may_interrupt(request.subject):
+        if not isinstance(request, HandlerRequest) or not _may_interrupt(request.subject):
             return None
         is_packed_next = not (request.is_async or request.is_stream or request.guard)
-        if self._records and request.allows_grad and not isinstance(request, Fetching):
-            reader = boxing(lingers=is_packed_next)
-        else:
-            reader = reading(tentative=True, lingers=is_packed_next)
+        reader = reading(boxes=_saves(request) and not isinstance(request, Fetching), lingers=is_packed_next)
         self._reader = reader if is_packed_next else None
         return reader
 
-    def on_outcome(self, request: HandlerRequest, outcome: Outcome, encoded: Encoded | None) -> None:
+    def on_outcome(self, *_: Any) -> None:
         self.close()
 
     def close(self) -> None:
-        if (reader := self._reader) is not None:
-            self._reader = None
+        reader, self._reader = self._reader, None
+        if reader is not None:
             reader.release()
-
-
-def on_request(request: IncomingRequest) -> None:
-    fields = request.fields
-    if not request.runs_code or (fields.operation == pb.OPERATION_BACKWARD and not fields.grad):
-        return
-    if fields.grad == pb.GRAD_MODE_RECORD:
-        request.hooks = (*request.hooks, _Reading(records=True))
-    elif not fields.grad:
-        target = request.connection.refs.values.get(fields.target)
-        if may_interrupt(getattr(target, "value", NO_SUBJECT)):
-            request.hooks = (*request.hooks, _Reading(records=False))
-
-
-def attach() -> None:
-    hooks.on_request.append(on_request)

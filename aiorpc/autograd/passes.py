@@ -192,10 +192,9 @@ class Run(Diverting):
         settings = self.pass_.retain_graph, self.create_graph
         found: Grads = ()
         _pins = _torch.pin_accumulators(roots)
-        isolation.watch(self, roots)
         try:
             # All nodes then run on this thread, which is how they find their run.
-            with isolation.reading(), torch.autograd.set_multithreading_enabled(False):
+            with isolation.backward(roots), torch.autograd.set_multithreading_enabled(False):
                 if wanted is None:
                     torch.autograd.backward(roots, seeds, *settings)
                 else:
@@ -206,7 +205,6 @@ class Run(Diverting):
                 self.check_not_stopped()
             return found
         finally:
-            isolation.unwatch(self)
             this_thread.run = outer
             if self.started:
                 self.wait_for_started()

@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from aiorpc import _torch
 from aiorpc._torch.ddp import data_parallel_parameters
-from aiorpc.autograd import graphs, isolation, refs
+from aiorpc.autograd import graphs, refs
 from aiorpc.autograd.graphs import ANCHOR, Grads, Graft, Root, accumulators_under, with_grad
 from aiorpc.autograd.leaves import follow_replacements
 from aiorpc.autograd.passes import Run, watch_plain_passes
@@ -170,6 +170,7 @@ class Graph:
 
     arguments: Arguments | None = None
     roots: list[Root] | None = None  # Until it is spent.
+    pending_roots: list[Root] | None = None  # The same for updates, but until its last backward has ended.
     ref_id = b""  # If the call made a ref, whose token is the one output.
     originals: Any = None  # The parameters of the modules in a fetched value; see `linked`.
     _accumulators: list[Any] | None = None
@@ -194,10 +195,8 @@ class Graph:
             reach.needs_plan |= any(
                 self.arguments is None or leaf not in self.arguments.leaves for leaf in found
             )
-        self.roots = roots or None
-        if roots:
-            isolation.watch(self, roots)
-        else:
+        self.roots = self.pending_roots = roots or None
+        if not roots:
             self.arguments = None
         with _lock:
             live_graphs.add(self)
@@ -217,9 +216,8 @@ class Graph:
 
     def use_up(self) -> None:
         """No later pass needs it."""
-        self.arguments = self.roots = self._accumulators = None
+        self.arguments = self.roots = self.pending_roots = self._accumulators = None
         self._pins = []
-        isolation.unwatch(self)
         if self.originals is None:
             with _lock:
                 live_graphs.discard(self)

@@ -14,7 +14,7 @@ from torch.autograd.graph import GradientEdge
 
 from aiorpc import _torch
 from aiorpc._torch import hooks as leaf_hooks
-from aiorpc.autograd import contexts, graphs
+from aiorpc.autograd import contexts, graphs, isolation
 from aiorpc.autograd.graphs import ANCHOR, Grads, Root, empty, loose_ends, with_grad
 from aiorpc.autograd.leaves import Gradients, linked_parameters, this_thread
 from aiorpc.autograd.passes import (
@@ -341,6 +341,8 @@ def run_engine(
         pass_ = _GradPass(roots, seeds, retain_graph, create_graph, inputs)
         pass_.allows_unused = allow_unreachable
         return pass_.run()
+    if isolation.old_values:
+        isolation.restore(roots)
     # A device's thread knows nothing of this one: neither its handler, nor that it is an event loop's.
     threads = torch.autograd.is_multithreading_enabled() and not (_torch.accelerator() and _has_calls(roots))
     outer, plain_pass.has_inputs = plain_pass.has_inputs, bool(inputs)

@@ -16,7 +16,6 @@ import sys
 from multiprocessing.connection import Connection
 from typing import Any
 
-from aiorpc._torch import ddp
 from aiorpc.client import add_peer
 from aiorpc.cluster import lifeline, malloc, output
 from aiorpc.cluster.process import Sleeper, load_service, prepare_to_exit
@@ -82,7 +81,6 @@ def run(pipe: Connection, parent: int, settings: tuple[Any, dict[str, Any]] | No
     output.write_promptly()
     malloc.limit_to_one_for_each_core()
     hooks.load()
-    ddp.watch_data_parallel()
     gc.freeze()  # Every full collection, and the exit, would otherwise walk all of torch's objects.
     try:
         service, options = settings or _read_settings(pipe)

@@ -24,8 +24,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from aiorpc._torch import attributes
 from aiorpc._torch import distributed as torch_distributed
+from aiorpc._torch import patches
 from aiorpc._torch.distributed import Work, finished_work, never_compiled
 from aiorpc.nn import batches
 from aiorpc.utils.forking import on_fork
@@ -73,7 +73,7 @@ def wait_for_queued(group: dist.ProcessGroup) -> None:
 @contextlib.contextmanager
 def checking_steps(check: Callable[[], None]) -> Iterator[None]:
     """In the block, `check` comes before the step of any optimizer in the process."""
-    attributes.check_steps(_check_step)
+    patches.check_steps(_check_step)
     _step_checks.append(check)
     try:
         yield

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
-from aiorpc._torch import attributes
+from aiorpc._torch import patches
 
 
 class RemoteModel:
     """The base of `RemoteModule`, `Pipeline` and `DataParallel`."""
 
     def __new__(cls, *_: Any, **__: Any) -> Any:
-        attributes.check_assignments(RemoteModel, _refuse)
+        patches.check_assignments(RemoteModel, _refuse)
         return super().__new__(cls)
 
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from aiorpc._torch import attributes
+from aiorpc._torch import attributes, patches
 from aiorpc.concurrency.future import Future, add_listener
 from aiorpc.order import fence, operations
 
@@ -26,7 +26,7 @@ _passes: dict[Future[Any] | None, tuple[FindLeaves, set[int]]] = {}
 
 def hold_off(future: Future[T], find_leaves: FindLeaves) -> Future[T]:
     """Makes this task wait for the pass `future` before it uses the `.grad` of one of the pass's leaves."""
-    attributes.check_steps(_before_step)
+    patches.check_steps(_before_step)
     with _lock:
         _passes[future] = find_leaves, set()
         _GRAD_IN_ORDER.install()

@@ -366,7 +366,7 @@ class HandlerRequest(IncomingRequest):
         return Modes(grad, dict(scope.autocast), not scope.autocast_uncached)
 
     def step_guards(self) -> list[Callable[[], Any]]:
-        return [guard for hook in self.hooks if (guard := hook.around_steps(self)) is not None]
+        return hooks.step_guards(self)
 
     def decode(self) -> Bound:
         message, refs = self.message, [] if self.refs is None else self.refs.items()

@@ -23,6 +23,10 @@ on_recorded: list[Callable[[Any], None]] = []
 """The reply to a `Call`, or an item, says that the callee has recorded it, or has refused to."""
 on_request: list[Callable[[Any], None]] = []
 """An `IncomingRequest` has come. On the loop."""
+on_scope: list[Callable[[Any], None]] = []
+"""Like `on_request`, and before it, but only for a request that has a scope."""
+around_steps: list[Callable[[Any], Any]] = []
+"""Like `HandlerHook.around_steps`, for every request. It costs a plain function's call nothing."""
 on_share: list[Callable[[Any, Any], Any]] = []
 """`RRef(value)` is being made. It gets the `Handle` and the value, and returns what others are to see."""
 on_notice: list[Callable[[Any], None]] = []
@@ -47,6 +51,11 @@ def load() -> None:
     for name in pending[:] if has_torch() else ():
         importlib.import_module(name)
     pending.clear()
+
+
+def step_guards(request: Any) -> list[Callable[[], AbstractContextManager[Any]]]:
+    sources = [*(hook.around_steps for hook in request.hooks), *around_steps]
+    return [guard for source in sources if (guard := source(request)) is not None]
 
 
 class CallHook:

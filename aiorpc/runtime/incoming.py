@@ -120,7 +120,7 @@ class IncomingRequest:
                 releases.check_incoming(self.fields, revision, allows_code=self.trusted)
             if self.scope is not NO_SCOPE and self.scope.metadata and not metadata.fits(self.scope.metadata):
                 raise LimitExceeded(metadata.BOUNDS)
-            for attach in hooks.on_request:
+            for attach in hooks.on_request if self.scope is NO_SCOPE else hooks.on_scope + hooks.on_request:
                 attach(self)
             if self.scope is not NO_SCOPE and self.scope.HasField("timeout"):
                 self._start_timer(self.scope.timeout)

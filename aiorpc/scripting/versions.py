@@ -33,7 +33,7 @@ _SMALL_BYTES = 1024
 _HELD_BYTES = 1 << 20
 _IDLE_BYTES = 64 << 20
 
-_loading = lazy.module("aiorpc._torch.loading")
+_patches = lazy.module("aiorpc._torch.patches")
 _numbers = itertools.count(1)
 _records: dict[Hashable, _Record] = {}
 _dead: deque[_Record] = deque()
@@ -216,7 +216,7 @@ def build_graph(roots: Sequence[Any]) -> ObjectGraph:
     """Finds all that the roots reach. That runs the user's code, so no lock is held."""
     graph = ObjectGraph(roots, _Records())
     if graph.has_modules:
-        _loading.watch(_on_loaded)
+        _patches.watch_loading(_on_loaded)
     return graph
 
 

@@ -226,7 +226,7 @@ class _BatchRequest(IncomingRequest):
 
     async def _answer(self, batched: Batched) -> None:
         current_request.set(self)
-        for attach in hooks.on_request:
+        for attach in hooks.on_scope + hooks.on_request:
             attach(self)
         for hook in self.hooks:
             hook.on_start(self, ())
@@ -246,7 +246,7 @@ class _BatchRequest(IncomingRequest):
 
     async def _call(self, batched: Batched) -> Any:
         work, inherited = batched.bind(self._callers), self._callers[0].modes
-        guards = [guard for hook in self.hooks if (guard := hook.around_steps(self)) is not None]
+        guards = hooks.step_guards(self)
         if inspect.iscoroutinefunction(batched.function):
             return await WithModes(work(), inherited, guards)
         self.busy = True  # A thread cannot be interrupted, and the next batch must not overlap it.

@@ -44,7 +44,6 @@ _used_by: int | None = None
 
 _loops_lock = threading.Lock()
 _loops: weakref.WeakSet[asyncio.AbstractEventLoop] = weakref.WeakSet()
-_loop_table: dict[Any, Any] = {}
 
 
 def claim() -> None:
@@ -63,23 +62,30 @@ def has_been_used() -> bool:
 
 
 def forget_closed_loops() -> None:
-    """Call after making a channel or a server. gRPC keeps every loop that has had one, until none is left.
-
-    Its table of them has no name in Python, so the garbage collector has to find it.
-    """
-    global _loop_table
+    """Call after making a channel or a server. gRPC keeps every loop that has had one, until none is left."""
     with _loops_lock:
         _loops.add(asyncio.get_running_loop())
         for loop in [each for each in _loops if each.is_closed()]:
             _loops.discard(loop)
-            if loop not in _loop_table:
-                tables = (each for each in gc.get_referrers(loop) if _is_loop_table(each, loop))
-                _loop_table = next(tables, {})
-            _loop_table.pop(loop, None)
+            _grpc_loop_table().pop(loop, None)
 
 
-def _is_loop_table(candidate: object, loop: asyncio.AbstractEventLoop) -> bool:
-    return type(candidate) is dict and type(candidate.get(loop)).__name__ == "_BoundEventLoop"
+def _grpc_loop_table() -> dict[Any, Any]:
+    """The table has no name in Python. Its owner shows itself as the reader that it gives a new loop."""
+    readers: list[Any] = []
+    running, probe = asyncio.get_running_loop(), asyncio.BaseEventLoop()
+    probe.add_reader = lambda _socket, reader, *_: readers.append(reader)  # type: ignore[method-assign]
+    asyncio._set_running_loop(probe)
+    try:
+        grpc.aio.init_grpc_aio()
+        owners = [getattr(getattr(each, "func", each), "__self__", None) for each in readers]
+        table = next((each for each in gc.get_referents(*owners) if type(each) is dict and probe in each), {})
+        table.pop(probe, None)
+    finally:
+        asyncio._set_running_loop(running)
+        probe.close()
+    grpc.aio.shutdown_grpc_aio()
+    return table
 
 
 def common_options(limits: Limits) -> dict[str, Any]:

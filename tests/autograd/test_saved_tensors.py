@@ -1,9 +1,7 @@
 """One trainer's step between another's forward and backward."""
 
 import asyncio
-import builtins
 import copy
-import sys
 import threading
 
 import pytest
@@ -228,17 +226,72 @@ async def test_an_unrelated_handler_does_not_hold_a_step_up_for_good(workers):
     await asyncio.gather(events.call(lambda pair: pair[1].set()), blocked)
 
 
-def test_the_search_for_local_graphs_holds_nothing_but_tensors(monkeypatch, lane):
-    """A tuple that another thread is building must have no other reference."""
-    tensor, bystander = torch.ones(1, requires_grad=True) * 2, ([],)
-    counts = []
+class Unnoticed(torch.optim.SGD):
+    """Its step leaves the parameters' versions as they were."""
 
-    def watching(value):
-        counts.append(sys.getrefcount(bystander))
-        return builtins.type(value)
+    def step(self):
+        for each in self.param_groups[0]["params"]:
+            each.data -= each.grad
 
-    watching(None)
-    monkeypatch.setattr(isolation, "type", watching, raising=False)
-    found = isolation._every_tensor()
-    assert any(each is tensor for each in found)
-    assert set(counts) == {counts[0]}
+
+@pytest.mark.parametrize("optimizer_class", [torch.optim.SGD, Unnoticed])
+@pytest.mark.parametrize("with_call", [False, True])
+async def test_each_local_forward_keeps_the_weights_of_its_moment(workers, optimizer_class, with_call):
+    weight, pending = nn.Parameter(batch(1, 4)), []
+    optimizer = await DistributedOptimizer.create(optimizer_class, [weight], lr=1.0)
+
+    async def forward(x):
+        return project(await workers[0].call(torch.clone, x) if with_call else x, weight)
+
+    with aiorpc.autograd.context() as context:
+        for seed in range(3):
+            ours, theirs = leaf(seed), leaf(seed)
+            project(theirs, weight.detach().clone()).sum().backward(inputs=[theirs])
+            pending.append((await forward(ours), ours, theirs))
+            await other_trainer_steps(optimizer, forward)
+        for output, ours, theirs in pending:
+            await asyncio.to_thread(output.sum().backward)
+            same(context.gradients()[ours] if with_call else ours.grad, theirs.grad)
+    assert not isolation.old_values
+
+
+async def test_a_local_forward_raises_where_its_weights_are_not_kept(workers, monkeypatch):
+    monkeypatch.setattr(isolation, "_MAX_OLD_BYTES", 0)
+    weight = nn.Parameter(batch(1, 4))
+    optimizer = await DistributedOptimizer.create(torch.optim.SGD, [weight], lr=1.0)
+
+    async def forward(x):
+        return project(x, weight)
+
+    async def check(output, steps, message):
+        for _ in range(steps):
+            await other_trainer_steps(optimizer, forward)
+        with pytest.raises(RuntimeError, match=message):
+            await aiorpc.backward(output.sum())
+
+    with aiorpc.autograd.context():
+        await check(project(leaf(), weight), 3, "modified by an inplace operation")
+        await check(project(leaf(), weight.data), 1, r"used a parameter's \.data")
+        output = project(leaf(), weight)
+        weight.detach().add_(1)
+        await check(output, 1, "modified by an inplace operation")
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("compiled", [False, True])
+async def test_a_local_checkpoint_notices_a_step_of_its_weights_and_no_other(workers, reentrant, compiled):
+    before, inside = nn.Embedding(2, 4), layer(0)
+    run = torch.compile(inside, backend="aot_eager") if compiled else inside
+
+    async def forward_and_step(stepped):
+        optimizer = await DistributedOptimizer.create(torch.optim.SGD, stepped.parameters(), lr=1.0)
+        output = checkpoint(run, before(torch.arange(2)), use_reentrant=reentrant)
+        for each in stepped.parameters():
+            each.grad = torch.ones_like(each)
+        await optimizer.step()
+        return output.sum()
+
+    (await forward_and_step(before)).backward()
+    loss = await forward_and_step(inside)
+    with pytest.raises(RuntimeError, match="would recompute with other weights"):
+        loss.backward()

@@ -111,7 +111,7 @@ def test_a_step_waits_for_a_long_forward_without_gradients(monkeypatch):
             order.append("forward")
 
     def evaluate():
-        with isolation.reading(tentative=True):
+        with isolation.reading():
             Slow()()
 
     (thread := threading.Thread(target=evaluate)).start()
@@ -149,7 +149,7 @@ def test_a_step_does_not_wait_for_a_forward_that_waits_for_it(monkeypatch):
     begun, stepped, seen = threading.Event(), threading.Event(), []
 
     def forward():
-        with isolation.reading(tentative=True):
+        with isolation.reading():
             begun.set()
             seen.append(stepped.wait(PATIENCE))
 

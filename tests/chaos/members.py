@@ -16,7 +16,6 @@ import traceback
 import torch
 
 import aiorpc
-from aiorpc._torch import ddp
 from aiorpc.autograd.recording import live_graphs
 from aiorpc.client import add_peer
 from aiorpc.cluster import malloc
@@ -47,7 +46,6 @@ def main(role, settings, pipe):
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     torch.set_num_threads(1)
     malloc.limit_to_one_for_each_core()  # As in the daemon.
-    ddp.watch_data_parallel()
     gc.freeze()
     journal = Journal(settings.folder, settings.name)
     journal.note_logged_errors()

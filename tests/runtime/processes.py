@@ -24,7 +24,6 @@ if os.fork():  # Outlives the test that needed it first, so it must not count as
     os._exit(0)
 import asyncio, aiorpc, pytest, torch
 [getattr(aiorpc, name) for name in aiorpc.__all__]
-aiorpc._torch.ddp.watch_data_parallel()
 gc.freeze()
 for _line in sys.stdin:
     _order = json.loads(_line)

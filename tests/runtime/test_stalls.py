@@ -117,21 +117,19 @@ async def test_pickles_are_loaded_off_the_loop_and_order_is_kept(workers):
 
 
 def test_a_step_walks_no_graph_of_another_model(monkeypatch):
-    class Owner:
-        pass
+    class Graph:
+        def __init__(self, root):
+            self.pending_roots = [root]
 
-    model, other, updater = nn.Linear(2, 2), nn.Linear(2, 2), Owner()
-    isolation.add_updater(updater, None)
-    x, owners = torch.ones(2, requires_grad=True), [Owner() for _ in range(201)]
-    for owner in owners[1:]:
-        isolation.watch(owner, [other(x)])
-    isolation.watch(owners[0], [early := model(x).sum()])
-    isolation.preserve(model.parameters())
+    model, other, x = nn.Linear(2, 2), nn.Linear(2, 2), torch.ones(2, requires_grad=True)
+    graphs = [Graph(early := model(x).sum()), *(Graph(other(x)) for _ in range(200))]
+    monkeypatch.setattr(isolation, "graph_sets", [weakref.WeakSet(graphs)])
+    isolation.preserve(list(model.parameters()))
     expected = model.weight.detach().sum(0)
     model.weight.detach().zero_()
 
     monkeypatch.setattr(isolation, "nodes_under", lambda _: pytest.fail("a graph was walked again"))
-    isolation.preserve(model.parameters())
+    isolation.preserve(list(model.parameters()))
     torch.testing.assert_close(torch.autograd.grad(early, x)[0], expected)
 
 

@@ -98,10 +98,10 @@ def lend(
 
     Returns the result, and whether the worker drew random numbers.
     """
-    with seeds.Loan(may_draw=may_draw) as loan:
-        lent = _as_bytes(loan.state), _other_generators() if all_generators else b""
+    with seeds.LentState(may_draw=may_draw) as generator:
+        lent = _as_bytes(generator.state), _other_generators() if all_generators else b""
         result, (state, others) = ask((device_type, _settings(), lent))
-        loan.end_at(_as_state(state) if state else None)
+        generator.end_at(_as_state(state) if state else None)
     if others:
         _set_other_generators(others)
     return result, bool(state)

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from aiorpc._torch import modules as insides
-from aiorpc.autograd import checkpoint
+from aiorpc.autograd import current_checkpoint
 from aiorpc.nn.splitting import lookahead
 from aiorpc.nn.splitting.contents import PLACE
 from aiorpc.nn.splitting.lookahead import ModuleCall
@@ -71,7 +71,7 @@ def catch_up(call: ModuleCall) -> Any:
 def run(first: ModuleCall, *, may_fuse: bool) -> Any:
     part: Part = vars(first.module)[PLACE].part
     # A checkpoint's recomputation has to make the same requests as its forward.
-    may_fuse = may_fuse and checkpoint.active() is None and insides.is_called_plainly(first.module)
+    may_fuse = may_fuse and current_checkpoint() is None and insides.is_called_plainly(first.module)
     frame = _calling_frame() if may_fuse else None
     calls, outputs, ends, reads_state = lookahead.chain_from(frame, first, _Followers(part).admit)
     steps = [(vars(each.module)[PLACE].index, each.args, each.kwargs) for each in calls]

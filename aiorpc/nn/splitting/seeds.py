@@ -10,35 +10,35 @@ from typing import Any, TypeVar
 import torch
 
 from aiorpc._torch import CPU, generators
-from aiorpc.autograd import checkpoint
+from aiorpc.autograd import current_checkpoint
 from aiorpc.utils.forking import on_fork
 
 T = TypeVar("T")
 
-_open_loans: set[Loan] = set()
-on_fork(after_in_child=_open_loans.clear)
+_lent_out: set[LentState] = set()
+on_fork(after_in_child=_lent_out.clear)
 
 
-class Loan:
+class LentState:
     """At the caller, for one request. In a checkpoint it is logged like a random operator."""
 
     def __init__(self, *, may_draw: bool) -> None:
-        """One that is not expected to draw leaves other threads' loans alone."""
+        """One that is not expected to draw leaves other threads' requests alone."""
         self._may_draw = may_draw
 
-    def __enter__(self) -> Loan:
-        region = checkpoint.active()
+    def __enter__(self) -> LentState:
+        region = current_checkpoint()
         self._replay = region and region.replay
         with generators.lock:
             self._found = self.state = generators.read(CPU)
-            if self._may_draw and _open_loans:  # Another thread's worker may be drawing these very numbers.
+            if self._may_draw and _lent_out:  # Another thread's worker may be drawing these very numbers.
                 self.state = _derived(self._found, os.urandom(8))
             self._logged: list[Any] = [self.state, None]
             if region is not None:
-                self._logged = region.take(Loan, self._logged) or self._logged
+                self._logged = region.take(LentState, self._logged) or self._logged
                 self.state = self._logged[0]
             if self._may_draw and self.state is self._found:
-                _open_loans.add(self)
+                _lent_out.add(self)
         return self
 
     def end_at(self, state: torch.Tensor | None) -> None:
@@ -54,12 +54,11 @@ class Loan:
                 generators.write(CPU, state if is_untouched else _derived(now, state.numpy().tobytes()))
 
     def __exit__(self, *_: object) -> None:
-        _open_loans.discard(self)
+        _lent_out.discard(self)
 
 
 def run_from(state: torch.Tensor, function: Callable[[], T]) -> tuple[T, torch.Tensor | None]:
     """On the worker. Its other threads neither disturb the lent state nor are disturbed."""
-    checkpoint.wrap_operators()
     return generators.run_from(state, CPU, function)
 
 

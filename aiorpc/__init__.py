@@ -75,7 +75,11 @@ else:
         return sorted({*globals(), *__all__})
 
 
-hooks.pending += ["aiorpc.profiler.attach", "aiorpc.autograd.attach"]
+hooks.pending |= {
+    "aiorpc.scripting.attach": False,
+    "aiorpc.profiler.attach": True,
+    "aiorpc.autograd.attach": True,
+}
 
 __version__ = "0.2.0"
 

@@ -11,12 +11,12 @@ from aiorpc.codec.failures import Failed
 from aiorpc.concurrency.future import Future, add_listener, copy_outcome, has_failed, reject
 from aiorpc.errors import Disconnected, Overloaded, RpcError, without_frames
 from aiorpc.protocol.message import NOTHING
-from aiorpc.runtime.code_sending import send_code
 from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.messages import IncomingMessage
 from aiorpc.runtime.outgoing import Call
 from aiorpc.runtime.stream import StreamCall
 from aiorpc.scripting.bundles import CodeSnapshot
+from aiorpc.scripting.sending import send_code
 from aiorpc.v1 import exchange_pb2 as pb
 
 

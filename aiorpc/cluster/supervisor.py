@@ -17,8 +17,8 @@ from aiorpc.concurrency.future import Future, add_listener, end_of, reject, reso
 from aiorpc.concurrency.loops import Loop
 from aiorpc.config.addresses import Address
 from aiorpc.errors import Disconnected, without_frames
-from aiorpc.runtime.code_sending import give_up_state
 from aiorpc.runtime.dialer import Dialer
+from aiorpc.scripting.sending import give_up_state
 
 logger = logging.getLogger("aiorpc")
 

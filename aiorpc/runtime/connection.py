@@ -21,7 +21,6 @@ from aiorpc.runtime.catalog import Catalog
 from aiorpc.runtime.gates import Gate
 from aiorpc.runtime.handles import Ref
 from aiorpc.runtime.ordering import Lines
-from aiorpc.scripting.bundles import CodeSender
 from aiorpc.transport.interfaces import Meter
 from aiorpc.transport.link import Link
 from aiorpc.transport.stream_transport import MemoryStream
@@ -76,7 +75,7 @@ class Connection(Session):
     link: Link
     address = ""  # If this side has dialled one.
     caller: str | None = None  # The name of the client's token or certificate.
-    code_sender: CodeSender | None = None  # Once this side has sent a script's code.
+    code_sender: Any = None  # A `CodeSender`, once this side has sent a script's code.
     fate: Future[str] | None = None  # How the worker's process ends, if this one has started it.
     cause: Future[str] | None = None  # After a loss: the fate, or nothing if the process goes on.
     code_cache: Any = None  # A `CodeCache`, once the other side has.

@@ -23,7 +23,6 @@ from aiorpc.protocol.refs import RemoteRef
 from aiorpc.protocol.releases import REVISION
 from aiorpc.runtime import hooks, operations
 from aiorpc.runtime.catalog import Catalog
-from aiorpc.runtime.code_cache import CodeCache
 from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.dialer import Dialer
 from aiorpc.runtime.gates import Gate
@@ -109,7 +108,8 @@ class Endpoint:
 
     def add_bundle(self, connection: Connection, envelope: pb.Envelope) -> None:
         if connection.allow_code:
-            connection.code_cache = connection.code_cache or CodeCache(connection, envelope.lesson.sender)
+            if connection.code_cache is None:
+                connection.code_cache = hooks.make_code_cache(connection, envelope.lesson.sender)
             connection.code_cache.add(envelope)
         else:  # The request that follows is refused.
             IncomingMessage(connection, envelope).abandon()

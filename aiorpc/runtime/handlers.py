@@ -24,7 +24,6 @@ from aiorpc.protocol.message import NOTHING, Message
 from aiorpc.protocol.owned import OwnedValue
 from aiorpc.runtime import hooks, logs, ordering
 from aiorpc.runtime.catalog import Exposed, is_async
-from aiorpc.runtime.code_cache import CodeLease
 from aiorpc.runtime.gates import Gate
 from aiorpc.runtime.guarding import Guard, Raised
 from aiorpc.runtime.incoming import NO_SCOPE, IncomingRequest
@@ -33,7 +32,6 @@ from aiorpc.runtime.ordering import ObjectLock
 from aiorpc.runtime.outgoing import Fetch
 from aiorpc.runtime.resolving import ResolvedRefs
 from aiorpc.runtime.scope import current_request
-from aiorpc.scripting.client_state import current_view
 from aiorpc.v1 import exchange_pb2 as pb
 
 NO_SUBJECT: Any = object()
@@ -68,7 +66,7 @@ class HandlerRequest(IncomingRequest):
     grad = 0
     allows_grad = True
     refs: ResolvedRefs | None = None
-    code_lease: CodeLease | None = None  # The script's code that it names.
+    code_lease: Any = None  # A `CodeLease` on the script's code that it names.
     guard: Guard | None = None
     task: asyncio.Task[Any] | None = None
 
@@ -355,7 +353,7 @@ class HandlerRequest(IncomingRequest):
     def _enter_scope(self) -> None:
         current_request.set(self)
         if self.code_lease is not None:
-            current_view.set(self.code_lease.view)
+            self.code_lease.enter()
         for hook in self.hooks:
             hook.enter()
 

@@ -1,4 +1,4 @@
-"""Where autograd and the profiler attach. The runtime knows neither.
+"""Where autograd, the profiler and scripts attach. The runtime knows none of them.
 
 A layer adds functions to the lists below. Such a function looks at one request and, if the layer has a part
 in it, gives it a `CallHook` or a `HandlerHook`. A request without any pays for none. Hooks are handed their
@@ -38,18 +38,25 @@ operations: dict[int, Any] = {}
 counters: dict[str, Callable[[], int]] = {"graphs": lambda: 0}
 """For `stats()`."""
 
-pending: list[str] = []
-"""The modules of layers that need torch. Each attaches itself as it is imported."""
+# `scripting` sets these. Only a request that has a script's code, or a ref that holds some, gets to them.
+send_code: Callable[..., Any]
+follow_code: Callable[..., None]
+guard_relayed_code: Callable[[Any], Any]
+make_code_cache: Callable[[Any, bytes], Any]
+
+pending: dict[str, bool] = {}
+"""The modules of the layers, each with whether it needs torch. One attaches itself as it is imported."""
 
 
 def load() -> None:
-    """Attaches those layers, if torch is installed. That imports it.
+    """Attaches the layers. That imports torch, if it is installed.
 
     It cannot wait for the first tensor. The import would then race with the user's own and count against a
     call's deadline, and a checkpoint might have begun.
     """
-    for name in pending[:] if has_torch() else ():
-        importlib.import_module(name)
+    for name, needs_torch in list(pending.items()):
+        if has_torch() or not needs_torch:
+            importlib.import_module(name)
     pending.clear()
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 import time
@@ -12,7 +11,6 @@ from typing import Any
 from aiorpc import codec
 from aiorpc.codec import Encoded, failures
 from aiorpc.codec.definitions import goes_by_value
-from aiorpc.codec.encoder import Name
 from aiorpc.codec.failures import Failed
 from aiorpc.concurrency import device_streams, loops, modes
 from aiorpc.concurrency.future import (
@@ -38,7 +36,6 @@ from aiorpc.errors import (
     NotFound,
     RefLost,
     RpcError,
-    SerializationError,
     Unauthorized,
     without_frames,
 )
@@ -46,18 +43,12 @@ from aiorpc.protocol.handoff import Ask
 from aiorpc.protocol.refs import RemoteRef
 from aiorpc.protocol.sent import Request
 from aiorpc.runtime import delays, hooks
-from aiorpc.runtime.code_sending import report_lost_state, send_code
 from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.handles import Handle
 from aiorpc.runtime.hooks import CallHook
 from aiorpc.runtime.messages import IncomingMessage, to_message
 from aiorpc.runtime.resolving import ResolvedRefs
 from aiorpc.runtime.scope import CallOptions, Parent, current_request
-from aiorpc.scripting import stateless
-from aiorpc.scripting.bundles import CodeSnapshot
-from aiorpc.scripting.kept_code import KeptCode, kept_code_of
-from aiorpc.scripting.object_graph import CannotKeep, holds_any
-from aiorpc.scripting.shortcuts import snapshot_of
 from aiorpc.v1 import exchange_pb2 as pb
 
 _RECORD, _UNLINKED = pb.GRAD_MODE_RECORD, pb.GRAD_MODE_UNLINKED
@@ -71,8 +62,8 @@ class Call(Request):
     handle: Handle | None = None  # Of the ref that it acts on.
     encoded: Encoded | None = None  # Only while it is being started.
     grad = 0
-    code: KeptCode | None = None  # What its result may hold of the script.
-    own_code: KeptCode | None = None  # The part of that which the call itself names.
+    code: Any = None  # What its result may hold of the script.
+    own_code: Any = None  # The part of that which the call itself names.
     may_start_afresh = False  # On the script's variables, after a lost connection.
     has_history = False  # Whether anything in it may lead into an autograd graph.
     parent: Parent | None = None
@@ -151,7 +142,7 @@ class Call(Request):
                 f"({ALLOW_CODE})"
             )
         elif not keeps_code and self.connection.keeps_code and goes_by_value(fn):
-            value = (stateless.guarded(fn, stateless.RELAYED), *args)
+            value = (hooks.guard_relayed_code(fn), *args)
         else:
             value = (fn, *args)
         if kwargs:
@@ -162,75 +153,15 @@ class Call(Request):
         self.code = None if target is None or self.receiver else target.code
         for ref in encoded.refs:
             if getattr(ref.__handle__.place, "code", None) is not None:
-                self._follow_code_of(ref.__handle__.place, ref.__handle__.by_value, keeps_code)
+                hooks.follow_code(self, ref.__handle__.place, ref.__handle__.by_value, keeps_code)
         self.message = to_message(encoded)
         if encoded.definitions or self.code is not None:
-            encoded = self._send_code(encoded, value, name)
+            encoded = hooks.send_code(self, encoded, value, name)
         self.encoded = encoded
         if encoded.refs or encoded.differentiable or encoded.kept_refs:
             self.has_history = True
 
-    def _follow_code_of(self, place: Any, by_value: bool, keeps_code: bool) -> None:
-        """The call's receiver may run the methods of a value that it is handed."""
-        connection = place.table.connection
-        if keeps_code and (connection is self.connection or by_value):
-            code = place.code if connection is self.connection else place.code_of_copies
-            self.code = self.code if code is None else code.joined_to(self.code)
-        elif connection.code_sender is not None and not connection.closed:
-            with contextlib.suppress(Exception):  # Most receivers run none, and a method from here says why.
-                if not connection.code_sender.has_sent(place.code.snapshot_with(())):
-                    ignore_failure(Fetch.take_turn(place))
-
-    def _send_code(self, encoded: Encoded, value: Any, name: Name) -> Encoded:
-        """Returns another encoding if the code has to travel inside the message after all."""
-        named, code = encoded.definitions, self.code
-        try:
-            code_snapshot = snapshot_of(named) if code is None else code.snapshot_with(named)
-            if not self.may_start_afresh:
-                report_lost_state(self.connection, code_snapshot)
-            if named:
-                self._note_code(code_snapshot, named, value)
-            if (data := code_snapshot.graph.data) and (data & encoded.pickled_ids or holds_any(value, data)):
-                # An argument is also one of the code's variables, and has to stay the same object.
-                encoded = codec.encode_naming(data, value, self.sending)
-                self.message = to_message(encoded)
-                code_snapshot = CodeSnapshot([*encoded.definitions, *code_snapshot.graph.roots[len(named) :]])
-            encoded.differentiable += code_snapshot.differentiable
-            encoded.kept_refs = code_snapshot.graph.refs
-            # A bundle brings a ref only once, and this call too has to follow its methods.
-            if busy := [each for ref in encoded.kept_refs if (each := ref.__handle__).peek().calls]:
-                self.message.refs = [*self.message.refs, *map(Handle.row, busy)]
-            send_code(self.connection, code_snapshot, self.message)
-        except CannotKeep:
-            if code is not None and not named:
-                raise SerializationError(
-                    f"the object's code cannot follow the script's variables, because {stateless.UNKEEPABLE}"
-                ) from None
-            if goes_by_value(self.function):
-                value = (stateless.guarded(self.function, stateless.UNKEEPABLE), *value[1:])
-            self.message = to_message(encoded := codec.encode(value, self.sending, name))
-        except RpcError:
-            raise
-        except Exception as error:
-            parts = {**name(), "the object's code": code and code.roots()}  # type: ignore[operator]
-            raise codec.unsendable(value, self.sending, lambda: parts, error) from error
-        else:
-            self.fields.update(code_snapshot.fields)
-            self.on_code_sent(code_snapshot, encoded.size)
-        return encoded
-
-    def _note_code(self, code_snapshot: CodeSnapshot, named: Sequence[Any], value: Any) -> None:
-        # aiorpc's own functions take the user's factory first, and keep nothing that a method is given.
-        is_internal = str(getattr(self.function, "__module__", "")).startswith("aiorpc.")
-        if is_internal and self.target is not None:
-            return
-        called = getattr(value[1], "factory", value[1]) if is_internal and len(value) > 1 else self.function
-        if (new := kept_code_of(code_snapshot, len(named), called is named[0])) is not None:
-            self.own_code, self.code = new, new.joined_to(self.code)
-            if self.target is not None:
-                self.target.code = new.joined_to(self.target.code)
-
-    def on_code_sent(self, code_snapshot: CodeSnapshot, own_size: int) -> None:
+    def on_code_sent(self, snapshot: Any, own_size: int) -> None:
         """The snapshot holds the user's objects, so only a call that may move keeps it."""
 
     def start(self, timeout: float | None = None, inherited: Modes | None = None) -> Future[Any]:

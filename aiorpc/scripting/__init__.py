@@ -1,9 +1,9 @@
-"""Keeps the functions and classes of a script on a worker, with their state. No I/O happens here.
+"""Keeps the functions and classes of a script on a worker, with their state.
 
 For each call the caller builds an `ObjectGraph` of all that the code can reach, and `versions` numbers the
 objects in it. Together they are a `CodeSnapshot`. A `CodeSender` pickles the versions that its worker lacks
 as a `CodeBundle`, which travels ahead of the call.
 
-The worker keeps the objects by number (`runtime/code_cache`). A `ClientState` holds the script's variables
+The worker keeps the objects by number in a `CodeCache`. A `ClientState` holds the script's variables
 there, and a `CallView` gives each call the values that they had when it was made.
 """

@@ -179,6 +179,9 @@ class CodeLease(HandlerHook):
         self._assignments: list[Assignment] = []
         self._lineages: list[Lineage] = []
 
+    def enter(self) -> None:
+        current_view.set(self.view)
+
     def begin(self) -> tuple[list[Any], list[Any]]:
         """Brings the variables up to date. Returns the kept objects, and the linked tensors."""
         values, view = self._cache.values_of(self._entries), self.view

@@ -1,7 +1,7 @@
 """The threads that run plain handlers.
 
-Waking a thread for each job makes them all fight for the GIL. So queued jobs wake one thread, the scout.
-If the jobs that are running are slow, or leave the processor idle, it takes one and wakes the next scout.
+Waking a thread for each job makes them all fight for the GIL. So queued jobs wake only one spare thread.
+If the jobs that are running are slow, or leave the processor idle, it takes one and wakes the next spare.
 Otherwise it only watches, and has the running threads step down until one is left.
 
 A model gets a thread of its own. Each thread has its own malloc heap, OpenMP team and cuBLAS workspace, and
@@ -72,7 +72,7 @@ class blocking:
 
 
 class _Worker:
-    """What an idle thread is woken with: a job, or without one the order to scout."""
+    """What an idle thread is woken with: a job, or without one the order to stand by as the spare."""
 
     def __init__(self) -> None:
         self.job: Job | None = None
@@ -101,15 +101,14 @@ class Executor:
         self._of_models: dict[Hashable, _ModelWorker] = {}
         self._running = 0
         self._started = 0
-        self._scouting = self._has_surplus = self._closed = False
+        self._has_spare = self._has_surplus = self._closed = False
 
     @property
     def queued(self) -> int:
         return len(self._queue)
 
     @property
-    def is_flowing(self) -> bool:
-        """Whether many jobs wait."""
+    def has_backlog(self) -> bool:
         return len(self._queue.waiting) >= _MANY_JOBS
 
     @property
@@ -125,7 +124,7 @@ class Executor:
                 worker.wakeup.release()
                 return
             self._queue.put(job, sender, first=urgent)
-            if self._scouting or self._send_scout():
+            if self._has_spare or self._wake_spare():
                 return
         self._refuse_stranded()
 
@@ -162,15 +161,15 @@ class Executor:
         for thread in idle.values():
             thread.join(timeout=1)
 
-    def _send_scout(self) -> bool:
+    def _wake_spare(self) -> bool:
         """Returns whether some thread will get to the queue."""
-        if self._scouting or self._running >= self._slots:
+        if self._has_spare or self._running >= self._slots:
             return True
         if self._idle:
             self._idle.popitem()[0].wakeup.release()
         elif len(self._threads) >= self._max_threads or not self._start_thread(self._work):
             return self._running > 0
-        self._scouting = True
+        self._has_spare = True
         return True
 
     def _start_thread(self, work: Callable[..., None], *args: object) -> threading.Thread | None:
@@ -223,7 +222,7 @@ class Executor:
 
     def _refuse_stranded(self) -> None:
         with self._lock:
-            if self._running or self._scouting:
+            if self._running or self._has_spare:
                 return
             stranded = [self._queue.take() for _ in range(len(self._queue))]
         for job in stranded:
@@ -232,7 +231,7 @@ class Executor:
     def _leave_slot(self) -> None:
         with self._lock:
             self._running -= 1
-            if not self._queue.waiting or self._send_scout():
+            if not self._queue.waiting or self._wake_spare():
                 return
         self._refuse_stranded()
 
@@ -240,7 +239,7 @@ class Executor:
         _this_thread.executor = self
         worker, thread = _Worker(), threading.current_thread()
         while True:
-            job, worker.job = worker.job or self._scout(worker), None
+            job, worker.job = worker.job or self._stand_by(worker), None
             while job is not None:
                 _run(job)
                 job = None  # Lets go of the job's values before the lock is taken.
@@ -256,13 +255,13 @@ class Executor:
             if (not is_woken or self._closed) and not self._has_work(worker, is_woken):
                 return
 
-    def _scout(self, worker: _Worker) -> Job | None:
+    def _stand_by(self, worker: _Worker) -> Job | None:
         pause, is_stalled = _FIRST_PAUSE, False
         while True:
             with self._lock:
                 is_needless = not self._queue.waiting or self._running >= self._slots
                 if is_needless or is_stalled or not self._running:
-                    self._scouting = self._has_surplus = False
+                    self._has_spare = self._has_surplus = False
                     if is_needless:
                         self._idle[worker] = threading.current_thread()
                         return None
@@ -279,7 +278,7 @@ class Executor:
         job = self._queue.take()
         self._started += 1
         if self._queue.waiting:
-            self._send_scout()
+            self._wake_spare()
         return job
 
     def _has_work(self, worker: _Worker, is_woken: bool) -> bool:
@@ -290,7 +289,7 @@ class Executor:
                     worker.wakeup.acquire()
                 if worker.job is not None or self._queue.waiting or not self._closed:
                     return True
-                self._scouting = False
+                self._has_spare = False
             self._threads.discard(threading.current_thread())
             return False
 

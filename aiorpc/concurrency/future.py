@@ -75,7 +75,10 @@ class Future(Generic[T]):
         if woken is not None:
             if type((loop := woken.get_loop()).get_task_factory()) is not TaskFactory:
                 task_modes.adopt(loop)
-            own = DEFAULT if task_modes.read_flags() == DEFAULT_FLAGS else task_modes.set_aside()
+            if (task := asyncio.current_task(loop)) is not None and isinstance(task.get_coro(), WithModes):
+                own = None
+            else:
+                own = DEFAULT if task_modes.read_flags() == DEFAULT_FLAGS else task_modes.set_aside()
             try:
                 yield from woken
             except asyncio.CancelledError:

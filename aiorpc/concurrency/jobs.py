@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextvars
+import functools
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from aiorpc.concurrency.executor import Executor
 from aiorpc.concurrency.future import Future, reject, resolve
-from aiorpc.concurrency.modes import Modes
+from aiorpc.concurrency.modes import GRAD
 from aiorpc.config import DEFAULT_THREADS
 from aiorpc.errors import Overloaded
 from aiorpc.limits import Limits
@@ -55,16 +56,15 @@ def off_the_loop(work: Callable[[], T]) -> Future[T]:
 
 def in_thread(work: Callable[[], T], executor: str = "aiorpc-local") -> Future[T]:
     """Runs `work` on a shared thread, with the caller's context variables and torch's default modes."""
-    context = contextvars.copy_context()
-
-    def run() -> T:
-        Modes(grad=True).impose()
-        return context.run(work)
-
-    job = FutureJob(run)
+    job = FutureJob(functools.partial(contextvars.copy_context().run, _in_default_modes, work))
     future = job.future
     shared_executor(executor).submit(job)
     return future
+
+
+def _in_default_modes(work: Callable[[], T]) -> T:
+    GRAD.impose()
+    return work()
 
 
 on_fork(after_in_child=_executors.clear)

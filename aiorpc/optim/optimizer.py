@@ -30,7 +30,7 @@ from aiorpc.optim.placement import (
     place,
     refuse_if_coupled,
 )
-from aiorpc.optim.settings import Exchange, Place, Settings, WatchedGroup
+from aiorpc.optim.settings import Place, Settings, SettingsSync, WatchedGroup
 from aiorpc.order import fence, operations
 
 T = TypeVar("T")
@@ -64,7 +64,7 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
         self._members: list[list[Any]] = []  # The "params" of each group.
         self._local: list[LocalShardClient] = []
         self._extent = operations.Extent()
-        self._exchange = Exchange()
+        self._sync = SettingsSync()
         self._overflows: list[Any] | None = None  # While a `GradScaler` steps.
         self._adding: Future[None] | None = None
         self._take_in(placement)
@@ -73,13 +73,13 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
         for group in placement.param_groups:
             self._members.append(list(group["params"]))
             if not coupling.is_torchs_own(self._optimizer_class):
-                on_read = functools.partial(_on_read, self._exchange, self._extent, len(self.param_groups))
+                on_read = functools.partial(_on_read, self._sync, self._extent, len(self.param_groups))
                 group = WatchedGroup(group, on_read)
             self.param_groups.append(group)
         shards = [part.shard for part in placement.parts]
         for shard in shards:
             shard.add_to(self._extent)
-        self._exchange.add(self.param_groups, shards)
+        self._sync.add(self.param_groups, shards)
         self._parts, self._ties = [*self._parts, *placement.parts], [*self._ties, *placement.ties]
         self._local = [*self._local, *(shard for shard in shards if isinstance(shard, LocalShardClient))]
 
@@ -160,7 +160,7 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
     def _zero_grad(self, context_id: int, set_to_none: bool) -> Future[None]:
         args = (context_id, set_to_none) if context_id or not set_to_none else ()
         calls = [part.shard.call("zero_grad", *args) for part in self._parts]
-        return _fenced(calls, context_id)
+        return _as_update(calls, context_id)
 
     def clip_grad_norm_(
         self,
@@ -186,7 +186,7 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
         ]
         total = self._parts[0].shard.keep("total_norm", norms, norm_type, error_if_nonfinite)
         calls += [part.shard.call("clip_gradients", context_id, max_norm, total) for part in self._parts]
-        return _fenced(calls, context_id, calls[-1].value)
+        return _as_update(calls, context_id, calls[-1].value)
 
     def state_dict(self) -> Future[dict[str, Any]]:  # type: ignore[override]
         """What the same optimizer would return in one process, given the parameters in the same order."""
@@ -201,7 +201,7 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
             for group in self.param_groups
         ]
         parts = [part for part in self._parts if not part.is_replica]
-        self._exchange.begin_round(self.param_groups)
+        self._sync.begin_round(self.param_groups)
         asked = [self._send(part, "state_dict") for part in parts]
 
         def merge(answers: Future[list[dict[str, Any]]]) -> dict[str, Any]:
@@ -233,7 +233,7 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
         shares = [states.extras_for([number[slot] for slot in part.slots], extras) for part in self._parts]
         for group, loaded in zip(self.param_groups, saved, strict=True):
             group.update(copy.deepcopy({name: value for name, value in loaded.items() if name != "params"}))
-        self._exchange.begin_round(self.param_groups, everything=True)
+        self._sync.begin_round(self.param_groups, everything=True)
         shared = {name: value for name, value in state.items() if not isinstance(name, int)}
         calls = []
         for part, share in zip(self._parts, shares, strict=True):
@@ -306,21 +306,21 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
 
     def _send(self, part: Part, method: str, *args: Any) -> Future[Any]:
         """Calls a method of a shard, with the `changes` of settings that the shard has yet to hear of."""
-        exchange, shard = self._exchange, part.shard
-        if not (due := exchange.take_due(shard)):
+        sync, shard = self._sync, part.shard
+        if not (due := sync.take_due(shard)):
             return shard.call(method, *args)
         changes = [
             {name: value for name, value in self.param_groups[at].items() if (at, name) in due}
             for at in part.groups
         ]
         call = shard.call(method, *args, changes=changes)
-        add_listener(call, lambda done: exchange.put_back(shard, due) if has_failed(done) else None)
+        add_listener(call, lambda done: sync.put_back(shard, due) if has_failed(done) else None)
         return call
 
     def _update(self, context_id: int, method: str, *args: Any) -> Future[None]:
         """Runs a method that moves the parameters. What it writes into the groups shows here at its end."""
-        exchange, groups, parts = self._exchange, self.param_groups, self._parts
-        number = exchange.begin_round(groups)
+        sync, groups, parts = self._sync, self.param_groups, self._parts
+        number = sync.begin_round(groups)
         before = self._collect_gradients(context_id) if self._ties and method != "switch_mode" else []
         calls = [self._send(part, method, *args) for part in parts]
 
@@ -332,10 +332,10 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
                     for (at, name), value in (call.value() or {}).items():
                         writes[part.groups[at], name] = value
             if any(written.values()):
-                exchange.end_round(number, groups, written)
+                sync.end_round(number, groups, written)
 
         after = self._spread_values(context_id) if self._ties else []
-        return _fenced([*before, *calls, *after], context_id, take_writes)
+        return _as_update([*before, *calls, *after], context_id, take_writes)
 
     def _collect_gradients(self, context_id: int) -> list[Future[Any]]:
         """Moves each tied parameter's gradient to its leader. Doing it twice changes nothing."""
@@ -363,13 +363,13 @@ class Overflows(NamedTuple):
 def unscale(
     optimizer: DistributedOptimizer, factor: float, context: Context | None
 ) -> tuple[Overflows, Future[None]]:
-    """For a `GradScaler`."""
+    """Multiplies the gradients by `factor` and looks for overflows, for a `GradScaler`."""
     context_id, made = id_of_context(context), []
 
     def send() -> Future[None]:
         of_shards = [part.shard.keep("unscale", context_id, factor) for part in optimizer._parts]
         made.append(Overflows(of_shards, optimizer._parts[0].shard.call("any_of", of_shards)))
-        return _fenced([made[0].overall], context_id)
+        return _as_update([made[0].overall], context_id)
 
     unscaled = optimizer._start(operations.SCALE, context_id, send)
     return made[0], unscaled
@@ -378,7 +378,7 @@ def unscale(
 def step_unless(
     optimizer: DistributedOptimizer, overflows: list[Any], context: Context | None
 ) -> Future[None]:
-    """The shards decide, so the step keeps its order. It goes through `step`, which schedulers watch."""
+    """Steps unless the shards find an overflow. It goes through `step`, which schedulers watch."""
     optimizer._overflows = overflows
     try:
         return optimizer.step(context)
@@ -394,19 +394,19 @@ def _edits(before: Settings, now: Settings) -> Settings:
     return {name: value for name, value in now.items() if name not in before or before[name] is not value}
 
 
-def _on_read(exchange: Exchange, extent: operations.Extent, group: int, name: str) -> None:
-    """The class may be writing this setting, in a step that the task has not awaited."""
+def _on_read(sync: SettingsSync, extent: operations.Extent, group: int, name: str) -> None:
+    """Waits for the task's unfinished steps, which may be writing the setting that is being read."""
     steps = [
         each.future for each in fence.unfinished() if each.extent is extent and each.kind.changes_weights
     ]
     if extent.can_block():
         fence.wait_for(filter(None, steps))
     elif any(steps):
-        exchange.note_early_read((group, name))
+        sync.note_early_read((group, name))
 
 
-def _fenced(
+def _as_update(
     calls: list[Future[Any]], context_id: int, finish: Callable[[], Any] | None = None
 ) -> Future[Any]:
     # The workers keep a context's gradients for these calls, even if its block ends first.
-    return fence.add(calls, context_id, context_id and holds_of(context_id), finish)
+    return fence.hold_passes(calls, context_id, context_id and holds_of(context_id), finish)

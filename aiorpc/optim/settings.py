@@ -70,7 +70,7 @@ class WatchedGroup(dict[str, Any]):
         return dict, (list(self.items()),)
 
 
-class Exchange:
+class SettingsSync:
     """Tracks which of the local settings each shard has yet to hear of."""
 
     def __init__(self) -> None:

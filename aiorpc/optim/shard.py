@@ -36,7 +36,7 @@ def list_parameters(value: Any) -> list[tuple[Key, tuple[int, ...]]]:
 
 
 def build_shard(near: Any, uses_its_lock: bool, *args: Any) -> Shard:
-    """`near` is the module whose lock the shard will use, or else any value in the right process."""
+    """Makes a shard beside `near`: the module whose lock it will use, or any value in the right process."""
     shard = Shard(*args)
     autograd.add_updater(shard, near if uses_its_lock else None)
     return shard

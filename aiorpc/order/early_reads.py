@@ -63,7 +63,7 @@ _GRAD_IN_ORDER = attributes.WatchedGrad(lambda tensor: _wait_for_passes([tensor]
 
 
 def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    """Covers a pass that has failed already."""
+    """Makes the step of a torch optimizer wait for its pass, or raise if that has failed unseen."""
     if not isinstance(optimizer, fence.KeepsOrder):
         parameters = [each for group in optimizer.param_groups for each in group["params"]]
         _wait_for_passes(parameters, or_failed=True)

@@ -81,7 +81,7 @@ def unfinished() -> Program:
 
 
 def follow(operation: Operation, future: Future[T], earlier: Program | None = None) -> Future[T]:
-    """Puts it last among the task's operations, until `future` is done."""
+    """Makes `operation` the newest of this task's operations. It lasts until `future` is done."""
     if earlier is None:
         earlier = unfinished() if any(map(_is_live, _program.get())) else ()
     operation.future = future
@@ -104,7 +104,7 @@ def start(
     blocks: bool = False,
     remainder: Callable[[], Future[Any]] | None = None,
 ) -> Future[T]:
-    """Runs `send`, whose calls are delayed if they have to be, and then go out together under `lock`.
+    """Starts an operation by running `send`. Calls that have to wait go out later, together, under `lock`.
 
     With `blocks`, this thread waits for its turn instead, if it can. If the future is cancelled, the
     operation lasts until the one from `remainder` is done.
@@ -142,7 +142,7 @@ def start(
 
 
 def current_delay() -> Delay | None:
-    """Inside the `send` of `start`, what its calls wait for."""
+    """The delay of the operation whose `send` is running, if its calls have to wait."""
     program = _program.get()
     return program[0].delay if program else None
 
@@ -158,7 +158,7 @@ def _may_be_waited_for() -> bool:
 
 
 def _delayed_on(extent: Extent) -> list[Future[Any]]:
-    """A delay does not cost a call its place in line. Of those on the same values, the last is sent last."""
+    """For each of these values, the sending of its newest delayed update, which keeps its place in line."""
     left, waits = set() if _may_be_waited_for() else extent.values.copy(), []
     for each in reversed(_delayed.copy()):
         if each.sent is not None and not left.isdisjoint(each.extent.values):
@@ -169,7 +169,7 @@ def _delayed_on(extent: Extent) -> list[Future[Any]]:
 
 
 def _orphans() -> list[Operation]:
-    """What this loop's tasks have left unfinished at their end. This may be the task that awaited them."""
+    """The operations that this loop's ended tasks have left unfinished. This task may have awaited those."""
     loop, tasks = loops.running(), under_way.copy()
     ended = {task for task in set(tasks.values()) if task and task.done() and task.get_loop() is loop}
     if not ended or _may_be_waited_for():
@@ -181,19 +181,18 @@ def _orphans() -> list[Operation]:
 
 
 def _delay_if_due(call: Call) -> None:
-    """A call reads the weights of the values that it names and maybe their gradients."""
+    """Delays a call behind updates of the values that it names: it reads their weights, and maybe more."""
     program = _program.get()
     if program and program[0].delay is not None:
         call.delay = program[0].delay
         return
-    for each in program:
-        if each.is_live and (
-            (each.kind.writes and each.kind is not CLEAR) or each.sent or not each.extent.is_locked
-        ):
+    live = list(filter(_is_live, program))
+    for each in live:
+        if (each.kind.writes and each.kind is not CLEAR) or each.sent or not each.extent.is_locked:
             break
     else:
         if not _delayed:
-            if type(program) is tuple and not any(map(_is_live, program)):
+            if not live and type(program) is tuple:
                 _program.set(())
             return
     earlier, extent = unfinished(), Extent()
@@ -218,7 +217,10 @@ def _delay_if_due(call: Call) -> None:
 
 
 def _is_about_gradients(function: Any) -> bool:
-    """Going by its name and those in its code. Other calls may overlap a pass, or be what it waits for."""
+    """Whether a function's name, or a name in its code, speaks of gradients.
+
+    Other calls must not wait for a pass, which may be waiting for them.
+    """
     names = [function if isinstance(function, str) else getattr(function, "__name__", "")]
     if isinstance(code := getattr(function, "__code__", None), types.CodeType):
         names += [name for each in bytecode.with_nested(code) for name in each.co_names]
@@ -231,7 +233,7 @@ def _failed_like(future: Future[Any], operations: Iterable[Operation]) -> list[O
 
 
 def _hand_over(earlier: Iterable[Operation], future: Future[Any]) -> None:
-    """The call's own future takes the failure to the user from here."""
+    """Marks the failure that stopped a call as seen, since the call's own future now reports it."""
     for each in _failed_like(future, earlier):
         assert each.failure is not None
         each.failure.error = None
@@ -265,7 +267,7 @@ def wait(concerns: Callable[[Operation], object] = _is_update) -> None:
 
 
 def wait_for(futures: Iterable[Future[Any]]) -> None:
-    """Their failures are for whoever started them."""
+    """Blocks until the futures are done, without looking at their failures. Raises if it would deadlock."""
     for future in futures:
         while not future.done():
             # A pass has no loop of its own, and may come to need the one that this thread should be running.
@@ -279,7 +281,7 @@ def wait_for(futures: Iterable[Future[Any]]) -> None:
 
 
 def run_after(ahead: Sequence[Future[Any]], run: Callable[[], T]) -> T:
-    """Runs a pass, say, after what is `ahead` of it. Its own calls then wait for nothing else."""
+    """Runs `run` on this thread after the futures `ahead`. Its own calls then wait for nothing else."""
     if ahead:
         wait_for(ahead)
     token = _program.set(_INSIDE)
@@ -295,10 +297,10 @@ def run_after(ahead: Sequence[Future[Any]], run: Callable[[], T]) -> T:
 _updates: dict[object, tuple[Sequence[Future[Any]], int, Delay | None, object]] = {}
 
 
-def add(
+def hold_passes(
     calls: Sequence[Future[Any]], context_id: int, keep: object, finish: Callable[[], Any] | None = None
 ) -> Future[Any]:
-    """Inside `send`, keeps later passes behind these calls. Returns their `combine`."""
+    """Keeps later passes of any task behind an optimizer's calls, and returns their `combine`."""
     key, program = object(), _program.get()
     _updates[key] = calls, context_id, program[0].delay if program else None, keep
 

@@ -64,7 +64,7 @@ class Extent:
     """The values that an operation acts on, and where they are."""
 
     def __init__(self, refs: Iterable[RRef[Any]] = (), *, is_locked: bool = True) -> None:
-        """Unless it `is_locked`, the workers do not keep it in order with the model's other calls."""
+        """`is_locked` says that the workers keep the operation in order with the model's other calls."""
         self.is_locked = is_locked
         self.values: set[Hashable] = set()
         self.workers: set[bytes] = set()
@@ -87,7 +87,7 @@ class Extent:
 
 
 class _Failure:
-    """An error, until somebody has seen it. Otherwise it is logged in the end, or at exit."""
+    """Holds an error until somebody has seen it, and logs it if nobody has by the end, or at exit."""
 
     def __init__(self, error: BaseException) -> None:
         self.error: BaseException | None = error
@@ -119,7 +119,7 @@ class Operation:
         self.kind, self.extent, self.context_id = kind, extent, context_id
 
     def conflicts(self, earlier: Iterable[Operation]) -> tuple[list[Future[Any]], list[Future[Any]]]:
-        """What it has to wait for, and what it fails with."""
+        """Returns the futures that this operation only waits for, and those whose failure fails it too."""
         kind, extent, waits = self.kind, self.extent, []
         self._needs = needs = []
         for other in earlier:
@@ -174,7 +174,7 @@ class Operation:
 
 
 class PassFuture(Future[T]):
-    """Ctrl-C in its `wait` stops the pass, as it does torch's own."""
+    """The future of a pass. Ctrl-C in its `wait` stops the pass, as it does torch's own."""
 
     __slots__ = ()
 
@@ -188,7 +188,7 @@ class PassFuture(Future[T]):
             del self  # The error's traceback holds this frame.
 
     def share(self, failure: _Failure) -> None:
-        """For any failed future. From now on, a look at it counts for all that failed for the same reason."""
+        """Makes a look at this failed future, of any class, count for all that failed for the same reason."""
         own: Any = self._unseen
         self._unseen = failure  # type: ignore[assignment]
         if own.error is None:

@@ -138,7 +138,7 @@ class Span(CallHook):
         )
 
 
-def _on_request(request: IncomingRequest) -> None:
+def _on_scope(request: IncomingRequest) -> None:
     if level := request.scope.trace:
         shares_operators = request.trusted or request.connection.endpoint.profile_operators
         stopwatch = Stopwatch(with_operators=shares_operators and level == pb.TRACE_LEVEL_OPERATORS)
@@ -199,4 +199,4 @@ class Stopwatch(HandlerHook):
 
 
 hooks.on_call.append((active_recorder.get, on_call))
-hooks.on_request.append(_on_request)
+hooks.on_scope.append(_on_scope)

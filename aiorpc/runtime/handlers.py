@@ -105,12 +105,11 @@ class HandlerRequest(IncomingRequest):
             if line in connection.lines.waiting or target.failure is not None:
                 return line
             self.subject = target.value
-        return None if self.subject is NO_SUBJECT else self.order_key()
+        may_wait = message.waits or connection.lines.waiting
+        return self.order_key() if may_wait and self.subject is not NO_SUBJECT else None
 
     def order_key(self) -> Hashable:
-        # A method's nested calls keep their own order, but must not queue behind those that wait for it.
-        reenters = self.tokens and ordering.may_reenter(self.subject, self.tokens)
-        return self.scope.origin, id(self.subject), self.tokens[-1] if reenters else None
+        return ordering.order_key(self.subject, self.scope.origin, self.tokens)
 
     def find_subject(self) -> None:
         name, number = self.fields.name, self.fields.target
@@ -345,7 +344,7 @@ class HandlerRequest(IncomingRequest):
         except BaseException as error:
             outcome = without_frames(error) if isinstance(error, Failed | RpcError) else error
         # Waking the loop for each of many quick calls would make it fight this thread for the GIL.
-        post = loop.post_unhurried if self.connection.endpoint.executor.is_flowing else loop.post
+        post = loop.post_unhurried if self.connection.endpoint.executor.has_backlog else loop.post
         post(self.finish, outcome)
 
     # On either.

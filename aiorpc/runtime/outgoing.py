@@ -226,14 +226,15 @@ class Call(Request):
         listeners_of(future).append(self._on_done)
         if self.parent is not None:
             self.parent.adopt(future)
-        if self.deadline is not None:
-            loop.post(self.start_timer)
         if self.message.filled is not None:
             add_listener(self.message.filled, lambda _: loop.post_later(self.connection.sent.send_backlog))
         if (self.delay or delays.unmade) and delays.take(self):
             self.was_delayed = True
-        else:
+            loop.post(self.start_timer)
+        elif self.deadline is None:
             loop.post(sent.add, self)
+        else:
+            loop.post(self._send_with_timer)
         return future
 
     # On any thread.
@@ -246,6 +247,10 @@ class Call(Request):
             self.connection.loop.post(self._give_up)
 
     # On the loop.
+
+    def _send_with_timer(self) -> None:
+        self.connection.sent.add(self)
+        self.start_timer()
 
     def _give_up(self) -> None:
         if self.timer is not None:

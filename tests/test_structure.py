@@ -149,6 +149,20 @@ def test_the_upper_layers_reach_the_runtime_only_through_lowlevel():
     ] == []
 
 
+def inside_autograd(modules):
+    return [
+        (module, other)
+        for module, others in imports(modules).items()
+        for other in others
+        if package_of(module) in ("nn", "optim") and other.startswith("aiorpc.autograd.")
+    ]
+
+
+def test_nn_and_optim_use_only_the_interface_of_autograd():
+    assert inside_autograd(MODULES) == []
+    assert inside_autograd(MODULES | {"aiorpc.optim.shard": ast.parse("from aiorpc.autograd import leaves")})
+
+
 def test_the_protocol_has_no_io_and_no_clock():
     used = {
         name

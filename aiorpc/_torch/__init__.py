@@ -112,6 +112,13 @@ def set_inference_mode(enabled: bool) -> None:
     second.__exit__(None, None, None)
 
 
+def run_engine(roots: Any, seeds: Any, retain_graph: bool, create_graph: bool, wanted: Any = None) -> Any:
+    """`torch.autograd.backward`, or `grad` if something is `wanted`, without their checks of the seeds."""
+    return torch.autograd.Variable._execution_engine.run_backward(
+        tuple(roots), tuple(seeds), retain_graph, create_graph, tuple(wanted or ()), True, wanted is None
+    )
+
+
 def after_backward_pass(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 

@@ -2,7 +2,8 @@
 
 A call is two nodes: inputs -> `_Finish` -> an empty tensor -> `_Start` -> outputs. Going backward, `_Start`
 sends the output gradients off and `_Finish` waits for the input gradients. Starts outrank every other node
-and finishes rank lowest, so the engine sets everything it can in motion before it waits for anything.
+and finishes rank lowest, so the engine sets everything it can in motion before it waits for anything. A call
+without inputs needs no `_Finish`, since its run waits for it in the end.
 """
 
 from __future__ import annotations
@@ -120,9 +121,10 @@ class RemoteOp:
         watch_plain_passes()
         if is_thread_new():
             outrank_finishes()
-        if self.middle is None:
+        if self.tokens:
             self._make_middle(())
-        attached = with_grad(_Start.apply, self.link, remote or self.remote, outputs, self.middle)
+        source = ANCHOR if self.middle is None else self.middle
+        attached = with_grad(_Start.apply, self.link, remote or self.remote, outputs, source)
         _torch.set_priority(attached[0].grad_fn, _START_PRIORITY)
         return attached
 
@@ -130,7 +132,8 @@ class RemoteOp:
         if self.tokens:
             tied = {token.ref_id: tensor for token in self.tokens if (tensor := token.tensor()) is not None}
             self.link.tied, self.tokens, inputs = list(tied), (), [*inputs, *tied.values()]
-        self.middle = with_grad(_Finish.apply, self.link, ANCHOR, *inputs)
+        if inputs:
+            self.middle = with_grad(_Finish.apply, self.link, ANCHOR, *inputs)
 
 
 def outrank_finishes(_: object = None) -> None:
@@ -259,8 +262,8 @@ class _Results(RemoteOp, CallHook):
 
 class _Start(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, link: CallLink, remote: Any, outputs: list[torch.Tensor], _middle: Any) -> Any:
-        ctx.link, ctx.remote = link, remote
+    def forward(ctx: Any, link: CallLink, remote: Any, outputs: list[torch.Tensor], source: Any) -> Any:
+        ctx.link, ctx.remote, ctx.boundary = link, remote, link if source is ANCHOR else None
         _torch.keep_alive(ctx, (link, remote))
         ctx.set_materialize_grads(False)
         return tuple(outputs) if len(outputs) == 1 else graphs.guard_shared_memory(outputs)
@@ -268,25 +271,28 @@ class _Start(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
         link, remote, run = ctx.link, ctx.remote, this_thread.run or Run.current()
-        plan, finish = run.plan, ctx.next_functions[0][0]
+        plan, finish = run.plan, None if ctx.boundary else ctx.next_functions[0][0]
         if (plan is not None and plan.send_to_results(link, grads)) or are_all_none(grads):
             return None, None, None, None
         try:
             if isinstance(remote, Future):
                 remote = remote.wait()
-                if plan is not None and plan.has(finish) and isinstance(remote, RemoteGraph):
+                if plan is not None and plan.has(ctx) and isinstance(remote, RemoteGraph):
                     return None, None, None, None  # A creation is in the plan if its value is.
             if run.is_stopped:
                 run.check_not_stopped()
             if remote is not None:
-                if not link.is_ranked:
-                    _torch.set_priority(finish, _depth(finish) if len(finish.next_functions) > 1 else 0)
-                run.start(link, remote.backward(run.pass_, grads))
+                if finish is not None and not link.is_ranked:
+                    _torch.set_priority(finish, _depth(finish))
+                key = object() if finish is None else link  # Reentrant checkpoints may each come here.
+                run.start(key, remote.backward(run.pass_, grads))
                 if not link.overlaps:
-                    run.wait_for(link)
+                    run.wait_for(key)
         except BaseException:
             run.wait_for_started()
             raise
+        if finish is None:
+            return None, None, None, None
         if link.tied and not run.pass_.accumulate:
             _note_pruned(run, link, finish.next_functions[-len(link.tied) :])
         return None, None, None, empty()
@@ -319,8 +325,8 @@ class _Finish(torch.autograd.Function):
         return None, None, *grads, *[empty()] * len(link.tied)
 
 
-def link_of(node: Any) -> CallLink | None:
-    """If the node is a `_Finish`."""
+def _link_of(node: Any) -> CallLink | None:
+    """If the node is the last of a call's."""
     link = getattr(node, "boundary", None)
     return link if type(link) is CallLink else None
 
@@ -329,7 +335,7 @@ def _note_pruned(run: Run, link: CallLink, producers: Sequence[Any]) -> None:
     """`grad()` rightly skips the producers of refs that do not lead to its inputs."""
     for ref_id, edge in zip(link.tied, producers, strict=True):
         if ref_id not in run.pruned and not _torch.backward_pass_will_run(edge[0]):
-            above = filter(None, map(link_of, graphs.nodes_under([GradientEdge(*edge)])))
+            above = filter(None, map(_link_of, graphs.nodes_under([GradientEdge(*edge)])))
             run.pruned = run.pruned.union([ref_id], *(each.tied for each in above))
 
 

@@ -195,12 +195,15 @@ class Run(Diverting):
         try:
             # All nodes then run on this thread, which is how they find their run.
             with isolation.backward(roots), torch.autograd.set_multithreading_enabled(False):
-                if wanted is None:
+                if not self.is_root:
+                    self.engines = 1
+                    found = _torch.run_engine(roots, seeds, *settings, wanted)
+                elif wanted is None:
                     torch.autograd.backward(roots, seeds, *settings)
                 else:
                     found = torch.autograd.grad(roots, wanted, seeds, *settings, allow_unused=True)
-            if self.for_originals:
-                self._send_to_originals()
+            if self.started or self.for_originals:
+                self._collect_the_rest()
             if self.is_stopped:
                 self.check_not_stopped()
             return found
@@ -255,13 +258,14 @@ class Run(Diverting):
                 self.started[key].wait()
             del self.started[key]
 
-    def _send_to_originals(self) -> None:
+    def _collect_the_rest(self) -> None:
+        """Waits for the calls that return no gradients to the engine, and those of linked parameters."""
         due, self.for_originals = self.for_originals, {}
         for originals, grads in due.items():
             self.check_not_stopped()
             self.start(originals, originals.add(self, grads))
-        for originals in due:
-            self.collect(originals)
+        for key in list(self.started):
+            self.collect(key)
 
     # The end.
 
@@ -276,13 +280,12 @@ class Run(Diverting):
         due, self.unfinished = self.unfinished, ()
         for finish in due:
             self.start(finish, finish())
-        for finish in due:
-            self.collect(finish)
+        self._collect_the_rest()
 
     def finish(self) -> None:
         """Ends a pass where it started."""
-        if self.for_originals:
-            self._send_to_originals()
+        if self.started or self.for_originals:
+            self._collect_the_rest()
         if self.for_hooks or self.unfinished:
             self.run_hooks()
         self.holds = []

@@ -178,9 +178,10 @@ class Graph:
     def end(self, outputs: Sequence[torch.Tensor], tied: Collection[bytes] = ()) -> None:
         """Takes the call's results. The caller has the producers of the `tied` refs in its graph."""
         watch_plain_passes()
-        self.made, self.devices, roots = graphs.now(), [], []
+        self.made, self.devices, self._shapes, roots = graphs.now(), [], [], []
         for output in outputs:
             self.devices.append(output.device)
+            self._shapes.append(output.shape if output.layout is torch.strided else None)
             # An edge has a node of its own, at which a planned pass can wait.
             has_edge = output.layout is torch.strided and output.grad_fn
             roots.append(with_grad(_torch.private_edge, output) if has_edge else output)
@@ -231,6 +232,9 @@ class Graph:
             raise RuntimeError(SPENT)
         if len(seeds) != len(roots):
             raise ValueError(f"the call has {len(roots)} differentiable outputs, not {len(seeds)}")
+        for seed, shape in zip(seeds, self._shapes, strict=True):
+            if seed is not None and shape is not None and seed.shape != shape:  # The engine would sum it up.
+                raise ValueError(f"an output of shape {list(shape)} has a gradient of {list(seed.shape)}")
         seeds, accumulators = graphs.moved(seeds, self.devices), self._accumulators
         # Outputs that this pass leaves alone may still get a pass of their own, as they could locally.
         if is_partial := type(None) in map(type, seeds):

@@ -70,14 +70,28 @@ class Backward(Call):
             self.grad = self.fields["grad"] = pb.GRAD_MODE_RECORD
             self.encoded, self.has_history = encoded, True
 
+    def receive(self, message: IncomingMessage, reply: pb.Reply) -> None:
+        if reply.target_released and self.target is not None:
+            self.target.is_dropped = True
+        if message.size or message.defect is not None:
+            super().receive(message, reply)
+        else:
+            message.abandon()
+            resolve(self.future, self._returned((), reply))
+
     def read(self, message: IncomingMessage, refs: ResolvedRefs | None, reply: pb.Reply | None) -> Returned:
-        match message.decoder(self.connection.receiving).value(()):
-            case (list(grads), dict(balance)) if len(grads) in (0, self._inputs):
-                return Returned(grads, balance, self.graph)
-            case (list(grads), dict(balance), True) if len(grads) in (0, self._inputs) and self.graph:
-                finish = functools.partial(_finish, RemoteGraph(self.graph, 0, self.function), self._pass)
-                return Returned(grads, balance, self.graph, finish)
-        raise ProtocolError("the result of a backward pass has the wrong shape")
+        grads = message.decoder(self.connection.receiving).value(())
+        if reply is None or type(grads) is not list or len(grads) != self._inputs:
+            raise ProtocolError("the result of a backward pass has the wrong shape")
+        return self._returned(grads, reply)
+
+    def _returned(self, grads: Grads, reply: pb.Reply) -> Returned:
+        if not reply.HasField("unsettled"):
+            return Returned(grads, {}, self.graph)
+        left, finish = reply.unsettled, None
+        if left.hooks and self.graph is not None:
+            finish = functools.partial(_finish, RemoteGraph(self.graph, 0, self.function), self._pass)
+        return Returned(grads, dict(zip(left.ref_ids, left.counts, strict=False)), self.graph, finish)
 
     def fail(self, error: BaseException) -> None:
         if not is_not_found(error):
@@ -97,6 +111,7 @@ class BackwardHandler(HandlerRequest):
     urgent = True
     is_guarded = False  # Only a call that middleware has let through leaves a graph.
     held: Any = None  # What the request's target stands for.
+    _is_spent = False
 
     def find_subject(self) -> None:
         held = self.held = self.connection.refs.graphs.get(self.fields.target)
@@ -152,13 +167,17 @@ class BackwardHandler(HandlerRequest):
 
     def pack(self, result: Any, later: bool = False) -> Outcome:
         grads, run = result
-        balance, is_unfinished = run.balance and run.unsettled(), run.for_hooks or run.unfinished
-        outcome = super().pack((grads, balance, True) if is_unfinished else (grads, balance))
-        outcome.kept = run if is_unfinished or run.holds else None
+        outcome = super().pack((grads or None) if self.connection.refs.peer.revision else (grads, {}))
+        has_hooks = bool(run.for_hooks or run.unfinished)
+        outcome.kept, outcome.reply = run if has_hooks or run.holds else None, {}
+        if (balance := run.balance and run.unsettled()) or has_hooks:
+            outcome.reply["unsettled"] = {"ref_ids": balance, "counts": balance.values(), "hooks": has_hooks}
+        if isinstance(graph := self.held, Graph) and not graph.roots and not graph.originals:
+            outcome.reply["target_released"] = self._is_spent = True
         return outcome
 
     def retire(self) -> None:
-        graph, self.held = self.held, None
-        if isinstance(graph, Graph) and not graph.roots and not graph.originals:
+        self.held = None
+        if self._is_spent:
             self.connection.refs.graphs.pop(self.fields.target, None)
         super().retire()

@@ -317,7 +317,7 @@ def run_engine(
     arguments = roots, seeds, retain_graph, create_graph, inputs, allow_unreachable
     if (run := this_thread.run) is not None:
         is_checkpoint = run.engines and accumulate_grad and not inputs and run.pass_.accumulate
-        if is_checkpoint and run.plan is None and loose_ends and graphs.search(roots)[0].needs_plan:
+        if is_checkpoint and loose_ends and graphs.search(roots)[0].needs_plan:
             return plan.lead_inside(run, roots, seeds, retain_graph)
         run.engines += 1
         try:

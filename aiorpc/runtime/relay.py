@@ -34,6 +34,7 @@ class _Forwarded(StreamCall):
             "parameters_linked": reply.parameters_linked,
             "arguments_held": reply.arguments_held,
             "reach": self.reach,
+            "unsettled": reply.unsettled if reply.HasField("unsettled") else None,
         }
         self.when_ready(message, self.reader_of(message))
 

@@ -343,8 +343,18 @@ class Reach(_message.Message):
     open_refs: _containers.RepeatedScalarFieldContainer[bytes]
     def __init__(self, carried: bool = ..., open_refs: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
+class Unsettled(_message.Message):
+    __slots__ = ("ref_ids", "counts", "hooks")
+    REF_IDS_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    HOOKS_FIELD_NUMBER: _ClassVar[int]
+    ref_ids: _containers.RepeatedScalarFieldContainer[bytes]
+    counts: _containers.RepeatedScalarFieldContainer[int]
+    hooks: bool
+    def __init__(self, ref_ids: _Optional[_Iterable[bytes]] = ..., counts: _Optional[_Iterable[int]] = ..., hooks: bool = ...) -> None: ...
+
 class Reply(_message.Message):
-    __slots__ = ("failure", "held", "grad_refused", "trace", "parameters_linked", "unread_lessons", "arguments_held", "reach", "written")
+    __slots__ = ("failure", "held", "grad_refused", "trace", "parameters_linked", "unread_lessons", "arguments_held", "reach", "written", "unsettled", "target_released")
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
     GRAD_REFUSED_FIELD_NUMBER: _ClassVar[int]
@@ -354,6 +364,8 @@ class Reply(_message.Message):
     ARGUMENTS_HELD_FIELD_NUMBER: _ClassVar[int]
     REACH_FIELD_NUMBER: _ClassVar[int]
     WRITTEN_FIELD_NUMBER: _ClassVar[int]
+    UNSETTLED_FIELD_NUMBER: _ClassVar[int]
+    TARGET_RELEASED_FIELD_NUMBER: _ClassVar[int]
     failure: Failure
     held: bool
     grad_refused: bool
@@ -363,7 +375,9 @@ class Reply(_message.Message):
     arguments_held: bool
     reach: Reach
     written: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ..., held: bool = ..., grad_refused: bool = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., parameters_linked: bool = ..., unread_lessons: _Optional[_Iterable[int]] = ..., arguments_held: bool = ..., reach: _Optional[_Union[Reach, _Mapping]] = ..., written: _Optional[_Iterable[int]] = ...) -> None: ...
+    unsettled: Unsettled
+    target_released: bool
+    def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ..., held: bool = ..., grad_refused: bool = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., parameters_linked: bool = ..., unread_lessons: _Optional[_Iterable[int]] = ..., arguments_held: bool = ..., reach: _Optional[_Union[Reach, _Mapping]] = ..., written: _Optional[_Iterable[int]] = ..., unsettled: _Optional[_Union[Unsettled, _Mapping]] = ..., target_released: bool = ...) -> None: ...
 
 class Item(_message.Message):
     __slots__ = ()

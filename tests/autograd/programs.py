@@ -277,10 +277,11 @@ class Program:
         def forward(a, b):
             task = function, device, {"a": a, "b": (b,)}
             if by_ref:
-                return module.remote("scale", peer.remote(apply, *task).by_value()).to_here().wait().sin()
+                held = peer.remote(apply_and_hold if holds else apply, *task).by_value()
+                return module.remote(lambda it, held: it.scale(fetched(held)), held).to_here().wait().sin()
             return module.call("forward", *task).wait().sin()
 
-        a, b = inputs["a"], inputs["b"][0]
+        a, b, holds = inputs["a"], inputs["b"][0], self.random.random() < 0.5
         reentrant = self.is_reentrant and (a.requires_grad or b.requires_grad)
         return checkpoint(forward, a, b, use_reentrant=reentrant)
 

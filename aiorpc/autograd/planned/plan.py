@@ -75,10 +75,11 @@ def lead(run: Run, roots: Sequence[Root], seeds: Any, pruned_to: Sequence[Root] 
 
 
 def lead_inside(outer: Run, roots: Sequence[Root], seeds: Any, retain_graph: bool) -> None:
-    """Runs a part of an ordinary pass as a planned pass of its own, which ends at the run's arguments."""
+    """Runs a part of a pass as a planned pass of its own. It ends at the arguments of an ordinary run."""
     pass_ = outer.pass_._replace(id=outer.key + os.urandom(8), retain_graph=retain_graph)
     run = Run(pass_, is_root=outer.is_root, create_graph=outer.create_graph)
-    run.arguments, run.argument_grads, run.sums = outer.arguments, outer.argument_grads, outer.sums
+    if outer.plan is None:
+        run.arguments, run.argument_grads, run.sums = outer.arguments, outer.argument_grads, outer.sums
     lead(run, roots, seeds)
     outer.take_over(Returned((), run.unsettled(), run.holds))
     outer.for_hooks += run.for_hooks

@@ -37,7 +37,7 @@ class _Quiet(_Stage):
     """It returns no gradients and no balance, but perhaps a hold."""
 
     def pack(self, result: Any, later: bool = False) -> Outcome:
-        outcome = HandlerRequest.pack(self, ([], {}))
+        outcome = HandlerRequest.pack(self, None)
         outcome.kept = result
         return outcome
 

@@ -105,7 +105,7 @@ class Subgraph:
                 self._reach_arguments(callers_leaves([node]).get(leaf), leaf)
         elif isinstance(boundary, Arguments):
             self._reach_arguments(boundary, None)
-        elif isinstance(boundary, CallLink):
+        elif isinstance(boundary, CallLink) and not hasattr(node, "remote"):
             self._waiting[node], boundary.is_ranked = boundary.made, True
         elif isinstance(boundary, Cut):
             self._waiting[boundary.token.grad_fn] = boundary.made

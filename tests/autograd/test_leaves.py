@@ -10,6 +10,8 @@ from torch import nn
 from torch.utils.hooks import unserializable_hook
 
 import aiorpc
+from aiorpc.autograd import Returned
+from aiorpc.autograd.requests import Backward
 from aiorpc.nn import RemoteModule
 from aiorpc.optim import DistributedOptimizer
 from tests.autograd.test_contexts import context_gradients
@@ -223,13 +225,19 @@ async def test_a_handlers_backward_reaches_a_module_that_it_has_converted(worker
     same(gradients_of(passed), gradients_of(local))
 
 
+def read_pair(call, message, *_):
+    """As such a client does, which has no second request."""
+    grads, _ = message.decoder(call.connection.receiving).value(())
+    return Returned(grads, {}, None)
+
+
 async def test_hooks_run_within_the_request_for_a_client_of_the_public_protocol(monkeypatch):
     served, service = Watched(), aiorpc.Service()
     served.watch()
     service.expose(lambda x: served(x), name="apply", grad=True)
     async with aiorpc.serve(service) as server:
         monkeypatch.setattr("aiorpc.runtime.endpoint.REVISION", 0)
-        monkeypatch.delattr("aiorpc.autograd.requests._finish")  # Such a client has no second request.
+        monkeypatch.setattr(Backward, "read", read_pair)
         async with aiorpc.connect(server.address) as client:
             await aiorpc.backward((await client.call("apply", batch(0))).square().sum())
     (local := Watched()).watch()

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from aiorpc.cluster.pool import Pool, pool
     from aiorpc.cluster.spawn import Workers, spawn
     from aiorpc.codec import borrow
-    from aiorpc.nn.default_group import process_group
+    from aiorpc.nn.collectives.default_group import process_group
     from aiorpc.profiler import Profile, profile
     from aiorpc.rref import RRef
     from aiorpc.runtime.inputs import streamed
@@ -53,7 +53,7 @@ else:
         "cluster.pool": ("Pool", "pool"),
         "cluster.spawn": ("Workers", "spawn"),
         "codec": ("borrow",),
-        "nn.default_group": ("process_group",),
+        "nn.collectives.default_group": ("process_group",),
         "profiler": ("Profile", "profile"),
         "rref": ("RRef",),
         "runtime.inputs": ("streamed",),

@@ -12,7 +12,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from aiorpc import _torch
 from aiorpc._torch.distributed import BatchNormBase
-from aiorpc.nn import abortable
+from aiorpc.nn.collectives import abortable
 
 
 class SyncBatchNorm(BatchNormBase):

@@ -169,7 +169,7 @@ async def test_slow_replicas_are_waited_for(workers, monkeypatch):
             dist.send(torch.ones(1), group=ddp.process_group, group_dst=0)
         return rank
 
-    monkeypatch.setattr("aiorpc.nn.lockstep._POLL_SECONDS", 0.01)
+    monkeypatch.setattr("aiorpc.nn.data_parallel.lockstep._POLL_SECONDS", 0.01)
     group, _ = await replicate(workers, mlp())
     assert await group.run(job) == [0, 1, 2]
 

@@ -14,7 +14,7 @@ from torch.nn.functional import mse_loss
 
 import aiorpc
 from aiorpc.nn import DataParallel, Pipeline, RemoteModule
-from aiorpc.nn.private_group import choose_nccl_interface, reachable_host
+from aiorpc.nn.collectives.private_group import choose_nccl_interface, reachable_host
 from aiorpc.optim import DistributedOptimizer
 from tests.nn.models import assert_same_gradients, assert_same_state, batch, gradients_of, layer
 from tests.support import PATIENCE, stat_reaches

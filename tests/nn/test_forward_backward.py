@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy, mse_loss
 from torch.testing import assert_close
 
 import aiorpc
-from aiorpc.nn import schedule
+from aiorpc.nn.pipeline import schedule
 from aiorpc.optim import DistributedOptimizer
 from tests.nn.models import assert_same_gradients, batch, layer, stack
 from tests.nn.test_pipeline import Body, pipeline_of

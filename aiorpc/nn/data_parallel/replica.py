@@ -15,8 +15,10 @@ from aiorpc._torch import distributed as torch_distributed
 from aiorpc.concurrency.executor import blocking
 from aiorpc.concurrency.future import Future, add_listener, has_failed, resolve
 from aiorpc.lowlevel import current_request
-from aiorpc.nn import abortable, batches, reduction
-from aiorpc.nn.private_group import Membership
+from aiorpc.nn import batches
+from aiorpc.nn.collectives import abortable
+from aiorpc.nn.collectives.private_group import Membership
+from aiorpc.nn.data_parallel import reduction
 from aiorpc.nn.sync_batchnorm import SyncBatchNorm, convert, set_padding
 from aiorpc.rref import RRef
 from aiorpc.scripting.kept_code import without_own_parameters

@@ -1,4 +1,4 @@
-"""Pipeline parallelism."""
+"""A sequence of remote modules that work on microbatches at once."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ import torch
 from aiorpc import _torch, autograd
 from aiorpc.concurrency.future import Future
 from aiorpc.concurrency.gathering import all_done, gather
-from aiorpc.nn import batches, schedule
+from aiorpc.nn import batches
 from aiorpc.nn.nesting import RemoteModel
+from aiorpc.nn.pipeline import schedule
 from aiorpc.nn.remote_module import (
     IncompatibleKeys,
     RemoteModule,

@@ -20,7 +20,7 @@ from aiorpc.concurrency.opening import Opening
 from aiorpc.config import check_seconds
 from aiorpc.errors import Disconnected, RefLost
 from aiorpc.lowlevel import id_of_owner, loop_of_ref, watch_calls, when_created
-from aiorpc.nn.rank import Rank
+from aiorpc.nn.collectives.rank import Rank
 from aiorpc.rref import RRef
 
 _PATIENCE_SECONDS = 1.0

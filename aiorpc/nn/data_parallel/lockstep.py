@@ -12,7 +12,7 @@ from aiorpc.concurrency import loops
 from aiorpc.concurrency.future import Future, add_listener, failed, ignore_failure, loop_of, run_on
 from aiorpc.errors import Disconnected, RefLost
 from aiorpc.lowlevel import loop_of_ref
-from aiorpc.nn import replica
+from aiorpc.nn.data_parallel import replica
 from aiorpc.order import fence, operations
 from aiorpc.rref import RRef
 

@@ -19,10 +19,10 @@ from aiorpc.client import Client, call_options_of
 from aiorpc.concurrency.future import Future, add_listener, has_failed, ignore_failure, run_on
 from aiorpc.lowlevel import Ref
 from aiorpc.nn import batches
-from aiorpc.nn.lockstep import Lockstep, connection_loop, first_failure
+from aiorpc.nn.data_parallel.lockstep import Lockstep, connection_loop, first_failure
+from aiorpc.nn.data_parallel.replica import Recipe, Replica
 from aiorpc.nn.nesting import RemoteModel
 from aiorpc.nn.remote_module import RemoteModule, in_order, refuse_leaves, send_mode, send_state_dict
-from aiorpc.nn.replica import Recipe, Replica
 from aiorpc.order import operations
 from aiorpc.rref import RRef, leaves_of_code
 from aiorpc.utils.objects import everything_in

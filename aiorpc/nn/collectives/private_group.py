@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from aiorpc._torch import distributed as torch_distributed
 from aiorpc.config.addresses import Address
-from aiorpc.nn import abortable
+from aiorpc.nn.collectives import abortable
 
 MEETING_TIMEOUT = timedelta(seconds=30)  # For connecting, once all members are known to be there.
 _COLLECTIVE_TIMEOUT = timedelta(minutes=30)

@@ -11,16 +11,17 @@ from aiorpc import autograd
 from aiorpc.autograd import Grads, Graph
 from aiorpc.concurrency import modes
 from aiorpc.concurrency.future import Future, ignore_failure
-from aiorpc.nn import batches, loss_shares, loss_state, packets
+from aiorpc.nn import batches, packets
+from aiorpc.nn.pipeline import loss_shares, loss_state
 from aiorpc.nn.remote_module import forward_on_device
 from aiorpc.rref import RRef
 from aiorpc.scripting.kept_code import without_own_parameters
 
-Parcel = tuple[bytes, list[Any], list[int]]
+Payload = tuple[bytes, list[Any], list[int]]
 """A packet without its history, and the rows of the leaves that need gradients."""
 
 
-def parcel_of(value: Any) -> tuple[Parcel, list[torch.Tensor]]:
+def payload_of(value: Any) -> tuple[Payload, list[torch.Tensor]]:
     """Also returns the tensors that its gradients are for."""
     data, leaves = packets.pack(value)
     rows = [row for row, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
@@ -38,7 +39,7 @@ class Stage:
         feeds: list[Any],
         global_leaves: list[torch.Tensor],
         weights: list[float] | None,
-        loss_fn: Parcel | None,
+        loss_fn: Payload | None,
     ) -> None:
         """A feed is what the caller has for a microbatch: its arguments and its target. These are the first.
 
@@ -52,7 +53,7 @@ class Stage:
         self._kept = [loss_fn[1][row].requires_grad_() for row in loss_fn[2]] if loss_fn else []
         self._functions = len(self._kept)
         self._kept += without_own_parameters(module, global_leaves)
-        # For each microbatch that awaits its backward: its graph, and how many inputs each parcel has.
+        # For each microbatch that awaits its backward: its graph, and how many inputs each payload has.
         self._graphs: dict[int, tuple[Graph, list[int]]] = {}
         self._holds: list[object] = []  # They keep a context's gradients alive.
         self._with_hooks: list[
@@ -79,8 +80,8 @@ class Stage:
                 result = self._backward(index, [result])
         return result
 
-    def _forward(self, module: torch.nn.Module, index: int, incoming: Parcel | None) -> Any:
-        """Returns the parcel for the next stage or, on the last, the seed of the backward."""
+    def _forward(self, module: torch.nn.Module, index: int, incoming: Payload | None) -> Any:
+        """Returns the payload for the next stage or, on the last, the seed of the backward."""
         feed = self._feeds.pop(index, (None, None))
         arguments, target = feed.wait() if isinstance(feed, Future) else feed
         graph, counts, (given, target) = _linked([incoming or arguments, target], self._kept)
@@ -88,7 +89,7 @@ class Stage:
         args, kwargs = value if incoming is None else (value if isinstance(value, tuple) else (value,), {})
         output = forward_on_device(module, *args, **kwargs)
         if self._weights is None:
-            result, outputs = parcel_of(output)
+            result, outputs = payload_of(output)
         else:
             weight = self._weights[index]
             if self._loss_fn is not None:
@@ -102,7 +103,7 @@ class Stage:
         self._graphs[index] = graph, [incoming is None, *counts]
         return result
 
-    def _loss_of(self, output: Any, target: packets.Packet, loss_fn: Parcel, weight: float) -> Any:
+    def _loss_of(self, output: Any, target: packets.Packet, loss_fn: Payload, weight: float) -> Any:
         device = next((tensor.device for tensor in batches.tensors_of(output)), None)
         if self._copy is None:
             self._copy = loss_state.Copy(packets.unpack((loss_fn[0], packets.on_device(loss_fn[1], device))))
@@ -158,19 +159,19 @@ def end(_module: object, stage: Stage) -> dict[str, Any]:
     return stage.end()
 
 
-def _linked(parcels: list[Parcel | None], kept: list[torch.Tensor]) -> tuple[Graph, list[int], list[Any]]:
-    """Makes the parcels' tensors the inputs of one graph. Returns how many each has, and their packets."""
+def _linked(payloads: list[Payload | None], kept: list[torch.Tensor]) -> tuple[Graph, list[int], list[Any]]:
+    """Makes the payloads' tensors the inputs of one graph. Returns how many each has, and their packets."""
     leaves: list[Any] = []
     rows, starts = [], []
-    for _, own, needy in (each or (b"", [], []) for each in parcels):
+    for _, own, needy in (each or (b"", [], []) for each in payloads):
         starts.append(len(leaves))
         rows += [len(leaves) + row for row in needy]
         leaves += own
     graph = autograd.record(leaves, rows, kept)
     opened = [
-        each and (each[0], leaves[at : at + len(each[1])]) for each, at in zip(parcels, starts, strict=True)
+        each and (each[0], leaves[at : at + len(each[1])]) for each, at in zip(payloads, starts, strict=True)
     ]
-    return graph, [len(each[2]) if each else 0 for each in parcels], opened
+    return graph, [len(each[2]) if each else 0 for each in payloads], opened
 
 
 def _checked(loss: Any, has_loss_fn: bool) -> torch.Tensor:

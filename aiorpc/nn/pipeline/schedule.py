@@ -19,8 +19,9 @@ from aiorpc import autograd
 from aiorpc.concurrency.future import Future, add_listener
 from aiorpc.concurrency.gathering import gather
 from aiorpc.lowlevel import when_created
-from aiorpc.nn import batches, loss_shares, loss_state, stage
-from aiorpc.nn.stage import Parcel, parcel_of
+from aiorpc.nn import batches
+from aiorpc.nn.pipeline import loss_shares, loss_state, stage
+from aiorpc.nn.pipeline.stage import Payload, payload_of
 from aiorpc.rref import RRef, leaves_of_code
 
 # A stage gets so much of the batch at the start, and fetches the rest as it goes.
@@ -74,9 +75,9 @@ class Step:
         self._global_leaves = list(map(leaves_of_code, modules))
         self._pass = autograd.Pass(os.urandom(16), context=autograd.id_of_context(None))
         parts = batches.split(batch, microbatches, 0)
-        self._arguments = [parcel_of((args, kwargs)) for args, kwargs, _ in parts]
-        self._targets = [parcel_of(target) for _, _, target in parts]
-        self._loss_fn = (None, []) if loss_fn is None else parcel_of(loss_fn)
+        self._arguments = [payload_of((args, kwargs)) for args, kwargs, _ in parts]
+        self._targets = [payload_of(target) for _, _, target in parts]
+        self._loss_fn = (None, []) if loss_fn is None else payload_of(loss_fn)
         self._original = loss_state.Original(loss_fn)
         # Those of the pass here, once the stages have sent their gradients.
         self.roots = [each for _, own in (*self._arguments, *self._targets, self._loss_fn) for each in own]
@@ -128,10 +129,12 @@ class Step:
             for (arguments, _), (target, _) in zip(self._arguments, self._targets, strict=True)
             if is_first or is_last
         ]
-        size = sum(leaf.nbytes for parcel in feeds[0] if parcel for leaf in _dense_in(parcel)) if feeds else 0
+        size = (
+            sum(leaf.nbytes for payload in feeds[0] if payload for leaf in _dense_in(payload)) if feeds else 0
+        )
         count = max(_FED_AT_ONCE_BYTES // max(size, 1), _FETCHED_AHEAD)
         later = {
-            at - _FETCHED_AHEAD: (at, RRef(tuple(parcel and _snapshot(parcel) for parcel in feed)))
+            at - _FETCHED_AHEAD: (at, RRef(tuple(payload and _snapshot(payload) for payload in feed)))
             for at, feed in enumerate(feeds[count:], count)
         }
         loss = (self._weights, self._loss_fn[0]) if is_last else (None, None)
@@ -160,10 +163,10 @@ class Step:
         return here.then(lambda passed: (passed.value(), last["loss"])[1])
 
 
-def _dense_in(parcel: Parcel) -> list[torch.Tensor]:
-    return [leaf for leaf in parcel[1] if isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided]
+def _dense_in(payload: Payload) -> list[torch.Tensor]:
+    return [leaf for leaf in payload[1] if isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided]
 
 
-def _snapshot(parcel: Parcel) -> Parcel:
-    data, leaves, rows = parcel
+def _snapshot(payload: Payload) -> Payload:
+    data, leaves, rows = payload
     return data, [leaf.clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves], rows

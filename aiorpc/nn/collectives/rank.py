@@ -20,8 +20,8 @@ import torch.distributed as dist
 
 from aiorpc._torch import distributed as torch_distributed
 from aiorpc.concurrency.executor import blocking
-from aiorpc.nn import abortable
-from aiorpc.nn.private_group import (
+from aiorpc.nn.collectives import abortable
+from aiorpc.nn.collectives.private_group import (
     LOOPBACK,
     MEETING_TIMEOUT,
     choose_nccl_interface,

@@ -1,0 +1,1 @@
+"""torch's process groups on workers, which fail together when one member does."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from aiorpc import trees
-from aiorpc.autograd import contexts, linked, refs
+from aiorpc.autograd import contexts, isolation, linked, refs
 from aiorpc.autograd.passes import watch_plain_passes
 from aiorpc.autograd.recording import Arguments, Graph
 from aiorpc.codec import Decoder, Encoded
@@ -31,6 +31,12 @@ def on_request(request: IncomingRequest) -> None:
         request.hooks = (*request.hooks, linked.CheckResults())
     if fields.grad == pb.GRAD_MODE_RECORD:
         request.hooks = (*request.hooks, _Recorder())
+    elif fields.grad or fields.operation == pb.OPERATION_BACKWARD:
+        return
+    if locks := isolation.update_locks:  # A method of the module whose lock they all take needs no more.
+        subject = getattr(request.connection.refs.values.get(fields.target), "value", request)
+        if None in locks or id(subject) not in locks:
+            request.hooks = (*request.hooks, isolation.KeepUpdatesAway())
 
 
 class _Recorder(HandlerHook):

@@ -31,8 +31,7 @@ from aiorpc.autograd.graphs import nodes_under
 from aiorpc.concurrency import leases
 from aiorpc.concurrency.executor import blocking
 from aiorpc.runtime import hooks
-from aiorpc.runtime.handlers import NO_SUBJECT, HandlerRequest
-from aiorpc.runtime.incoming import IncomingRequest
+from aiorpc.runtime.handlers import HandlerRequest
 from aiorpc.runtime.operations import Fetching
 from aiorpc.v1 import exchange_pb2 as pb
 
@@ -90,7 +89,9 @@ class backward(_Reader):
         leases.this_thread.lease = self
         try:
             _runs.add(self)
-            self.acquire()
+            _readers[self] = math.inf
+            if _updates:
+                self._give_way()
             if old_values:
                 restore(self.pending_roots)
             if checkpoint.misfit:
@@ -101,7 +102,9 @@ class backward(_Reader):
 
     def __exit__(self, *_: object) -> None:
         _runs.discard(self)
-        self.release()
+        _readers.pop(self, None)
+        if _updates:
+            self.release()
         leases.this_thread.lease = self._outer
         if self._outer is not None:
             self._outer.acquire()
@@ -394,37 +397,23 @@ _RECORD, _BACKWARD = pb.GRAD_MODE_RECORD, pb.OPERATION_BACKWARD
 
 # By the id of each optimizer in this process, the id of the object under whose lock it runs, or None.
 _updaters: dict[int, int | None] = {}
-_locks = _updaters.values()
+update_locks = _updaters.values()
 
 
 def add_updater(updater: object, lock_of: object | None) -> None:
     """Makes handlers ready for an update in their middle, but for those that hold the lock of `lock_of`."""
-    hooks.load()
-    with _lock:
-        if id(updater) not in _updaters:
-            weakref.finalize(updater, _updaters.pop, id(updater))
-        _updaters[id(updater)] = None if lock_of is None else id(lock_of)
-        if _on_request not in hooks.on_request:
-            hooks.on_request.append(_on_request)  # Last, so that a call's graph is known before it lets go.
-            hooks.around_steps.append(_around_steps)
+    _updaters[id(updater)] = None if lock_of is None else id(lock_of)
+    weakref.finalize(updater, _updaters.pop, id(updater), None)
 
 
 def _may_interrupt(subject: object) -> bool:
     """Whether an update can come in the middle of a handler that holds the lock of `subject`."""
-    return bool(_updaters) and (None in _locks or id(subject) not in _locks)
+    return bool(update_locks) and (None in update_locks or id(subject) not in update_locks)
 
 
 def forward(module: object) -> contextlib.AbstractContextManager[None]:
     """Surrounds a forward with gradients, in an unrecorded handler that holds the lock of `module`."""
     return reading(boxes=True) if _may_interrupt(module) else contextlib.nullcontext()
-
-
-def _on_request(request: IncomingRequest) -> None:
-    fields = request.fields
-    if fields.grad == _RECORD or not (fields.grad or fields.operation == _BACKWARD):
-        subject = getattr(request.connection.refs.values.get(fields.target), "value", NO_SUBJECT)
-        if _updaters and request.runs_code and (None in _locks or id(subject) not in _locks):
-            request.hooks = (*request.hooks, _Reading())
 
 
 def _saves(request: Any) -> bool:
@@ -434,13 +423,19 @@ def _saves(request: Any) -> bool:
 def _around_steps(request: Any) -> Any:
     """Guards a coroutine or a generator, which holds no object's lock."""
     fields = request.fields
-    if _updaters and (fields.grad == _RECORD or not (fields.grad or fields.operation == _BACKWARD)):
+    if update_locks and (fields.grad == _RECORD or not (fields.grad or fields.operation == _BACKWARD)):
         return functools.partial(reading, boxes=_saves(request))
     return None
 
 
-class _Reading(hooks.HandlerHook):
-    """Keeps updates away while the handler computes, and until its result has been copied."""
+hooks.around_steps.append(_around_steps)
+
+
+class KeepUpdatesAway(hooks.HandlerHook):
+    """Holds updates off while the handler computes, and until its result has been copied.
+
+    It comes after the hook that records the call, so that updates can find the graph once it lets go.
+    """
 
     _reader: reading | None = None
 

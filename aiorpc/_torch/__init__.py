@@ -43,7 +43,7 @@ backward_pass_is_whole: Callable[[], bool] = torch.autograd._is_checkpoint_valid
 
 
 def _autocast_devices() -> list[str]:
-    """A custom backend is "privateuseone" here, which torch accepts whatever name it has been given."""
+    """The device types with autocast. torch takes "privateuseone" for a custom backend of any name."""
     if not hasattr(torch._C, "_autocast_supported_devices"):
         return ["cpu", "cuda", "mps", "xpu", "ipu", "hpu", "xla", "privateuseone"]
     custom = torch._C._get_privateuse1_backend_name()
@@ -59,7 +59,7 @@ UNCHECKED_AUTOCAST = tuple(kind for kind in ("mps", "maia") if kind in _DEFAULT_
 
 
 def autocast_dtypes() -> dict[str, str]:
-    """Of the device types that have autocast on."""
+    """The autocast dtype of each device type that has autocast on."""
     enabled = filter(torch.is_autocast_enabled, _DEFAULT_AUTOCAST)
     return {kind: str(torch.get_autocast_dtype(kind)).removeprefix("torch.") for kind in enabled}
 
@@ -67,7 +67,7 @@ def autocast_dtypes() -> dict[str, str]:
 def set_modes(
     grad: bool, autocast: Mapping[str, str] | None, caches_casts: bool, *, was_casting: bool
 ) -> None:
-    """Device types and dtypes that this torch does not know are ignored."""
+    """Sets this thread's grad mode and autocast, ignoring device types and dtypes that torch lacks."""
     torch._C._set_grad_enabled(grad)
     torch.set_autocast_cache_enabled(caches_casts)
     if autocast or was_casting:
@@ -104,7 +104,7 @@ def set_autocast_depth(depth: int) -> None:
 
 
 def set_inference_mode(enabled: bool) -> None:
-    """Sets it by two guards, for lack of a setter. The second one's exit puts the first one's mode back."""
+    """Sets the mode by two guards, for lack of a setter: the second one's exit restores the first's mode."""
     first, second = torch.inference_mode(enabled), torch.inference_mode(enabled)
     first.__enter__()
     second.__enter__()
@@ -124,7 +124,7 @@ def after_backward_pass(callback: Callable[[], None]) -> None:
 
 
 def accelerator() -> torch.device | None:
-    """The one that torch was built for."""
+    """The type of accelerator that torch was built for."""
     try:
         return torch.accelerator.current_accelerator()
     except RuntimeError:  # torch 2.6, without one.
@@ -133,7 +133,7 @@ def accelerator() -> torch.device | None:
 
 @contextlib.contextmanager
 def on_device(index: int | None) -> Iterator[None]:
-    """Makes that the accelerator's current device. None changes nothing."""
+    """Makes `index` the accelerator's current device. None changes nothing."""
     if index is None:
         yield
     elif hasattr(torch.accelerator, "device_index"):
@@ -149,7 +149,7 @@ def on_device(index: int | None) -> Iterator[None]:
 
 
 def current_device_if_started() -> torch.device | None:
-    """The accelerator's. Asking one that has not been used would start it, and take memory there."""
+    """The accelerator's current device. Asking an unused accelerator would start it, and take memory."""
     kind = accelerator()
     if kind is None or not getattr(torch.get_device_module(kind), "is_initialized", bool)():
         return None
@@ -157,13 +157,13 @@ def current_device_if_started() -> torch.device | None:
 
 
 def has_one_user(storage: torch.UntypedStorage) -> bool:
-    """Whether one tensor alone is known to use it. An older torch counts only in a build for CUDA."""
+    """Whether one tensor alone is known to use the storage. An older torch counts only with CUDA."""
     count = getattr(torch._C, "_storage_Use_Count", None)
     return count is not None and count(storage._cdata) == 2  # `storage` itself is the other.
 
 
 def private_edge(tensor: torch.Tensor) -> GradientEdge:
-    """To a new node that passes its gradient on. It keeps the tensor's history alive, and not its data."""
+    """An edge to a new node above the tensor, which keeps its history alive and not its data."""
     with ignoring_subclasses():
         node: Any = tensor[...].grad_fn
     return GradientEdge(node, 0)
@@ -184,7 +184,7 @@ def load_script(file: Any) -> Any:
 
 
 def storage_id(tensor: torch.Tensor) -> int:
-    """Unique among live storages, on any device. Raises `RuntimeError` for a tensor without one."""
+    """A number that is unique among live storages. Raises `RuntimeError` for a tensor without one."""
     return tensor.untyped_storage()._cdata
 
 
@@ -231,7 +231,7 @@ def any_has_tangent(*groups: Iterable[object]) -> bool:
 
 
 def pin_accumulators(tensors: Iterable[object]) -> list[torch.Tensor]:
-    """Keep the result for as long as `tensors` are given to `Function.apply`, or to the engine as roots.
+    """Keeps the leaves' accumulators alive, while `tensors` are given to `Function.apply` or the engine.
 
     Those take a leaf's mutex while they hold the GIL. An operator on another thread takes the GIL while it
     holds that mutex, unless C++ already refers to the leaf's accumulator node, and the process deadlocks.
@@ -249,7 +249,7 @@ def pin_accumulators(tensors: Iterable[object]) -> list[torch.Tensor]:
 
 
 def keep_alive(node: Any, state: object) -> None:
-    """For what a custom function keeps on its node, if that has a finalizer or is referred to weakly.
+    """Ties a custom function's state to its node. State with a finalizer or a weak reference needs this.
 
     torch shows the collector a node through a tensor that is its only user. An operator can become a second
     user in the middle of a collection, since it runs without the GIL, and the node then looks unreachable.
@@ -267,12 +267,12 @@ def running_node() -> Any:
 
 
 def set_priority(node: Any, priority: int) -> None:
-    """Among the nodes that are ready, the engine runs the highest first."""
+    """Sets a node's priority. Among the nodes that are ready, the engine runs the highest first."""
     node._set_sequence_nr(priority)
 
 
 def node_hooks(node: Any) -> tuple[list[Any], list[Any]]:
-    """The Python hooks that run before it, and after. Only a handle leads to their tables."""
+    """The Python hooks that run before a node, and after. Only a handle leads to their tables."""
     tables = node.metadata.get(node_hooks)
     if tables is None:
         tables = node.metadata[node_hooks] = []
@@ -306,7 +306,7 @@ def module_hook_tables(module: torch.nn.Module) -> Iterator[dict[int, Any]]:
 
 
 def own_parameters(module: torch.nn.Module) -> Iterator[torch.Tensor]:
-    """Works on a half-built module too, unlike `parameters()`."""
+    """A module's direct parameters. Unlike `parameters()`, this works on a half-built module."""
     return (parameter for parameter in vars(module).get("_parameters", {}).values() if parameter is not None)
 
 
@@ -338,7 +338,7 @@ def storage_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def take_apart(value: Any) -> tuple[list[Any], Any, Callable[[list[Any]], Any]] | None:
-    """Of a type that is registered as a pytree: its children, the rest, and how to give it other children."""
+    """A pytree node's children, its context, and a function that rebuilds it. None for any other value."""
     node = _pytree.SUPPORTED_NODES.get(type(value))
     if node is None:
         return None
@@ -364,7 +364,7 @@ def join_state_dict(entries: dict[str, Any], versions: dict[str, Any] | None) ->
 
 
 def optimizer_hooks(optimizer: torch.optim.Optimizer, kind: str) -> list[Callable[..., Any]]:
-    """`kind` is "state_dict_pre", "load_state_dict_post" and so on."""
+    """An optimizer's hooks of one `kind`: "state_dict_pre", "load_state_dict_post" and so on."""
     return list(getattr(optimizer, f"_optimizer_{kind}_hooks").values())
 
 

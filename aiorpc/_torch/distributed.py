@@ -114,7 +114,7 @@ def finished_work(result: Any) -> dist.Work:
 
 
 def remember(group: dist.ProcessGroup) -> None:
-    """The functions that take a rank, such as `broadcast`, look it up here. `forget` the group after use."""
+    """Registers the group's ranks for functions such as `broadcast`. `forget` the group after use."""
     dist.distributed_c10d._world.pg_group_ranks[group] = {each: each for each in range(group.size())}
 
 
@@ -128,7 +128,7 @@ def registered_groups() -> dict[dist.ProcessGroup, str]:
 
 
 def forget_groups() -> None:
-    """After `init_process_group` has failed, so that the next one starts from the same names on all ranks."""
+    """Resets the groups' names after a failed `init_process_group`, so that all ranks agree on the next."""
     dist.distributed_c10d._world.group_count = 0
 
 
@@ -137,7 +137,7 @@ def default_timeout(backend: str) -> timedelta:
 
 
 def is_any_thread_in_distributed() -> bool:
-    """Which is where one waits for a message, for the store, or for a new group's members."""
+    """Whether a thread may be waiting for a message, for the store, or for a new group's members."""
     return any(
         str(frame.f_globals.get("__name__")).startswith("torch.distributed.") or _is_in_native_wait(frame)
         for frame in sys._current_frames().values()
@@ -145,13 +145,13 @@ def is_any_thread_in_distributed() -> bool:
 
 
 def _is_in_native_wait(frame: FrameType) -> bool:
-    """As for the work that `irecv` returns, of which torch has no record. Python's own waits have a frame."""
+    """Whether the frame is in a C++ `wait`, as for the work of `irecv`, of which torch has no record."""
     done = (each for each in dis.get_instructions(frame.f_code) if each.offset <= frame.f_lasti)
     return [each.argval for each in done if each.opname in ("LOAD_ATTR", "LOAD_METHOD")][-1:] == ["wait"]
 
 
 def operations_started(group: Any) -> int:
-    """Collectives, and also messages between two members."""
+    """The number of the group's collectives, and of messages between two members."""
     return sum(group._get_backend(device)._get_sequence_number_for_group() for device in group._device_types)
 
 
@@ -168,7 +168,7 @@ def is_in_collective(group: dist.ProcessGroup) -> bool:
 
 
 def reduced_parameters(module: torch.nn.Module) -> list[torch.nn.Parameter]:
-    """Those whose gradients DDP averages."""
+    """The parameters whose gradients DDP averages."""
     ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
     return [each for name, each in module.named_parameters() if each.requires_grad and name not in ignored]
 

@@ -75,7 +75,7 @@ def skip_when(leaf: torch.Tensor, skips: Callable[[bool], bool]) -> None:
 
 
 def tables_of(leaf: torch.Tensor) -> list[Any]:
-    """Of the hooks before accumulation, and after. One that is empty may be None."""
+    """The tables of a leaf's hooks before accumulation, and after. An empty one may be None."""
     return [leaf._backward_hooks, leaf._post_accumulate_grad_hooks]
 
 

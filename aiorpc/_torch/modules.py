@@ -89,7 +89,7 @@ def is_in_call(frame: types.FrameType) -> bool:
 
 
 def name_of_operator(function: Any) -> str:
-    """Of what `__torch_function__` is given. A property's are "get name" and "set name"."""
+    """The name of what `__torch_function__` is given. A property's are "get name" and "set name"."""
     name = getattr(function, "__name__", "")
     if name in ("__get__", "__set__", "__delete__"):
         return f"{'get' if name == '__get__' else 'set'} {getattr(function.__self__, '__name__', '')}"
@@ -97,7 +97,7 @@ def name_of_operator(function: Any) -> str:
 
 
 def has_gradient_of_a_view(view: torch.Tensor, base: torch.Tensor) -> bool:
-    """A custom Function or a hook can return its argument's memory with a gradient of its own."""
+    """Whether only view operators lie between the two. A custom Function or a hook has its own gradient."""
     if not view.requires_grad or not torch.is_grad_enabled():
         return True
     node: Any = view.grad_fn
@@ -110,7 +110,7 @@ def has_gradient_of_a_view(view: torch.Tensor, base: torch.Tensor) -> bool:
 
 
 def picklable(function: Any) -> Any:
-    """Members of `torch.ops` are not."""
+    """The function, or for a member of `torch.ops` a stand-in that pickles."""
     if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         return functools.partial(_call_operator, str(function))
     return function
@@ -121,7 +121,7 @@ def _call_operator(name: str, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def register_with_transformers(modules: Sequence[Any]) -> None:
-    """Its models return hidden states and router losses only if `__init__` has put them in a register."""
+    """Registers the modules as `__init__` would. Only then do they return hidden states and router losses."""
     register: Any = getattr(sys.modules.get("transformers.modeling_utils"), "_CAN_RECORD_REGISTRY", None)
     for each in modules if register is not None else ():
         if hasattr(type(each), "_can_record_outputs"):
@@ -129,7 +129,7 @@ def register_with_transformers(modules: Sequence[Any]) -> None:
 
 
 def restore_parametrized_class(module: Any) -> None:
-    """For a module that has its `parametrizations`, but is of the class that it had before them."""
+    """Gives a module that has `parametrizations` the class that torch derives for them."""
     torch.nn.utils.parametrize._inject_new_class(module)
     for name in module.parametrizations:
         torch.nn.utils.parametrize._inject_property(module, name)

@@ -44,7 +44,7 @@ innermost: contextvars.ContextVar[Region | None] = contextvars.ContextVar("aiorp
 
 
 class Log:
-    """What one forward drew."""
+    """The generator states from which one forward drew."""
 
     __slots__ = ("devices", "entries", "may_wait", "starts")
 
@@ -99,6 +99,8 @@ class Region:
 
 
 class FirstRun(Region):
+    """A checkpoint's forward, which writes the log."""
+
     def open(self, args: Any = ()) -> None:
         super().open()
         with generators.lock:
@@ -127,6 +129,8 @@ class FirstRun(Region):
 
 
 class Replay(Region):
+    """A recomputation, which reads the log."""
+
     def __init__(self, log: Log) -> None:
         super().__init__(log)
         self._taken: Counter[Hashable] = Counter()
@@ -154,7 +158,7 @@ class Replay(Region):
         return entries[index] if index < len(entries) else None
 
     def state_outside(self, device: torch.device, found: torch.Tensor, logged: Any) -> torch.Tensor:
-        """What to leave the generator at. If it was as in the forward, the function has seeded it again."""
+        """The state to leave after a draw. If it was as in the forward, the function has reseeded."""
         return self._before.get(device, found) if logged is not None and torch.equal(found, logged) else found
 
     @property

@@ -35,7 +35,7 @@ _LANES = ("grpc",)
 
 
 class _Call(Call):
-    kind = ""  # It only stands for the caller's, so layers take no part in it.
+    kind = ""  # It only forwards a stock client's call, so no hook takes part in it.
 
 
 class _StreamCall(StreamCall):
@@ -81,7 +81,7 @@ class Gateway:
         self._tasks: list[asyncio.Task[None]] = []
 
     def methods(self) -> dict[str, Any]:
-        """To gRPC the one request is a stream, so that it is not read before the token has been checked."""
+        """The gRPC handlers. Each takes its request as a stream, so that it can check the token first."""
         return {
             "Call": grpc.stream_unary_rpc_method_handler(self._call),
             "Stream": grpc.stream_stream_rpc_method_handler(self._stream),
@@ -95,7 +95,7 @@ class Gateway:
             task.cancel()
 
     async def close(self) -> None:
-        """Comes after the worker's own close, which has answered every call and said goodbye."""
+        """Closes the gateway's connections. The worker has answered every call and said goodbye by now."""
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=1)
         await self._client.close(f"worker {self._worker.identity.name} has shut down")
@@ -175,13 +175,13 @@ class Gateway:
 
 
 def _take_arguments(request: values.Request, context: Any, has_input: bool) -> tuple[Any, dict[str, Any]]:
-    """The request lets go of them, since the call has its own snapshot."""
+    """Moves the arguments out of the request, so that they are freed once the call has its snapshot."""
     args, kwargs, request.args, request.kwargs = request.args, request.kwargs, (), {}
     return (streamed(_further_items(context)), *args) if has_input else args, kwargs
 
 
 async def _further_items(context: Any) -> AsyncIterator[Any]:
-    """They have an end mark, since gRPC ends the requests of a cancelled call as those of a complete one."""
+    """Yields a streamed input up to its end mark. To gRPC, a cancelled input looks complete."""
     while (data := await context.read()) is not grpc.aio.EOF:
         if not (args := values.Request(data).args):
             return

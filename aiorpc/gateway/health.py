@@ -17,7 +17,7 @@ _Response = health_pb2.HealthCheckResponse
 
 
 class Health(health_pb2_grpc.HealthServicer):
-    """gRPC's own servicer stops telling the watchers of a name once one of them has left."""
+    """The health service. gRPC's own stops telling the watchers of a name once one of them has left."""
 
     def __init__(self, max_watches: int) -> None:
         self._max_watches = max_watches

@@ -29,7 +29,7 @@ _ANY_INPUTS = inspect.Signature([inspect.Parameter("inputs", inspect.Parameter.V
 
 
 def while_starting() -> Any:
-    """For a server on threads."""
+    """The handler that says "live, but not ready" for a worker that is starting. It runs on threads."""
     answers = {"ServerLive": lambda *_: _YES, "ServerReady": lambda *_: _NO, "ModelReady": lambda *_: _NO}
     methods = {name: grpc.stream_unary_rpc_method_handler(answer) for name, answer in answers.items()}
     return grpc.method_handlers_generic_handler(SERVICE, methods)
@@ -52,7 +52,7 @@ class Inference:
         methods = {name: grpc.stream_unary_rpc_method_handler(answer) for name, answer in answers.items()}
         return grpc.method_handlers_generic_handler(SERVICE, methods)
 
-    # These two need no token, as `grpc.health.v1` does not.
+    # Like `grpc.health.v1`, these two need no token.
 
     async def _is_live(self, _requests: object, _context: Any) -> bytes:
         return _YES
@@ -110,11 +110,8 @@ class Inference:
             )
             try:
                 self._signatures[name] = callers_signature(handler, is_batched=exposed.is_batched)
-            except (
-                NameError,
-                TypeError,
-                ValueError,
-            ):  # A builtin, or annotations that only a checker can read.
+            except (NameError, TypeError, ValueError):
+                # A builtin, or annotations that only a type checker can read.
                 self._signatures[name] = _ANY_INPUTS
         return self._signatures[name]
 
@@ -131,7 +128,7 @@ def _is_variadic(parameter: inspect.Parameter) -> bool:
 
 
 def _outputs_of(signature: inspect.Signature) -> dict[str, Any]:
-    """Their annotations, as far as the function declares them."""
+    """The annotation of each output, as far as the function declares them."""
     result = signature.return_annotation
     if typing.is_typeddict(result) or hasattr(result, "__dataclass_fields__"):
         return typing.get_type_hints(result, include_extras=True)
@@ -156,7 +153,7 @@ def _arguments(request: pb.InferenceRequest, signature: inspect.Signature) -> tu
             given[tensor.name] = inference_tensors.read(tensor, raw[index] if raw else None, annotation)
         except ValueError as error:
             raise Rejected(f"input {tensor.name!r:.80}: {error}") from None
-    # Others are for the server, such as Triton's priority.
+    # Other parameters are for the server, such as Triton's priority.
     for name in parameters.keys() & request.parameters.keys():
         kind = request.parameters[name].WhichOneof("kind")
         given.setdefault(name, getattr(request.parameters[name], kind) if kind else None)

@@ -1,4 +1,4 @@
-"""Values to and from the tensors of the Open Inference Protocol. A misfit raises `ValueError`."""
+"""Values to and from the tensors of the Open Inference Protocol. What does not fit raises `ValueError`."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ def _check_count(shape: list[int]) -> None:
 
 
 def _leaf_of(annotation: Any) -> tuple[Any, int]:
-    """What nested lists hold, and how many there are."""
+    """The element type of an annotation of nested lists, and their depth."""
     depth, annotation = 0, bare(annotation)
     while typing.get_origin(annotation) in (list, Sequence) and typing.get_args(annotation):
         depth, annotation = depth + 1, bare(typing.get_args(annotation)[0])
@@ -144,7 +144,7 @@ def write(value: Any, message: pb.InferenceTensor, annotation: Any) -> bytes:
 
 
 def _as_declared(value: Any, declared: pb.InferenceTensor) -> Any:
-    """Python's values have no datatype of their own, and a client goes by the model's metadata."""
+    """Converts Python values to the datatype in the model's metadata, which a client goes by."""
     value = value if isinstance(value, list | tuple) else [value]
     if not (dtype := _DATATYPES[declared.datatype][0]):
         return value
@@ -156,7 +156,7 @@ def _as_declared(value: Any, declared: pb.InferenceTensor) -> Any:
 
 
 def describe(name: str, annotation: Any) -> pb.InferenceTensor:
-    """An annotation such as `Annotated[torch.Tensor, "FP32", (-1, 3)]` says what a bare tensor does not."""
+    """The metadata for an annotation. `Annotated[torch.Tensor, "FP32", (-1, 3)]` gives type and shape."""
     leaf, depth = _leaf_of(annotation)
     datatype, shape = _SCALARS.get(leaf, "FP32"), [-1] * depth or [1 if leaf in _SCALARS else -1]
     optional = typing.get_args(annotation) if type(None) in typing.get_args(annotation) else ()

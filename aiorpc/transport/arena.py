@@ -8,25 +8,25 @@ import threading
 
 from aiorpc.codec import Buffer
 from aiorpc.transport.memfd import Mapping
-from aiorpc.transport.pools import PAGE, Shelf, size_class
+from aiorpc.transport.pools import PAGE, FreeList, size_class
 
 # Discarding pages takes time, and the loop does it, so it is done in slices.
 _DISCARD_SLICE = 8 << 20
 
 
 class Arena:
-    """A block is cold (no pages), warm (spare, with pages), being filled, or lent to the receiver."""
+    """Allocates blocks. Each is cold (no pages), warm (spare, with pages), being filled, or lent."""
 
     def __init__(self, mapping: Mapping) -> None:
         self._mapping = mapping
         self._lock = threading.Lock()
         self._cold = [(0, mapping.size // PAGE * PAGE)]  # Sorted offsets and sizes.
         self._cooling: list[tuple[int, int]] = []
-        self._warm: Shelf[int] = Shelf()
+        self._warm: FreeList[int] = FreeList()
         self._lent: dict[int, int] = {}
 
     def allocate(self, size: int) -> Buffer | None:
-        """Returns None if there is no room. Any thread may call it."""
+        """A block of the file, or None if there is no room. Any thread may call it."""
         rounded = size_class(size)
         offset = self._warm.take(rounded)
         if offset is None and rounded <= self._mapping.size:
@@ -42,7 +42,7 @@ class Arena:
         return Buffer(self._mapping.address + offset, size, self._mapping, recycle, block=offset)
 
     def lend(self, buffer: Buffer) -> int:
-        """The block is the receiver's from now until `take_back`."""
+        """Gives a block to the receiver until `take_back`, and returns its offset."""
         assert buffer.block is not None
         buffer.recycle = None
         self._lent[buffer.block] = size_class(buffer.size)

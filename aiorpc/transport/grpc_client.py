@@ -26,11 +26,11 @@ _MISNAMED = re.compile("Hostname Verification|is not in peer certificate")
 
 
 class Refused(Disconnected):
-    """Nothing listens there. Only the transport sees this type."""
+    """Nothing listens at the address. Users see a plain `Disconnected` instead."""
 
 
 class Starting(Refused):
-    """It answers only health checks so far."""
+    """The worker is starting, and answers only health checks so far."""
 
 
 class Target:
@@ -71,7 +71,7 @@ class Target:
         return grpc_setup.channels.secure_channel(target, self._credentials.get(), options)
 
     async def answers(self, dials: int, seconds: float) -> bool:
-        """Whether whatever is behind the address runs, on so many dials.
+        """Whether the process behind the address answers each of `dials` new connections within `seconds`.
 
         The question's deadline passes at once, which gRPC's own threads report however busy Python is.
         """

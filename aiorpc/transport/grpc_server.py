@@ -20,14 +20,14 @@ from aiorpc.transport import grpc_setup
 from aiorpc.transport.grpc_setup import grpc
 
 MAX_CALL_BYTES = 64 << 20
-"""A request or response of `Call` and `Stream`, which cannot be cut into chunks."""
+"""The largest request or response of `Call` and `Stream`, which cannot be cut into chunks."""
 
 _EOF = grpc.aio.EOF
 _OWN_METHODS = (f"[/{grpc_setup.SERVICE}/", "[/grpc.health.", "[/grpc.reflection.", "[/inference.")
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
-    """gRPC logs a traceback whenever a caller times out or leaves just as its answer is being sent."""
+    """Filters out the traceback that gRPC logs when a caller leaves just as its answer is being sent."""
     error = record.exc_info[1] if record.exc_info else None
     is_own = any(prefix in record.getMessage() for prefix in _OWN_METHODS)
     return not (is_own and isinstance(error, grpc.aio.InternalError))
@@ -76,7 +76,7 @@ def bind(
 
 
 def _probe(address: Address) -> None:
-    """gRPC does not say why it cannot bind, and it takes over a Unix socket that is in use."""
+    """Raises if the address is not free. gRPC gives no reason, and takes over a Unix socket in use."""
     if address.path:
         if not os.path.lexists(address.path):
             with socket.socket(socket.AF_UNIX) as probe:

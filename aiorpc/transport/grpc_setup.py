@@ -47,7 +47,7 @@ _loops: weakref.WeakSet[asyncio.AbstractEventLoop] = weakref.WeakSet()
 
 
 def claim() -> None:
-    """Call before using gRPC: in the child of a process that has used it, it would hang."""
+    """Starts gRPC for this process. Raises if a parent had done so before a fork, since gRPC would hang."""
     global _used_by
     if _used_by not in (None, os.getpid()):
         raise RuntimeError(FORKED)
@@ -62,7 +62,7 @@ def has_been_used() -> bool:
 
 
 def forget_closed_loops() -> None:
-    """Call after making a channel or a server. gRPC keeps every loop that has had one, until none is left."""
+    """Removes closed loops from gRPC's table, which would keep them. Call it for a new channel or server."""
     with _loops_lock:
         _loops.add(asyncio.get_running_loop())
         for loop in [each for each in _loops if each.is_closed()]:
@@ -89,7 +89,7 @@ def _grpc_loop_table() -> dict[Any, Any]:
 
 
 def common_options(limits: Limits) -> dict[str, Any]:
-    """A silent peer is pinged after an eighth of `peer_timeout`, and has the rest to answer."""
+    """gRPC's options. It pings a silent peer after an eighth of `peer_timeout`, and waits out the rest."""
     timeout_ms = min(limits.peer_timeout, 86_400) * 1000
     ping_after, answer_within = max(int(timeout_ms / 8), 100), max(int(timeout_ms * 7 / 8), 100)
     return {
@@ -115,7 +115,7 @@ def channel_credentials(tls: Tls) -> grpc.ChannelCredentials:
 
 
 def server_credentials(tls: Tls) -> grpc.ServerCredentials:
-    """Each new connection gets the certificates that the files have then."""
+    """Credentials that give each new connection the certificates that are in the files then."""
     configurations = reloaded(tls, _server_configuration)
     in_use = configurations.get()
 
@@ -140,7 +140,7 @@ def _read(path: PathLike | None) -> bytes | None:
 
 
 def _check(tls: Tls) -> None:
-    """gRPC accepts any bytes, and fails later without saying why."""
+    """Raises for bad certificate files. gRPC accepts any bytes, and fails later without saying why."""
     for path in (tls.ca, tls.cert, tls.key):
         _read(path)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -159,7 +159,7 @@ def _check(tls: Tls) -> None:
 
 
 def ssl_context(tls: Tls, *, is_client: bool) -> ssl.SSLContext:
-    """With the same certificates and checks as the credentials."""
+    """A context for the TCP socket, with the same certificates and checks as gRPC's credentials."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT if is_client else ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     if tls.cert is not None:

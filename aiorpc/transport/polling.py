@@ -24,7 +24,7 @@ _yield_core = ctypes.CDLL(None).sched_yield if sys.platform != "win32" else lamb
 
 
 class _Spinner:
-    """One for each loop, however many connections it has."""
+    """Keeps one loop from sleeping. All connections of that loop share it."""
 
     def __init__(self, loop: Loop) -> None:
         self._call_soon = loop.raw.call_soon
@@ -48,10 +48,10 @@ _spinners: weakref.WeakValueDictionary[Loop, _Spinner] = weakref.WeakValueDictio
 
 
 class Polling:
-    """For one connection. Only its loop uses it."""
+    """Decides for one connection when polling is worthwhile. Only its loop uses it."""
 
     def __init__(self, loop: Loop, seconds: float) -> None:
-        self.awaits_read = seconds > 0  # The first since the last write.
+        self.awaits_read = seconds > 0  # True until the first read after a write.
         self.has_read = False  # The next write then begins a new round.
         self._spinner = _spinners.setdefault(loop, _Spinner(loop))
         self._seconds = seconds

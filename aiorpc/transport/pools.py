@@ -23,7 +23,7 @@ def size_class(size: int) -> int:
     return max(-(-size // step), 1) * step
 
 
-class Shelf(Generic[T]):
+class FreeList(Generic[T]):
     """Spare blocks by size class. `put` takes no lock, so finalizers can call it."""
 
     def __init__(self) -> None:
@@ -37,7 +37,7 @@ class Shelf(Generic[T]):
         self._returned.append((size, block))
 
     def put_within(self, size: int, block: T, limit: int) -> None:
-        """Drops the block if the shelf is full. It never waits for the lock, which its thread may hold."""
+        """Keeps the block unless the list is full. It never waits for the lock, which its thread may hold."""
         if self._lock.acquire(blocking=False):
             try:
                 self._sort_returned()
@@ -78,23 +78,23 @@ class PrivatePool:
     """This process's own memory, for one connection."""
 
     def __init__(self) -> None:
-        self._shelf: Shelf[Buffer] = Shelf()
+        self._free: FreeList[Buffer] = FreeList()
         self._closed = False
 
     def allocate(self, size: int) -> Buffer:
         rounded = size_class(size)
         if not PAGE <= size <= _MAX_PRIVATE_BYTES:
             return Buffer.allocate(size)
-        block = self._shelf.take(rounded) or Buffer.allocate(rounded)
+        block = self._free.take(rounded) or Buffer.allocate(rounded)
         return Buffer(block.address, size, block, functools.partial(self._recycle, block))
 
     def _recycle(self, block: Buffer) -> None:
         if not self._closed:
-            self._shelf.put_within(block.size, block, _MAX_PRIVATE_BYTES)
+            self._free.put_within(block.size, block, _MAX_PRIVATE_BYTES)
 
     def tick(self) -> None:
-        self._shelf.take_idle()
+        self._free.take_idle()
 
     def close(self) -> None:
         self._closed = True
-        self._shelf.take_idle(everything=True)
+        self._free.take_idle(everything=True)

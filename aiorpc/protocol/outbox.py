@@ -20,6 +20,8 @@ MAX_INLINE_PAYLOAD = 256 << 10
 # to share a frame. NOW is for one that no other is likely to follow: it does not wait for the loop.
 LAZILY, SOON, NOW = range(3)
 
+_LAZY_SECONDS = 0.002
+_HOLD_SECONDS = 0.02  # Any frame takes released holds along, so a busy connection need not wake up for them.
 _FRAME_BYTES = 256 << 10
 _FRAME_ENVELOPES = 256
 _EARLY_ENVELOPES = 48  # The other side starts on a long burst while this one is still making it.
@@ -41,8 +43,8 @@ class Writer(Protocol):
 
     def flush_soon(self) -> None: ...
 
-    def flush_lazily(self) -> None:
-        """From any thread, and in a finalizer."""
+    def flush_lazily(self, seconds: float) -> None:
+        """Flushes within that time. From any thread, and in a finalizer."""
 
     def announce(self, buffer: Buffer, number: int, is_answer: bool) -> dict[str, int]:
         """Takes over a buffer of the envelope `number`, and returns the row that says where it will be."""
@@ -95,7 +97,7 @@ class Outbox:
             self.unread_answers += 1
             self.unread_bytes += message.size
         if when == LAZILY:
-            self.writer.flush_lazily()
+            self.writer.flush_lazily(_LAZY_SECONDS)
         elif when == NOW or len(self.queue) >= _EARLY_ENVELOPES:
             self.writer.flush()
         else:
@@ -146,17 +148,17 @@ class Outbox:
         """Safe from any thread and in a finalizer, as are `release_block` and `release_kept`."""
         if not self._closed:
             self._released_holds.append(number)
-            self.writer.flush_lazily()
+            self.writer.flush_lazily(_HOLD_SECONDS)
 
     def release_block(self, offset: int) -> None:
         if not self._closed:
             self._released_blocks.append(offset)
-            self.writer.flush_lazily()
+            self.writer.flush_lazily(_LAZY_SECONDS)
 
     def release_kept(self, number: int) -> None:
         if not self._closed:
             self._released_kept.append(number)
-            self.writer.flush_lazily()
+            self.writer.flush_lazily(_LAZY_SECONDS)
 
     @property
     def has_releases(self) -> bool:

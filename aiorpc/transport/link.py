@@ -32,7 +32,6 @@ from aiorpc.v1 import exchange_pb2 as pb
 
 logger = logging.getLogger("aiorpc")
 
-_LAZY_SECONDS = 0.002
 _TICK_SECONDS = 1.0
 _GOODBYE_SECONDS = 2.0
 _INTERLEAVED_TRANSFERS = 4
@@ -60,8 +59,9 @@ class Link:
         self._stream: StreamTransport | None = None  # The newest.
         self._tasks: set[asyncio.Task[None]] = set()
         self._polling = Polling(loop, session.limits.poll_seconds)
+        self._lazy_timers: set[float] = set()  # The delays for which a timer is set.
         self._buffer_ids = itertools.count(1)
-        self._is_sending = self._write_is_due = self._timer_is_set = self._releases_are_due = False
+        self._is_sending = self._write_is_due = self._releases_are_due = False
         self._is_pieces_turn = self._said_goodbye = self._awaits_hang_up = False
         self._done: Future[None] = Future()  # Nothing more needs to be said or heard.
         session.attach(self)
@@ -213,16 +213,17 @@ class Link:
             self._write_is_due = True
             self.loop.post_later(self.on_writable)
 
-    def flush_lazily(self) -> None:
-        if not self._timer_is_set:
-            self._timer_is_set = True
+    def flush_lazily(self, seconds: float) -> None:
+        if seconds not in self._lazy_timers:
+            self._lazy_timers.add(seconds)
             try:  # A finalizer must not touch the loop's timers, so the loop sets this one.
-                self.loop.post_later(self.loop.raw.call_later, _LAZY_SECONDS, self._on_timer)
+                self.loop.post_later(self.loop.raw.call_later, seconds, self._on_timer, seconds)
             except RuntimeError:  # The loop is closed.
                 return
 
-    def _on_timer(self) -> None:
-        self._timer_is_set, self._releases_are_due = False, self._outbox.has_releases
+    def _on_timer(self, seconds: float) -> None:
+        self._lazy_timers.discard(seconds)
+        self._releases_are_due = self._outbox.has_releases
         if self._releases_are_due or self._outbox.queue:
             self.flush_soon()
 

@@ -71,7 +71,7 @@ class Side:
         self.session.attach(self)
         self.wire, self.asked, self.ran = collections.deque(), [], []
 
-    def flush(self): ...
+    def flush(self, *_): ...
 
     flush_soon = flush_lazily = flush
 

@@ -27,7 +27,6 @@ from aiorpc.autograd.leaves import guard_hooks, this_thread
 from aiorpc.autograd.passes import Pass, Returned, Run, ambient_context, watch_plain_passes
 from aiorpc.autograd.refs import Token
 from aiorpc.autograd.requests import RemoteGraph
-from aiorpc.codec import Decoder
 from aiorpc.concurrency import device_streams
 from aiorpc.concurrency.future import Future, add_listener, failure_of, resolve
 from aiorpc.errors import Disconnected, RefLost
@@ -69,6 +68,8 @@ class _Unreachable(NamedTuple):
 class CallLink(graphs.Boundary):
     """What the two nodes share. It refers to neither, nor to the callee, which may hold on to `_Finish`."""
 
+    devices: Sequence[torch.device] = ()  # Of the inputs.
+    made = 0
     tied: Sequence[bytes] = ()  # The refs whose tokens follow the inputs.
     reach: graphs.Reach | None = None  # Of the callee's graph, unless that ends at the arguments.
     depth: int | None = None
@@ -77,12 +78,10 @@ class CallLink(graphs.Boundary):
     is_stream = False
     may_be_kept = False  # Its arguments, by the callee.
 
-    def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
-        self.devices = list(map(_device_of, inputs))
-        self.made = graphs.now()
-        self._fingerprints: dict[
-            int, torch.Tensor
-        ] = {}  # By position, of the leaves that a pass has reached.
+    @functools.cached_property
+    def _fingerprints(self) -> dict[int, torch.Tensor]:
+        """By position, of the leaves that a pass has reached."""
+        return {}
 
     def check_unchanged(self, edges: Sequence[Any], grads: Grads) -> None:
         """Raises if a leaf that gets a gradient has changed since it got an earlier one."""
@@ -110,21 +109,21 @@ class RemoteOp:
     def __init__(
         self, inputs: Sequence[torch.Tensor] = (), tokens: Sequence[Token] = (), *, overlaps: bool = True
     ) -> None:
-        self.link, self.tokens = CallLink(inputs), tokens
-        self.link.overlaps = overlaps
+        self.link = link = CallLink()
+        self.tokens, link.overlaps, link.made = tokens, overlaps, graphs.now()
         if inputs:  # Now, because an in-place operation may give one another history before the results come.
-            _pins = _torch.pin_accumulators(inputs)
+            link.devices, _pins = list(map(_device_of, inputs)), _torch.pin_accumulators(inputs)
             self._make_middle(inputs)
 
     def attach(self, outputs: list[torch.Tensor], remote: Remote | None = None) -> Sequence[torch.Tensor]:
-        """Returns `outputs`, which nobody else may have seen, as its results."""
+        """Returns `outputs`, which nobody else may have seen, as its results. Gradients have to be on."""
         watch_plain_passes()
         if is_thread_new():
             outrank_finishes()
         if self.tokens:
             self._make_middle(())
         source = ANCHOR if self.middle is None else self.middle
-        attached = with_grad(_Start.apply, self.link, remote or self.remote, outputs, source)
+        attached = _Start.apply(self.link, remote or self.remote, outputs, source)
         _torch.set_priority(attached[0].grad_fn, _START_PRIORITY)
         return attached
 
@@ -222,10 +221,9 @@ class _Results(RemoteOp, CallHook):
             return decoder.value(values)
         if call.graph is None and not reply.grad_refused:
             return NotImplemented
-        return with_grad(self._decode, call, message, values, reply)
-
-    def _decode(self, call: Call, message: IncomingMessage, values: list[Any], reply: pb.Reply) -> Any:
-        decoder: Decoder = message.decoder(call.connection.receiving)
+        if not torch.is_grad_enabled():
+            return with_grad(self.read, call, message, values, reply)
+        decoder = message.decoder(call.connection.receiving)
         tensors, remote = decoder.table.tensors, None
         if reply.grad_refused:
             remote = _Unreachable(functools.partial(RuntimeError, refs.refusal(call.name)))
@@ -287,7 +285,7 @@ class _Start(torch.autograd.Function):
                 key = object() if finish is None else link  # Reentrant checkpoints may each come here.
                 run.start(key, remote.backward(run.pass_, grads))
                 if not link.overlaps:
-                    run.wait_for(key)
+                    run.collect(key, keeps=True)
         except BaseException:
             run.wait_for_started()
             raise

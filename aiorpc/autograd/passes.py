@@ -127,6 +127,7 @@ class Run(Diverting):
             raise RefLost("a connection was lost during backward, and gradients with it", maybe_ran=True)
         self.pass_, self.key = pass_, pass_.id[:ID_BYTES]
         self.is_root, self.create_graph = is_root, create_graph
+        self.has_sound_seeds = not is_root  # A user's need torch's checks, which are slow.
         self.started: dict[object, Future[Any]] = {}  # Remote backwards that have not been collected.
         self.holds: list[object] = []  # What has to last until the pass, or its context, ends.
         self.balance: dict[bytes, int] = {}  # For each ref, gradients left at its owner less those taken.
@@ -195,7 +196,7 @@ class Run(Diverting):
         try:
             # All nodes then run on this thread, which is how they find their run.
             with isolation.backward(roots), torch.autograd.set_multithreading_enabled(False):
-                if not self.is_root:
+                if self.has_sound_seeds:
                     self.engines = 1
                     found = _torch.run_engine(roots, seeds, *settings, wanted)
                 elif wanted is None:
@@ -225,22 +226,21 @@ class Run(Diverting):
         if self.is_stopped:
             future.cancel()
 
-    def wait_for(self, key: object) -> Returned:
+    def collect(self, key: object, *, keeps: bool = False) -> Returned:
+        """Waits for a request. If it `keeps` that, it has to be collected again."""
         try:
             # Not through a variable: a failure's traceback holds this frame, and the future holds that.
-            return self.started[key].wait()
+            returned = self.started[key].wait()
         except BaseException as error:
             del self.started[key]
             if isinstance(error, KeyboardInterrupt):
                 give_up(self.pass_.id)
             self.wait_for_started()
             raise
-
-    def collect(self, key: object) -> Returned:
-        returned = self.wait_for(key)
-        del self.started[key]
-        if returned.balance or returned.hold is not None:
-            self.take_over(returned)
+        if not keeps:
+            del self.started[key]
+            if returned.balance or returned.hold is not None:
+                self.take_over(returned)
         return returned
 
     def take_over(self, returned: Returned) -> None:

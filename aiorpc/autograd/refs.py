@@ -68,7 +68,7 @@ class Token:
                 elif waiting := [each for each in producer.tokens if each._producer is not None]:
                     pending += waiting
                 else:
-                    (token._tensor,), token._producer = producer.attach([empty()]), None
+                    (token._tensor,), token._producer = with_grad(producer.attach, [empty()]), None
             return self._tensor
 
 

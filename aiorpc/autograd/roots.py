@@ -203,12 +203,15 @@ class BackwardPass:
                 )
         is_planned, is_hidden = _needs_plan(roots, wanted, self._create_graph)
         run = self._root = Run(self._pass, is_root=True, create_graph=self._create_graph)
+        loss, seeds = roots[0] if len(roots) == 1 and wanted is None else None, self._seeds
+        if seeds is None and type(loss) is torch.Tensor and not loss.dim() and loss.is_floating_point():
+            seeds, run.has_sound_seeds = [torch.ones_like(loss)], True
         try:
             sums = () if wanted is None else run.divert(wanted, are_callers=False)
             if is_planned:
-                plan.lead(run, roots, self._seeds, None if is_hidden else wanted)
+                plan.lead(run, roots, seeds, None if is_hidden else wanted)
             else:
-                run.execute(roots, self._seeds, prunes=True)
+                run.execute(roots, seeds, prunes=True)
             result = None if wanted is None else with_grad(self._deliver, run, wanted, sums)
         except BaseException:
             with_grad(_drop_abandoned_nodes)

@@ -31,6 +31,7 @@ from aiorpc.v1 import exchange_pb2 as pb
 
 logger = logging.getLogger("aiorpc")
 
+_STATEFUL = frozenset({Assignment, Lineage})
 _LEAST_PAUSE = 0.05
 _PAUSE_FOR_EACH_SECOND_OF_COLLECTING = 10
 _bundle_of, _value_of = operator.attrgetter("bundle"), operator.attrgetter("value")
@@ -184,20 +185,23 @@ class CodeLease(HandlerHook):
 
     def begin(self) -> tuple[list[Any], list[Any]]:
         """Brings the variables up to date. Returns the kept objects, and the linked tensors."""
-        values, view = self._cache.values_of(self._entries), self.view
+        values = self._cache.values_of(self._entries)
         if not all(map(is_tensor, linked := values[self._first_linked :])):
             raise SerializationError("a request links gradients to an object that is not a tensor")
+        request: Any = current_request.get()
+        if not _STATEFUL.isdisjoint(map(type, values)):
+            self._take_state(values)
+            request.hooks = (*request.hooks, self)
+        self._has_begun = True
+        return values, without_own_parameters(request.subject, linked) if linked else linked
+
+    def _take_state(self, values: list[Any]) -> None:
         if assignments := [each for each in values if type(each) is Assignment]:
             if self._outlives_call or KeptClass in [type(each.holder) for each in assignments]:
                 for each in assignments:
                     each.may_outlive_calls = True
-            view.client.begin(view, assignments)
+            self.view.client.begin(self.view, assignments)
         self._assignments, self._lineages = assignments, [each for each in values if type(each) is Lineage]
-        self._has_begun = True
-        request: Any = current_request.get()
-        if assignments or self._lineages:
-            request.hooks = (*request.hooks, self)
-        return values, without_own_parameters(request.subject, linked) if linked else linked
 
     def on_outcome(self, request: Any, outcome: Any, encoded: Any) -> None:
         """Merges the call's writes, before the object's next method begins and would see it as running."""

@@ -59,7 +59,7 @@ def add_to_call(call: Call, encoded: Encoded, value: Any, name: Name) -> Encoded
     named, code = encoded.definitions, call.code
     try:
         snapshot = snapshot_of(named) if code is None else code.snapshot_with(named)
-        if not call.may_start_afresh:
+        if not call.may_start_afresh and snapshot.identities:
             _report_lost_state(call.connection, snapshot)
         if named:
             _note_code(call, snapshot, named, value)
@@ -71,8 +71,9 @@ def add_to_call(call: Call, encoded: Encoded, value: Any, name: Name) -> Encoded
         encoded.differentiable += snapshot.differentiable
         encoded.kept_refs = snapshot.graph.refs
         # A bundle brings a ref only once, and this call too has to follow its methods.
-        if busy := [each for ref in encoded.kept_refs if (each := ref.__handle__).peek().calls]:
-            call.message.refs = [*call.message.refs, *map(Handle.row, busy)]
+        for ref in encoded.kept_refs:
+            if ref.__handle__.peek().calls:
+                call.message.refs = [*call.message.refs, Handle.row(ref.__handle__)]
         send_code(call.connection, snapshot, call.message)
     except CannotKeep:
         if code is not None and not named:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import inspect
 import re
 import typing
-from collections import abc, deque
+from collections import abc
 from decimal import Decimal
 from typing import Any
 
@@ -17,6 +16,7 @@ try:
 except ImportError as error:
     raise ImportError("validate=True needs pydantic; install aiorpc-torch[validate]") from error
 
+from aiorpc import trees
 from aiorpc.codec import numbers
 from aiorpc.errors import Rejected
 from aiorpc.runtime.inputs import Inflow
@@ -129,18 +129,18 @@ def _check_numbers(value: Any, kinds: Any) -> None:
 
 
 def _leaves(value: Any) -> abc.Iterator[Any]:
-    """Yields all that containers, dataclasses and models hold."""
+    """Yields every leaf. Unlike `trees.leaves`, that includes text, keys, and what sets and models hold."""
     pending, seen = [value], set()
     while pending:
         value = pending.pop()
         if isinstance(value, pydantic.BaseModel):
             parts: Any = (each for _, each in value)
-        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-            parts = (getattr(value, field.name, None) for field in dataclasses.fields(value))
         elif isinstance(value, abc.Mapping):
             parts = (*value, *value.values())
-        elif isinstance(value, list | tuple | set | frozenset | deque):
+        elif isinstance(value, list | set | frozenset):
             parts = value
+        elif (children := trees.children(value)) is not None:
+            parts = children.values()
         else:
             yield value
             continue

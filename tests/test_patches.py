@@ -14,8 +14,7 @@ from tests.support import PATIENCE, ROOT, run_python
 
 # Runs `change(owner, name)` on every private name that is patched, or that a patch is made with.
 _WITH_ANOTHER_TORCH = """
-import pkgutil, pytest, torch, torch._dynamo, torch.distributed as dist, torch.utils.checkpoint, aiorpc
-from torch import nn
+import pkgutil, pytest, torch, torch._dynamo, torch.utils.checkpoint, aiorpc
 
 def rename_parameters(owner, name):
     original = getattr(owner, name)
@@ -56,7 +55,8 @@ def run_with(change, paths, uses):
 def test_plain_calls_work_where_no_patch_fits(change):
     paths = [*_PRIVATE, _STEPWISE, "torch._C._dynamo.eval_frame._FrameExecStrategy"]
     paths = paths if torch.__version__ >= "2.7" else paths[:-1]
-    assert run_with(change, paths, [_CALL_IN_CHECKPOINT, _CONTEXT]) == ["UnsupportedTorch"] * 4
+    errors = run_with(change, paths, [_CALL_IN_CHECKPOINT, _CONTEXT, "client.call('neg', x).wait()"])
+    assert errors[:2] == errors[3:5] == ["UnsupportedTorch"] * 2
 
 
 def test_training_works_without_the_patch_of_checkpoints_unless_it_has_one():

@@ -31,6 +31,7 @@ _ERROR_OF_KIND: dict[int, type[RpcError]] = {
     pb.FAILURE_KIND_DISCONNECTED: errors.Disconnected,
     pb.FAILURE_KIND_REF_LOST: errors.RefLost,
     pb.FAILURE_KIND_PROTOCOL: errors.ProtocolError,
+    pb.FAILURE_KIND_UNSUPPORTED_TORCH: errors.UnsupportedTorch,
 }
 _KIND_OF_ERROR = {error: kind for kind, error in _ERROR_OF_KIND.items()}
 

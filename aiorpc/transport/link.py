@@ -91,6 +91,7 @@ class Link:
             self._tidy_timer.cancel()
             if self._tasks:
                 await asyncio.wait(self._tasks)
+            self._stream = None  # It leads to the server, and a tensor that a service keeps may lead here.
 
     def use_stream(self, stream: FrameStream, *, resumes: bool = False) -> Future[None]:
         """Drops any other stream for this one. The future finishes when this one can be closed."""

@@ -49,6 +49,7 @@ class FailureKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     FAILURE_KIND_PROTOCOL: _ClassVar[FailureKind]
     FAILURE_KIND_CANCELLED: _ClassVar[FailureKind]
     FAILURE_KIND_REJECTED: _ClassVar[FailureKind]
+    FAILURE_KIND_UNSUPPORTED_TORCH: _ClassVar[FailureKind]
 
 class TraceLevel(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -86,6 +87,7 @@ FAILURE_KIND_REF_LOST: FailureKind
 FAILURE_KIND_PROTOCOL: FailureKind
 FAILURE_KIND_CANCELLED: FailureKind
 FAILURE_KIND_REJECTED: FailureKind
+FAILURE_KIND_UNSUPPORTED_TORCH: FailureKind
 TRACE_LEVEL_UNSPECIFIED: TraceLevel
 TRACE_LEVEL_CALLS: TraceLevel
 TRACE_LEVEL_OPERATORS: TraceLevel

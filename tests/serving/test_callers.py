@@ -10,7 +10,7 @@ import pytest
 import aiorpc
 from tests.gateway.conftest import failure, request
 from tests.support import eventually, stat_reaches
-from tests.test_tls import Authority
+from tests.config.test_tls import Authority
 
 
 def who():

@@ -40,7 +40,7 @@ class RRef(Ref, Generic[T]):
 
     def __init__(self, value: T) -> None:
         own, request = owned.create(new_id()), current_request.get()
-        own.endpoint, own.is_given = None if request is None else request.connection.endpoint, True
+        own.endpoint = None if request is None else request.connection.endpoint
         self.__handle__ = Handle(own)
         if hooks.pending and imported("torch"):
             hooks.load()

@@ -30,7 +30,6 @@ class OwnedValue:
         "failure",
         "grad",
         "id",
-        "is_given",
         "is_settled",
         "is_shared",
         "settled",
@@ -44,7 +43,6 @@ class OwnedValue:
         self.failure: pb.Failure | None = None
         self.settled: Future[None] = settled or Future()
         self.is_settled = False
-        self.is_given = False  # By this process's own code, as `RRef(value)`.
         self.is_shared = False  # Whether anyone but its creator has asked for it.
         self.grad = True  # Whether gradients may flow back into the value.
         self.endpoint: Any = None  # Where it was made, and so where its methods run.

@@ -25,6 +25,7 @@ __all__ = [
     "OwnedValue",
     "Ref",
     "RemoteRef",
+    "copy_ref",
     "current_request",
     "make_ref",
     "owned",

@@ -10,6 +10,7 @@ and `optim` may use.
 from aiorpc.autograd.caller import RemoteOp as RemoteOp
 from aiorpc.autograd.recording import Graph as Graph, record as record
 from aiorpc.autograd.roots import BackwardPass as BackwardPass, backward_through as backward_through
+from aiorpc.autograd.held import HeldGradients as HeldGradients
 from aiorpc.autograd.passes import Pass as Pass, Returned as Returned, Run as Run, give_up as give_up
 from aiorpc.autograd.graphs import Grads as Grads, add as add, leaves_under as leaves_under
 

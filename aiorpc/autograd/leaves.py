@@ -43,6 +43,7 @@ class Sum:
     """A leaf's gradient in one pass. It is diverted for as long as a run keeps this."""
 
     grad: torch.Tensor | None = None
+    _is_own = False  # Whether nothing else uses the memory of `grad`.
 
     def __init__(self, leaf: Any, *, is_callers: bool = False, awaits_hooks: bool = False) -> None:
         self.leaf, self.is_callers, self.awaits_hooks = leaf, is_callers, awaits_hooks
@@ -52,12 +53,25 @@ class Sum:
 
     def add(self, grad: torch.Tensor | None) -> None:
         with _lock:
-            self.grad = add(self.grad, grad)
+            if (total := self.grad) is None or grad is None:
+                self.grad = grad if total is None else total
+            elif self._is_own and _is_plain(total) and not (total.requires_grad or grad.requires_grad):
+                total.add_(grad.to(total.device))
+            else:
+                self.grad, self._is_own = add(total, grad), True
 
     def take(self) -> torch.Tensor | None:
         with _lock:
-            grad, self.grad = self.grad, None
+            grad, self.grad, self._is_own = self.grad, None, False
         return grad
+
+    def take_own(self) -> torch.Tensor | None:
+        """Takes the gradient, in memory that may be written to."""
+        is_own = self._is_own
+        if (grad := self.take()) is None or is_own:
+            return grad
+        grad = grad.detach()
+        return grad if _is_spare(grad) else grad.clone()
 
 
 # By pass and leaf. A callback's run may reach a leaf that another run of the pass is diverting.
@@ -102,7 +116,7 @@ class Diverting:
 
     def fill(self, engine: Engine, roots: Sequence[Root], accumulators: list[Any], is_partial: bool) -> None:
         """Runs a pass that adds to `.grad` or a context. If it `is_partial`, hooks wait for the rest."""
-        own = [each.leaf for each in self.sums.values()] if self.sums else []
+        own = [each.leaf for each in self.sums.values() if not each.awaits_hooks] if self.sums else []
         hooked = []
         if is_partial or self.gradients is not None:
             hooked = leaf_hooks.leaves_with_hooks([*roots, *own], accumulators)
@@ -184,16 +198,20 @@ class Diverting:
     def _put_hooks_off(self, hooked: list[torch.Tensor]) -> None:
         for leaf in hooked:
             guard_hooks(leaf)
-        # The hooks of an accumulator, such as DDP's, would run both now and then.
-        bound = set(ddp.data_parallel_parameters(hooked))
-        accumulators = accumulators_under(_torch.pin_accumulators(hooked))
-        bound.update(node.variable for node in accumulators if any(_users_hooks_of(node)))
+        bound = bound_to_accumulators(hooked)
         for leaf in hooked:
             if leaf not in bound and id(leaf) not in self.sums:
                 new = Sum(leaf, awaits_hooks=True)
                 with _lock:
                     total = _sums.setdefault((self.key, id(leaf)), new)
                 self.for_hooks += (total,) * total.awaits_hooks
+
+
+def bound_to_accumulators(leaves: list[torch.Tensor]) -> set[torch.Tensor]:
+    """The leaves whose gradients cannot wait: an accumulator's hooks, such as DDP's, would run twice."""
+    accumulators = accumulators_under(_torch.pin_accumulators(leaves))
+    hooked = (node.variable for node in accumulators if any(_users_hooks_of(node)))
+    return {*ddp.data_parallel_parameters(leaves), *hooked}
 
 
 def _use_grad_attribute(leaves: list[torch.Tensor]) -> bool:

@@ -210,6 +210,9 @@ class Graph:
                 self.reach.needs_plan |= any(each.roots is not None for each in users)
                 users.add(self)
 
+    def leaves(self) -> list[torch.Tensor]:
+        return graphs.leaves_under(self.roots or (), self._accumulators)
+
     def root(self, index: int) -> Root:
         if (roots := self.roots) is None:
             raise RuntimeError(SPENT)

@@ -16,7 +16,7 @@ from aiorpc import _torch
 from aiorpc._torch import hooks as leaf_hooks
 from aiorpc.autograd import contexts, graphs, isolation
 from aiorpc.autograd.graphs import ANCHOR, Grads, Root, empty, loose_ends, with_grad
-from aiorpc.autograd.leaves import Gradients, linked_parameters, this_thread
+from aiorpc.autograd.leaves import Gradients, Sum, linked_parameters, this_thread
 from aiorpc.autograd.passes import (
     FIRST_NATIVE_CONTEXT,
     ID_BYTES,
@@ -276,14 +276,22 @@ def _as_list(tensors: Tensors) -> list[Any]:
 
 
 def backward_through(
-    graph: Graph, pass_: Pass, seeds: Grads, *, also: Sequence[torch.Tensor] = (), is_last: bool = False
+    graph: Graph,
+    pass_: Pass,
+    seeds: Grads,
+    *,
+    also: Sequence[torch.Tensor] = (),
+    is_last: bool = False,
+    sums: dict[int, Sum] | None = None,
 ) -> tuple[Grads, Run]:
     """Runs a graph from `record`, and `also` some empty roots. Returns the gradients of its arguments.
 
     No caller knows where this graph leads, so it leads a plan itself if it needs one. Unless it `is_last` in
-    its pass here, its leaves' hooks wait for the run's `finish`.
+    its pass here, its leaves' hooks wait for the run's `finish`. The leaves in `sums` get their gradients there.
     """
     run, more = Run(pass_), list(also)
+    if sums is not None:
+        run.sums = sums
 
     def execute(run: Run, roots: Any, seeds: Any, accumulators: Any = None, **_settings: Any) -> None:
         if more:

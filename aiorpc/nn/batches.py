@@ -34,6 +34,17 @@ def with_tensors(value: Any, tensors: Sequence[torch.Tensor]) -> Any:
 
 def split(batch: Any, count: int, dim: int) -> list[Any]:
     """Splits a batch into `count` parts that differ by at most a row, or into fewer if the rows run out."""
+    if len(spans := spans_of(batch, count, dim)) == 1:
+        return [batch]
+    return [part_of(batch, span, dim) for span in spans]
+
+
+def part_of(batch: Any, span: range, dim: int) -> Any:
+    return map_tensors(lambda tensor: _rows_of(tensor, dim, span.start, len(span)), batch)
+
+
+def spans_of(batch: Any, count: int, dim: int) -> list[range]:
+    """The rows of each part that `split` gives."""
     sizes = {tensor.shape[dim] for tensor in tensors_of(batch) if tensor.dim() > dim}
     if not sizes:
         raise ValueError(f"splitting a batch needs a tensor, and there is no tensor with a dimension {dim}")
@@ -42,15 +53,11 @@ def split(batch: Any, count: int, dim: int) -> list[Any]:
     (rows,) = sizes
     count = min(rows, count)
     if count <= 1:
-        return [batch]
+        return [range(rows)]
     _refuse_hidden_rows(batch, rows)
     each, extra = divmod(rows, count)
-
-    def part(index: int) -> Any:
-        start, length = index * each + min(index, extra), each + (index < extra)
-        return map_tensors(lambda tensor: _rows_of(tensor, dim, start, length), batch)
-
-    return [part(index) for index in range(count)]
+    starts = [index * each + min(index, extra) for index in range(count + 1)]
+    return list(map(range, starts, starts[1:]))
 
 
 def _rows_of(tensor: torch.Tensor, dim: int, start: int, length: int) -> torch.Tensor:

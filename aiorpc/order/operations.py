@@ -49,6 +49,7 @@ class Kind(NamedTuple):
 
 
 READ = Kind(_WEIGHTS)  # A forward or a state dict.
+FORWARD = Kind(_WEIGHTS, _MODE)  # One that takes several turns on its modules, and may write to buffers.
 INSPECT = Kind(_GRADIENTS | _WEIGHTS)  # A user's call that is about gradients.
 BACKWARD = Kind(_WEIGHTS, _GRADIENTS, is_pass=True)
 GRAD = Kind(is_pass=True)
@@ -130,6 +131,8 @@ class Operation:
             if other.kind.is_pass:
                 is_needed = is_read and other.context_id == self.context_id
                 is_awaited: object = kind.writes and not kind.is_pass
+                if not (is_awaited or other.extent.is_locked):
+                    is_awaited = not extent.values.isdisjoint(other.extent.values)
             else:
                 is_needed = is_read and not extent.values.isdisjoint(other.extent.values)
                 is_near = not extent.workers.isdisjoint(other.extent.workers)

@@ -21,7 +21,7 @@ from aiorpc.limits import Limits
 from aiorpc.protocol.owned import OwnedValue, owned
 from aiorpc.protocol.refs import RemoteRef
 from aiorpc.protocol.releases import REVISION
-from aiorpc.runtime import hooks, operations
+from aiorpc.runtime import hooks, mail, operations
 from aiorpc.runtime.catalog import Catalog
 from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.dialer import Dialer
@@ -51,6 +51,7 @@ _OPERATIONS: dict[int, type[IncomingRequest]] = {
     pb.OPERATION_AWAIT: operations.Awaiting,
     pb.OPERATION_STATS: operations.Report,
     pb.OPERATION_DESCRIBE: operations.Report,
+    pb.OPERATION_POST: mail.Delivering,
 }
 _NEVER_RELAYED = (pb.OPERATION_LOOKUP, pb.OPERATION_ACQUIRE, pb.OPERATION_STATS, pb.OPERATION_DESCRIBE)
 

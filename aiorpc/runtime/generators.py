@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import contextvars
 import functools
 from collections.abc import Callable
@@ -11,14 +10,11 @@ from typing import Any
 
 from aiorpc import codec
 from aiorpc.concurrency import task_modes
-from aiorpc.concurrency.future import add_listener, end_of, ignore_failure
-from aiorpc.concurrency.jobs import FutureJob
 from aiorpc.concurrency.modes import guarded
 from aiorpc.protocol.message import Message
 from aiorpc.runtime.connection import Connection
-from aiorpc.runtime.handlers import NO_SUBJECT, HandlerRequest, Outcome
+from aiorpc.runtime.handlers import HandlerRequest, Outcome
 from aiorpc.runtime.messages import has_history, to_message
-from aiorpc.runtime.ordering import ObjectLock
 from aiorpc.v1 import exchange_pb2 as pb
 
 _END: Any = object()
@@ -105,23 +101,7 @@ class StreamRequest(HandlerRequest):
         )
 
     async def _step(self, work: Callable[[], Any]) -> Any:
-        """Runs `work` on a thread. It waits even if cancelled: a running generator cannot be closed."""
-        job = FutureJob(functools.partial(self._step_context.run, self._in_own_modes, work))
-        future, executor = job.future, self.connection.endpoint.executor
-        if self.subject is NO_SUBJECT:
-            executor.submit(job, self.connection)
-        else:
-            self.lock = lock = ObjectLock(self.subject, executor, job, self.connection)
-            add_listener(future, lambda _: lock.release())
-            lock.acquire(self.tokens)
-        ignore_failure(future)
-        try:
-            await end_of(future)
-        except asyncio.CancelledError:
-            with contextlib.suppress(asyncio.CancelledError):
-                await end_of(future)
-            raise
-        return future.value()
+        return await self.take_turn(functools.partial(self._step_context.run, self._in_own_modes, work))
 
     def _in_own_modes(self, work: Callable[[], Any]) -> Any:
         """A `with` block around a `yield` must follow the generator, and leave each thread as it was."""

@@ -138,10 +138,7 @@ class Guard:
         return await (rest if left_in is None else WithModes(rest, left_in))
 
     async def _stream(self, request: Any, source: Any) -> None:
-        try:
-            self._outcome = await request.complete(source)
-        finally:
-            request.lock = None  # Each step has released its own.
+        self._outcome = await request.complete(source)
 
     async def _call_on_thread(self, request: Any) -> Any:
         """The object stays locked until the result's snapshot is taken."""

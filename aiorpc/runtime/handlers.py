@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import contextvars
 import dataclasses
 import functools
@@ -15,8 +16,8 @@ from aiorpc import codec
 from aiorpc.codec import failures
 from aiorpc.codec.failures import Failed
 from aiorpc.concurrency import modes
-from aiorpc.concurrency.future import Future, add_listener, end_of, resolve
-from aiorpc.concurrency.jobs import off_the_loop
+from aiorpc.concurrency.future import Future, add_listener, end_of, ignore_failure, resolve
+from aiorpc.concurrency.jobs import FutureJob, off_the_loop
 from aiorpc.concurrency.modes import GRAD, NO_GRAD, Modes, call_inside
 from aiorpc.concurrency.task_modes import WithModes
 from aiorpc.errors import NotFound, Overloaded, RpcError, SerializationError, Unauthorized, without_frames
@@ -260,6 +261,33 @@ class HandlerRequest(IncomingRequest):
         except BaseException as error:
             raise self.handler_failure(error) from None
         return result
+
+    async def run_locked(self, work: Callable[[], Any]) -> Any:
+        """For a handler's coroutine: runs `work` as a plain handler would be, under the subject's lock."""
+        run = modes.guarded(self.step_guards(), work)
+        return await self.take_turn(functools.partial(contextvars.copy_context().run, run))
+
+    async def take_turn(self, work: Callable[[], Any]) -> Any:
+        """Runs `work` on a thread. It waits even if cancelled, since a thread cannot be interrupted."""
+        job = FutureJob(work)
+        future, executor = job.future, self.connection.endpoint.executor
+        if self.subject is NO_SUBJECT:
+            executor.submit(job, self.connection)
+        else:
+            self.lock = lock = ObjectLock(self.subject, executor, job, self.connection)
+            add_listener(future, lambda _: lock.release())
+            lock.acquire(self.tokens)
+        ignore_failure(future)
+        try:
+            await end_of(future)
+            return future.value()
+        except asyncio.CancelledError:
+            with contextlib.suppress(asyncio.CancelledError):
+                await end_of(future)
+            raise
+        finally:
+            self.lock = None
+            del future, job  # An error's traceback holds this frame.
 
     def _on_task_done(self, task: asyncio.Task[Any]) -> None:
         self.task = None

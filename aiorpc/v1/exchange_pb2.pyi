@@ -19,6 +19,7 @@ class Operation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     OPERATION_BACKWARD: _ClassVar[Operation]
     OPERATION_STATS: _ClassVar[Operation]
     OPERATION_DESCRIBE: _ClassVar[Operation]
+    OPERATION_POST: _ClassVar[Operation]
 
 class GradMode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -66,6 +67,7 @@ OPERATION_AWAIT: Operation
 OPERATION_BACKWARD: Operation
 OPERATION_STATS: Operation
 OPERATION_DESCRIBE: Operation
+OPERATION_POST: Operation
 GRAD_MODE_UNSPECIFIED: GradMode
 GRAD_MODE_RECORD: GradMode
 GRAD_MODE_UNLINKED: GradMode

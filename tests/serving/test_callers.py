@@ -8,9 +8,9 @@ import os
 import pytest
 
 import aiorpc
+from tests.config.test_tls import Authority
 from tests.gateway.conftest import failure, request
 from tests.support import eventually, stat_reaches
-from tests.config.test_tls import Authority
 
 
 def who():

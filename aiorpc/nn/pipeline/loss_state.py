@@ -18,7 +18,7 @@ class Copy:
 
     def __init__(self, loss_fn: Any) -> None:
         self.loss_fn = loss_fn
-        self._snapshot = Snapshot([[loss_fn]], _is_weight)
+        self._snapshot = Snapshot([[loss_fn]], is_weight)
 
     def changes(self) -> packets.Packet | None:
         if not (changes := self._snapshot.changes()):
@@ -43,7 +43,7 @@ class Original:
             change.apply()
 
 
-def _is_weight(value: Any) -> bool:
+def is_weight(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.requires_grad
 
 

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 
-from aiorpc import _torch, autograd
+from aiorpc import _torch
 from aiorpc.concurrency.future import Future
 from aiorpc.concurrency.gathering import all_done, gather
 from aiorpc.nn import batches
 from aiorpc.nn.nesting import RemoteModel
-from aiorpc.nn.pipeline import schedule
+from aiorpc.nn.pipeline.chain import Chain
+from aiorpc.nn.pipeline.step import Batch, Stages, Step
 from aiorpc.nn.remote_module import (
     IncompatibleKeys,
     RemoteModule,
@@ -23,8 +23,8 @@ from aiorpc.nn.remote_module import (
     send_state_dict,
     timeout_of,
 )
-from aiorpc.order import early_reads, operations
-from aiorpc.rref import RRef
+from aiorpc.order import operations
+from aiorpc.rref import RRef, target_of
 
 
 class Pipeline(RemoteModel):
@@ -44,6 +44,9 @@ class Pipeline(RemoteModel):
                 raise TypeError(f"a stage is a RemoteModule, not {type(stage).__name__}{hint}")
         if isinstance(microbatches, bool) or not isinstance(microbatches, int) or microbatches < 1:
             raise ValueError(f"microbatches is a positive int, not {microbatches!r}")
+        distinct = {target_of(each.ref): each.ref for each in self.stages}
+        self._route = [list(distinct).index(target_of(each.ref)) for each in self.stages]
+        self._stages = Stages(list(distinct.values()))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Splits the tensors on dimension 0, and joins the last stage's outputs. Scalars are stacked.
@@ -86,14 +89,8 @@ class Pipeline(RemoteModel):
                 "forward_backward() adds to .grad, so it cannot run with gradients off. For a validation "
                 "loss, call the pipeline and apply the loss function to its output."
             )
-        modules, context_id = [stage.ref for stage in self.stages], autograd.id_of_context(None)
-        step = schedule.Step(modules, (args, kwargs, target), loss_fn, self.microbatches)
-        done = in_order(
-            operations.BACKWARD, self.stages, step.start, context_id=context_id, lock=schedule.sending
-        )
-        if not step.roots or context_id:
-            return done
-        return early_reads.hold_off(done, functools.partial(autograd.leaves_under, step.roots))
+        chain = Chain(self._stages.modules, self._route, loss_fn)
+        return Step(self._stages, chain, Batch(args, kwargs, target), self.microbatches).train()
 
     def state_dict(self) -> Future[dict[str, Any]]:
         """A copy of the state, as `nn.Sequential(*stages)` would give it."""

@@ -1,172 +1,222 @@
-"""The 1F1B schedule: once the pipeline is full, each stage alternates one forward with one backward.
+"""A stage's own schedule for one step: a backward whenever it can, and otherwise a forward.
 
-Every turn of every stage is sent at the start, as a call whose result stays on its worker and which takes its
-neighbour's `by_value()`. So the workers pace each other, and the step keeps its order with later calls.
+The first stage starts a microbatch only while fewer than a window are under way. That is the number of stages,
+which gives 1F1B, and up to twice that where the links take long.
 """
 
 from __future__ import annotations
 
-import os
-import threading
-import warnings
+import asyncio
+import marshal
+import math
+import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from aiorpc import autograd
-from aiorpc.concurrency.future import Future, add_listener
-from aiorpc.concurrency.gathering import gather
-from aiorpc.lowlevel import when_created
-from aiorpc.nn import batches
-from aiorpc.nn.pipeline import loss_shares, loss_state, stage
-from aiorpc.nn.pipeline.stage import Payload, payload_of
-from aiorpc.rref import RRef, leaves_of_code
+from aiorpc.autograd import Grads
+from aiorpc.lowlevel import current_request
+from aiorpc.nn.pipeline.channels import Channel, Station
+from aiorpc.nn.pipeline.feeds import Feed, Payload
+from aiorpc.nn.pipeline.stage import Onward, Scalars, Stage
+from aiorpc.nn.pipeline.weights import Expected, Weigher
+from aiorpc.rref import RRef
 
-# A stage gets so much of the batch at the start, and fetches the rest as it goes.
-_FED_AT_ONCE_BYTES = 4 << 20
-_FETCHED_AHEAD = 2
+# After so long without work, a stage lets go of its module: another trainer's step may be waiting for that,
+# while it holds the stage that this one waits for.
+_PATIENCE = 0.05
 
-sending = threading.Lock()  # Two steps that interleaved could each wait for the other.
+_FORWARD, _BACKWARD, _ENDED = range(3)
 
-
-class Turn(NamedTuple):
-    stage: int
-    backward: int | None  # The microbatch.
-    forward: int | None
+Make = Callable[..., Any]  # Makes a `Program` from the module, the station and its own arguments.
 
 
-def turns(stages: int, microbatches: int) -> Iterator[Turn]:
-    """In an order in which each comes after those that it needs."""
-    queues = [deque(_turns_of(index, stages, microbatches)) for index in range(stages)]
-    forwards, backwards = [0] * stages, [0] * stages
-    while any(queues):
-        for index, queue in enumerate(queues):
-            if not queue:
-                continue
-            _, backward, forward = queue[0]
-            has_input = forward is None or index == 0 or forwards[index - 1] > forward
-            if has_input and (backward is None or backwards[index + 1] > backward):
-                forwards[index] += forward is not None
-                backwards[index] += backward is not None or index == stages - 1
-                yield queue.popleft()
+class Order(NamedTuple):
+    """What all stages are told of a step."""
+
+    name: str
+    pass_: Any  # The fields of a `Pass`, if the step has a backward.
+    seed: int
+    expected: Any  # The fields of an `Expected`.
+    loss_fn: bytes  # Tells one from another.
 
 
-def _turns_of(index: int, stages: int, count: int) -> Iterator[Turn]:
-    """The last stage runs each backward within the forward's turn."""
-    is_last = index == stages - 1
-    ahead = count if is_last else min(stages - index, count)
-    yield from (Turn(index, None, forward) for forward in range(ahead))
-    for backward in range(0 if is_last else count):
-        forward = backward + ahead if backward + ahead < count else None
-        if index == 0 or forward is None:  # Nobody waits for the first stage's gradients.
-            yield Turn(index, backward, forward)
-        else:
-            yield from (Turn(index, backward, None), Turn(index, None, forward))
+class _Note(NamedTuple):
+    """The head of a letter."""
+
+    kind: int
+    microbatch: int
+    route: list[int]  # The stages that it has visited, and not yet gone back through.
+    seconds: float  # That it has spent at stages.
+    share: float = 0.0
+    finisher: int = -1
 
 
-class Step:
-    """One `forward_backward`, at the caller."""
+def run(
+    module: Any, station: Station, order: Any, arguments: Any, targets: Any, make: Make, *args: Any
+) -> Any:
+    """The request for one stage. Only the first gets `arguments`."""
+    order = Order(*order)
+    expected, program = Expected(*order.expected), make(module, station, *args)
+    stage = Stage(program, order.seed, targets and Feed(targets), order.pass_ is not None)
+    stage.rows = expected.rows
+    if order.pass_ is not None:
+        stage.weigher = Weigher(expected, program.probe, is_trusted=station.trusted == order.loss_fn)
+    return _Schedule(station, stage, order, arguments and Feed(arguments)).start()
 
-    def __init__(self, modules: Sequence[RRef[Any]], batch: Any, loss_fn: Any, microbatches: int) -> None:
-        """`batch` is the positional arguments, the keywords and the target."""
-        self._modules = [module.with_options(grad=False) for module in modules]
-        self._global_leaves = list(map(leaves_of_code, modules))
-        self._pass = autograd.Pass(os.urandom(16), context=autograd.id_of_context(None))
-        parts = batches.split(batch, microbatches, 0)
-        self._arguments = [payload_of((args, kwargs)) for args, kwargs, _ in parts]
-        self._targets = [payload_of(target) for _, _, target in parts]
-        self._loss_fn = (None, []) if loss_fn is None else payload_of(loss_fn)
-        self._original = loss_state.Original(loss_fn)
-        # Those of the pass here, once the stages have sent their gradients.
-        self.roots = [each for _, own in (*self._arguments, *self._targets, self._loss_fn) for each in own]
-        self.roots += [each for own in self._global_leaves for each in own]
-        rows = [next(each.shape[0] for each in batches.tensors_of(part) if each.dim()) for part in parts]
-        if not sum(rows):
-            raise ValueError("the batch has no rows")
-        self._weights = loss_shares.shares(loss_fn, [target for _, _, target in parts], rows)
 
-    def start(self) -> Future[torch.Tensor]:
-        with sending:
-            calls = self._send()
-        done, pass_id = gather(calls), self._pass.id
-        add_listener(done, lambda done: autograd.give_up(pass_id) if done.cancelled() else None)
-        return done.then(self._finish)
+def run_backward(_module: Any, station: Station, stage: Stage, order: Any, seeds: dict[int, Grads]) -> Any:
+    """The request for the backward of a step that had only forwards. `seeds` are for this stage's outputs."""
+    return _Schedule(station, stage, Order(*order), None, seeds).start()
 
-    def _send(self) -> list[Future[Any]]:
-        stages, later_feeds = zip(*map(self._open_stage, range(len(self._modules))), strict=True)
-        autograd.holds_of(self._pass.context).extend(stages)
-        latest: list[Any] = [None] * len(stages)
-        # What each stage has made that a neighbour has yet to be told of, oldest first.
-        outputs: list[deque[Any]] = [deque() for _ in stages]
-        grads: list[deque[Any]] = [deque() for _ in stages]
-        for index, backward, forward in turns(len(stages), len(self._weights)):
-            result = latest[index] = (
-                self._modules[index]
-                .remote(
-                    stage.work,
-                    stages[index],
-                    latest[index],
-                    None if backward is None else (backward, grads[index + 1].popleft()),
-                    None if forward is None else (forward, outputs[index - 1].popleft() if index else None),
-                    None if forward is None else later_feeds[index].get(forward),
-                )
-                .by_value()
+
+class _Schedule:
+    def __init__(
+        self, station: Station, stage: Stage, order: Order, feed: Feed | None, seeds: Any = None
+    ) -> None:
+        self._station, self._stage, self._order, self._feed = station, stage, order, feed
+        self._request: Any = current_request.get()
+        self._channel = Channel(station, order.name)
+        self._count = len(stage.rows)
+        self._has_forwards = seeds is None
+        self._unended = self._count if seeds is None else len({index for index, _ in stage.graphs})
+        self._forwards: deque[tuple[_Note, Payload, Scalars]] = deque()
+        self._backwards: deque[tuple[_Note, Grads]] = deque()
+        for index, own in (seeds or {}).items():
+            self._backwards.append(
+                (_Note(_BACKWARD, index, [*stage.outputs[index][0], station.index], 0), own)
             )
-            if forward is not None and index < len(stages) - 1:
-                outputs[index].append(result)
-            elif index:
-                grads[index].append(result)
-        ends = [module.call(stage.end, each) for module, each in zip(self._modules, stages, strict=True)]
-        return [*ends, *map(when_created, latest)]
+        self._shares: list[float] = []
+        self._finisher = -1
+        self._started: list[float] = []
+        self._transit, self._busy = math.inf, 0.0
+        stages = len(station.mailboxes)
+        self._window = 2 * stages if order.pass_ is None else stages + min(station.in_transit, stages)
+        self._keeps_graphs = order.pass_ is not None and autograd.Pass(*order.pass_).retain_graph
+        if order.pass_ is not None:
+            stage.hold_gradients(autograd.Pass(*order.pass_))
 
-    def _open_stage(self, index: int) -> tuple[Any, dict[int, Any]]:
-        """Also returns, by the forward that is to start fetching it, each feed that is not sent now."""
-        is_first, is_last = index == 0, index == len(self._modules) - 1
-        feeds = [
-            (arguments if is_first else None, target if is_last else None)
-            for (arguments, _), (target, _) in zip(self._arguments, self._targets, strict=True)
-            if is_first or is_last
-        ]
-        size = (
-            sum(leaf.nbytes for payload in feeds[0] if payload for leaf in _dense_in(payload)) if feeds else 0
-        )
-        count = max(_FED_AT_ONCE_BYTES // max(size, 1), _FETCHED_AHEAD)
-        later = {
-            at - _FETCHED_AHEAD: (at, RRef(tuple(payload and _snapshot(payload) for payload in feed)))
-            for at, feed in enumerate(feeds[count:], count)
-        }
-        loss = (self._weights, self._loss_fn[0]) if is_last else (None, None)
-        return self._modules[index].remote(
-            stage.Stage, tuple(self._pass), feeds[:count], self._global_leaves[index], *loss
-        ).by_value(), later
+    def start(self) -> Any:
+        result = self._work()
+        return self._go_on() if result is None else result
 
-    def _finish(self, done: Future[list[Any]]) -> Any:
-        ends = done.value()[: len(self._modules)]
-        first, last = ends[0], ends[-1]
-        if last["has_uneven_divisors"]:
-            warnings.warn(loss_shares.UNEVEN, stacklevel=1)
-        if (changes := last.get("loss_fn_changes")) is not None:
-            self._original.take(changes)
-        returned = [
-            *((self._arguments[index][1], grads) for index, grads in first["arguments"].items()),
-            *((self._targets[index][1], grads) for index, grads in last["target"].items()),
-            (self._loss_fn[1], last["loss_fn"]),
-            *zip(self._global_leaves, (each["globals"] for each in ends), strict=True),
-        ]
-        due = [pair for each in returned for pair in zip(*each, strict=True) if pair[1] is not None]
-        if not due:
-            return last["loss"]
-        tensors, seeds = [tensor for tensor, _ in due], [seed.to(tensor.device) for tensor, seed in due]
-        here = autograd.BackwardPass(tensors, seeds, context_id=self._pass.context).start()
-        return here.then(lambda passed: (passed.value(), last["loss"])[1])
+    async def _go_on(self) -> Any:
+        try:
+            result = None
+            while result is None:
+                await self._channel.filled()
+                result = await self._request.run_locked(self._work)
+            return result
+        finally:
+            self._channel.close()
 
+    def _work(self) -> dict[str, Any] | None:
+        """Returns the step's result, or None if it has run out of patience."""
+        try:
+            with self._stage.program.running():
+                while self._unended:
+                    if not self._take_turn():
+                        return None
+            self._channel.wait_for_delivery()
+            self._check_wanted()
+            result = self._end()
+        except BaseException:
+            self._channel.close()
+            raise
+        self._channel.close()
+        return result
 
-def _dense_in(payload: Payload) -> list[torch.Tensor]:
-    return [leaf for leaf in payload[1] if isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided]
+    def _check_wanted(self) -> None:
+        if self._request.aborted is not None:
+            raise asyncio.CancelledError
 
+    def _take_turn(self) -> bool:
+        self._check_wanted()
+        while not self._backwards and (letter := self._channel.take()) is not None:
+            self._open(letter)
+        under_way = len(self._started) - (self._count - self._unended)
+        if self._backwards:
+            self._backward(*self._backwards.popleft())
+        elif self._forwards:
+            self._forward(*self._forwards.popleft())
+        elif self._feed and len(self._started) < self._count and under_way < self._window:
+            self._started.append(now := time.monotonic())
+            self._forward(_Note(_FORWARD, len(self._started) - 1, [], -now), self._feed.take(), {})
+        elif self._unended:
+            if (letter := self._channel.take(_PATIENCE)) is None:
+                return False
+            self._open(letter)
+        return True
 
-def _snapshot(payload: Payload) -> Payload:
-    data, leaves, rows = payload
-    return data, [leaf.clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves], rows
+    # While a note is at a stage, its `seconds` are less the time of its arrival.
+
+    def _open(self, letter: list[Any]) -> None:
+        head, data, rows, scalars = marshal.loads(letter[0])
+        note = _Note(*head[:3], head[3] - time.monotonic(), *head[4:])
+        if note.kind == _FORWARD:
+            self._forwards.append((note, (data, letter[1:], rows), scalars))
+        elif note.kind == _BACKWARD:
+            self._backwards.append((note, letter[1:]))
+        else:
+            self._settle(note)
+
+    def _send(self, stage: int, note: _Note, payload: Any = (b"", (), ()), scalars: Any = None) -> None:
+        head = (*note[:3], note.seconds + time.monotonic(), *note[4:])
+        letter = [marshal.dumps((head, payload[0], payload[2], scalars)), *payload[1]]
+        self._channel.send(stage, letter, is_last=self._unended <= 1 and note.kind != _FORWARD)
+
+    def _forward(self, note: _Note, given: Payload, scalars: Scalars) -> None:
+        began, here = time.monotonic(), self._station.index
+        result = self._stage.forward(note.microbatch, note.route, given, scalars)
+        self._busy += time.monotonic() - began
+        note = _Note(_FORWARD, note.microbatch, [*note.route, here], note.seconds)
+        if isinstance(result, Onward):
+            self._send(result.stage, note, result.payload, result.scalars)
+            return
+        # Those that no backward will reach have to hear that the microbatch is through.
+        told = [here] if result is None else note.route
+        note = _Note(_ENDED, *note[1:4], 0.0 if result is None else result.share, here)
+        for stage in range(len(self._station.mailboxes)):
+            if stage not in told:
+                self._send(stage, note)
+        if result is None:
+            self._settle(note)
+        else:
+            self._backward(note, result.seeds)
+
+    def _backward(self, note: _Note, seeds: Grads) -> None:
+        began, before = time.monotonic(), note.route[:-1]
+        grads = self._stage.backward(note.microbatch, len(before), seeds, keeps_graph=self._keeps_graphs)
+        self._busy += time.monotonic() - began
+        if before:
+            self._send(before[-1], _Note(_BACKWARD, note.microbatch, before, *note[3:]), (b"", grads, ()))
+        elif self._started:
+            self._transit = min(self._transit, -note.seconds - self._started[note.microbatch])
+        if self._station.index not in before:
+            self._settle(note)
+
+    def _settle(self, note: _Note) -> None:
+        self._unended -= 1
+        self._shares.append(note.share)
+        if self._order.pass_ is not None and self._finisher not in (-1, note.finisher):
+            raise RuntimeError("the microbatches' losses are computed on different workers")
+        self._finisher = note.finisher
+
+    def _end(self) -> dict[str, Any]:
+        stage, station = self._stage, self._station
+        if self._order.pass_ is None:
+            outputs, result = stage.outputs, {"changes": stage.program.report([])}
+            stage.outputs = {index: (route, (b"", [], [])) for index, (route, _) in outputs.items()}
+            result["outputs"] = {index: payload for index, (_, payload) in outputs.items()}
+            result["stage"] = RRef(stage) if torch.is_grad_enabled() else None
+        else:
+            result = stage.deliver(math.fsum(self._shares) if self._has_forwards else 1.0)
+            result["holds"] = RRef(holds) if (holds := result["holds"]) else None
+            if self._started:
+                station.in_transit = math.ceil(self._transit * self._count / self._busy - 0.1)
+            if stage.weigher is not None and self._count > 1:
+                station.trusted = self._order.loss_fn if stage.weigher.was_as_read else None
+        return result | {"has_drawn": stage.has_drawn}

@@ -1,189 +1,205 @@
-"""One stage's part in one `Pipeline.forward_backward`, on its worker."""
+"""The forwards and backwards of one stage in one step. A microbatch may visit a stage more than once."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import contextlib
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from aiorpc import autograd
+from aiorpc._torch import CPU, generators
 from aiorpc.autograd import Grads, Graph
 from aiorpc.concurrency import modes
-from aiorpc.concurrency.future import Future, ignore_failure
 from aiorpc.nn import batches, packets
-from aiorpc.nn.pipeline import loss_shares, loss_state
-from aiorpc.nn.remote_module import forward_on_device
-from aiorpc.rref import RRef
-from aiorpc.scripting.kept_code import without_own_parameters
+from aiorpc.nn.pipeline import terms, weights
+from aiorpc.nn.pipeline.feeds import Feed, Payload, payload_of
+from aiorpc.nn.pipeline.probe import Probe, Sample
+from aiorpc.nn.pipeline.terms import Term
 
-Payload = tuple[bytes, list[Any], list[int]]
-"""A packet without its history, and the rows of the leaves that need gradients."""
+_STATISTICS = ("aux_loss", "z_loss")  # The ends of the names under which transformers returns router losses.
+
+Scalars = dict[int, list[Any]]  # By their rows in a payload, the terms of those that may go into the loss.
 
 
-def payload_of(value: Any) -> tuple[Payload, list[torch.Tensor]]:
-    """Also returns the tensors that its gradients are for."""
-    data, leaves = packets.pack(value)
-    rows = [row for row, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
-    sources = [leaves[row] for row in rows]
-    for row in rows:
-        leaves[row] = leaves[row].detach()
-    return (data, leaves, rows), sources
+class Handover(NamedTuple):
+    stage: int
+    packet: packets.Packet
+
+
+class Finish(NamedTuple):
+    output: Any
+    target: Any = None
+    loss: Any = None
+
+
+class Program(Protocol):
+    """What a stage runs."""
+
+    module: torch.nn.Module  # Whose lock it holds.
+    parameters: list[torch.Tensor]
+    callers_leaves: list[torch.Tensor]  # Their gradients are returned.
+    has_loss_fn: bool
+    target_depth: int | None  # The visit that gets the target, if that does not come with the microbatch.
+
+    def running(self) -> contextlib.AbstractContextManager[Any]:
+        """Surrounds forwards and backwards."""
+
+    def visit(self, route: list[int], seed: int, given: Any, target: Any) -> Handover | Finish:
+        """`route` has the stages that the microbatch has been to. `given` and `target` are packets."""
+
+    def probe(self) -> Probe:
+        """Of `loss_fn`."""
+
+    def report(self, reached: list[torch.Tensor]) -> Any:
+        """What else has changed, for the caller. Raises unless it knows the leaves that were `reached`."""
+
+
+class Onward(NamedTuple):
+    stage: int
+    payload: Payload
+    scalars: Scalars
+
+
+class Scored(NamedTuple):
+    seeds: Grads
+    share: float
 
 
 class Stage:
-    def __init__(
-        self,
-        module: torch.nn.Module,
-        pass_: Sequence[Any],
-        feeds: list[Any],
-        global_leaves: list[torch.Tensor],
-        weights: list[float] | None,
-        loss_fn: Payload | None,
-    ) -> None:
-        """A feed is what the caller has for a microbatch: its arguments and its target. These are the first.
-
-        Only the last stage gets `weights`, which are the microbatches' shares of the loss.
-        """
-        self._pass = autograd.Pass(*pass_)
-        self._feeds: dict[int, Any] = dict(enumerate(feeds))
-        self._weights, self._loss_fn = weights, loss_fn
-        self._copy: loss_state.Copy | None = None  # Of `loss_fn`, once its device is known.
-        # The leaves that all microbatches share: first those of `loss_fn`, then the script's.
-        self._kept = [loss_fn[1][row].requires_grad_() for row in loss_fn[2]] if loss_fn else []
-        self._functions = len(self._kept)
-        self._kept += without_own_parameters(module, global_leaves)
-        # For each microbatch that awaits its backward: its graph, and how many inputs each payload has.
-        self._graphs: dict[int, tuple[Graph, list[int]]] = {}
-        self._holds: list[object] = []  # They keep a context's gradients alive.
-        self._with_hooks: list[
-            autograd.Run
-        ] = []  # A leaf's hooks are to see the gradient of the whole batch.
-        self._loss: Any = 0.0
+    def __init__(self, program: Program, seed: int, targets: Feed | None, is_training: bool) -> None:
+        self.program, self._seed, self._targets, self._is_training = program, seed, targets, is_training
+        self.weigher: weights.Weigher | None = None
+        self.rows: list[int] = []
+        self._modes = modes.current()
+        # By microbatch and the length of its route until then. The number is that of the incoming arguments.
+        self.graphs: dict[tuple[int, int], tuple[Graph, int]] = {}
+        self.held: autograd.HeldGradients | None = None
+        self.outputs: dict[int, tuple[list[int], Payload]] = {}
+        self._loss: Any = None
         self._loss_dtype = torch.float32
-        self._divisors = loss_shares.Divisors()
-        self._for_caller: dict[str, Any] = {"arguments": {}, "target": {}, "loss_fn": [], "globals": []}
+        self._input_grads: dict[str, dict[int, Grads]] = {"arguments": {}, "target": {}}
+        self.has_drawn = False
 
-    def work(
-        self, module: torch.nn.Module, backward: Any, forward: Any, later_feed: tuple[int, RRef[Any]] | None
-    ) -> Any:
-        """`backward` and `forward` are each None, or a microbatch and what a neighbour made for it."""
-        if later_feed is not None:
-            fetching = self._feeds[later_feed[0]] = later_feed[1].with_options(grad=False).to_here()
-            ignore_failure(fetching)
-        result = None if backward is None else self._backward(*backward)
-        if forward is not None:
-            index, incoming = forward
-            with torch.enable_grad(), autograd.forward(module):
-                result = self._forward(module, index, incoming)
-            if self._weights is not None:
-                result = self._backward(index, [result])
+    def hold_gradients(self, pass_: autograd.Pass) -> None:
+        self.held = autograd.HeldGradients(pass_, [*self.program.parameters, *self.program.callers_leaves])
+
+    def forward(
+        self, index: int, route: list[int], given: Payload, scalars: Scalars
+    ) -> Onward | Scored | None:
+        depth, program = len(route), self.program
+        target = self._targets.take() if self._targets and depth == program.target_depth else (b"", [], [])
+        leaves, split = [*given[1], *target[1]], len(given[1])
+        rows = [*given[2], *(split + row for row in target[2])]
+        self._modes.impose()
+        with autograd.forward(program.module) if self._modes.grad else contextlib.nullcontext():
+            graph = autograd.record(leaves, rows if self._modes.grad else [])
+            earlier = {
+                (leaves[row].grad_fn, leaves[row].output_nr): [Term(*each) for each in own]
+                for row, own in scalars.items()
+            }
+            seed = hash((self._seed, index)) % (1 << 56)
+            visit = functools.partial(
+                program.visit, route, seed, (given[0], leaves[:split]), (target[0], leaves[split:])
+            )
+            outcome, drawn = generators.run_from(generators.state_for(seed + depth, CPU), CPU, visit)
+            self.has_drawn |= drawn is not None
+            result, outputs = self._conclude(index, route, outcome, earlier)
+        if self._modes.grad:
+            graph.end(outputs)
+            self.graphs[index, depth] = graph, len(given[2])
         return result
 
-    def _forward(self, module: torch.nn.Module, index: int, incoming: Payload | None) -> Any:
-        """Returns the payload for the next stage or, on the last, the seed of the backward."""
-        feed = self._feeds.pop(index, (None, None))
-        arguments, target = feed.wait() if isinstance(feed, Future) else feed
-        graph, counts, (given, target) = _linked([incoming or arguments, target], self._kept)
-        value = packets.unpack(given)
-        args, kwargs = value if incoming is None else (value if isinstance(value, tuple) else (value,), {})
-        output = forward_on_device(module, *args, **kwargs)
-        if self._weights is None:
-            result, outputs = payload_of(output)
-        else:
-            weight = self._weights[index]
-            if self._loss_fn is not None:
-                output = self._loss_of(output, target, self._loss_fn, weight)
-            loss = _checked(output, self._loss_fn is not None)
-            if weight:  # Or it is a mean of nothing.
-                self._loss_dtype, wide = loss.dtype, torch.promote_types(loss.dtype, torch.float32)
-                self._loss = self._loss + loss.detach().reshape(()).to(wide) * weight
-            result, outputs = torch.full_like(loss, weight), [loss]  # type: ignore[assignment]
-        graph.end(outputs)
-        self._graphs[index] = graph, [incoming is None, *counts]
-        return result
+    def _conclude(
+        self, index: int, route: list[int], outcome: Handover | Finish, earlier: dict[Any, list[Term]]
+    ) -> tuple[Onward | Scored | None, list[torch.Tensor]]:
+        if isinstance(outcome, Handover):
+            payload, outputs = payload_of(outcome.packet)
+            scalars = {
+                row: list(map(tuple, terms.terms_of(each, earlier)))
+                for row, each in zip(payload[2], outputs, strict=True)
+                if self._is_training and each.numel() == 1
+            }
+            return Onward(outcome.stage, payload, scalars), outputs
+        if not self._is_training:
+            payload, outputs = payload_of(packets.pack(outcome.output))
+            self.outputs[index] = route, payload
+            return None, outputs
+        loss = self._loss_in(outcome)
+        return self._score(index, outcome, loss, earlier), [loss]
 
-    def _loss_of(self, output: Any, target: packets.Packet, loss_fn: Payload, weight: float) -> Any:
-        device = next((tensor.device for tensor in batches.tensors_of(output)), None)
-        if self._copy is None:
-            self._copy = loss_state.Copy(packets.unpack((loss_fn[0], packets.on_device(loss_fn[1], device))))
-        unpacked = packets.unpack((target[0], packets.on_device(target[1], device)))
-        with self._divisors.of_microbatch(weight):
-            return self._copy.loss_fn(output, unpacked)
+    def _loss_in(self, outcome: Finish) -> torch.Tensor:
+        if self.program.has_loss_fn:
+            return weights.checked(outcome.loss, True)
+        output = outcome.output
+        if isinstance(output, Mapping) and "loss" not in output:
+            raise TypeError("the model's output has no loss; pass the labels, or a loss_fn")
+        if not isinstance(output, torch.Tensor):
+            output = output["loss"] if isinstance(output, Mapping) else getattr(output, "loss", output)
+        return weights.checked(output, False)
 
-    def _backward(self, index: int, seeds: Grads) -> Grads | None:
+    def _score(self, index: int, outcome: Finish, loss: torch.Tensor, earlier: Any) -> Scored:
+        assert self.weigher is not None
+        seed = share = 1.0
+        is_defined = True
+        if len(self.rows) > 1:
+            fields = outcome.output.items() if isinstance(outcome.output, Mapping) else ()
+            named = (each for name, each in fields if str(name).endswith(_STATISTICS) and each is not loss)
+            statistics = [each.grad_fn for each in named if isinstance(each, torch.Tensor)]
+            found = terms.terms_of(loss, earlier, statistics)
+            sample, is_doubtful = None, False
+            if self.program.has_loss_fn:
+                sample = functools.partial(Sample.of, outcome.output, outcome.target, self.rows[index])
+                outputs = [each.grad_fn for each in batches.tensors_of(outcome.output)]
+                is_doubtful = terms.is_weighted(loss, outputs)
+            seed, share = self.weigher.weigh(index, found, sample, is_doubtful=is_doubtful)
+            is_defined = all(each.divisor != 0 for each in found)
+        self._loss_dtype = loss.dtype
+        if seed:  # Or it is a mean of nothing.
+            value = loss.detach().reshape(()).to(torch.promote_types(loss.dtype, torch.float32))
+            self._loss = value * seed if self._loss is None else self._loss.add_(value, alpha=seed)
+        elif self._loss is None:
+            self._loss = torch.zeros(
+                (), dtype=torch.promote_types(loss.dtype, torch.float32), device=loss.device
+            )
+        return Scored([torch.full_like(loss, seed) if is_defined else None], share)
+
+    def backward(self, index: int, depth: int, seeds: Grads, *, keeps_graph: bool = False) -> Grads:
         """Returns the gradients for the stage before."""
-        graph, (is_first, given, targets) = self._graphs.pop(index)
-        outer = modes.GRAD.install()  # Autocast is for the forward alone.
-        try:
-            grads, run = autograd.backward_through(graph, self._pass, seeds)
-        finally:
-            outer.install()
-        self._holds += run.holds
-        if run.for_hooks or run.unfinished:
-            self._with_hooks.append(run)
-        run.check_balance()
-        grads = list(grads) or [None] * (given + targets + len(self._kept))
-        if targets:
-            self._for_caller["target"][index] = grads[given : given + targets]
-        shared, functions = grads[given + targets :], self._functions
-        for name, part in (("loss_fn", shared[:functions]), ("globals", shared[functions:])):
-            if part:
-                earlier = self._for_caller[name] or [None] * len(part)
-                self._for_caller[name] = list(map(autograd.add, earlier, part))
-        if is_first and given:
-            self._for_caller["arguments"][index] = grads[:given]
-        return None if is_first else grads[:given]
+        assert self.held is not None
+        graph, given = self.graphs[index, depth] if keeps_graph else self.graphs.pop((index, depth))
+        modes.GRAD.impose()  # Autocast is for the forward alone.
+        grads = self.held.backward(graph, seeds, depth) if any(each is not None for each in seeds) else []
+        if len(grads) > given:
+            self._input_grads["target"][index] = grads[given:]
+        if not depth and grads[:given]:
+            self._input_grads["arguments"][index] = grads[:given]
+        return grads[:given] or [None] * given
 
-    def end(self) -> dict[str, Any]:
-        """Whether the step has failed or not."""
-        self._graphs.clear()
-        self._feeds.clear()
-        while self._with_hooks:
-            self._with_hooks.pop().finish()
-        result, self._for_caller = self._for_caller, {}
-        if isinstance(self._loss, torch.Tensor):
-            result["loss"] = self._loss.to(self._loss_dtype)
-            result["has_uneven_divisors"] = self._divisors.are_uneven()
-        if self._copy is not None:
-            result["loss_fn_changes"], self._copy = self._copy.changes(), None
+    def deliver(self, divisor: float) -> dict[str, Any]:
+        """Adds the gradients, over `divisor`. Returns the loss, and those of the caller's tensors."""
+        held, self.held = self.held, None
+        assert held is not None
+        factor = 1.0 if not divisor or math.isclose(divisor, 1, rel_tol=1e-7) else 1 / divisor
+        if factor != 1 and held.has_let_some_go:
+            raise RuntimeError(
+                "a stage has passed gradients on, to a call or to DDP, before the divisor of this loss was "
+                "known, so they are wrong. Clear them, and pass the padded labels as `target`, or sum the loss."
+            )
+        modes.GRAD.impose()
+        result: dict[str, Any] = {"changes": self.program.report(held.leaves())}
+        result["leaves"] = held.take(self.program.callers_leaves, factor)
+        for name, by_microbatch in self._input_grads.items():
+            result[name] = {
+                index: [None if each is None else each * factor for each in grads]
+                for index, grads in by_microbatch.items()
+            }
+            by_microbatch.clear()
+        held.deliver(factor)
+        if self._loss is not None:
+            result["loss"] = (self._loss * (factor if divisor else math.nan)).to(self._loss_dtype)
+        result["holds"] = held.holds
         return result
-
-
-def work(module: torch.nn.Module, stage: Stage, _previous: object, *turn: Any) -> Any:
-    """It depends on the stage's previous turn, so that a failure ends all later ones."""
-    return stage.work(module, *turn)
-
-
-def end(_module: object, stage: Stage) -> dict[str, Any]:
-    return stage.end()
-
-
-def _linked(payloads: list[Payload | None], kept: list[torch.Tensor]) -> tuple[Graph, list[int], list[Any]]:
-    """Makes the payloads' tensors the inputs of one graph. Returns how many each has, and their packets."""
-    leaves: list[Any] = []
-    rows, starts = [], []
-    for _, own, needy in (each or (b"", [], []) for each in payloads):
-        starts.append(len(leaves))
-        rows += [len(leaves) + row for row in needy]
-        leaves += own
-    graph = autograd.record(leaves, rows, kept)
-    opened = [
-        each and (each[0], leaves[at : at + len(each[1])]) for each, at in zip(payloads, starts, strict=True)
-    ]
-    return graph, [len(each[2]) if each else 0 for each in payloads], opened
-
-
-def _checked(loss: Any, has_loss_fn: bool) -> torch.Tensor:
-    source = "loss_fn" if has_loss_fn else "without a loss_fn, the last stage"
-    if not isinstance(loss, torch.Tensor):
-        raise TypeError(f"{source} has to return a tensor, not {type(loss).__name__}")
-    if loss.numel() != 1:
-        raise ValueError(
-            f"{source} has to return one number, the mean loss, not a tensor of {list(loss.shape)}"
-        )
-    if not loss.requires_grad:
-        raise RuntimeError(
-            "the loss does not require gradients: it is detached, or every parameter is frozen"
-        )
-    return loss

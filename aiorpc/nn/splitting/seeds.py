@@ -57,6 +57,29 @@ class LentState:
         _lent_out.discard(self)
 
 
+class Seed:
+    """A seed from the caller's generator, which moves on only if the seed turns out to be used."""
+
+    def __init__(self, *, is_used: bool) -> None:
+        """If it `is_used`, as far as is known, the next seed differs even before this one is settled."""
+        with generators.lock:
+            self._found = generators.read(CPU)
+            self.value = _digest(self._found, b"seed")
+            self._left = _derived(self._found, b"next") if is_used else None
+            if self._left is not None:
+                generators.write(CPU, self._left)
+
+    def settle(self, *, was_used: bool) -> None:
+        if was_used == (self._left is not None):
+            return
+        with generators.lock:
+            now = generators.read(CPU)
+            if self._left is None:
+                generators.write(CPU, _derived(now, b"next"))
+            elif torch.equal(now, self._left):
+                generators.write(CPU, self._found)
+
+
 def run_from(state: torch.Tensor, function: Callable[[], T]) -> tuple[T, torch.Tensor | None]:
     """On the worker. Its other threads neither disturb the lent state nor are disturbed."""
     return generators.run_from(state, CPU, function)
@@ -75,5 +98,8 @@ def run_on(device: torch.device, function: Callable[[], T]) -> T:
 
 
 def _derived(state: torch.Tensor, salt: bytes, device: torch.device = CPU) -> torch.Tensor:
-    digest = hashlib.blake2b(state.numpy().tobytes() + salt, digest_size=7).digest()
-    return generators.state_for(int.from_bytes(digest, "little"), device)
+    return generators.state_for(_digest(state, salt), device)
+
+
+def _digest(state: torch.Tensor, salt: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(state.numpy().tobytes() + salt, digest_size=7).digest(), "little")

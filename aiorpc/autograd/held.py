@@ -1,0 +1,101 @@
+"""Holds back the gradients of many graphs, to add them to their leaves at once and times a factor.
+
+A mean over a batch needs that, since its divisor is known only after the last microbatch.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from aiorpc import _torch
+from aiorpc._torch import hooks as leaf_hooks
+from aiorpc.autograd.graphs import ANCHOR, Grads, accumulators_under, add
+from aiorpc.autograd.leaves import Sum, add_to_leaf, bound_to_accumulators, guard_hooks, linked_parameters
+from aiorpc.autograd.passes import Pass, Run
+from aiorpc.autograd.recording import Graph
+from aiorpc.autograd.roots import backward_through
+
+
+class HeldGradients:
+    def __init__(self, pass_: Pass, leaves: Iterable[torch.Tensor]) -> None:
+        """More leaves are found in the graphs, but for those that only a reentrant checkpoint uses."""
+        self._pass = pass_
+        self._known: dict[int, torch.Tensor] = {id(ANCHOR): ANCHOR}
+        self._leaves: list[torch.Tensor] = []
+        self._sums: dict[int, dict[int, Sum]] = defaultdict(dict)  # By group and leaf.
+        self._waiting: list[Run] = []  # For their hooks.
+        self.holds: list[object] = []  # They keep a context's gradients alive.
+        self.has_let_some_go = False  # To other processes, or to DDP.
+        self._add_leaves([each for each in leaves if each.requires_grad and each.is_leaf])
+
+    def _add_leaves(self, leaves: list[torch.Tensor]) -> None:
+        self._known.update((id(each), each) for each in leaves)
+        if bound := bound_to_accumulators(leaves):
+            self.has_let_some_go = True
+        self._leaves += [each for each in leaves if each not in bound]
+        for each in leaf_hooks.leaves_with_hooks(leaves, ()):
+            guard_hooks(each)
+
+    def backward(self, graph: Graph, seeds: Grads, group: int = 0) -> Grads:
+        """Returns the gradients of the graph's arguments.
+
+        Each `group` has sums of its own, so the result depends only on the order of the graphs within one.
+        """
+        if new := [each for each in graph.leaves() if id(each) not in self._known]:
+            self._add_leaves(new)
+        sums = self._sums[group]
+        if len(sums) < len(self._leaves):
+            sums.update((id(each), Sum(each, awaits_hooks=True)) for each in self._leaves[len(sums) :])
+        reach = graph.reach
+        self.has_let_some_go |= reach.has_calls or reach.needs_plan or bool(reach.open_refs)
+        grads, run = backward_through(graph, self._pass, seeds, sums=sums)
+        self.holds += run.holds
+        if run.for_hooks or run.unfinished:
+            self._waiting.append(run)
+        if run.balance:
+            run.check_balance()
+        return grads
+
+    def leaves(self) -> list[torch.Tensor]:
+        """Those that have a gradient here."""
+        found = (each.leaf for sums in self._sums.values() for each in sums.values() if each.grad is not None)
+        return list(dict.fromkeys(found))
+
+    def take(self, leaves: Sequence[torch.Tensor], factor: float) -> list[torch.Tensor | None]:
+        """Removes these leaves' gradients. Nothing else uses their memory."""
+        taken = []
+        for leaf in leaves:
+            total = None
+            for group in sorted(self._sums):
+                if (held := self._sums[group].get(id(leaf))) is not None:
+                    total = add(total, held.take_own())
+            taken.append(total if total is None or factor == 1 else total.mul_(factor))
+        return taken
+
+    def deliver(self, factor: float) -> None:
+        """Adds what has not been taken to `.grad`, or to the pass's context, and runs the hooks."""
+        leaves = self.leaves() if self._pass.accumulate else []
+        through_engine = set(leaves if self._pass.context else leaf_hooks.leaves_with_hooks(leaves, ()))
+        through_engine.update(filter(linked_parameters.__contains__, leaves) if linked_parameters else ())
+        for leaf in leaves:
+            if leaf not in through_engine:
+                _add_to_grad(leaf, *self.take([leaf], factor))
+        if due := [leaf for leaf in leaves if leaf in through_engine]:
+            run = Run(self._pass)
+            run.execute(due, self.take(due, factor), accumulators_under(pins := _torch.pin_accumulators(due)))
+            self.holds += run.holds
+            self._waiting.append(run)
+            del pins
+        while self._waiting:
+            self._waiting.pop().finish()
+
+
+def _add_to_grad(leaf: torch.Tensor, gradient: torch.Tensor | None) -> None:
+    assert gradient is not None
+    if (earlier := leaf.grad) is None or earlier.is_sparse or earlier.requires_grad:
+        leaf.grad = add_to_leaf(leaf, earlier, gradient, may_keep=True)
+    else:
+        earlier.add_(gradient)  # In place, as backward does, for those who hold it.

@@ -2,30 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 import sys
 import types
-from collections.abc import Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 T = TypeVar("T", bound=torch.Tensor)
 
 # The attributes of a module that hold its hooks, transformers' note of its own, and how it is compiled.
-HOOK_ATTRIBUTES = frozenset(
-    {
-        "_compiled_call_impl",
-        "_output_capturing_hooks_installed",
-        *(n for n in vars(torch.nn.Module()) if "hook" in n),
-    }
-)
+_REMADE = ("_compiled_call_impl", "_output_capturing_hooks_installed")
+HOOK_ATTRIBUTES = frozenset({*_REMADE, *(n for n in vars(torch.nn.Module()) if "hook" in n)})
+
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 # A module's tables of the hooks that run when it is called.
-call_hooks = operator.attrgetter(
-    "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
-)
+_CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+call_hooks = operator.attrgetter(*_CALL_HOOKS)
 _global_call_hooks = operator.attrgetter(
     "_global_forward_pre_hooks",
     "_global_forward_hooks",
@@ -126,6 +125,66 @@ def register_with_transformers(modules: Sequence[Any]) -> None:
     for each in modules if register is not None else ():
         if hasattr(type(each), "_can_record_outputs"):
             register[str(type(each)) if type(register) is dict else each] = each._can_record_outputs
+
+
+def unsplittable_classes(module: torch.nn.Module) -> Iterable[str]:
+    """The names of the classes that a transformers model wants to be kept on one device."""
+    return getattr(module, "_no_split_modules", None) or ()
+
+
+def travels(hook: Any) -> bool:
+    """transformers installs the hooks that collect outputs by itself, in whichever process needs them."""
+    return getattr(hook, "__module__", "") != "transformers.utils.output_capturing"
+
+
+def state_to_run(state: dict[str, Any]) -> dict[str, Any]:
+    """What a copy that is only called needs of a module's state. `Module.__init__` makes empty tables."""
+    kept = {}
+    for name, value in state.items():
+        if name in _CALL_HOOKS:
+            if value and (value := OrderedDict(item for item in value.items() if travels(item[1]))):
+                kept[name] = value
+        elif name not in HOOK_ATTRIBUTES or (value and "state_dict" not in name and name not in _REMADE):
+            kept[name] = value
+    return kept
+
+
+def wrap_call(module: torch.nn.Module, around: Callable[..., Any]) -> None:
+    """Makes a call of the module `around(call, *args, **kwargs)`, where `call` runs its hooks and forward."""
+    vars(module)["_compiled_call_impl"] = functools.partial(around, module._call_impl)
+
+
+def avoid_ids_of_hooks(modules: Sequence[torch.nn.Module]) -> None:
+    """A new hook would replace one that has come from another process with the same id."""
+    ids = [key for each in modules for table in call_hooks(each) for key in table]
+    RemovableHandle.next_id = max([RemovableHandle.next_id - 1, *ids]) + 1
+
+
+@contextlib.contextmanager
+def outside_mode(mode: Any) -> Iterator[None]:
+    """Spares the block's operators a `TorchFunctionMode`, unless another lies above that."""
+    if torch.overrides._get_current_function_mode() is mode:
+        with torch.overrides._pop_mode_temporarily():
+            yield
+    else:
+        yield
+
+
+def references(table: dict[Any, Any], key: Any) -> int:
+    """How many references Python has to a tensor, besides the table's."""
+    return sys.getrefcount(table[key]) - _OWN_REFERENCES - (_IS_HELD_FOR_CPP and table[key]._use_count() > 1)
+
+
+def _count_references() -> tuple[int, bool]:
+    """A newer torch keeps a reference to a tensor's Python object while C++ has that tensor."""
+    table = {0: torch.empty(0, device="cpu")}
+    alone = sys.getrefcount(table[0])
+    _view = table[0].view(0)
+    return alone, sys.getrefcount(table[0]) > alone
+
+
+with torch.inference_mode(False):
+    _OWN_REFERENCES, _IS_HELD_FOR_CPP = _count_references()
 
 
 def restore_parametrized_class(module: Any) -> None:

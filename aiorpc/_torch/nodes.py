@@ -15,7 +15,8 @@ _SUFFIX = re.compile(r"Backward\d*$")
 
 def operator_of(node: Any) -> str:
     """Such as "Mul" for `MulBackward0`. It is empty for a custom Function, whatever that is called."""
-    return _operator_of(type(node))
+    kind: Any = type(node)
+    return _operator_of(kind)
 
 
 @functools.lru_cache(1024)

@@ -90,9 +90,8 @@ def _wrapping(path: str, *parameters: str, needed_by: str) -> Callable[[Callable
 def wrap_checkpoints(around_forward: AroundForward) -> None:
     """Runs each checkpoint's forward inside `around_forward`, which takes over its random state."""
     module: Any = torch.utils.checkpoint
-    name = "_checkpoint_without_reentrant_generator"
-    has_named_settings = hasattr(module, f"{name}_impl")  # A newer torch, in which the other only calls this.
-    name += "_impl" * has_named_settings
+    name = _stepwise_checkpoint()
+    has_named_settings = name.endswith("_impl")
     stepwise = _find(f"{module.__name__}.{name}", *() if has_named_settings else ("fn", "preserve_rng_state"))
     inspect.signature(stepwise).bind_partial(None, preserve_rng_state=False)
     reentrant = _find(
@@ -126,6 +125,42 @@ def wrap_checkpoints(around_forward: AroundForward) -> None:
     for user in module, sys.modules.get("torch.distributed._composable.checkpoint_activation"):
         if hasattr(user, name):
             setattr(user, name, run_stepwise)
+
+
+def _stepwise_checkpoint() -> str:
+    """The name of the generator behind a checkpoint. In a newer torch, the old one only calls that."""
+    name = "_checkpoint_without_reentrant_generator"
+    return name + "_impl" * hasattr(torch.utils.checkpoint, f"{name}_impl")
+
+
+@_patch("torch.utils.checkpoint", needed_by="the pipeline of a split model")
+def divert_checkpoints(find_block: Callable[[], Any]) -> None:
+    """If `find_block()` gives a context manager, a checkpoint that is not reentrant only runs inside that."""
+    stepwise = _find(f"torch.utils.checkpoint.{(name := _stepwise_checkpoint())}")
+
+    @functools.wraps(stepwise)
+    def run_stepwise(*args: Any, **kwargs: Any) -> Generator[Any]:
+        if (block := find_block()) is None:
+            yield from stepwise(*args, **kwargs)
+        else:
+            with block:
+                yield
+
+    setattr(torch.utils.checkpoint, name, run_stepwise)
+
+
+@_patch("torch.autograd.Function.apply", needed_by="the pipeline of a split model")
+def catch_opaque_calls(call: Callable[..., Any]) -> None:
+    """Custom Functions, `vmap` and TorchScript's functions become `call(owner, run, args, kwargs)`."""
+    base: Any = torch.autograd.function._SingleLevelFunction
+    mapping: Any = pkgutil.resolve_name("torch._functorch.vmap")
+    script: Any = torch.jit.ScriptFunction
+    run_mapped, run_script = mapping._flat_vmap, script.__call__
+    base.apply = classmethod(lambda cls, /, *args, **kwargs: call(cls, super(base, cls).apply, args, kwargs))
+    mapping._flat_vmap = lambda *args, **kwargs: call(torch.vmap, run_mapped, args, kwargs)
+    script.__call__ = lambda self, /, *args, **kwargs: call(
+        script, functools.partial(run_script, self), args, kwargs
+    )
 
 
 @_patch("torch.ops.aten", needed_by="the random state of a checkpoint or a split model")

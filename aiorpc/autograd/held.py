@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from aiorpc import _torch
 from aiorpc._torch import hooks as leaf_hooks
@@ -26,6 +27,7 @@ class HeldGradients:
         self._known: dict[int, torch.Tensor] = {id(ANCHOR): ANCHOR}
         self._leaves: list[torch.Tensor] = []
         self._sums: dict[int, dict[int, Sum]] = defaultdict(dict)  # By group and leaf.
+        self._others = WeakIdKeyDictionary()  # Most such leaves are made by a forward, and end with it.
         self._waiting: list[Run] = []  # For their hooks.
         self.holds: list[object] = []  # They keep a context's gradients alive.
         self.has_let_some_go = False  # To other processes, or to DDP.
@@ -44,14 +46,18 @@ class HeldGradients:
 
         Each `group` has sums of its own, so the result depends only on the order of the graphs within one.
         """
-        if new := [each for each in graph.leaves() if id(each) not in self._known]:
-            self._add_leaves(new)
+        new = [each for each in graph.leaves() if id(each) not in self._known]
+        if new:
+            self._add_leaves([each for each in new if isinstance(each, torch.nn.Parameter)])
         sums = self._sums[group]
         if len(sums) < len(self._leaves):
             sums.update((id(each), Sum(each, awaits_hooks=True)) for each in self._leaves[len(sums) :])
         reach = graph.reach
         self.has_let_some_go |= reach.has_calls or reach.needs_plan or bool(reach.open_refs)
-        grads, run = backward_through(graph, self._pass, seeds, sums=sums)
+        others = {id(each): Sum(each, awaits_hooks=True) for each in new if id(each) not in self._known}
+        grads, run = backward_through(graph, self._pass, seeds, sums=sums | others if others else sums)
+        for each in others.values():
+            self._others[each.leaf] = add(self._others.get(each.leaf), each.take_own())
         self.holds += run.holds
         if run.for_hooks or run.unfinished:
             self._waiting.append(run)
@@ -59,16 +65,15 @@ class HeldGradients:
             run.check_balance()
         return grads
 
-    def leaves(self) -> list[torch.Tensor]:
-        """Those that have a gradient here."""
+    def _reached(self) -> list[torch.Tensor]:
         found = (each.leaf for sums in self._sums.values() for each in sums.values() if each.grad is not None)
-        return list(dict.fromkeys(found))
+        return [*dict.fromkeys(found), *(each for each, grad in self._others.items() if grad is not None)]
 
     def take(self, leaves: Sequence[torch.Tensor], factor: float) -> list[torch.Tensor | None]:
         """Removes these leaves' gradients. Nothing else uses their memory."""
         taken = []
         for leaf in leaves:
-            total = None
+            total = self._others.pop(leaf, None) if self._others else None
             for group in sorted(self._sums):
                 if (held := self._sums[group].get(id(leaf))) is not None:
                     total = add(total, held.take_own())
@@ -77,7 +82,7 @@ class HeldGradients:
 
     def deliver(self, factor: float) -> None:
         """Adds what has not been taken to `.grad`, or to the pass's context, and runs the hooks."""
-        leaves = self.leaves() if self._pass.accumulate else []
+        leaves = self._reached() if self._pass.accumulate else []
         through_engine = set(leaves if self._pass.context else leaf_hooks.leaves_with_hooks(leaves, ()))
         through_engine.update(filter(linked_parameters.__contains__, leaves) if linked_parameters else ())
         for leaf in leaves:

@@ -287,7 +287,8 @@ def backward_through(
     """Runs a graph from `record`, and `also` some empty roots. Returns the gradients of its arguments.
 
     No caller knows where this graph leads, so it leads a plan itself if it needs one. Unless it `is_last` in
-    its pass here, its leaves' hooks wait for the run's `finish`. The leaves in `sums` get their gradients there.
+    its pass here, its leaves' hooks wait for the run's `finish`. The leaves in `sums` get their gradients
+    there.
     """
     run, more = Run(pass_), list(also)
     if sums is not None:

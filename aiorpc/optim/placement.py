@@ -161,7 +161,7 @@ def _listed(params: Any) -> list[Any]:
 
 def _pieces_of(item: Any) -> Iterable[Any]:
     if isinstance(item, Pipeline):
-        return item.stages
+        return item.stages if item.model is None else item.model.parameters()
     is_split = isinstance(item, torch.nn.Module) and StandIn in map(type, item.parameters())
     return item.parameters() if is_split else [item]
 

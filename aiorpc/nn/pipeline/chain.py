@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from aiorpc import _torch
 from aiorpc.nn import batches, packets
 from aiorpc.nn.pipeline import loss_state
 from aiorpc.nn.pipeline.channels import Station
@@ -15,6 +17,7 @@ from aiorpc.nn.pipeline.feeds import Payload, payload_of
 from aiorpc.nn.pipeline.probe import Probe
 from aiorpc.nn.pipeline.stage import Finish, Handover
 from aiorpc.nn.remote_module import forward_on_device
+from aiorpc.nn.splitting import seeds
 from aiorpc.rref import RRef, leaves_of_code
 from aiorpc.scripting.kept_code import without_own_parameters
 
@@ -53,6 +56,7 @@ class Link:
         self.module, self._route, self._loss_fn = module, route, loss_fn
         self.target_depth: int | None = len(route) - 1
         self.parameters = list(module.parameters())
+        self._device = self.parameters[0].device if self.parameters else _torch.CPU
         self.callers_leaves = list(without_own_parameters(module, global_leaves))
         self.callers_leaves += [loss_fn[1][row].requires_grad_() for row in loss_fn[2]] if loss_fn else []
         self.has_loss_fn = loss_fn is not None
@@ -64,7 +68,8 @@ class Link:
     def visit(self, route: list[int], seed: int, given: Any, target: Any) -> Handover | Finish:
         value = packets.unpack(given)
         args, kwargs = (value if isinstance(value, tuple) else (value,), {}) if route else value
-        output = forward_on_device(self.module, *args, **kwargs)
+        forward = functools.partial(forward_on_device, self.module, *args, **kwargs)
+        output = seeds.run_on(self._device, forward)
         if len(route) != self.target_depth:
             return Handover(self._route[len(route) + 1], packets.pack(output))
         if (loss_fn := self._loss_fn) is None:
@@ -79,5 +84,5 @@ class Link:
         assert self._copy is not None
         return Probe(self._copy.loss_fn, loss_state.is_weight)
 
-    def report(self, reached: list[torch.Tensor]) -> Any:
+    def report(self) -> Any:
         return None if self._copy is None else self._copy.changes()

@@ -30,7 +30,6 @@ class Station:
         self.mailbox = mailboxes[index].local_value()
         self.in_transit = 0  # How many microbatches it takes to cover the links' round trip.
         self.trusted: bytes | None = None  # The pickle of a `loss_fn` whose graph has proved to tell all.
-        self.program: Any = None  # What the last step may have left for the next.
 
 
 class Channel:

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 from aiorpc import _torch
-from aiorpc.concurrency.future import Future
+from aiorpc.concurrency.future import Future, finished
 from aiorpc.concurrency.gathering import all_done, gather
 from aiorpc.nn import batches
 from aiorpc.nn.nesting import RemoteModel
 from aiorpc.nn.pipeline.chain import Chain
-from aiorpc.nn.pipeline.step import Batch, Stages, Step
+from aiorpc.nn.pipeline.original import Copies, Original
+from aiorpc.nn.pipeline.step import Batch, Programs, Stages, Step
 from aiorpc.nn.remote_module import (
     IncompatibleKeys,
     RemoteModule,
@@ -23,37 +24,48 @@ from aiorpc.nn.remote_module import (
     send_state_dict,
     timeout_of,
 )
+from aiorpc.nn.splitting.exchange import device_of
 from aiorpc.order import operations
 from aiorpc.rref import RRef, target_of
 
 
 class Pipeline(RemoteModel):
-    """Runs remote modules in sequence, on a batch cut into `microbatches` so that they work at once.
+    """Runs a split model, or remote modules in sequence, on `microbatches` so that the workers work at once.
 
     Activations and their gradients go straight from worker to worker.
     """
 
-    def __init__(self, stages: Iterable[RemoteModule], *, microbatches: int) -> None:
-        self.stages = list(stages)
-        self.microbatches = microbatches
-        if not self.stages:
-            raise ValueError("a pipeline needs at least one stage")
-        for stage in self.stages:
-            if not isinstance(stage, RemoteModule):
-                hint = "; await it first" if isinstance(stage, Future) else ""
-                raise TypeError(f"a stage is a RemoteModule, not {type(stage).__name__}{hint}")
+    def __init__(self, stages: torch.nn.Module | Iterable[RemoteModule], *, microbatches: int) -> None:
         if isinstance(microbatches, bool) or not isinstance(microbatches, int) or microbatches < 1:
             raise ValueError(f"microbatches is a positive int, not {microbatches!r}")
-        distinct = {target_of(each.ref): each.ref for each in self.stages}
-        self._route = [list(distinct).index(target_of(each.ref)) for each in self.stages]
-        self._stages = Stages(list(distinct.values()))
+        self.microbatches = microbatches
+        self.model = stages if isinstance(stages, torch.nn.Module) else None
+        self.stages = [] if isinstance(stages, torch.nn.Module) else _checked(stages)
+        if self.model is not None:
+            self._original = Original(self.model)
+            self._stages = Stages(list(self._original.hosts.values()))
+        else:
+            distinct = {target_of(each.ref): each.ref for each in self.stages}
+            self._route = [list(distinct).index(target_of(each.ref)) for each in self.stages]
+            self._stages = Stages(list(distinct.values()))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
-        """Splits the tensors on dimension 0, and joins the last stage's outputs. Scalars are stacked.
+        """Splits the tensors on dimension 0, and joins the microbatches' outputs. Scalars are stacked.
 
-        A stage's output is the next one's argument or, if it is a tuple, its arguments.
+        A remote module's output is the next one's argument or, if it is a tuple, its arguments.
         """
+        if self.model is not None:
+            return self._step(args, kwargs, None, None).infer()
         return in_order(operations.READ, self.stages, lambda: self._forward(args, kwargs))
+
+    def _step(self, args: Any, kwargs: dict[str, Any], target: Any, loss_fn: Any) -> Step:
+        programs: Programs
+        if self.model is None:
+            programs = Chain(self._stages.modules, self._route, loss_fn)
+        else:
+            kwargs = self._original.without_cache(kwargs)
+            programs = Copies(self._original, loss_fn, device_of((args, kwargs), _torch.CPU).type)
+        return Step(self._stages, programs, Batch(args, kwargs, target), self.microbatches)
 
     def _forward(self, args: Any, kwargs: dict[str, Any]) -> Future[Any]:
         latest: list[RRef[Any] | None] = [None] * len(self.stages)
@@ -77,8 +89,8 @@ class Pipeline(RemoteModel):
     ) -> Future[torch.Tensor]:
         """Adds the gradients of the batch's mean loss, on the 1F1B schedule, and returns that loss.
 
-        The last stage computes `loss_fn(output, target)` for each microbatch. Without `loss_fn`, its output
-        is the loss.
+        The last stage computes `loss_fn(output, target)` for each microbatch. Without `loss_fn`, the loss is
+        the output, or its `loss` field.
         """
         if loss_fn is None and target is not None:
             raise TypeError("a target is for loss_fn; without one, pass it through the stages")
@@ -89,11 +101,12 @@ class Pipeline(RemoteModel):
                 "forward_backward() adds to .grad, so it cannot run with gradients off. For a validation "
                 "loss, call the pipeline and apply the loss function to its output."
             )
-        chain = Chain(self._stages.modules, self._route, loss_fn)
-        return Step(self._stages, chain, Batch(args, kwargs, target), self.microbatches).train()
+        return self._step(args, kwargs, target, loss_fn).train()
 
     def state_dict(self) -> Future[dict[str, Any]]:
-        """A copy of the state, as `nn.Sequential(*stages)` would give it."""
+        """A copy of the state, as the model or `nn.Sequential(*stages)` would give it."""
+        if self.model is not None:
+            return finished(self.model.state_dict())
 
         def join(states: Future[list[dict[str, Any]]]) -> dict[str, Any]:
             entries: dict[str, Any] = {}
@@ -111,9 +124,11 @@ class Pipeline(RemoteModel):
         )
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> Future[IncompatibleKeys]:
-        """Takes the state of `nn.Sequential(*stages)`. Each worker gets only its own part."""
+        """Takes the state of the model, or of `nn.Sequential(*stages)`. A worker gets only its part."""
         if not isinstance(state, Mapping):
             raise TypeError(f"a state dict is a mapping, not {type(state).__name__}")
+        if self.model is not None:
+            return finished(IncompatibleKeys(*self.model.load_state_dict(state, strict)))
         return in_order(operations.LOAD, self.stages, lambda: self._load(state, strict))
 
     def _load(self, state: Mapping[str, Any], strict: bool) -> Future[IncompatibleKeys]:
@@ -144,6 +159,9 @@ class Pipeline(RemoteModel):
         return gather(loads).then(check)
 
     def train(self, mode: bool = True) -> Future[None]:
+        if self.model is not None:
+            self.model.train(mode)
+            return finished(None)
         return in_order(
             operations.SWITCH,
             self.stages,
@@ -152,6 +170,17 @@ class Pipeline(RemoteModel):
 
     def eval(self) -> Future[None]:
         return self.train(False)
+
+
+def _checked(given: Any) -> list[RemoteModule]:
+    stages: list[Any] = [given] if isinstance(given, Future) else list(given)
+    if not stages:
+        raise ValueError("a pipeline needs at least one stage")
+    for stage in stages:
+        if not isinstance(stage, RemoteModule):
+            hint = "; await it first" if isinstance(stage, Future) else ""
+            raise TypeError(f"a stage is a RemoteModule, not {type(stage).__name__}{hint}")
+    return stages
 
 
 def stage_forward(module: torch.nn.Module, _previous: object, inputs: Any, kwargs: dict[str, Any]) -> Any:

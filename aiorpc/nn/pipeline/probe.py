@@ -13,8 +13,8 @@ from aiorpc.nn import batches
 from aiorpc.nn.splitting.snapshots import Snapshot
 
 COUPLED = (
-    "loss_fn is neither a mean nor a sum over the batch's rows, so microbatches would give other gradients than "
-    "the whole batch. Call the pipeline, and apply the loss function to its output."
+    "loss_fn is neither a mean nor a sum over the batch's rows, so microbatches would give other gradients "
+    "than the whole batch. Call the pipeline, and apply the loss function to its output."
 )
 
 

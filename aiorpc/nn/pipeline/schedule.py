@@ -1,7 +1,7 @@
 """A stage's own schedule for one step: a backward whenever it can, and otherwise a forward.
 
-The first stage starts a microbatch only while fewer than a window are under way. That is the number of stages,
-which gives 1F1B, and up to twice that where the links take long.
+The first stage starts a microbatch only while fewer than a window are under way. That is the number of
+stages, which gives 1F1B, and up to twice that where the links take long.
 """
 
 from __future__ import annotations
@@ -155,7 +155,7 @@ class _Schedule:
 
     def _open(self, letter: list[Any]) -> None:
         head, data, rows, scalars = marshal.loads(letter[0])
-        note = _Note(*head[:3], head[3] - time.monotonic(), *head[4:])
+        note = _Note(*(*head[:3], head[3] - time.monotonic(), *head[4:]))
         if note.kind == _FORWARD:
             self._forwards.append((note, (data, letter[1:], rows), scalars))
         elif note.kind == _BACKWARD:
@@ -208,7 +208,7 @@ class _Schedule:
     def _end(self) -> dict[str, Any]:
         stage, station = self._stage, self._station
         if self._order.pass_ is None:
-            outputs, result = stage.outputs, {"changes": stage.program.report([])}
+            outputs, result = stage.outputs, {"changes": stage.program.report()}
             stage.outputs = {index: (route, (b"", [], [])) for index, (route, _) in outputs.items()}
             result["outputs"] = {index: payload for index, (_, payload) in outputs.items()}
             result["stage"] = RRef(stage) if torch.is_grad_enabled() else None

@@ -54,8 +54,8 @@ class Program(Protocol):
     def probe(self) -> Probe:
         """Of `loss_fn`."""
 
-    def report(self, reached: list[torch.Tensor]) -> Any:
-        """What else has changed, for the caller. Raises unless it knows the leaves that were `reached`."""
+    def report(self) -> Any:
+        """What else has changed, for the caller."""
 
 
 class Onward(NamedTuple):
@@ -187,10 +187,11 @@ class Stage:
         if factor != 1 and held.has_let_some_go:
             raise RuntimeError(
                 "a stage has passed gradients on, to a call or to DDP, before the divisor of this loss was "
-                "known, so they are wrong. Clear them, and pass the padded labels as `target`, or sum the loss."
+                "known, so they are wrong. Clear them, and pass the padded labels as `target`, or sum the "
+                "loss."
             )
         modes.GRAD.impose()
-        result: dict[str, Any] = {"changes": self.program.report(held.leaves())}
+        result: dict[str, Any] = {"changes": self.program.report()}
         result["leaves"] = held.take(self.program.callers_leaves, factor)
         for name, by_microbatch in self._input_grads.items():
             result[name] = {

@@ -162,7 +162,7 @@ def _compares_rows(criterion: Any) -> bool:
 
 
 def is_weighted(loss: torch.Tensor, outputs: Collection[Any]) -> bool:
-    """Whether, above the nodes `outputs`, a tensor of floats scales the items. It may have been normalized."""
+    """Whether a tensor scales the items above the nodes `outputs`. It may have been normalized."""
     pending, seen = [loss.grad_fn], {None, *outputs}
     while pending:
         if (node := pending.pop()) not in seen:

@@ -163,7 +163,7 @@ def _is_among(number: float, others: Collection[float]) -> bool:
 def _refuse(problem: str) -> NoReturn:
     raise ValueError(
         f"the loss cannot be put together from microbatches, because {problem}. No gradient has been added. "
-        "Make it a mean over rows or targets, compute it in loss_fn, or apply it to the output of pipeline(...)."
+        "Make it a mean over rows or targets, compute it in loss_fn, or apply it to pipeline(x)."
     )
 
 

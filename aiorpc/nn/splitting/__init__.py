@@ -1,5 +1,5 @@
 """`split`: an unmodified model, with some of its modules on workers. See docs/architecture.md."""
 
-from aiorpc.nn.splitting.moving import split
+from aiorpc.nn.splitting.moving import placement, split
 
-__all__ = ["split"]
+__all__ = ["placement", "split"]

@@ -62,12 +62,12 @@ def _read(get: Callable[[], Any]) -> Any:
         return None
 
 
-def _settings() -> bytes:
+def settings() -> bytes:
     return marshal.dumps([_read(get) for get, _ in _SETTINGS], 2)
 
 
-def _impose(settings: bytes) -> None:
-    for (get, put), value in zip(_SETTINGS, marshal.loads(settings), strict=True):
+def _impose(wanted: bytes) -> None:
+    for (get, put), value in zip(_SETTINGS, marshal.loads(wanted), strict=True):
         if value is not None and _read(get) != value:
             with contextlib.suppress(AttributeError):
                 put(value)
@@ -100,7 +100,7 @@ def lend(
     """
     with seeds.LentState(may_draw=may_draw) as generator:
         lent = _as_bytes(generator.state), _other_generators() if all_generators else b""
-        result, (state, others) = ask((device_type, _settings(), lent))
+        result, (state, others) = ask((device_type, settings(), lent))
         generator.end_at(_as_state(state) if state else None)
     if others:
         _set_other_generators(others)
@@ -109,18 +109,32 @@ def lend(
 
 def run_in(caller: Ambient, device: torch.device, function: Callable[[], T]) -> tuple[T, Generators]:
     """Runs `function` with the caller's settings and generators. Also returns their new states."""
-    device_type, settings, (state, others) = caller
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(_process.under(settings, may_wait=True))
-        # The caller's autocast is for the device that it computes on.
-        if device_type != device.type and torch.is_autocast_enabled(device_type):
-            stack.enter_context(torch.autocast(device.type, torch.get_autocast_dtype(device_type)))
+    device_type, wanted, (state, others) = caller
+    with under(wanted, keeps_generators=bool(others)), autocast_as_for(device_type, device):
         if others:
-            stack.callback(_set_other_generators, _other_generators())
             _set_other_generators(others)
         result, after = seeds.run_from(_as_state(state), function)
         others_after = others and _other_generators()
         return result, (_as_bytes(after), b"" if others_after == others else others_after)
+
+
+@contextlib.contextmanager
+def under(wanted: bytes, *, keeps_generators: bool) -> Iterator[None]:
+    """Imposes a caller's `settings()`. With `keeps_generators`, Python's and NumPy's end as they began."""
+    own = _other_generators() if keeps_generators else None
+    try:
+        with _process.under(wanted, may_wait=True):
+            yield
+    finally:
+        if own is not None:
+            _set_other_generators(own)
+
+
+def autocast_as_for(callers_type: str, device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """The caller's autocast is for the device that it computes on."""
+    if callers_type != device.type and torch.is_autocast_enabled(callers_type):
+        return torch.autocast(device.type, torch.get_autocast_dtype(callers_type))
+    return contextlib.nullcontext()
 
 
 def extend_to_backward(caller: Ambient, nodes: Callable[[], set[Any]]) -> None:
@@ -145,19 +159,19 @@ class _Process:
         self._changed = threading.Condition()
 
     @contextlib.contextmanager
-    def under(self, settings: bytes, *, may_wait: bool) -> Iterator[None]:
+    def under(self, wanted: bytes, *, may_wait: bool) -> Iterator[None]:
         with self._changed:
             if may_wait:
-                self._changed.wait_for(lambda: all(each == settings for each in self._in_use))
+                self._changed.wait_for(lambda: all(each == wanted for each in self._in_use))
             if not self._in_use:
-                self.own_settings = self._imposed = _settings()
-            self._in_use.append(settings)
+                self.own_settings = self._imposed = settings()
+            self._in_use.append(wanted)
         try:
             self._update()
             yield
         finally:
             with self._changed:
-                self._in_use.remove(settings)
+                self._in_use.remove(wanted)
                 self._update()
                 self._changed.notify_all()
 

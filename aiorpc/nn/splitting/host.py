@@ -48,8 +48,8 @@ class Host(nn.Module):
 
     def __init__(self, part_id: bytes, device: str | None) -> None:
         super().__init__()
-        self._part_id = part_id
-        self._device = _torch.CPU if device is None else torch.empty(0, device=device).device
+        self.part_id = part_id
+        self.device = _torch.CPU if device is None else torch.empty(0, device=device).device
         self._tensors: list[torch.Tensor] = []
         self._tied: dict[int, torch.Tensor] = {}  # By row, those that have copies elsewhere.
         self._variables = variables.Receiver()
@@ -71,12 +71,10 @@ class Host(nn.Module):
         is_tied: bool,
     ) -> None:
         # A copy, so that it does not keep a transport's buffer.
-        tensor = (
-            values.read(self._device) if isinstance(values, OnDisk) else values.to(self._device, copy=True)
-        )
+        tensor = values.read(self.device) if isinstance(values, OnDisk) else values.to(self.device, copy=True)
         tensor = nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
         if grad is not None:
-            tensor.grad = grad.to(self._device, copy=True)
+            tensor.grad = grad.to(self.device, copy=True)
         vars(tensor).update(attributes)
         if is_tied:
             self._tied[len(self._tensors)] = tensor
@@ -84,15 +82,8 @@ class Host(nn.Module):
         exchange.in_stores[tensor] = None
 
     def take_modules(self, classes: Sequence[type[nn.Module]], packet: Packet) -> None:
-        modules = [object.__new__(each) for each in classes]
-        for module in modules:
-            nn.Module.__init__(module)
-        states = self._reader({MODULES: modules, ARGUMENTS: self._tensors}).request(packet)
-        for module, state in reversed(list(zip(modules, states, strict=True))):  # Children first.
-            module.__setstate__(state)
-            if parametrize.is_parametrized(module):
-                insides.restore_parametrized_class(module)
-        insides.register_with_transformers(modules)
+        modules = blank_modules(classes)
+        fill_modules(modules, self._reader({MODULES: modules, ARGUMENTS: self._tensors}).request(packet))
         self._placed, self._module_ids = modules, set(map(id, modules))
         self._attributes = Snapshot(modules, exchange.exempting(lambda _: False))  # As the caller has them.
 
@@ -127,11 +118,9 @@ class Host(nn.Module):
         globals_ = globals_ or self._variables.install(script_classes)
         if not steps:
             self._before_backward = None if is_after_backward else globals_
-        progress = _Progress(
-            self._placed, self._device, attributes, lambda: self._variables.changes(globals_)
-        )
+        progress = _Progress(self._placed, self.device, attributes, lambda: self._variables.changes(globals_))
         with ties.noting_writes(self._tied) as written:
-            result, drawn = ambient.run_in(caller, self._device, lambda: progress.run(steps, ends))
+            result, drawn = ambient.run_in(caller, self.device, lambda: progress.run(steps, ends))
         self._error, progress.error = progress.error, None
         in_modules = attributes.changes(progress.changed if steps else None)
         in_variables = self._variables.changes(globals_)
@@ -148,7 +137,7 @@ class Host(nn.Module):
         )
         try:
             known = {ARGUMENTS: arguments, MODULES: attributes, VARIABLES: globals_}
-            reply = ChangeWriter(self._part_id, known, arguments=given).reply(value)
+            reply = ChangeWriter(self.part_id, known, arguments=given).reply(value)
         finally:
             self._note(numbers[0], in_modules)
             self._variables.undo_in_script(globals_, in_variables)
@@ -176,7 +165,7 @@ class Host(nn.Module):
             self._attributes.refresh(undoing)
 
     def _reader(self, roots: dict[int, Any]) -> Reader:
-        return Reader(self._part_id, self._device, StandIn, roots)
+        return Reader(self.part_id, self.device, StandIn, roots)
 
 
 @dataclasses.dataclass
@@ -223,6 +212,22 @@ def run(
 ) -> tuple[Reply, Generators]:
     """Calls `Host.run`. A function is quicker to send than a method."""
     return host.run(caller, request, numbers, update, script_classes)
+
+
+def blank_modules(classes: Sequence[type[nn.Module]]) -> list[nn.Module]:
+    modules = [object.__new__(each) for each in classes]
+    for module in modules:
+        nn.Module.__init__(module)
+    return modules
+
+
+def fill_modules(modules: Sequence[nn.Module], states: Sequence[dict[str, Any]]) -> None:
+    for module, state in reversed(list(zip(modules, states, strict=True))):  # Children first.
+        module.__setstate__(state)
+        if parametrize.is_parametrized(module):
+            insides.restore_parametrized_class(module)
+    insides.register_with_transformers(modules)
+    insides.avoid_ids_of_hooks(modules)
 
 
 def class_to_send(module: nn.Module) -> type[nn.Module]:

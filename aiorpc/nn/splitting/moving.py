@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import os
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -17,11 +17,12 @@ from aiorpc._torch import modules as insides
 from aiorpc.client import Client, call_options_of, loop_of_client, takes_code, twin_in_background
 from aiorpc.codec.specs import span_of
 from aiorpc.concurrency.future import Future, finished, ignore_failure
+from aiorpc.concurrency.gathering import gather
 from aiorpc.concurrency.jobs import in_thread
 from aiorpc.errors import SerializationError, Unauthorized
 from aiorpc.lowlevel import when_created
 from aiorpc.nn.packets import Packet
-from aiorpc.nn.splitting import patterns, placed, state_dicts
+from aiorpc.nn.splitting import balancing, memory, patterns, placed, state_dicts
 from aiorpc.nn.splitting.checkpoints import OnDisk, find_on_disk, some_of
 from aiorpc.nn.splitting.contents import STAYS_AT_HOME
 from aiorpc.nn.splitting.exchange import ARGUMENTS, MODULES, Location, Writer, spec_of
@@ -38,26 +39,60 @@ _MIRRORED_BYTES = 1 << 20
 
 
 def split(
-    model: M, placement: Mapping[str, Any], *, checkpoint: str | os.PathLike[str] | None = None
+    model: M,
+    placement: Mapping[str, Any] | Sequence[Any],
+    *,
+    checkpoint: str | os.PathLike[str] | None = None,
 ) -> Future[M]:
     """Moves the submodules that `placement` names to workers, and returns `model`, to be used as before.
 
-    `placement` maps paths or `fnmatch` patterns to a client or to `(client, device)`. With a `checkpoint`, a
-    safetensors file or a folder of them, each process reads its own tensors, so `model` may be on "meta".
+    `placement` maps paths or `fnmatch` patterns to a client or to `(client, device)`. Given a sequence of
+    those, this places the whole model. With a `checkpoint`, a safetensors file or a folder of them, each
+    process reads its own tensors, so `model` may be on "meta".
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"split() takes a torch.nn.Module, not {type(model).__name__}")
-    destinations = patterns.match(model, placement)
-    move = _Move(model, destinations)
-    loop = loop_of_client(next(iter(destinations.values())).client)
-    sent = finished(None, loop).then(lambda _: in_thread(lambda: move.send(checkpoint)))
+    if isinstance(placement, Mapping):
+        destinations = patterns.match(model, placement)
+        workers, move = list(destinations.values()), _Move(model, destinations)
+    else:
+        workers, move = patterns.listed(placement), None
+        _check_clients(workers)
 
-    def finish(done: Future[None]) -> Any:
-        done.value()
-        move.finish()
+    def send() -> _Move:
+        own = move or _Move(model, _balanced(model, workers))
+        own.send(checkpoint)
+        return own
+
+    def finish(done: Future[_Move]) -> Any:
+        done.value().finish()
         return model
 
-    return sent.then(finish)
+    return finished(None, loop_of_client(workers[0].client)).then(lambda _: in_thread(send)).then(finish)
+
+
+def placement(model: nn.Module) -> dict[str, Client]:
+    """The client of each module that has been placed, by its path and in the model's order."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"placement() takes a torch.nn.Module, not {type(model).__name__}")
+    modules = model.named_modules(remove_duplicate=False)
+    return {path: placed.destinations[each].client for path, each in modules if each in placed.destinations}
+
+
+def _balanced(model: nn.Module, workers: list[Destination]) -> dict[str, Destination]:
+    asked = [_for_blocking(client).call(memory.room_on, device) for client, device in workers]
+    chosen = balancing.balance(model, [memory.Room(*each) for each in gather(asked).wait()])
+    first: dict[nn.Module, int] = {}  # A module that has two paths can have only one place.
+    return {path: workers[first.setdefault(model.get_submodule(path), at)] for path, at in chosen.items()}
+
+
+def _check_clients(destinations: Iterable[Destination]) -> None:
+    for client, _ in destinations:
+        if not takes_code(client):
+            raise Unauthorized(
+                f"split() needs allow_code=True on the client of {client.name}, "
+                "which lets that worker run any code here"
+            )
 
 
 @dataclasses.dataclass
@@ -82,12 +117,8 @@ class _Move:
             for name, tensor in insides.own_tensors(module).items():
                 if tensor is not None:
                     self._names[tensor].append(f"{prefix}.{name}".removeprefix("."))
+        _check_clients(destinations.values())
         for path, destination in destinations.items():
-            if not takes_code(destination.client):
-                raise Unauthorized(
-                    f"split() needs allow_code=True on the client of {destination.client.name}, "
-                    "which lets that worker run any code here"
-                )
             for inner, module in model.get_submodule(path).named_modules(prefix=path):
                 _check_module(inner, module)
                 self._loads[destination].modules.setdefault(module, inner)
@@ -180,6 +211,8 @@ class _Move:
                 module.register_state_dict_post_hook(state_dicts.fetch_state)
         for load in self._loads.values():
             _place(load)
+        for path, destination in self._destinations.items():
+            placed.destinations[self._model.get_submodule(path)] = destination
 
 
 def _place(load: _Load) -> None:

@@ -39,7 +39,7 @@ class Part:
         carried: Sequence[nn.Module],
     ) -> None:
         """Results go to `device` if their call had no tensor. `carried` are modules in attributes."""
-        self._host, self._part_id, self._tensors, self._device = worker, part_id, tensors, device
+        self.host, self.id, self.tensors, self._device = worker, part_id, tensors, device
         self._attributes = attributes = Attributes(modules, carried, tensors)
         self._only_modules = Snapshot.of_roots(modules)
         used_code = UsedCode(set(map(host.class_to_send, modules)))
@@ -83,7 +83,7 @@ class Part:
             self._attributes.send_changes(self._send)
             reply, roots = self._ask(steps, (ends, is_after_backward), device)
             known = {MODULES: self._attributes.snapshot, ARGUMENTS: steps, VARIABLES: roots}
-            result, count, *marked, written = Reader(self._part_id, device, StandIn, known).reply(reply)
+            result, count, *marked, written = Reader(self.id, device, StandIn, known).reply(reply)
             changes = _Changes(*exchange.checked(*marked))
             for target in variables.are_in_both(roots, steps, changes.in_arguments + changes.in_variables):
                 exchange.refuse_two_routes(target)
@@ -91,9 +91,9 @@ class Part:
             if not (is_held_back := holds_changes_back and count is not None and any(changes)):
                 apply()
             for row in written:
-                self._tensors[row].spread_from(self._part_id)
+                self.tensors[row].spread_from(self.id)
             if count is None:
-                exchange.wait_for(self._host.call(Host.raise_error))
+                exchange.wait_for(self.host.call(Host.raise_error))
             # The steps that did not run are taken to be like it, or each would cut another long chain short.
             is_changing = changes.in_variables or changes.in_modules
             note = self.changing.update if is_changing else self.changing.difference_update
@@ -110,13 +110,13 @@ class Part:
         called = {index for index, _, _ in steps}
         arguments = outputs.flat([(*args, *kwargs.values()) for _, args, kwargs in steps])
         shared = self._attributes.among(arguments, called)
-        writer = _writer(ChangeWriter if shared else Writer, self._part_id, shared or self._only_modules)
+        writer = _writer(ChangeWriter if shared else Writer, self.id, shared or self._only_modules)
         request = writer.request((steps, *options))
         try:
             update = self._variables.update(writer.code)
             roots = self._variables.roots()
             reply, has_drawn = exchange.ask(
-                self._host,
+                self.host,
                 host.run,
                 *(request, self._next_numbers(), update, *self._variables.script_classes),
                 device_type=device.type,
@@ -130,11 +130,11 @@ class Part:
         return reply, roots
 
     def _send(self, changes: list[Change]) -> None:
-        writer = _writer(ChangeWriter, self._part_id, self._attributes.snapshot, self._attributes.is_outside)
+        writer = _writer(ChangeWriter, self.id, self._attributes.snapshot, self._attributes.is_outside)
         packet = writer.pack(changes)
         self._variables.used_code.add(writer.code)
         with torch.no_grad():
-            exchange.wait_for(self._host.call(Host.take_changes, packet, self._next_numbers()))
+            exchange.wait_for(self.host.call(Host.take_changes, packet, self._next_numbers()))
         self._agreed = self._latest
         self._not_drawing.clear()
 

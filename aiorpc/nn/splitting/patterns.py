@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -23,8 +23,6 @@ class Destination(NamedTuple):
 
 def match(model: nn.Module, placement: Mapping[str, Any]) -> dict[str, Destination]:
     """Each placed module's destination by its path, in the model's order. None lies inside another."""
-    if not isinstance(placement, Mapping):
-        raise TypeError(f"a placement maps paths to clients, and is not a {type(placement).__name__}")
     if not placement:
         raise ValueError("the placement is empty")
     modules = dict(model.named_modules(remove_duplicate=False))
@@ -46,6 +44,16 @@ def match(model: nn.Module, placement: Mapping[str, Any]) -> dict[str, Destinati
         if destinations[chosen[first]] != destinations[pattern]:
             raise ValueError(f"{first!r} and {path!r} are one module, which can have only one place")
     return {path: destinations[pattern] for path, pattern in chosen.items()}
+
+
+def listed(workers: Any) -> list[Destination]:
+    if isinstance(workers, Client | str) or not isinstance(workers, Iterable):
+        raise TypeError(
+            f"a placement maps paths to clients, or lists clients, and is not a {type(workers).__name__}"
+        )
+    if not (destinations := [_destination(f"worker {at}", each) for at, each in enumerate(workers)]):
+        raise ValueError("the placement is empty")
+    return list(dict.fromkeys(destinations))
 
 
 def _matches(path: str, pattern: str) -> bool:

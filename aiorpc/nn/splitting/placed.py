@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from aiorpc.nn.splitting import fusing
 from aiorpc.nn.splitting.contents import PLACE
@@ -17,6 +18,8 @@ from aiorpc.nn.splitting.lookahead import ModuleCall
 from aiorpc.nn.splitting.part import Part
 from aiorpc.order import fence
 from aiorpc.utils.objects import cached_by_class
+
+destinations = WeakIdKeyDictionary()  # Of the modules that a placement has named.
 
 
 @dataclasses.dataclass
@@ -47,6 +50,13 @@ class Placed(nn.Module):
         return cls.plain_class(*args, **kwargs)
 
     __deepcopy__ = None  # That of a parametrized module would copy its place too.
+
+    def __repr__(self) -> str:
+        text = super().__repr__()
+        if (destination := destinations.get(self)) is None:
+            return text
+        device = "" if destination.device is None else f", {destination.device}"
+        return f"[on {destination.client.name}{device}] {text}"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickles it as an ordinary module, with the values of its tensors."""

@@ -64,7 +64,7 @@ class StandIn(RemoteTensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = insides.name_of_operator(func), kwargs or {}
-        if name in _ABOUT_SHAPE or (name.startswith("get ") and name[4:] not in _PROPERTIES_THERE):
+        if is_about_shape(name):
             with _torch.ignoring_subclasses():
                 return func(*args, **kwargs)
         if name in _REFUSED:
@@ -119,6 +119,10 @@ class StandIn(RemoteTensor):
         gather(
             [each.store.call(_write, each.row, values) for each in self.copies if each is not source]
         ).wait()
+
+
+def is_about_shape(operator: str) -> bool:
+    return operator in _ABOUT_SHAPE or (operator.startswith("get ") and operator[4:] not in _PROPERTIES_THERE)
 
 
 def own_attributes(tensor: torch.Tensor) -> dict[str, Any]:

@@ -147,7 +147,7 @@ class Receiver:
     """Installs the caller's variables on a worker, and finds what a forward has changed in them."""
 
     def __init__(self) -> None:
-        self._values = types.SimpleNamespace()
+        self.values = types.SimpleNamespace()
         self._places: dict[str, tuple[Any, str]] = {}
 
     def update(self, update: Update, read: Callable[[Packet], Any], attributes: Snapshot) -> None:
@@ -155,7 +155,7 @@ class Receiver:
         for path, name, origin in origins or ():
             _check_origin(path, name, tuple(origin))
         for key in () if keys is None else self._places.keys() - set(map(_SEPARATOR.join, keys)):
-            del self._places[key], vars(self._values)[key]
+            del self._places[key], vars(self.values)[key]
         for (path, name), value in read(packet).items() if packet else ():
             if (holder := _resolve(path)) is None:
                 continue
@@ -173,24 +173,31 @@ class Receiver:
                 _added[key] = holder, name
             # Other code here may know its own by identity, as with a sentinel.
             keeps_own = own is not ABSENT and not attributes.has(id(value)) and _are_alike(own, value)
-            vars(self._values)[key] = own if keeps_own else value
+            vars(self.values)[key] = own if keeps_own else value
 
     def install(self, script_classes: Sequence[type]) -> Snapshot:
         """Puts this model's values in place of any other model's, and returns a snapshot of them."""
+        self.put_in_place()
+        self._roots = [self.values, *script_classes] if self._places or script_classes else []
+        return Snapshot(self._roots, _is_exempt)
+
+    def put_in_place(self) -> None:
         for key in _added.keys() - self._places.keys():
             if _value_of(*_added[key]) is not ABSENT:
                 delattr(*_added[key])
         for key, (holder, name) in self._places.items():
-            if _value_of(holder, name) is not (value := vars(self._values)[key]):
+            if _value_of(holder, name) is not (value := vars(self.values)[key]):
                 setattr(holder, name, value)
-        self._roots = [self._values, *script_classes] if self._places or script_classes else []
-        return Snapshot(self._roots, _is_exempt)
+
+    def read_back(self) -> None:
+        """Brings `values` up to date with what the code has assigned."""
+        for key, (holder, name) in self._places.items():
+            vars(self.values)[key] = getattr(holder, name, None)
 
     def changes(self, snapshot: Snapshot) -> list[Change]:
         if not self._roots:
             return []
-        for key, (holder, name) in self._places.items():
-            vars(self._values)[key] = getattr(holder, name, None)
+        self.read_back()
         return list(filter(None, map(_what_can_travel, snapshot.changes(self._roots))))
 
     def undo_in_script(self, snapshot: Snapshot, changes: Sequence[Change]) -> None:

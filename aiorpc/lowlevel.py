@@ -25,7 +25,6 @@ __all__ = [
     "OwnedValue",
     "Ref",
     "RemoteRef",
-    "copy_ref",
     "current_request",
     "make_ref",
     "owned",

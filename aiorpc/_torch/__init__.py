@@ -379,3 +379,22 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor:
 
 def is_reentrant_checkpoint(node: Any) -> bool:
     return getattr(node, "_forward_cls", None) is torch.utils.checkpoint.CheckpointFunction
+
+
+def skip_recomputing_for_none(checkpoint: Any) -> None:
+    """Keeps a reentrant checkpoint that gets no gradients from giving its parameters zeros."""
+    function, outputs, is_unused = checkpoint.run_function, checkpoint._input_metadata, False
+    likes = [(each.shape, each.dtype.is_floating_point) for each in outputs]
+
+    def note(grads: Any) -> None:
+        nonlocal is_unused
+        is_unused = all(each is None for each in grads)
+
+    def recompute(*args: Any) -> Any:
+        if is_unused:
+            device = next((each.device for each in args if isinstance(each, torch.Tensor)), CPU)
+            return tuple(torch.zeros(shape, device=device, requires_grad=needs) for shape, needs in likes)
+        return function(*args)
+
+    checkpoint.run_function = recompute
+    checkpoint.register_prehook(note)

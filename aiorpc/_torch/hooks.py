@@ -41,6 +41,11 @@ def leaves_with_hooks(roots: Iterable[Any], accumulators: Iterable[Any]) -> list
     return list(found)
 
 
+def has_only_copies(leaf: torch.Tensor) -> bool:
+    """Whether all its hooks have come from its original."""
+    return all({*table} <= {_LAST_HOOK, *getattr(table, "copied", ())} for table in tables_of(leaf) if table)
+
+
 def has_post_accumulate_hooks(leaf: torch.Tensor) -> bool:
     return bool(leaf._post_accumulate_grad_hooks)
 
@@ -62,15 +67,15 @@ class _Skippable:
         return None if is_unused or self._skips() else self.hook(tensor)
 
 
-def skip_when(leaf: torch.Tensor, skips: Callable[[bool], bool]) -> None:
-    """Makes the leaf's present hooks do nothing while `skips(is_copied)`, and for a gradient of None.
+def skip_when(leaf: torch.Tensor, skips: Callable[[bool, bool], bool]) -> None:
+    """Makes the leaf's present hooks do nothing while `skips(is_copied, comes_after)`, and for None.
 
     They keep their order and their handles. A hook keeps the first `skips` that it is given.
     """
     for takes_leaf, table in enumerate(tables_of(leaf)):
         for key, hook in list(table.items()) if table else ():
             if type(hook) is not _Skippable and key in table:
-                own = functools.partial(skips, key in getattr(table, "copied", ()))
+                own = functools.partial(skips, key in getattr(table, "copied", ()), bool(takes_leaf))
                 OrderedDict.__setitem__(table, key, _Skippable(hook, own, bool(takes_leaf)))
 
 

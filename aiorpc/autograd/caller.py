@@ -23,7 +23,7 @@ from aiorpc import _torch
 from aiorpc._torch import hooks as leaf_hooks
 from aiorpc.autograd import graphs, linked, refs
 from aiorpc.autograd.graphs import ANCHOR, Grads, are_all_none, empty, node_of_edge, with_grad
-from aiorpc.autograd.leaves import guard_hooks, this_thread
+from aiorpc.autograd.leaves import guard_unused, this_thread
 from aiorpc.autograd.passes import Pass, Returned, Run, ambient_context, watch_plain_passes
 from aiorpc.autograd.refs import Token
 from aiorpc.autograd.requests import RemoteGraph
@@ -353,11 +353,13 @@ def _pass_none_on(pending: list[Any]) -> None:
     while pending:
         node = pending.pop()
         if hasattr(node, "variable"):
-            guard_hooks(node.variable)
+            guard_unused(node)
         elif node is not None and _pass_none_on not in node.metadata:
             node.metadata[_pass_none_on] = True
             if leaf_hooks.is_users_function(node):
                 node.register_hook(_none_for_none)
+            if _torch.is_reentrant_checkpoint(node):
+                _torch.skip_recomputing_for_none(node)
             pending += map(node_of_edge, node.next_functions)
 
 

@@ -34,6 +34,7 @@ _lock = threading.Lock()
 
 class _ThreadState(threading.local):
     run: Any = None  # The run that has started this thread's engine.
+    unreached = 0  # The id of the leaf whose accumulator is running, if that has got no gradient.
 
 
 this_thread = _ThreadState()
@@ -43,7 +44,7 @@ class Sum:
     """A leaf's gradient in one pass. It is diverted for as long as a run keeps this."""
 
     grad: torch.Tensor | None = None
-    _is_own = False  # Whether nothing else uses the memory of `grad`.
+    has_parts = False  # Then nothing else uses the memory of `grad`.
 
     def __init__(self, leaf: Any, *, is_callers: bool = False, awaits_hooks: bool = False) -> None:
         self.leaf, self.is_callers, self.awaits_hooks = leaf, is_callers, awaits_hooks
@@ -55,20 +56,20 @@ class Sum:
         with _lock:
             if (total := self.grad) is None or grad is None:
                 self.grad = grad if total is None else total
-            elif self._is_own and _is_plain(total) and not (total.requires_grad or grad.requires_grad):
+            elif self.has_parts and _is_plain(total) and not (total.requires_grad or grad.requires_grad):
                 total.add_(grad.to(total.device))
             else:
-                self.grad, self._is_own = add(total, grad), True
+                self.grad, self.has_parts = add(total, grad), True
 
     def take(self) -> torch.Tensor | None:
         with _lock:
-            grad, self.grad, self._is_own = self.grad, None, False
+            grad, self.grad, self.has_parts = self.grad, None, False
         return grad
 
     def take_own(self) -> torch.Tensor | None:
         """Takes the gradient, in memory that may be written to."""
-        is_own = self._is_own
-        if (grad := self.take()) is None or is_own:
+        has_parts = self.has_parts
+        if (grad := self.take()) is None or has_parts:
             return grad
         grad = grad.detach()
         return grad if _is_spare(grad) else grad.clone()
@@ -106,9 +107,10 @@ class Diverting:
     def sum_for(self, leaf_id: int) -> Sum | None:
         return self.sums.get(leaf_id) or _sums.get((self.key, leaf_id))
 
-    def take_for_hooks(self) -> ByLeaf:
+    def take_for_hooks(self, *, only_linked: bool) -> ByLeaf:
         """Ends the wait of the leaves that have hooks."""
-        due, self.for_hooks = self.for_hooks, ()
+        due = {each: None for each in self.for_hooks if not only_linked or each.leaf in linked_parameters}
+        self.for_hooks = tuple(each for each in self.for_hooks if each not in due)
         with _lock:
             for each in due:
                 _sums.pop((self.key, id(each.leaf)), None)
@@ -199,6 +201,10 @@ class Diverting:
         for leaf in hooked:
             guard_hooks(leaf)
         bound = bound_to_accumulators(hooked)
+        # The original's hooks are waiting for what such a copy gets.
+        bound.update(
+            each for each in hooked if each in linked_parameters and leaf_hooks.has_only_copies(each)
+        )
         for leaf in hooked:
             if leaf not in bound and id(leaf) not in self.sums:
                 new = Sum(leaf, awaits_hooks=True)
@@ -230,7 +236,7 @@ def _watch(accumulators: list[Any]) -> None:
 
 
 def _before_accumulating(leaf_id: int, grads: Grads) -> tuple[None] | None:
-    run = this_thread.run
+    run, this_thread.unreached = this_thread.run, leaf_id if grads[0] is None else 0
     if run is None:
         return None
     if run.is_stopped:  # Nothing can interrupt the engine from outside.
@@ -240,6 +246,10 @@ def _before_accumulating(leaf_id: int, grads: Grads) -> tuple[None] | None:
         return None
     total.add(grads[0])
     return (None,)
+
+
+def _is_watched(node: Any) -> bool:
+    return node is not None and _before_accumulating in node.metadata
 
 
 def _users_hooks_of(accumulator: Any) -> tuple[list[Any], list[Any]]:
@@ -253,8 +263,17 @@ def guard_hooks(leaf: torch.Tensor) -> None:
     leaf_hooks.skip_when(leaf, functools.partial(_skips_hook, id(leaf)))
 
 
-def _skips_hook(leaf_id: int, is_copied: bool) -> bool:
+def guard_unused(accumulator: Any) -> None:
+    """For a leaf that gets None from a call, where one process would not come to it at all."""
+    guard_hooks(accumulator.variable)
+    if leaf_hooks.has_post_accumulate_hooks(accumulator.variable):
+        _watch([accumulator])
+
+
+def _skips_hook(leaf_id: int, is_copied: bool, comes_after: bool) -> bool:
     """A gradient that goes back to the caller will meet the originals of the copied hooks."""
+    if comes_after and this_thread.unreached == leaf_id and _is_watched(_torch.running_node()):
+        return True
     total = None if this_thread.run is None else this_thread.run.sum_for(leaf_id)
     return total is not None and (total.awaits_hooks or (is_copied and total.is_callers))
 

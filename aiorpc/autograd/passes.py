@@ -23,7 +23,7 @@ from aiorpc import _torch
 from aiorpc._torch import patches
 from aiorpc.autograd import isolation
 from aiorpc.autograd.graphs import Grads, Root, accumulators_under, add
-from aiorpc.autograd.leaves import Diverting, Gradients, this_thread
+from aiorpc.autograd.leaves import ByLeaf, Diverting, Gradients, this_thread
 from aiorpc.concurrency.future import Future
 from aiorpc.errors import RefLost
 from aiorpc.order import fence
@@ -274,13 +274,18 @@ class Run(Diverting):
 
     def run_hooks(self) -> None:
         """When the pass is through, gives the leaves that have hooks their gradients, here and below."""
-        if sums := self.take_for_hooks():  # First, since a fetched module's go on to its owner.
-            pins = _torch.pin_accumulators(sums)
-            self.execute(list(sums), list(sums.values()), accumulators_under(pins))
+        # A fetched module's go on to its owner, which may be below or here. So all others come last.
+        self._release(self.take_for_hooks(only_linked=True))
         due, self.unfinished = self.unfinished, ()
         for finish in due:
             self.start(finish, finish())
         self._collect_the_rest()
+        self._release(self.take_for_hooks(only_linked=False))
+
+    def _release(self, sums: ByLeaf) -> None:
+        if sums:
+            pins = _torch.pin_accumulators(sums)
+            self.execute(list(sums), list(sums.values()), accumulators_under(pins))
 
     def finish(self) -> None:
         """Ends a pass where it started."""

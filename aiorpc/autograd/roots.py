@@ -40,6 +40,10 @@ from aiorpc.runtime.scope import current_request
 Tensors = torch.Tensor | Sequence[torch.Tensor | GradientEdge]
 Seeds = torch.Tensor | Sequence[torch.Tensor | None] | None
 
+_HOOKS_ON_PARTS = (
+    "an input has a hook, and its gradient came in parts, as from a module that a worker has fetched. The "
+    "hook would see each by itself. Use backward() without inputs, or pass the module as an argument."
+)
 _ANYWHERE = operations.Extent()
 
 
@@ -212,6 +216,8 @@ class BackwardPass:
                 plan.lead(run, roots, seeds, None if is_hidden else wanted)
             else:
                 run.execute(roots, seeds, prunes=True)
+            if any(each.has_parts and _torch.tensor_hooks(each.leaf) for each in sums):
+                raise RuntimeError(_HOOKS_ON_PARTS)
             result = None if wanted is None else with_grad(self._deliver, run, wanted, sums)
         except BaseException:
             with_grad(_drop_abandoned_nodes)
@@ -253,7 +259,7 @@ def _needs_plan(roots: Sequence[Root], wanted: Sequence[Any] | None, create_grap
         is_hidden |= create_graph and any(each.variable in linked_parameters for each in accumulators)
         # A leaf's hooks have to wait for a call that comes back to it.
         wanted = leaf_hooks.leaves_with_hooks(roots, accumulators) if found.has_calls else ()
-    elif found.open_refs and current_request.get() is None:
+    elif (found.open_refs or found.has_arguments) and current_request.get() is None:
         is_hidden = True
     if wanted and not is_hidden and (found.has_calls or found.has_caller or found.open_refs):
         is_hidden = any_is_in_a_result(wanted)

@@ -48,6 +48,11 @@ def to_send(hook: Any) -> Any:
     return hook
 
 
+def has_any(parameter: torch.Tensor) -> bool:
+    with torch_private.ignoring_subclasses():
+        return bool(torch_private.tensor_hooks(parameter))
+
+
 def tables_to_send(parameter: torch.Tensor) -> list[Any]:
     """A parameter's two tables of hooks, or nothing if none of those travel."""
     with torch_private.ignoring_subclasses():
@@ -62,6 +67,14 @@ def set_state_and_hooks(parameter: Any, parts: tuple[Any, Any, list[Any]]) -> No
     if state is not None:
         (setter or type(parameter).__setstate__)(parameter, state)
     _leaf_hooks.give_copies(parameter, tables, lambda hook: type(hook) is not LeftBehind)
+
+
+def set_state_and_late_hooks(module: Any, parts: tuple[Any, list[tuple[Any, list[Any]]]]) -> None:
+    """For a module whose parameters had been pickled by themselves, and so without their hooks."""
+    module.__setstate__(parts[0])
+    for parameter, tables in parts[1]:
+        if tables:
+            set_state_and_hooks(parameter, (None, None, tables))
 
 
 def warn_of_copies(owner: object, hooks: Iterable[Any]) -> None:

@@ -175,12 +175,15 @@ class _Unpickler(pickle.Unpickler):
 
 
 class Pickler(definitions.CodePickler):
+    sends_all_hooks = False  # Or only those of modules' parameters.
+
     def __init__(self, file: io.BytesIO, table: TableWriter, add_ref: Callable[[Reference], int]) -> None:
         super().__init__(file)
         self._table = table
         self._add_ref = add_ref
         self._hook_tables: dict[int, set[int]] = {}  # By id, the keys that travel.
         self._module_parameters: set[int] = set()
+        self._without_hooks: set[int] = set()  # The parameters that have come before any module of theirs.
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
@@ -205,6 +208,7 @@ class Pickler(definitions.CodePickler):
             return _same, (obj.module,)  # The wrapper is hooks and a process group, which stay behind.
         if issubclass(kind, torch.nn.Module):
             self._note_module(obj)
+            return self._with_late_hooks(obj) if self._without_hooks else None
         elif kind is handle_type:
             self._note_hooks(table() or {} for table in (obj.hooks_dict_ref, *obj.extra_dict_ref))
         elif issubclass(kind, OrderedDict) and id(obj) in self._hook_tables:
@@ -240,12 +244,20 @@ class Pickler(definitions.CodePickler):
             )
         for parameter in torch_private.own_parameters(module):
             if self.is_elsewhere(parameter):
-                pass
-            elif holds_own_data(parameter):
+                continue
+            if holds_own_data(parameter):
                 with torch_private.ignoring_subclasses():
                     self._table.add_parameter(parameter, of_module=True)
-            else:
-                self._module_parameters.add(id(parameter))
+            self._module_parameters.add(id(parameter))
+
+    def _with_late_hooks(self, module: torch.nn.Module) -> Any:
+        late = [each for each in torch_private.own_parameters(module) if id(each) in self._without_hooks]
+        if not late or isinstance(reduced := module.__reduce_ex__(5), str) or len(reduced) != 5:
+            return None
+        self._without_hooks.difference_update(map(id, late))
+        tables = [(each, hooks.tables_to_send(each)) for each in late]
+        self._note_hooks(table for _, own in tables for table in own)
+        return *reduced[:2], (reduced[2], tables), *reduced[3:], hooks.set_state_and_late_hooks
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         kind = type(tensor)
@@ -266,7 +278,9 @@ class Pickler(definitions.CodePickler):
             tensor.__getstate__() if not plain and _overrides(kind, "__getstate__") else vars(tensor) or None
         )
         setter = None if not plain and _overrides(kind, "__setstate__") else _set_attributes
-        if is_parameter and (tables := hooks.tables_to_send(tensor)):
+        if is_parameter and not (self.sends_all_hooks or id(tensor) in self._module_parameters):
+            self._without_hooks.update([id(tensor)] if hooks.has_any(tensor) else ())
+        elif is_parameter and (tables := hooks.tables_to_send(tensor)):
             self._note_hooks(tables)
             return (*build, (state, setter, tables), None, None, hooks.set_state_and_hooks)
         return (*build, state, None, None, setter)

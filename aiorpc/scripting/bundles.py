@@ -175,6 +175,8 @@ class _Update:
 
 
 class _BundlePickler(pickling.Pickler, SourcePickler):
+    sends_all_hooks = True
+
     def __init__(
         self,
         graph: ObjectGraph,

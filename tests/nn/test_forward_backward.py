@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy, mse_loss
 from torch.testing import assert_close
 
 import aiorpc
-from aiorpc.nn.pipeline import schedule
+from aiorpc.nn.pipeline import feeds
 from aiorpc.optim import DistributedOptimizer
 from tests.nn.models import assert_same_gradients, batch, layer, stack
 from tests.nn.test_pipeline import Body, pipeline_of
@@ -19,22 +19,6 @@ from tests.support import stat_reaches
 async def assert_all_gradients(pipeline, local):
     for stage, module in zip(pipeline.stages, local, strict=True):
         await assert_same_gradients(stage, module)
-
-
-@pytest.mark.parametrize("stages", [1, 2, 3, 6])
-@pytest.mark.parametrize("microbatches", [1, 2, 5, 20])
-def test_every_turn_comes_after_those_that_it_needs(stages, microbatches):
-    done, peak = set(), 0
-    for stage, backward, forward in schedule.turns(stages, microbatches):
-        if backward is not None:
-            assert {("F", stage, backward), ("B", stage + 1, backward)} <= done
-            done.add(("B", stage, backward))
-        if forward is not None:
-            assert stage == 0 or ("F", stage - 1, forward) in done
-            done |= {(kind, stage, forward) for kind in ("FB" if stage == stages - 1 else "F")}
-        peak = max(peak, sum({"F": 1, "B": -1}[kind] for kind, at, _ in done if at == 0))
-    assert len(done) == 2 * stages * microbatches
-    assert peak <= stages
 
 
 @pytest.mark.parametrize(
@@ -54,7 +38,7 @@ async def test_gradients_add_up_as_in_one_process(workers, places, rows, microba
 
 
 async def test_a_large_batch_is_fed_as_it_was_at_the_call(workers, monkeypatch):
-    monkeypatch.setattr(schedule, "_FED_AT_ONCE_BYTES", 1)
+    monkeypatch.setattr(feeds, "_BLOCK_BYTES", 1)
     local, inputs, target = stack(2), batch(0, 12), batch(1, 12)
     pipeline = await pipeline_of(workers, local, 6)
     (expected := mse_loss(local(inputs), target)).backward()
@@ -200,7 +184,6 @@ CLASS_WEIGHTS = torch.tensor([1.0, 5.0, 0.2, 2.0])
     ],
     ids=["function", "module", "partial", "by hand"],
 )
-@pytest.mark.filterwarnings("error:loss_fn takes")
 async def test_padding_and_class_weights_count_as_in_the_whole_batch(workers, loss_fn):
     local = stack(2)
     pipeline = await pipeline_of(workers, local, 4)
@@ -209,12 +192,3 @@ async def test_padding_and_class_weights_count_as_in_the_whole_batch(workers, lo
         await pipeline.forward_backward(batch(0, 8), target=PADDED, loss_fn=loss_fn), expected.detach()
     )
     await assert_all_gradients(pipeline, local)
-
-
-async def test_a_hidden_mean_over_padding_draws_a_warning(workers, recwarn):
-    pipeline = await pipeline_of(workers, stack(2), 3)
-    for target, warnings in (PADDED.clamp(0), 0), (PADDED, 1):
-        await pipeline.forward_backward(
-            batch(0, 8), target=target, loss_fn=lambda *pair: cross_entropy(*pair)
-        )
-        assert sum("padded or weighted" in str(each.message) for each in recwarn) == warnings

@@ -14,8 +14,6 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
-
 from aiorpc import autograd
 from aiorpc.autograd import Grads
 from aiorpc.lowlevel import current_request
@@ -42,6 +40,7 @@ class Order(NamedTuple):
     seed: int
     expected: Any  # The fields of an `Expected`.
     loss_fn: bytes  # Tells one from another.
+    records: bool  # Whether the forwards leave graphs.
 
 
 class _Note(NamedTuple):
@@ -61,7 +60,7 @@ def run(
     """The request for one stage. Only the first gets `arguments`."""
     order = Order(*order)
     expected, program = Expected(*order.expected), make(module, station, *args)
-    stage = Stage(program, order.seed, targets and Feed(targets), order.pass_ is not None)
+    stage = Stage(program, order.seed, targets and Feed(targets), order.pass_ is not None, order.records)
     stage.rows = expected.rows
     if order.pass_ is not None:
         stage.weigher = Weigher(expected, program.probe, is_trusted=station.trusted == order.loss_fn)
@@ -211,7 +210,7 @@ class _Schedule:
             outputs, result = stage.outputs, {"changes": stage.program.report()}
             stage.outputs = {index: (route, (b"", [], [])) for index, (route, _) in outputs.items()}
             result["outputs"] = {index: payload for index, (_, payload) in outputs.items()}
-            result["stage"] = RRef(stage) if torch.is_grad_enabled() else None
+            result["stage"] = RRef(stage) if self._order.records else None
         else:
             result = stage.deliver(math.fsum(self._shares) if self._has_forwards else 1.0)
             result["holds"] = RRef(holds) if (holds := result["holds"]) else None

@@ -70,11 +70,15 @@ class Scored(NamedTuple):
 
 
 class Stage:
-    def __init__(self, program: Program, seed: int, targets: Feed | None, is_training: bool) -> None:
+    def __init__(
+        self, program: Program, seed: int, targets: Feed | None, is_training: bool, records: bool
+    ) -> None:
         self.program, self._seed, self._targets, self._is_training = program, seed, targets, is_training
         self.weigher: weights.Weigher | None = None
         self.rows: list[int] = []
-        self._modes = modes.current()
+        self._modes = modes.current()._replace(grad=records)
+        if self._modes == modes.GRAD:
+            self._modes = modes.GRAD  # That one is quicker to impose.
         # By microbatch and the length of its route until then. The number is that of the incoming arguments.
         self.graphs: dict[tuple[int, int], tuple[Graph, int]] = {}
         self.held: autograd.HeldGradients | None = None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import os
 import threading
@@ -14,7 +13,6 @@ import torch
 from aiorpc import autograd
 from aiorpc.concurrency.future import Future, add_listener, copy_outcome, has_failed, ignore_failure, loop_of
 from aiorpc.concurrency.gathering import gather
-from aiorpc.lowlevel import copy_ref
 from aiorpc.nn import batches, packets
 from aiorpc.nn.pipeline import channels, feeds, schedule
 from aiorpc.nn.splitting import seeds
@@ -48,7 +46,7 @@ class Stages:
     """A pipeline's stages, between its steps."""
 
     def __init__(self, modules: Sequence[RRef[Any]]) -> None:
-        self.modules = list(modules)
+        self.modules = [each.with_options(grad=False) for each in modules]
         self._stations: list[RRef[Any]] | None = None
         self.may_draw = True
 
@@ -63,16 +61,16 @@ class Stages:
     def stations(self) -> list[RRef[Any]]:
         """Call it inside an operation."""
         if self._stations is None:
-            self._stations = channels.connect([each.with_options(grad=False) for each in self.modules])
+            self._stations = channels.connect(self.modules)
         return self._stations
 
     def call(
-        self, function: Any, stations: list[RRef[Any]], arguments: list[Any], *, grad: bool, pass_id: bytes
+        self, function: Any, stations: list[RRef[Any]], arguments: list[Any], *, pass_id: bytes
     ) -> Future[list[Any]]:
         """Fails as soon as one stage does, and then stops the others."""
         with _sending:
             calls = [
-                _unlinked(module, grad).call(function, station.by_value(), *own)
+                module.call(function, station.by_value(), *own)
                 for module, station, own in zip(self.modules, stations, arguments, strict=True)
             ]
         whole: Future[list[Any]] = Future(loop_of(calls[0]))
@@ -92,11 +90,6 @@ class Stages:
                 autograd.give_up(pass_id)
             for each in calls:
                 each.cancel()
-
-
-def _unlinked(module: RRef[Any], grad: bool) -> RRef[Any]:
-    """The handler's grad mode is the stages', but the call itself is in no graph."""
-    return copy_ref(module, options=dataclasses.replace(module.__handle__.options, grad=grad, unlinked=True))
 
 
 class Step:
@@ -139,15 +132,14 @@ class Step:
             self._seed.value,
             self._expected,
             programs.loss_fn,
+            torch.is_grad_enabled(),
         )
         arguments = [
             (order, *blocks, *own) for blocks, own in zip(self._blocks, programs.arguments, strict=True)
         ]
         self._stations, self._blocks = stages.stations(), []
         pass_id = b"" if pass_ is None else pass_.id
-        return stages.call(
-            schedule.run, self._stations, arguments, grad=torch.is_grad_enabled(), pass_id=pass_id
-        )
+        return stages.call(schedule.run, self._stations, arguments, pass_id=pass_id)
 
     def _take_changes(self, results: list[Any]) -> Future[Any] | None:
         self._stages.may_draw = any(each["has_drawn"] for each in results)
@@ -213,10 +205,10 @@ class Step:
             of_stages[stage][index] = []
         for (stage, index), grad in zip(self._owners, grads, strict=True):
             of_stages[stage][index].append(grad)
-        order = os.urandom(8).hex(), tuple(pass_), 0, None, b""
+        order = os.urandom(8).hex(), tuple(pass_), 0, None, b"", True
         arguments = [(kept.by_value(), order, own) for kept, own in zip(self._kept, of_stages, strict=True)]
         self._kept = self._kept if pass_.retain_graph else []
-        done = self._stages.call(schedule.run_backward, self._stations, arguments, grad=True, pass_id=b"")
+        done = self._stages.call(schedule.run_backward, self._stations, arguments, pass_id=b"")
         return done.then(self._returned)
 
     def _returned(self, done: Future[list[Any]]) -> autograd.Returned:

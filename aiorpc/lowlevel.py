@@ -15,6 +15,7 @@ from aiorpc.rref import RRef, target_of, when_created
 from aiorpc.runtime import hooks
 from aiorpc.runtime.endpoint import Endpoint
 from aiorpc.runtime.handles import NO_ORIGINAL, Handle, Ref, copy_ref, make_ref
+from aiorpc.runtime.mail import Mailbox, Post
 from aiorpc.runtime.scope import CallOptions, current_request
 
 __all__ = [
@@ -22,7 +23,9 @@ __all__ = [
     "CallOptions",
     "Endpoint",
     "Handle",
+    "Mailbox",
     "OwnedValue",
+    "Post",
     "Ref",
     "RemoteRef",
     "current_request",

@@ -184,7 +184,12 @@ class IncomingRequest:
             self.abort(Disconnected(reason))
 
     def succeed(
-        self, message: Message = NOTHING, kept: object = None, reply: dict[str, Any] | None = None
+        self,
+        message: Message = NOTHING,
+        kept: object = None,
+        reply: dict[str, Any] | None = None,
+        *,
+        lazily: bool = False,
     ) -> None:
         """Replies, with these further fields. The other side gets a remote ref to `kept`."""
         if self.replied:
@@ -197,7 +202,9 @@ class IncomingRequest:
             for hook in self.hooks:
                 hook.on_reply(reply)
             # Nobody waits for a creation's reply unless it says something.
-            connection.received.reply(self, reply, message, self.result_ref is not None and not reply)
+            connection.received.reply(
+                self, reply, message, lazily or (self.result_ref is not None and not reply)
+            )
         except RpcError as error:
             connection.refs.graphs.pop(self.number, None)
             self.fail(error)

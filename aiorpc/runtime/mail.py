@@ -95,8 +95,7 @@ class Delivering(IncomingRequest):
             raise NotFound("the target of a post is no mailbox")
         letter = functools.partial(_read, self.message, self.connection.receiving, self._refs)
         mailbox.inbox(self.fields.name).put(letter)
-        self.connection.received.reply(self, {}, lazily=not self.fields.credit)
-        self._end(None)
+        self.succeed(lazily=not self.fields.credit)
 
 
 def _read(message: IncomingMessage, options: codec.Options, refs: ResolvedRefs | None) -> Any:

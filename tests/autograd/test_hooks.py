@@ -29,12 +29,16 @@ class Clipping(nn.Module):
         return Scaled(x * self.weight, self.weight)
 
 
+def clip(grad):
+    return grad.clamp(-1, 1)
+
+
 def gradient_of(module):
     return module.weight.grad
 
 
 def through_a_fetch(ref, x):
-    return ref.to_here().wait()(x).value
+    return ref.to_here().wait()(x)
 
 
 def double_first(x, _unused):
@@ -61,16 +65,15 @@ async def test_a_module_takes_its_hooks_along_though_its_parameter_comes_first(w
 
 @pytest.mark.parametrize("is_fetched_twice", [False, True])
 async def test_a_fetched_modules_hook_sees_the_whole_gradient(workers, is_fetched_twice):
-    module = Clipping(limit=1)
+    module = nn.Linear(1, 1, bias=False)
+    module.weight.register_hook(clip)
     ref, x = aiorpc.RRef(module), torch.ones(1)
     first = await workers[0].call(through_a_fetch, ref, 5 * x)
-    second = (
-        await workers[1].call(through_a_fetch, ref, -4.5 * x) if is_fetched_twice else module(-4.5 * x)[0]
-    )
+    second = await workers[1].call(through_a_fetch, ref, -4.5 * x) if is_fetched_twice else module(-4.5 * x)
     with pytest.raises(RuntimeError, match="came in parts"):
         await aiorpc.grad(first + second, module.weight, retain_graph=True)
     await aiorpc.backward((first + second).sum())
-    assert_close(module.weight.grad, torch.tensor([0.5]))
+    assert_close(module.weight.grad, torch.tensor([[0.5]]))
 
 
 def append_triple(x, log):

@@ -8,8 +8,8 @@ from typing import Any
 
 from aiorpc.concurrency.executor import blocking
 from aiorpc.concurrency.future import Future, add_listener, has_failed, ignore_failure
+from aiorpc.lowlevel import Mailbox, Post
 from aiorpc.rref import RRef, target_of
-from aiorpc.runtime.mail import Mailbox, Post
 
 
 def connect(stages: Sequence[RRef[Any]]) -> list[RRef[Station]]:

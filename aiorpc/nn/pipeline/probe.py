@@ -42,7 +42,7 @@ class Probe:
     def __init__(self, loss_fn: Callable[[Any, Any], Any], is_exempt: Callable[[Any], bool]) -> None:
         """What `is_exempt` among the function's tensors and modules is not looked at for changes."""
         self._loss_fn, self._is_exempt = loss_fn, is_exempt
-        self._is_random = False
+        self.is_random = False
 
     def shares(self, first: Sample, second: Sample) -> Shares | None:
         """None if it cannot tell. Raises if the function couples rows."""
@@ -66,7 +66,7 @@ class Probe:
         if not pairs[0] or not all(math.isfinite(size) for _, _, size in fits):
             return None
         if not all(error <= tolerance for _, error, _ in fits):
-            if self._is_random:
+            if self.is_random:
                 return None
             raise ValueError(COUPLED)
         return Shares(fits[0][0], fits[1][0], tolerance)
@@ -86,7 +86,7 @@ class Probe:
             changes = state.changes()
             for change in state.undoing(changes):
                 change.apply()
-        self._is_random |= drawn is not None or any(type(each.content) is bytes for each in changes)
+        self.is_random |= drawn is not None or any(type(each.content) is bytes for each in changes)
         return list(found)
 
 

@@ -159,7 +159,7 @@ class Stage:
                 sample = functools.partial(Sample.of, outcome.output, outcome.target, self.rows[index])
                 outputs = [each.grad_fn for each in batches.tensors_of(outcome.output)]
                 is_doubtful = terms.is_weighted(loss, outputs)
-            seed, share = self.weigher.weigh(index, found, sample, is_doubtful=is_doubtful)
+            seed, share = self.weigher.weigh(index, found, loss, sample, is_doubtful=is_doubtful)
             is_defined = all(each.divisor != 0 for each in found)
         self._loss_dtype = loss.dtype
         if seed:  # Or it is a mean of nothing.

@@ -14,10 +14,11 @@ from typing import NamedTuple, NoReturn
 
 import torch
 
-from aiorpc.nn.pipeline.probe import COUPLED, Probe, Sample
+from aiorpc.nn.pipeline.probe import COUPLED, Probe, Sample, Shares
 from aiorpc.nn.pipeline.terms import MEAN, PENALTY, SUM, UNKNOWN, Term
 
 _CLOSE = 1e-4
+_RESCALED = "it is scaled by a number that differs between microbatches"
 
 MakeSample = Callable[[], Sample]
 
@@ -49,11 +50,21 @@ class Weigher:
         self._count = self._seed = 0.0
         self._is_sum = self._has_varied = self._was_probed = False
 
-    def weigh(self, index: int, terms: list[Term], sample: MakeSample | None, *, is_doubtful: bool) -> Weight:
+    def weigh(
+        self,
+        index: int,
+        terms: list[Term],
+        loss: torch.Tensor,
+        sample: MakeSample | None,
+        *,
+        is_doubtful: bool,
+    ) -> Weight:
         expected = self._expected
-        if len(expected.rows) == 1:
-            return Weight(1.0, 1.0)
         self._seen += 1
+        may_be_clamped = any(each.is_counted and each.divisor == 1 for each in terms) and not loss.detach()
+        is_doubtful |= may_be_clamped
+        if may_be_clamped and sample is None:
+            _refuse("a microbatch's is 0 over a count of 1, which may stand for a count of 0")
         terms = [self._resolved(each, expected.rows[index]) for each in terms]
         main = [each for each in terms if each.kind in (MEAN, SUM)]
         problem = _problem_in(terms, main)
@@ -83,30 +94,33 @@ class Weigher:
         self._has_varied |= ratio != 1
         shares = None
         if self._sample and sample and (problem or is_doubtful or not self._is_trusted):
-            shares = self._probe().shares(self._sample, sample())
+            shares = (probe := self._probe()).shares(self._sample, sample())
+            problem = None if probe.is_random and problem == _RESCALED else problem
         if shares is not None and (shares.first or shares.second):
-            first, second, tolerance = shares
-            if first is not None and second is not None:
-                is_sum = abs(first - 1) + abs(second - 1) < 2 * tolerance
-                if not (is_sum or abs(first + second - 1) < tolerance) or (
-                    self._was_probed and is_sum != self._is_sum
-                ):
-                    raise ValueError(COUPLED)
-                self.was_as_read &= is_sum == self._is_sum
-                self._is_sum, self._was_probed = is_sum, True
-            elif first is not None:
-                second = 1.0 if self._is_sum else max(1 - first, 0.0)
-            elif second is not None:
-                first = 1.0 if self._is_sum else 1 - second
-            assert first is not None and second is not None
-            if first < tolerance / 100:
-                _refuse(problem or "its first microbatch counts for nothing")
+            first, second = self._completed(shares)
+            if first < shares.tolerance / 100:  # It had nothing to count, so this one takes its place.
+                self._sample, self._count = sample and sample(), count
+                return Weight(self._seed, 0.0)
             # The graph's numbers are exact, and make the result the same with a probe and without.
-            if not math.isclose(measured := second / first, ratio, rel_tol=tolerance):
-                ratio, self.was_as_read = 1.0 if self._is_sum else measured, False
+            if not math.isclose(second / first, ratio, rel_tol=shares.tolerance):
+                ratio, self.was_as_read = 1.0 if self._is_sum else second / first, False
         elif problem is not None:
             _refuse(problem)
         return Weight(self._seed * ratio, 0.0 if self._is_sum else self._seed * ratio)
+
+    def _completed(self, shares: Shares) -> tuple[float, float]:
+        """Learns whether the loss is a sum, and fills in the share of a microbatch without a gradient."""
+        first, second, tolerance = shares
+        known = [each for each in (first, second) if each is not None]
+        is_sum = all(abs(each - 1) < tolerance for each in known)
+        if len(known) == 2 or not is_sum:
+            is_neither = len(known) == 2 and not is_sum and abs(sum(known) - 1) > tolerance
+            if is_neither or (self._was_probed and is_sum != self._is_sum):
+                raise ValueError(COUPLED)
+            self.was_as_read &= is_sum == self._is_sum
+            self._is_sum, self._was_probed = is_sum, True
+        other = 1.0 if self._is_sum else max(1 - known[0], 0.0)
+        return other if first is None else first, other if second is None else second
 
     def _resolved(self, term: Term, rows: int) -> Term:
         """Takes a sum with a divisor for a mean. It keeps the divisor if that may be a constant after all."""
@@ -134,7 +148,7 @@ class Weigher:
             ):
                 return "it adds means over different things, such as padded tokens and rows"
             if not math.isclose(own.scale, other.scale, rel_tol=_CLOSE):
-                return "it is scaled by a number that differs between microbatches"
+                return _RESCALED
         return None
 
     def _check_divisors(self) -> None:

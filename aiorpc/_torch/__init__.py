@@ -372,6 +372,12 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def set_versions(versions: Mapping[torch.Tensor, int]) -> None:
+    """For tensors that have the values of those versions again."""
+    if changed := {each: old for each, old in versions.items() if version(each) != old}:
+        torch._C._autograd._unsafe_set_version_counter(tuple(changed), tuple(changed.values()))
+
+
 def view_base(tensor: torch.Tensor) -> torch.Tensor:
     base = tensor._base
     return tensor if base is None else base

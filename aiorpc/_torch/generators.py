@@ -82,6 +82,19 @@ def write(device: torch.device, state: torch.Tensor) -> None:
     _put(device, state)
 
 
+def seed(value: int, *, returns_state: bool) -> torch.Tensor | None:
+    """Seeds this context's state for the CPU."""
+    with lock:
+        switch(CPU)
+        torch.default_generator.manual_seed(value)
+        return read_after_drawing(CPU) if returns_state or watchers else None
+
+
+def has_left(state: torch.Tensor | None) -> bool:
+    with lock:
+        return state is None or not torch.equal(read(CPU).view(torch.int64), state.view(torch.int64))
+
+
 def switch(device: torch.device) -> None:
     """Loads the state that this context draws from."""
     wanted = (_private.get() or {}).get(device) or _shared  # An empty one's function has returned.

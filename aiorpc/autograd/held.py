@@ -25,33 +25,34 @@ class HeldGradients:
         """More leaves are found in the graphs, but for those that only a reentrant checkpoint uses."""
         self._pass = pass_
         self._known: dict[int, torch.Tensor] = {id(ANCHOR): ANCHOR}
-        self._leaves: list[torch.Tensor] = []
         self._sums: dict[int, dict[int, Sum]] = defaultdict(dict)  # By group and leaf.
         self._others = WeakIdKeyDictionary()  # Most such leaves are made by a forward, and end with it.
         self._waiting: list[Run] = []  # For their hooks.
         self.holds: list[object] = []  # They keep a context's gradients alive.
         self.has_let_some_go = False  # To other processes, or to DDP.
-        self._add_leaves([each for each in leaves if each.requires_grad and each.is_leaf])
+        self._add_leaves([each for each in dict.fromkeys(leaves) if each.requires_grad and each.is_leaf])
 
     def _add_leaves(self, leaves: list[torch.Tensor]) -> None:
         self._known.update((id(each), each) for each in leaves)
-        if bound := bound_to_accumulators(leaves):
+        sums = [Sum(each, awaits_hooks=True) for each in leaves]
+        if bound := bound_to_accumulators([node for each in sums for node in each.accumulators]):
             self.has_let_some_go = True
-        self._leaves += [each for each in leaves if each not in bound]
+        self._sums[0].update((id(each.leaf), each) for each in sums if each.leaf not in bound)
         for each in leaf_hooks.leaves_with_hooks(leaves, ()):
             guard_hooks(each)
 
     def backward(self, graph: Graph, seeds: Grads, group: int = 0) -> Grads:
         """Returns the gradients of the graph's arguments.
 
-        Each `group` has sums of its own, so the result depends only on the order of the graphs within one.
+        Each `group`, from 0 up, has sums of its own, so the result depends only on the order of the graphs
+        within one.
         """
         new = [each for each in graph.leaves() if id(each) not in self._known]
         if new:
             self._add_leaves([each for each in new if isinstance(each, torch.nn.Parameter)])
-        sums = self._sums[group]
-        if len(sums) < len(self._leaves):
-            sums.update((id(each), Sum(each, awaits_hooks=True)) for each in self._leaves[len(sums) :])
+        sums, every = self._sums[group], self._sums[0]
+        if len(sums) < len(every):
+            sums |= {key: Sum(each.leaf, awaits_hooks=True) for key, each in every.items() if key not in sums}
         reach = graph.reach
         self.has_let_some_go |= reach.has_calls or reach.needs_plan or bool(reach.open_refs)
         others = {id(each): Sum(each, awaits_hooks=True) for each in new if id(each) not in self._known}

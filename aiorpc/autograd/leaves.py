@@ -50,7 +50,8 @@ class Sum:
         self.leaf, self.is_callers, self.awaits_hooks = leaf, is_callers, awaits_hooks
         # A reentrant checkpoint's leaves are in no graph until the engine is running.
         self._pins = _torch.pin_accumulators([leaf])
-        _watch(accumulators_under(self._pins))
+        self.accumulators = accumulators_under(self._pins)
+        _watch(self.accumulators)
 
     def add(self, grad: torch.Tensor | None) -> None:
         with _lock:
@@ -200,7 +201,7 @@ class Diverting:
     def _put_hooks_off(self, hooked: list[torch.Tensor]) -> None:
         for leaf in hooked:
             guard_hooks(leaf)
-        bound = bound_to_accumulators(hooked)
+        bound = bound_to_accumulators(accumulators_under(_torch.pin_accumulators(hooked)))
         # The original's hooks are waiting for what such a copy gets.
         bound.update(
             each for each in hooked if each in linked_parameters and leaf_hooks.has_only_copies(each)
@@ -213,11 +214,10 @@ class Diverting:
                 self.for_hooks += (total,) * total.awaits_hooks
 
 
-def bound_to_accumulators(leaves: list[torch.Tensor]) -> set[torch.Tensor]:
+def bound_to_accumulators(accumulators: list[Any]) -> set[torch.Tensor]:
     """The leaves whose gradients cannot wait: an accumulator's hooks, such as DDP's, would run twice."""
-    accumulators = accumulators_under(_torch.pin_accumulators(leaves))
     hooked = (node.variable for node in accumulators if any(_users_hooks_of(node)))
-    return {*ddp.data_parallel_parameters(leaves), *hooked}
+    return {*ddp.data_parallel_parameters([node.variable for node in accumulators]), *hooked}
 
 
 def _use_grad_attribute(leaves: list[torch.Tensor]) -> bool:

@@ -22,7 +22,7 @@ from aiorpc.runtime.resolving import ResolvedRefs
 from aiorpc.v1 import exchange_pb2 as pb
 
 Letter = Callable[[], Any]
-"""Returns the posted value. It is decoded on the reader's thread."""
+"""Returns the head and the value, which is decoded on the reader's thread."""
 
 
 class Inbox:
@@ -68,9 +68,9 @@ class Post(Call):
     name = "post"
 
     @staticmethod
-    def to(mailbox: RemoteRef, inbox: str, value: Any, *, is_awaited: bool) -> Future[None]:
+    def to(mailbox: RemoteRef, inbox: str, head: bytes, value: Any, *, is_awaited: bool) -> Future[None]:
         """Finishes once the letter is in the inbox. Unless that `is_awaited`, the news may take a moment."""
-        fields = {"operation": pb.OPERATION_POST, "name": inbox, "credit": int(is_awaited)}
+        fields = {"operation": pb.OPERATION_POST, "name": inbox, "head": head, "credit": int(is_awaited)}
         post = Post(mailbox.table.connection, fields, mailbox)
         post.message = to_message(codec.encode(value, post.sending))
         return post.start()
@@ -93,10 +93,12 @@ class Delivering(IncomingRequest):
         assert self.message is not None
         if type(mailbox := self._target.value) is not Mailbox:
             raise NotFound("the target of a post is no mailbox")
-        letter = functools.partial(_read, self.message, self.connection.receiving, self._refs)
+        letter = functools.partial(
+            _read, self.fields.head, self.message, self.connection.receiving, self._refs
+        )
         mailbox.inbox(self.fields.name).put(letter)
         self.succeed(lazily=not self.fields.credit)
 
 
-def _read(message: IncomingMessage, options: codec.Options, refs: ResolvedRefs | None) -> Any:
-    return message.decoder(options).value([] if refs is None else refs.items())
+def _read(head: bytes, message: IncomingMessage, options: codec.Options, refs: ResolvedRefs | None) -> Any:
+    return head, message.decoder(options).value([] if refs is None else refs.items())

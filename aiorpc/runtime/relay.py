@@ -126,6 +126,7 @@ class Relaying(IncomingRequest):
             "tied": request.tied,
             "derived": request.derived,
             "paced": request.paced,
+            "head": request.head,
             "credit": request.credit + self._early_credit,
             "scope": {
                 "turns": self.tokens,

@@ -230,7 +230,7 @@ class Goodbye(_message.Message):
     def __init__(self, closing: bool = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("operation", "name", "target", "keywords", "hold", "ref_id", "grad", "scope", "backward", "credit", "kept", "linked", "tied", "derived", "paced", "receiver")
+    __slots__ = ("operation", "name", "target", "keywords", "hold", "ref_id", "grad", "scope", "backward", "credit", "kept", "linked", "tied", "derived", "paced", "receiver", "head")
     OPERATION_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     TARGET_FIELD_NUMBER: _ClassVar[int]
@@ -247,6 +247,7 @@ class Request(_message.Message):
     DERIVED_FIELD_NUMBER: _ClassVar[int]
     PACED_FIELD_NUMBER: _ClassVar[int]
     RECEIVER_FIELD_NUMBER: _ClassVar[int]
+    HEAD_FIELD_NUMBER: _ClassVar[int]
     operation: Operation
     name: str
     target: int
@@ -263,7 +264,8 @@ class Request(_message.Message):
     derived: _containers.RepeatedScalarFieldContainer[int]
     paced: bool
     receiver: int
-    def __init__(self, operation: _Optional[_Union[Operation, str]] = ..., name: _Optional[str] = ..., target: _Optional[int] = ..., keywords: bool = ..., hold: _Optional[int] = ..., ref_id: _Optional[bytes] = ..., grad: _Optional[_Union[GradMode, str]] = ..., scope: _Optional[_Union[Scope, _Mapping]] = ..., backward: _Optional[_Union[Backward, _Mapping]] = ..., credit: _Optional[int] = ..., kept: _Optional[_Iterable[int]] = ..., linked: _Optional[_Iterable[int]] = ..., tied: _Optional[_Iterable[bytes]] = ..., derived: _Optional[_Iterable[int]] = ..., paced: bool = ..., receiver: _Optional[int] = ...) -> None: ...
+    head: bytes
+    def __init__(self, operation: _Optional[_Union[Operation, str]] = ..., name: _Optional[str] = ..., target: _Optional[int] = ..., keywords: bool = ..., hold: _Optional[int] = ..., ref_id: _Optional[bytes] = ..., grad: _Optional[_Union[GradMode, str]] = ..., scope: _Optional[_Union[Scope, _Mapping]] = ..., backward: _Optional[_Union[Backward, _Mapping]] = ..., credit: _Optional[int] = ..., kept: _Optional[_Iterable[int]] = ..., linked: _Optional[_Iterable[int]] = ..., tied: _Optional[_Iterable[bytes]] = ..., derived: _Optional[_Iterable[int]] = ..., paced: bool = ..., receiver: _Optional[int] = ..., head: _Optional[bytes] = ...) -> None: ...
 
 class Lesson(_message.Message):
     __slots__ = ("sender", "numbers", "uses")

@@ -44,15 +44,15 @@ class Channel:
         ]
         self._latest: dict[int, Future[None]] = {}
 
-    def send(self, stage: int, value: Any, *, is_last: bool = False) -> None:
+    def send(self, stage: int, head: bytes, value: Any, *, is_last: bool = False) -> None:
         target = self._targets[stage]
         assert target is not None
-        self._latest[stage] = posted = Post.to(target, self._name, value, is_awaited=is_last)
+        self._latest[stage] = posted = Post.to(target, self._name, head, value, is_awaited=is_last)
         ignore_failure(posted)
         add_listener(posted, functools.partial(_report_failure, self._inbox))
 
     def take(self, seconds: float = 0) -> Any:
-        """The next value, or None. Raises if one of this stage's own has not arrived."""
+        """The next head and value, or None. Raises if one of this stage's own has not arrived."""
         if seconds:
             with blocking():
                 letter = self._inbox.take(seconds)

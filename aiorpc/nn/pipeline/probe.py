@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from aiorpc import _torch
 from aiorpc._torch import generators
 from aiorpc.nn import batches
 from aiorpc.nn.splitting.snapshots import Snapshot
@@ -75,7 +76,9 @@ class Probe:
         """Leaves the function's state, and the random generator, as they were."""
         leaves = list(map(_without_history, tensors))
         arguments = batches.with_tensors(like, [each.clone() for each in leaves])
-        state = Snapshot([[self._loss_fn]], self._is_exempt)
+        state = Snapshot([root := [self._loss_fn]], self._is_exempt)
+        held = [each for each in state.objects_under([root]) if isinstance(each, torch.Tensor)]
+        versions = {each: _torch.version(each) for each in held if not self._is_exempt(each)}
         with generators.lock:
             start = generators.read(torch.device("cpu"))
         try:
@@ -86,6 +89,7 @@ class Probe:
             changes = state.changes()
             for change in state.undoing(changes):
                 change.apply()
+            _torch.set_versions(versions)  # The microbatch's own graph may have saved them.
         self.is_random |= drawn is not None or any(type(each.content) is bytes for each in changes)
         return list(found)
 

@@ -11,7 +11,7 @@ import marshal
 import math
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from aiorpc import autograd
@@ -26,6 +26,8 @@ from aiorpc.rref import RRef
 # After so long without work, a stage lets go of its module: another trainer's step may be waiting for that,
 # while it holds the stage that this one waits for.
 _PATIENCE = 0.05
+
+_NEGLIGIBLE = 0.02  # A round trip of this share of a microbatch's time is not worth the memory of another.
 
 _FORWARD, _BACKWARD, _ENDED = range(3)
 
@@ -58,7 +60,7 @@ def run(
     module: Any, station: Station, order: Any, arguments: Any, targets: Any, make: Make, *args: Any
 ) -> Any:
     """The request for one stage. Only the first gets `arguments`."""
-    order = Order(*order)
+    order = Order(*marshal.loads(order))
     expected, program = Expected(*order.expected), make(module, station, *args)
     stage = Stage(program, order.seed, targets and Feed(targets), order.pass_ is not None, order.records)
     stage.rows = expected.rows
@@ -69,7 +71,7 @@ def run(
 
 def run_backward(_module: Any, station: Station, stage: Stage, order: Any, seeds: dict[int, Grads]) -> Any:
     """The request for the backward of a step that had only forwards. `seeds` are for this stage's outputs."""
-    return _Schedule(station, stage, Order(*order), None, seeds).start()
+    return _Schedule(station, stage, Order(*marshal.loads(order)), None, seeds).start()
 
 
 class _Schedule:
@@ -95,8 +97,6 @@ class _Schedule:
         stages = len(station.mailboxes)
         self._window = 2 * stages if order.pass_ is None else stages + min(station.in_transit, stages)
         self._keeps_graphs = order.pass_ is not None and autograd.Pass(*order.pass_).retain_graph
-        if order.pass_ is not None:
-            stage.hold_gradients(autograd.Pass(*order.pass_))
 
     def start(self) -> Any:
         result = self._work()
@@ -115,10 +115,8 @@ class _Schedule:
     def _work(self) -> dict[str, Any] | None:
         """Returns the step's result, or None if it has run out of patience."""
         try:
-            with self._stage.program.running():
-                while self._unended:
-                    if not self._take_turn():
-                        return None
+            if not self._stage.work(self._take_turns):
+                return None
             self._channel.wait_for_delivery()
             self._check_wanted()
             result = self._end()
@@ -131,6 +129,12 @@ class _Schedule:
     def _check_wanted(self) -> None:
         if self._request.aborted is not None:
             raise asyncio.CancelledError
+
+    def _take_turns(self) -> bool:
+        while self._unended:
+            if not self._take_turn():
+                return False
+        return True
 
     def _take_turn(self) -> bool:
         self._check_wanted()
@@ -145,27 +149,34 @@ class _Schedule:
             self._started.append(now := time.monotonic())
             self._forward(_Note(_FORWARD, len(self._started) - 1, [], -now), self._feed.take(), {})
         elif self._unended:
+            self._hold_gradients()
             if (letter := self._channel.take(_PATIENCE)) is None:
                 return False
             self._open(letter)
         return True
 
+    def _hold_gradients(self) -> None:
+        """It takes a while, and so is put off until the stage has to wait or needs it."""
+        if self._order.pass_ is not None and self._stage.held is None:
+            self._stage.hold_gradients(autograd.Pass(*self._order.pass_))
+
     # While a note is at a stage, its `seconds` are less the time of its arrival.
 
-    def _open(self, letter: list[Any]) -> None:
+    def _open(self, letter: tuple[bytes, Sequence[Any]]) -> None:
         head, data, rows, scalars = marshal.loads(letter[0])
         note = _Note(*(*head[:3], head[3] - time.monotonic(), *head[4:]))
         if note.kind == _FORWARD:
-            self._forwards.append((note, (data, letter[1:], rows), scalars))
+            self._forwards.append((note, (data, list(letter[1]), rows), scalars))
         elif note.kind == _BACKWARD:
-            self._backwards.append((note, letter[1:]))
+            self._backwards.append((note, letter[1]))
         else:
             self._settle(note)
 
     def _send(self, stage: int, note: _Note, payload: Any = (b"", (), ()), scalars: Any = None) -> None:
         head = (*note[:3], note.seconds + time.monotonic(), *note[4:])
-        letter = [marshal.dumps((head, payload[0], payload[2], scalars)), *payload[1]]
-        self._channel.send(stage, letter, is_last=self._unended <= 1 and note.kind != _FORWARD)
+        data, leaves, rows = payload
+        is_last = self._unended <= 1 and note.kind != _FORWARD
+        self._channel.send(stage, marshal.dumps((head, data, rows, scalars)), tuple(leaves), is_last=is_last)
 
     def _forward(self, note: _Note, given: Payload, scalars: Scalars) -> None:
         began, here = time.monotonic(), self._station.index
@@ -188,6 +199,7 @@ class _Schedule:
 
     def _backward(self, note: _Note, seeds: Grads) -> None:
         began, before = time.monotonic(), note.route[:-1]
+        self._hold_gradients()
         grads = self._stage.backward(note.microbatch, len(before), seeds, keeps_graph=self._keeps_graphs)
         self._busy += time.monotonic() - began
         if before:
@@ -212,10 +224,11 @@ class _Schedule:
             result["outputs"] = {index: payload for index, (_, payload) in outputs.items()}
             result["stage"] = RRef(stage) if self._order.records else None
         else:
+            self._hold_gradients()
             result = stage.deliver(math.fsum(self._shares) if self._has_forwards else 1.0)
             result["holds"] = RRef(holds) if (holds := result["holds"]) else None
             if self._started:
-                station.in_transit = math.ceil(self._transit * self._count / self._busy - 0.1)
+                station.in_transit = math.ceil(self._transit * self._count / self._busy - _NEGLIGIBLE)
             if stage.weigher is not None and self._count > 1:
                 station.trusted = self._order.loss_fn if stage.weigher.was_as_read else None
         return result | {"has_drawn": stage.has_drawn}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -21,6 +21,8 @@ from aiorpc.nn.pipeline.probe import Probe, Sample
 from aiorpc.nn.pipeline.terms import Term
 
 _STATISTICS = ("aux_loss", "z_loss")  # The ends of the names under which transformers returns router losses.
+
+_ANY_STATE = generators.state_for(0, CPU)
 
 Scalars = dict[int, list[Any]]  # By their rows in a payload, the terms of those that may go into the loss.
 
@@ -83,13 +85,17 @@ class Stage:
         self.graphs: dict[tuple[int, int], tuple[Graph, int]] = {}
         self.held: autograd.HeldGradients | None = None
         self.outputs: dict[int, tuple[list[int], Payload]] = {}
-        self._loss: Any = None
-        self._loss_dtype = torch.float32
+        self._losses: list[tuple[torch.Tensor, float]] = []  # Each with its seed.
         self._input_grads: dict[str, dict[int, Grads]] = {"arguments": {}, "target": {}}
         self.has_drawn = False
 
     def hold_gradients(self, pass_: autograd.Pass) -> None:
         self.held = autograd.HeldGradients(pass_, [*self.program.parameters, *self.program.callers_leaves])
+
+    def work(self, take_turns: Callable[[], bool]) -> bool:
+        """Surrounds forwards and backwards. Their random numbers are apart from the process's."""
+        with self.program.running():
+            return generators.run_from(_ANY_STATE, CPU, take_turns)[0]
 
     def forward(
         self, index: int, route: list[int], given: Payload, scalars: Scalars
@@ -106,11 +112,9 @@ class Stage:
                 for row, own in scalars.items()
             }
             seed = hash((self._seed, index)) % (1 << 56)
-            visit = functools.partial(
-                program.visit, route, seed, (given[0], leaves[:split]), (target[0], leaves[split:])
-            )
-            outcome, drawn = generators.run_from(generators.state_for(seed + depth, CPU), CPU, visit)
-            self.has_drawn |= drawn is not None
+            start = generators.seed(seed + depth, returns_state=not self.has_drawn)
+            outcome = program.visit(route, seed, (given[0], leaves[:split]), (target[0], leaves[split:]))
+            self.has_drawn = self.has_drawn or generators.has_left(start)
             result, outputs = self._conclude(index, route, outcome, earlier)
         if self._modes.grad:
             graph.end(outputs)
@@ -161,14 +165,7 @@ class Stage:
                 is_doubtful = terms.is_weighted(loss, outputs)
             seed, share = self.weigher.weigh(index, found, loss, sample, is_doubtful=is_doubtful)
             is_defined = all(each.divisor != 0 for each in found)
-        self._loss_dtype = loss.dtype
-        if seed:  # Or it is a mean of nothing.
-            value = loss.detach().reshape(()).to(torch.promote_types(loss.dtype, torch.float32))
-            self._loss = value * seed if self._loss is None else self._loss.add_(value, alpha=seed)
-        elif self._loss is None:
-            self._loss = torch.zeros(
-                (), dtype=torch.promote_types(loss.dtype, torch.float32), device=loss.device
-            )
+        self._losses.append((loss.detach(), seed))
         return Scored([torch.full_like(loss, seed) if is_defined else None], share)
 
     def backward(self, index: int, depth: int, seeds: Grads, *, keeps_graph: bool = False) -> Grads:
@@ -204,7 +201,16 @@ class Stage:
             }
             by_microbatch.clear()
         held.deliver(factor)
-        if self._loss is not None:
-            result["loss"] = (self._loss * (factor if divisor else math.nan)).to(self._loss_dtype)
+        if self._losses:
+            result["loss"] = _weighted_sum(self._losses, factor if divisor else math.nan)
         result["holds"] = held.holds
         return result
+
+
+def _weighted_sum(losses: list[tuple[torch.Tensor, float]], factor: float) -> torch.Tensor:
+    """One that counts for nothing is left out, since a mean of nothing is NaN."""
+    values, seeds = zip(*([each for each in losses if each[1]] or losses), strict=True)
+    if len(values) == 1 and seeds[0] * factor == 1:
+        return values[0].reshape(())
+    wide = torch.stack(values).flatten().to(torch.promote_types(values[0].dtype, torch.float32))
+    return (wide @ wide.new_tensor([each * factor for each in seeds])).to(values[0].dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import marshal
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -126,7 +127,7 @@ class Step:
     def _send(self, pass_: autograd.Pass | None) -> Future[list[Any]]:
         stages, programs = self._stages, self._programs
         self._seed = seeds.Seed(is_used=stages.may_draw)
-        order = (
+        order: Any = (
             os.urandom(8).hex(),
             pass_ and tuple(pass_),
             self._seed.value,
@@ -135,7 +136,8 @@ class Step:
             torch.is_grad_enabled(),
         )
         arguments = [
-            (order, *blocks, *own) for blocks, own in zip(self._blocks, programs.arguments, strict=True)
+            (marshal.dumps(order), *blocks, *own)
+            for blocks, own in zip(self._blocks, programs.arguments, strict=True)
         ]
         self._stations, self._blocks = stages.stations(), []
         pass_id = b"" if pass_ is None else pass_.id
@@ -205,8 +207,11 @@ class Step:
             of_stages[stage][index] = []
         for (stage, index), grad in zip(self._owners, grads, strict=True):
             of_stages[stage][index].append(grad)
-        order = os.urandom(8).hex(), tuple(pass_), 0, None, b"", True
-        arguments = [(kept.by_value(), order, own) for kept, own in zip(self._kept, of_stages, strict=True)]
+        order: Any = os.urandom(8).hex(), tuple(pass_), 0, None, b"", True
+        arguments = [
+            (kept.by_value(), marshal.dumps(order), own)
+            for kept, own in zip(self._kept, of_stages, strict=True)
+        ]
         self._kept = self._kept if pass_.retain_graph else []
         done = self._stages.call(schedule.run_backward, self._stations, arguments, pass_id=b"")
         return done.then(self._returned)

@@ -46,9 +46,10 @@ from aiorpc.cli.parser import (
     switch,
     words,
 )
-from aiorpc.cluster import malloc, output
+from aiorpc.cluster import output
 from aiorpc.config import DEFAULT_GRACE, ServeOptions, Shared
 from aiorpc.lazy import module
+from aiorpc.utils import malloc
 from aiorpc.utils.escaping import escape_record
 from aiorpc.utils.forking import on_fork
 

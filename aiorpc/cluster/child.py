@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from aiorpc.client import add_peer
-from aiorpc.cluster import lifeline, malloc, output
+from aiorpc.cluster import lifeline, output
 from aiorpc.cluster.process import Sleeper, load_service, prepare_to_exit
 from aiorpc.codec import classes, failures
 from aiorpc.concurrency.future import run_on
@@ -25,6 +25,7 @@ from aiorpc.lazy import numpy, torch
 from aiorpc.runtime import hooks
 from aiorpc.runtime.endpoint import Endpoint
 from aiorpc.server import Server, endpoint_of, serve
+from aiorpc.utils import malloc
 from aiorpc.utils.forking import on_fork
 
 GRACE = 2.0

@@ -18,8 +18,8 @@ import torch
 import aiorpc
 from aiorpc.autograd.recording import live_graphs
 from aiorpc.client import add_peer
-from aiorpc.cluster import malloc
 from aiorpc.protocol.owned import owned
+from aiorpc.utils import malloc
 from tests.chaos import handlers
 from tests.chaos.journal import Journal
 from tests.chaos.scenarios import SCENARIOS, Player

@@ -62,7 +62,7 @@ def crowded(monkeypatch, tmp_path):
 def test_there_is_a_heap_for_each_core_unless_the_user_has_chosen(first, environment, heaps):
     script = f"""
         import os
-        from aiorpc.cluster import malloc
+        from aiorpc.utils import malloc
         {first}
         malloc.limit_to_one_for_each_core()
         import crowded

@@ -19,6 +19,7 @@ from aiorpc.nn.pipeline import terms, weights
 from aiorpc.nn.pipeline.feeds import Feed, Payload, payload_of
 from aiorpc.nn.pipeline.probe import Probe, Sample
 from aiorpc.nn.pipeline.terms import Term
+from aiorpc.utils import malloc
 
 _STATISTICS = ("aux_loss", "z_loss")  # The ends of the names under which transformers returns router losses.
 
@@ -94,7 +95,7 @@ class Stage:
 
     def work(self, take_turns: Callable[[], bool]) -> bool:
         """Surrounds forwards and backwards. Their random numbers are apart from the process's."""
-        with self.program.running():
+        with malloc.keeping_freed_memory(), self.program.running():
             return generators.run_from(_ANY_STATE, CPU, take_turns)[0]
 
     def forward(

@@ -154,6 +154,10 @@ def wrap_call(module: torch.nn.Module, around: Callable[..., Any]) -> None:
     vars(module)["_compiled_call_impl"] = functools.partial(around, module._call_impl)
 
 
+def unwrap_call(module: torch.nn.Module) -> None:
+    vars(module).pop("_compiled_call_impl", None)
+
+
 def avoid_ids_of_hooks(modules: Sequence[torch.nn.Module]) -> None:
     """A new hook would replace one that has come from another process with the same id."""
     ids = [key for each in modules for table in call_hooks(each) for key in table]

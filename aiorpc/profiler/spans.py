@@ -81,7 +81,10 @@ def on_call(call: Call) -> None:
 
 class Span(CallHook):
     def __init__(self, call: Call, recorder: Recorder | None, *, with_range: bool) -> None:
-        self.kind, self.function = "fetch" if call.function is None else call.kind, call.name
+        self.kind, self.function = (
+            "fetch" if call.function is None and call.kind != "post" else call.kind,
+            call.name,
+        )
         self.caller, self.callee = call.connection.endpoint.identity.name, call.connection.refs.peer
         self.future: Future[Any] | None = call.future
         self.start, self.encoded = call.began, monotonic_ns()

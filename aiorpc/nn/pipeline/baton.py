@@ -145,9 +145,12 @@ class Baton(TorchFunctionMode):
             effect.apply()
         if effects:
             self._model.spread_variables()
-        if error is not None:
-            raise error
-        return result
+        try:
+            if error is not None:
+                raise error
+            return result
+        finally:
+            del error  # Its traceback holds this frame.
 
     def _roots_of(self, call: Call, args: Any, kwargs: dict[str, Any]) -> list[Any]:
         """What a call can reach besides the model. transformers collects outputs in a context variable."""

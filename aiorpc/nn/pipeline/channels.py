@@ -45,8 +45,9 @@ class Channel:
         self._latest: dict[int, Future[None]] = {}
 
     def send(self, stage: int, head: bytes, value: Any, *, is_last: bool = False) -> None:
-        target = self._targets[stage]
-        assert target is not None
+        if (target := self._targets[stage]) is None:
+            self._inbox.put(lambda: (head, value))
+            return
         self._latest[stage] = posted = Post.to(target, self._name, head, value, is_awaited=is_last)
         ignore_failure(posted)
         add_listener(posted, functools.partial(_report_failure, self._inbox))

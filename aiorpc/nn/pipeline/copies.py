@@ -99,7 +99,7 @@ class Copy:
                 insides.wrap_call(each, functools.partial(call_as_one, type(each).__name__, call))
         others = [[self._loss_fn, *(hook for each in modules for hook in hooks_of(each))], *roots]
         self.state = State(modules, others, self._variables.read_back)
-        self._is_final = self._has_run_backward = False
+        self._is_final = False
 
     def _leaves_of(self, payload: Payload, parameters: Sequence[int]) -> list[Any]:
         leaves = packets.on_device(payload[1], self.device)
@@ -124,7 +124,7 @@ class Copy:
             ):
                 yield
         except BaseException:
-            self._undo()
+            self._close()
             raise
         self._written_tied.update(written)
 
@@ -163,7 +163,7 @@ class Copy:
                 data, leaves = writer.pack(effects_of(changes, state.at_start))
                 effects = data, [each.detach() if isinstance(each, torch.Tensor) else each for each in leaves]
         finally:
-            self._undo()
+            self._close()
         now = self._tensors
         tensors = {
             row: now[row].detach() for row, old in self._as_sent.items() if not are_equal(now[row], old)
@@ -171,8 +171,10 @@ class Copy:
         self._as_sent |= {row: each.clone() for row, each in tensors.items()}
         return tuple(Report(effects, tensors, sorted(self._written_tied)))
 
-    def _undo(self) -> None:
-        """The caller makes changes to its globals its own, and then sends them again."""
+    def _close(self) -> None:
+        """Undoes changes to globals: the caller makes those its own, and then sends them again."""
+        for each in self._modules:
+            insides.unwrap_call(each)  # It is a cycle, which would keep the caller's tensors.
         state = self.state
         state.note(state.changes(self._model))
         start = state.at_start

@@ -15,7 +15,8 @@ MEAN = "mean"
 SUM = "sum"
 STATISTIC = "statistic"  # Of the microbatch as a whole, such as a router's balance.
 PENALTY = "penalty"  # Of weights alone.
-UNKNOWN = "unknown"
+OPAQUE = "opaque"  # The result of a custom Function.
+NONLINEAR = "nonlinear"
 
 _SAME_VALUES = {
     *("Alias", "Clone", "ToCopy", "Neg", "View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze"),
@@ -40,7 +41,7 @@ class Term(NamedTuple):
     divisor: float | None = None  # The part of that which a sum has been divided by.
     is_counted: bool = False  # Whether that divisor is a tensor.
     shape: tuple[int, ...] = ()  # Of what a sum has added up.
-    name: str = ""  # Of an unknown operator.
+    name: str = ""  # Of the operator, if that is neither a mean nor a sum.
 
 
 def terms_of(
@@ -61,13 +62,13 @@ def terms_of(
         if _is_of_weights(node):
             return [Term(PENALTY)]
         if math.prod(nodes.shape_of_result(node, index)) > 1:
-            return [Term(UNKNOWN, name=node.name())]
+            return [Term(NONLINEAR if name else OPAQUE, name=node.name())]
         if name in _SAME_VALUES or name in _ADDITIONS:
             return [term for edge in edges for term in read(*edge)]
         if name in _SCALINGS:
             return scaled(node, name, [read(*edge) for edge in edges])
         if name not in _REDUCTIONS:
-            return [Term(UNKNOWN, name=node.name())]
+            return [Term(NONLINEAR if name else OPAQUE, name=node.name())]
         source, at = next(edge for edge in edges if edge[0] is not None)
         shape = tuple(nodes.shape_of_result(source, at))
         if operator_of(source) == "Stack" and math.prod(shape) == len(source.next_functions):
@@ -82,13 +83,13 @@ def terms_of(
         left, right = [*operands, []][:2]
         if not right or not left:
             if name == "Div" and right:
-                return [Term(UNKNOWN, name=node.name())]
+                return [Term(NONLINEAR if name else OPAQUE, name=node.name())]
             return [_scaled(term, name, saved(node, "other" if left else "self")) for term in left or right]
         if all(term.kind == PENALTY for term in right):
             return left
         if name == "Mul" and all(term.kind == PENALTY for term in left):
             return right
-        return [Term(UNKNOWN, name=node.name())]
+        return [Term(NONLINEAR if name else OPAQUE, name=node.name())]
 
     return [Term(PENALTY)] if loss.grad_fn is None else read(loss.grad_fn, loss.output_nr)
 
@@ -97,7 +98,7 @@ def _term_of_criterion(node: Any, reduction: int) -> Term:
     name = operator_of(node)
     if name.startswith("NllLoss"):
         if _compares_rows(node):
-            return Term(UNKNOWN, name="a cross entropy whose classes are the rows")
+            return Term(NONLINEAR, name="a cross entropy whose classes are the rows")
         items = float(saved(node, "total_weight"))
         shape = tuple(saved(node, "target").shape) if reduction == nodes.SUM else ()
     else:

@@ -15,7 +15,7 @@ from typing import NamedTuple, NoReturn
 import torch
 
 from aiorpc.nn.pipeline.probe import COUPLED, Probe, Sample, Shares
-from aiorpc.nn.pipeline.terms import MEAN, PENALTY, SUM, UNKNOWN, Term
+from aiorpc.nn.pipeline.terms import MEAN, NONLINEAR, OPAQUE, PENALTY, SUM, Term
 
 _CLOSE = 1e-4
 _RESCALED = "it is scaled by a number that differs between microbatches"
@@ -68,7 +68,7 @@ class Weigher:
         terms = [self._resolved(each, expected.rows[index]) for each in terms]
         main = [each for each in terms if each.kind in (MEAN, SUM)]
         problem = _problem_in(terms, main)
-        if problem is not None and sample is None:
+        if problem is not None and (sample is None or any(each.kind == NONLINEAR for each in terms)):
             _refuse(problem)
         is_sum = problem is None and bool(main) and main[0].kind == SUM
         count = 1.0 if is_sum else main[0].items if main and problem is None else float(expected.rows[index])
@@ -78,6 +78,7 @@ class Weigher:
             guess = expected.counts[index] / sum(expected.counts) if expected.counts[index] else 0
             self._terms, self._sample, self._count, self._is_sum = main, sample and sample(), count, is_sum
             self._seed = 1.0 if is_sum else guess or 1 / len(expected.rows)
+            self._is_trusted &= not is_doubtful
             weight = Weight(self._seed, self._seed)
         else:
             weight = self._beside_the_first(count, problem or self._difference(main), sample, is_doubtful)
@@ -114,7 +115,7 @@ class Weigher:
         known = [each for each in (first, second) if each is not None]
         is_sum = all(abs(each - 1) < tolerance for each in known)
         if len(known) == 2 or not is_sum:
-            is_neither = len(known) == 2 and not is_sum and abs(sum(known) - 1) > tolerance
+            is_neither = len(known) == 2 and not is_sum and abs(sum(known) - 1) > tolerance / 10
             if is_neither or (self._was_probed and is_sum != self._is_sum):
                 raise ValueError(COUPLED)
             self.was_as_read &= is_sum == self._is_sum
@@ -126,12 +127,12 @@ class Weigher:
         """Takes a sum with a divisor for a mean. It keeps the divisor if that may be a constant after all."""
         if term.kind != SUM:
             return term
-        counts = {rows, term.items, *term.shape, *itertools.accumulate(term.shape, operator.mul)}
+        counts = {rows, term.items, *itertools.accumulate(term.shape, operator.mul)}
         if (divisor := term.divisor) is None:
             inverse = abs(1 / term.scale) if term.scale else 0.0
             if not _is_among(inverse, counts - {1}):
                 return term
-            return Term(MEAN, float(round(inverse)))
+            return Term(MEAN, round(inverse), divisor=round(inverse))
         if not term.is_counted and _is_among(divisor, counts):
             return Term(MEAN, divisor, term.scale)
         if _is_among(divisor, self._expected.numbers):
@@ -161,7 +162,7 @@ class Weigher:
 
 
 def _problem_in(terms: Sequence[Term], main: Sequence[Term]) -> str | None:
-    if unknown := [each.name for each in terms if each.kind == UNKNOWN]:
+    if unknown := [each.name for each in terms if each.kind in (OPAQUE, NONLINEAR)]:
         return f"it comes from {unknown[0]}"
     if len({each.kind for each in main}) > 1:
         return "it adds a sum to a mean"

@@ -167,8 +167,13 @@ def module_of(parameter: RRef[Any]) -> RRef[Any] | None:
 # On the worker.
 
 
+def device_of_module(module: torch.nn.Module) -> torch.device | None:
+    """The one that `to` has named."""
+    return vars(module).get("_aiorpc_device")
+
+
 def forward_on_device(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    device = vars(module).get("_aiorpc_device")
+    device = device_of_module(module)
     if device is not None:
         args, kwargs = batches.map_tensors(lambda tensor: tensor.to(device), (args, kwargs))
     return module(*args, **kwargs)

@@ -9,9 +9,9 @@ import os
 
 import torch
 from torch import nn
+from torch.nn.functional import cross_entropy
 
 import aiorpc
-from aiorpc.nn import Pipeline, RemoteModule
 from aiorpc.optim import DistributedOptimizer
 
 BATCH = 64
@@ -38,12 +38,10 @@ async def train(workers: aiorpc.Workers, epochs: int, device: str = "cpu") -> tu
     order = torch.randperm(len(labels), generator=generator)
     held_out, seen = order[:HELD_OUT], order[HELD_OUT:]
 
-    stages = [
-        await RemoteModule.create(workers[0], features, device=device),
-        await RemoteModule.create(workers[1], classifier, device=device),
-    ]
-    model = Pipeline(stages, microbatches=2)
-    optimizer = await DistributedOptimizer.create(torch.optim.AdamW, model)
+    model = nn.Sequential(features(), classifier())
+    await aiorpc.nn.split(model, {"0": (workers[0], device), "1": (workers[1], device)})
+    pipeline = aiorpc.nn.Pipeline(model, microbatches=2)
+    optimizer = await DistributedOptimizer.create(torch.optim.AdamW, [model])
     steps = epochs * math.ceil(len(seen) / BATCH)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, max_lr=0.02, total_steps=steps)
 
@@ -51,9 +49,10 @@ async def train(workers: aiorpc.Workers, epochs: int, device: str = "cpu") -> tu
     with tqdm(total=steps, unit="step") as progress:
         for _ in range(epochs):
             for rows in seen[torch.randperm(len(seen), generator=generator)].split(BATCH):
-                loss = nn.functional.cross_entropy(await model(images[rows]), labels[rows])
                 optimizer.zero_grad()
-                await aiorpc.backward(loss)
+                loss = await pipeline.forward_backward(
+                    images[rows], target=labels[rows], loss_fn=cross_entropy
+                )
                 await optimizer.step()
                 schedule.step()
                 losses.append(loss.item())
@@ -61,8 +60,8 @@ async def train(workers: aiorpc.Workers, epochs: int, device: str = "cpu") -> tu
                 progress.update()
 
     with torch.no_grad():
-        pending = model(images[held_out])  # Awaited outside the block: grad mode belongs to the whole thread.
-    return losses, ((await pending).argmax(dim=1) == labels[held_out]).float().mean().item()
+        guesses = (await pipeline(images[held_out])).argmax(dim=1)
+    return losses, (guesses == labels[held_out]).float().mean().item()
 
 
 async def main(epochs: int, device: str) -> None:

@@ -165,4 +165,5 @@ async def test_the_callers_seed_decides_dropout(workers):
     for seed in 0, 0, 1:
         torch.manual_seed(seed)
         losses.append([(await step(pipeline)).item() for _ in range(2)])
-    assert losses[0] == losses[1] and len({*losses[1], *losses[2]}) == 4
+        losses[-1] += [(await pipeline(batch(0))).sum().item() for _ in range(2)]
+    assert losses[0] == losses[1] and len({*losses[1], *losses[2]}) == 8

@@ -16,7 +16,7 @@ from aiorpc.nn.pipeline.channels import Station
 from aiorpc.nn.pipeline.feeds import Payload, payload_of
 from aiorpc.nn.pipeline.probe import Probe
 from aiorpc.nn.pipeline.stage import Finish, Handover
-from aiorpc.nn.remote_module import forward_on_device
+from aiorpc.nn.remote_module import device_of_module, forward_on_device
 from aiorpc.nn.splitting import seeds
 from aiorpc.rref import RRef, leaves_of_code
 from aiorpc.scripting.kept_code import without_own_parameters
@@ -42,6 +42,12 @@ class Chain:
             self._original.take(each)
 
 
+def run_stage(module: torch.nn.Module, given: Any, kwargs: dict[str, Any]) -> Any:
+    args = given if isinstance(given, tuple) else (given,)
+    forward = functools.partial(forward_on_device, module, *args, **kwargs)
+    return seeds.run_on(device_of_module(module) or _torch.CPU, forward)
+
+
 class Link:
     """On a stage, for one step."""
 
@@ -56,7 +62,6 @@ class Link:
         self.module, self._route, self._loss_fn = module, route, loss_fn
         self.target_depth: int | None = len(route) - 1
         self.parameters = list(module.parameters())
-        self._device = self.parameters[0].device if self.parameters else _torch.CPU
         self.callers_leaves = list(without_own_parameters(module, global_leaves))
         self.callers_leaves += [loss_fn[1][row].requires_grad_() for row in loss_fn[2]] if loss_fn else []
         self.has_loss_fn = loss_fn is not None
@@ -67,9 +72,7 @@ class Link:
 
     def visit(self, route: list[int], seed: int, given: Any, target: Any) -> Handover | Finish:
         value = packets.unpack(given)
-        args, kwargs = (value if isinstance(value, tuple) else (value,), {}) if route else value
-        forward = functools.partial(forward_on_device, self.module, *args, **kwargs)
-        output = seeds.run_on(self._device, forward)
+        output = run_stage(self.module, *((value, {}) if route else value))
         if len(route) != self.target_depth:
             return Handover(self._route[len(route) + 1], packets.pack(output))
         if (loss_fn := self._loss_fn) is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -10,23 +11,21 @@ import torch
 from aiorpc import _torch
 from aiorpc.concurrency.future import Future, finished
 from aiorpc.concurrency.gathering import all_done, gather
-from aiorpc.nn import batches
 from aiorpc.nn.nesting import RemoteModel
+from aiorpc.nn.pipeline import calls
 from aiorpc.nn.pipeline.chain import Chain
 from aiorpc.nn.pipeline.original import Copies, Original
 from aiorpc.nn.pipeline.step import Batch, Programs, Stages, Step
 from aiorpc.nn.remote_module import (
     IncompatibleKeys,
     RemoteModule,
-    forward_on_device,
     in_order,
     send_mode,
     send_state_dict,
-    timeout_of,
 )
 from aiorpc.nn.splitting.exchange import device_of
 from aiorpc.order import operations
-from aiorpc.rref import RRef, target_of
+from aiorpc.rref import target_of
 
 
 class Pipeline(RemoteModel):
@@ -54,9 +53,10 @@ class Pipeline(RemoteModel):
 
         A remote module's output is the next one's argument or, if it is a tuple, its arguments.
         """
-        if self.model is not None:
+        if self.model is not None or not torch.is_grad_enabled():
             return self._step(args, kwargs, None, None).infer()
-        return in_order(operations.READ, self.stages, lambda: self._forward(args, kwargs))
+        send = functools.partial(calls.forward, self._stages, self._route, (args, kwargs), self.microbatches)
+        return in_order(operations.READ, self.stages, send)
 
     def _step(self, args: Any, kwargs: dict[str, Any], target: Any, loss_fn: Any) -> Step:
         programs: Programs
@@ -66,18 +66,6 @@ class Pipeline(RemoteModel):
             kwargs = self._original.without_cache(kwargs)
             programs = Copies(self._original, loss_fn, device_of((args, kwargs), _torch.CPU).type)
         return Step(self._stages, programs, Batch(args, kwargs, target), self.microbatches)
-
-    def _forward(self, args: Any, kwargs: dict[str, Any]) -> Future[Any]:
-        latest: list[RRef[Any] | None] = [None] * len(self.stages)
-        outputs = []
-        for part_args, part_kwargs in batches.split((args, kwargs), self.microbatches, 0):
-            # Each call is handed its stage's previous output, only to depend on it in the autograd graph.
-            # So a stage runs backward on one microbatch at a time, and the next stage gets the first early.
-            output = latest[0] = self.stages[0].ref.remote(stage_forward, latest[0], part_args, part_kwargs)
-            for index, stage in enumerate(self.stages[1:], 1):
-                output = latest[index] = stage.ref.remote(stage_forward, latest[index], output.by_value(), {})
-            outputs.append(output.with_options(timeout=timeout_of(self.stages[-1].ref)).to_here())
-        return _join_when_done(outputs)
 
     def forward_backward(
         self,
@@ -183,20 +171,5 @@ def _checked(given: Any) -> list[RemoteModule]:
     return stages
 
 
-def stage_forward(module: torch.nn.Module, _previous: object, inputs: Any, kwargs: dict[str, Any]) -> Any:
-    return forward_on_device(module, *(inputs if isinstance(inputs, tuple) else (inputs,)), **kwargs)
-
-
 def _under(name: str, entries: dict[str, Any]) -> dict[str, Any]:
     return {key.partition(".")[2]: value for key, value in entries.items() if key.partition(".")[0] == name}
-
-
-def _join_when_done(outputs: list[Future[Any]]) -> Future[Any]:
-    def cancel_outputs(done: Future[Any]) -> None:
-        if done.cancelled():
-            for output in outputs:
-                output.cancel()
-
-    gathered = gather(outputs)
-    gathered.add_done_callback(cancel_outputs)
-    return gathered.then(lambda done: batches.join(done.value(), 0, as_lists=True))

@@ -19,6 +19,7 @@ from aiorpc.nn.pipeline import terms, weights
 from aiorpc.nn.pipeline.feeds import Feed, Payload, payload_of
 from aiorpc.nn.pipeline.probe import Probe, Sample
 from aiorpc.nn.pipeline.terms import Term
+from aiorpc.nn.splitting.seeds import of_microbatch
 from aiorpc.utils import malloc
 
 _STATISTICS = ("aux_loss", "z_loss")  # The ends of the names under which transformers returns router losses.
@@ -112,7 +113,7 @@ class Stage:
                 (leaves[row].grad_fn, leaves[row].output_nr): [Term(*each) for each in own]
                 for row, own in scalars.items()
             }
-            seed = hash((self._seed, index)) % (1 << 56)
+            seed = of_microbatch(self._seed, index)
             start = generators.seed(seed + depth, returns_state=not self.has_drawn)
             outcome = program.visit(route, seed, (given[0], leaves[:split]), (target[0], leaves[split:]))
             self.has_drawn = self.has_drawn or generators.has_left(start)

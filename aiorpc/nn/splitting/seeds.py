@@ -80,6 +80,11 @@ class Seed:
                 generators.write(CPU, self._found)
 
 
+def of_microbatch(seed: int, index: int) -> int:
+    """The numbers just above it are for its visits to stages."""
+    return hash((seed, index)) % (1 << 56)
+
+
 def run_from(state: torch.Tensor, function: Callable[[], T]) -> tuple[T, torch.Tensor | None]:
     """On the worker. Its other threads neither disturb the lent state nor are disturbed."""
     return generators.run_from(state, CPU, function)

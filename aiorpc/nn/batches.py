@@ -48,7 +48,9 @@ def spans_of(batch: Any, count: int, dim: int) -> list[range]:
     sizes = {tensor.shape[dim] for tensor in tensors_of(batch) if tensor.dim() > dim}
     if not sizes:
         raise ValueError(f"splitting a batch needs a tensor, and there is no tensor with a dimension {dim}")
-    if len(sizes) > 1:
+    if (
+        len(sizes := sizes - {1} or sizes) > 1
+    ):  # A single row is broadcast, as transformers' position ids are.
         raise ValueError(f"the tensors of a batch differ in dimension {dim}: {sorted(sizes)}")
     (rows,) = sizes
     count = min(rows, count)
@@ -61,7 +63,7 @@ def spans_of(batch: Any, count: int, dim: int) -> list[range]:
 
 
 def _rows_of(tensor: torch.Tensor, dim: int, start: int, length: int) -> torch.Tensor:
-    if tensor.dim() <= dim:
+    if tensor.dim() <= dim or tensor.shape[dim] == 1:
         return tensor
     if tensor.is_sparse:
         return tensor.index_select(dim, torch.arange(start, start + length, device=tensor.device))

@@ -64,6 +64,12 @@ EVERYWHERE = {
     "by a count": lambda output, target: each(output, target).sum() / (target >= 0).sum(),
     "selected": lambda output, target: each(output, target)[target >= 0].mean(),
     "by rows": lambda output, target: each(output, target).sum() / len(target),
+    "divided first": lambda output, target: (each(output, target) / (target >= 0).sum()).sum(),
+    "rows first": lambda output, _: output.square().mean(0).mean(),
+    "guarded": lambda output, target: entropy(output, target) if (target >= 0).any() else output.sum() * 0,
+    "guarded by 0": lambda output, target: (
+        entropy(output, target) if (target >= 0).any() else torch.zeros(())
+    ),
     "two means": lambda output, _: output.square().mean() - 0.1 * output.flatten(1).norm(dim=1).mean(),
     "stacked": lambda output, target: torch.stack([entropy(output, target), entropy(-output, target)]).mean(),
 }
@@ -82,6 +88,10 @@ REFUSED = {
     "tokens and rows": lambda output, target: entropy(output, target) + output.square().mean(),
     "sum and mean": lambda output, _: output.abs().sum() + output.square().mean(),
     "contrastive": contrastive,
+    "similarities": lambda output, _: F.cosine_similarity(output[:, None, 0], output[None, :, 1], 2).mean(),
+    "distances": lambda output, _: torch.cdist(output[:, 0], output[:, 1]).mean(),
+    "with a variance": lambda output, _: output.square().mean() + output.var(0).sum(),
+    "hardest": lambda output, _: output.square().mean((1, 2)).topk(2).values.mean(),
 }
 
 
@@ -153,7 +163,7 @@ async def test_the_loss_is_the_whole_batchs(workers, name, place):
     ("name", "place"),
     [
         *((name, place) for name in REFUSED for place in ("loss_fn", "stage")),
-        *((name, "stage") for name in ("by a constant", "times rows", "fused")),
+        *((name, "stage") for name in ("by a constant", "times rows", "fused", "normalized weights")),
     ],
 )
 async def test_any_other_loss_is_refused_and_adds_nothing(workers, name, place):

@@ -12,7 +12,7 @@ from torch.nn.functional import linear, mse_loss
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from aiorpc.nn import Pipeline, split
+from aiorpc.nn import Pipeline, placement, split
 from aiorpc.optim import DistributedOptimizer, GradScaler
 from tests.languages.conftest import require
 from tests.nn import architectures
@@ -76,7 +76,15 @@ def in_containers(m, x):
     return m.c(values.to(kept["h"][2])).reshape(kept["h"][1]) + kept["h"][0].gather(1, order)
 
 
+def with_views(m, x):
+    h = m.a(x) * 1
+    first = h[:, :1]
+    h += m.b(x)
+    return m.c(h.view(-1, 2, 2).relu_().flatten(1)) * first
+
+
 FORWARDS = {
+    "views": with_views,
     "skips": skips,
     "in place": in_place,
     "branches": branches,
@@ -164,6 +172,31 @@ def test_what_modules_change_reaches_later_stages_and_the_caller(thirds):
     assert_close(model.table, torch.arange(4.0) + 6)
     assert_close(torch.cat(seen[3:]), local.b(local.a(batch(1, 7), []), []))
     PENALTIES.clear()
+
+
+def test_what_a_hook_has_kept_of_a_call_takes_no_gradient_silently(thirds):
+    model, kept = split(Model(skips), thirds).wait(), []
+    model.a.register_forward_hook(lambda _module, _args, output: kept.append(output))
+    output = Pipeline(model, microbatches=2)(batch(0)).wait()
+    with pytest.raises(RuntimeError, match="only from its output"):
+        (output + torch.cat(kept)).sum().backward()
+
+
+class Nested(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.b, self.a, self.calls = layer(1), layer(0), 0
+
+    def forward(self, x, shift):
+        self.calls += 1
+        return self.b(self.a(x + shift)).square().mean()
+
+
+def test_nested_calls_run_inside_out_and_a_single_row_goes_to_all(plain_workers):
+    model, local = twins(Nested(), plain_workers[:2])
+    loss = Pipeline(model, microbatches=3).forward_backward(batch(0), batch(1, 1)).wait()
+    assert_close(loss, local(batch(0), batch(1, 1)).detach())
+    assert (model.calls, placement(model)["a"]) == (3, plain_workers[0])
 
 
 def test_batch_norm_sees_each_microbatch_wherever_it_is(plain_workers):

@@ -37,7 +37,7 @@ class Chain:
             self.arguments[route[-1]] = (*self.arguments[route[-1]][:-1], payload)
             self.leaves[route[-1]] = [*self.leaves[route[-1]], *sources]
 
-    def take(self, changes: list[Any]) -> None:
+    def take(self, changes: list[Any], may_get_gradients: bool) -> None:
         for each in filter(None, changes):
             self._original.take(each)
 

@@ -18,7 +18,7 @@ from aiorpc.nn import packets
 from aiorpc.nn.pipeline.baton import Baton, Call, call_as_one
 from aiorpc.nn.pipeline.channels import Station
 from aiorpc.nn.pipeline.effects import State, effects_of
-from aiorpc.nn.pipeline.feeds import Payload
+from aiorpc.nn.pipeline.feeds import Payload, payload_of
 from aiorpc.nn.pipeline.probe import Probe
 from aiorpc.nn.pipeline.stage import Finish, Handover
 from aiorpc.nn.pipeline.values import Absent
@@ -35,7 +35,7 @@ _COMES_BACK = (
 
 
 class Report(NamedTuple):
-    effects: packets.Packet | None
+    effects: Payload | None
     tensors: dict[int, torch.Tensor]  # Of those that are not placed, the new values.
     tied: list[int]  # The placed ones with copies elsewhere that were written to.
 
@@ -160,8 +160,7 @@ class Copy:
         try:
             if changes:
                 writer = ChangeWriter(self.module.part_id, {MODULES: state.at_start})
-                data, leaves = writer.pack(effects_of(changes, state.at_start))
-                effects = data, [each.detach() if isinstance(each, torch.Tensor) else each for each in leaves]
+                effects, _ = payload_of(writer.pack(effects_of(changes, state.at_start)))
         finally:
             self._close()
         now = self._tensors

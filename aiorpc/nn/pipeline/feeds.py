@@ -47,7 +47,11 @@ def blocks_of(batch: Any, spans: Sequence[range]) -> tuple[list[Any], list[list[
         if len(own) < len(spans):
             part = batches.part_of(batch, range(own[0].start, own[-1].stop), 0)
             data, leaves = packets.pack(part)
-        to_cut = {id(each) for each in batches.tensors_of(part) if each.dim()} if len(own) > 1 else ()
+        to_cut = (
+            {id(each) for each in batches.tensors_of(part) if each.dim() and len(each) > 1}
+            if len(own) > 1
+            else ()
+        )
         cut = [row for row, leaf in enumerate(leaves) if id(leaf) in to_cut]
         (data, leaves, rows), needy = payload_of((data, leaves))
         sources += [needy] * len(own)

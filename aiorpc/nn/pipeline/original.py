@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import unserializable_hook
 
 from aiorpc import _torch
 from aiorpc._torch import modules as insides
@@ -116,7 +117,7 @@ class Copies:
         self.leaves = [[*leaves, *more, *in_script]] * len(stages)
         self.loss_fn = b"" if loss_fn is None else Writer(b"", known).pack(loss_fn)[0]
 
-    def take(self, changes: list[Any]) -> Future[Any] | None:
+    def take(self, changes: list[Any], may_get_gradients: bool) -> Future[Any] | None:
         reports = [copies.Report(*each) for each in changes]
         written: dict[int, torch.Tensor] = {}
         for row, values in (item for each in reports for item in each.tensors.items()):
@@ -125,9 +126,11 @@ class Copies:
                     "the model writes, on several stages, to a tensor that is not placed. Place its module."
                 )
         reader = Reader(b"", _torch.CPU, StandIn, {MODULES: self._roots})
-        effects = [
-            effect for each in reports if each.effects for effect in reader.reply((each.effects, None))
-        ]
+        effects = []
+        for data, leaves, rows in filter(None, (each.effects for each in reports)):
+            for row in rows if may_get_gradients else ():
+                leaves[row].requires_grad_().register_hook(unserializable_hook(_refuse_gradient))
+            effects += reader.reply(((data, leaves), None))
         if effects or written:
             if self._original.changes_taken != self._changes_seen:
                 raise RuntimeError(_CHANGED_TWICE)
@@ -146,6 +149,15 @@ class Copies:
     def _spread(self, tied: list[tuple[int, bytes]]) -> None:
         for row, part in tied:
             self._stand_ins[row].spread_from(part)
+
+
+def _refuse_gradient(grad: torch.Tensor | None) -> None:
+    if grad is not None:
+        raise RuntimeError(
+            "gradients go back into a pipeline only from its output, and not from what a hook or an "
+            "attribute has kept. Return this tensor from the forward, or use it in forward_backward's "
+            "loss_fn."
+        )
 
 
 def _pack_variables(value: Any) -> packets.Packet:

@@ -15,14 +15,14 @@ from aiorpc._torch import CPU, generators
 from aiorpc.autograd import Grads, Graph
 from aiorpc.concurrency import modes
 from aiorpc.nn import batches, packets
-from aiorpc.nn.pipeline import terms, weights
+from aiorpc.nn.pipeline import coupling, terms, weights
 from aiorpc.nn.pipeline.feeds import Feed, Payload, payload_of
 from aiorpc.nn.pipeline.probe import Probe, Sample
 from aiorpc.nn.pipeline.terms import Term
 from aiorpc.nn.splitting.seeds import of_microbatch
 from aiorpc.utils import malloc
 
-_STATISTICS = ("aux_loss", "z_loss")  # The ends of the names under which transformers returns router losses.
+_ROUTERS = ("aux_loss", "z_loss")  # The ends of the names under which transformers returns router losses.
 
 _ANY_STATE = generators.state_for(0, CPU)
 
@@ -89,6 +89,7 @@ class Stage:
         self.outputs: dict[int, tuple[list[int], Payload]] = {}
         self._losses: list[tuple[torch.Tensor, float]] = []  # Each with its seed.
         self._input_grads: dict[str, dict[int, Grads]] = {"arguments": {}, "target": {}}
+        self._constants = 0
         self.has_drawn = False
 
     def hold_gradients(self, pass_: autograd.Pass) -> None:
@@ -129,7 +130,7 @@ class Stage:
         if isinstance(outcome, Handover):
             payload, outputs = payload_of(outcome.packet)
             scalars = {
-                row: list(map(tuple, terms.terms_of(each, earlier)))
+                row: list(map(tuple, terms.terms_of(each, self.rows[index], earlier)))
                 for row, each in zip(payload[2], outputs, strict=True)
                 if self._is_training and each.numel() == 1
             }
@@ -139,7 +140,14 @@ class Stage:
             self.outputs[index] = route, payload
             return None, outputs
         loss = self._loss_in(outcome)
-        return self._score(index, outcome, loss, earlier), [loss]
+        if not loss.requires_grad:
+            # A guard may give a plain 0 for a microbatch that has nothing to count.
+            self._constants += 1
+            if loss or self._constants == len(self.rows):
+                raise RuntimeError(
+                    "the loss does not require gradients: it is detached, or every parameter is frozen"
+                )
+        return self._score(index, outcome, loss, earlier), [loss] * loss.requires_grad
 
     def _loss_in(self, outcome: Finish) -> torch.Tensor:
         if self.program.has_loss_fn:
@@ -157,18 +165,18 @@ class Stage:
         is_defined = True
         if len(self.rows) > 1:
             fields = outcome.output.items() if isinstance(outcome.output, Mapping) else ()
-            named = (each for name, each in fields if str(name).endswith(_STATISTICS) and each is not loss)
-            statistics = [each.grad_fn for each in named if isinstance(each, torch.Tensor)]
-            found = terms.terms_of(loss, earlier, statistics)
+            named = (each for name, each in fields if str(name).endswith(_ROUTERS) and each is not loss)
+            routers = [each.grad_fn for each in named if isinstance(each, torch.Tensor)]
+            found = terms.terms_of(loss, self.rows[index], earlier, routers)
             sample, is_doubtful = None, False
             if self.program.has_loss_fn:
                 sample = functools.partial(Sample.of, outcome.output, outcome.target, self.rows[index])
                 outputs = [each.grad_fn for each in batches.tensors_of(outcome.output)]
-                is_doubtful = terms.is_weighted(loss, outputs)
+                is_doubtful = coupling.is_weighted(loss.grad_fn, outputs)
             seed, share = self.weigher.weigh(index, found, loss, sample, is_doubtful=is_doubtful)
             is_defined = all(each.divisor != 0 for each in found)
         self._losses.append((loss.detach(), seed))
-        return Scored([torch.full_like(loss, seed) if is_defined else None], share)
+        return Scored([torch.full_like(loss, seed) if is_defined and loss.requires_grad else None], share)
 
     def backward(self, index: int, depth: int, seeds: Grads, *, keeps_graph: bool = False) -> Grads:
         """Returns the gradients for the stage before."""
@@ -204,14 +212,15 @@ class Stage:
             by_microbatch.clear()
         held.deliver(factor)
         if self._losses:
-            result["loss"] = _weighted_sum(self._losses, factor if divisor else math.nan)
+            result["loss"] = _weighted_sum(self._losses, factor)
         result["holds"] = held.holds
         return result
 
 
 def _weighted_sum(losses: list[tuple[torch.Tensor, float]], factor: float) -> torch.Tensor:
-    """One that counts for nothing is left out, since a mean of nothing is NaN."""
-    values, seeds = zip(*([each for each in losses if each[1]] or losses), strict=True)
+    """One that counts for nothing is left out, since a mean of nothing is NaN, unless all do."""
+    counted = [each for each in losses if each[1]] or [(value, 1 / len(losses)) for value, _ in losses]
+    values, seeds = zip(*counted, strict=True)
     if len(values) == 1 and seeds[0] * factor == 1:
         return values[0].reshape(())
     wide = torch.stack(values).flatten().to(torch.promote_types(values[0].dtype, torch.float32))

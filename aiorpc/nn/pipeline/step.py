@@ -33,8 +33,8 @@ class Programs(Protocol):
     target_stage: int | None  # The one that gets the target, unless that goes with the arguments.
     loss_fn: bytes
 
-    def take(self, changes: list[Any]) -> Future[Any] | None:
-        """Applies what each stage has reported."""
+    def take(self, changes: list[Any], may_get_gradients: bool) -> Future[Any] | None:
+        """Applies what each stage has reported. Its tensors `may_get_gradients` from a later backward."""
 
 
 class Batch(NamedTuple):
@@ -143,10 +143,10 @@ class Step:
         pass_id = b"" if pass_ is None else pass_.id
         return stages.call(schedule.run, self._stations, arguments, pass_id=pass_id)
 
-    def _take_changes(self, results: list[Any]) -> Future[Any] | None:
+    def _take_changes(self, results: list[Any], *, may_get_gradients: bool) -> Future[Any] | None:
         self._stages.may_draw = any(each["has_drawn"] for each in results)
         self._seed.settle(was_used=self._stages.may_draw)
-        return self._programs.take([each["changes"] for each in results])
+        return self._programs.take([each["changes"] for each in results], may_get_gradients)
 
     def _gradients_in(self, results: list[Any]) -> dict[int, torch.Tensor]:
         """By the id of each of the roots that has one."""
@@ -166,7 +166,7 @@ class Step:
         results = done.value()
         holds += [each["holds"] for each in results if pass_.context]
         loss = next(each["loss"] for each in results if "loss" in each)
-        rest = [self._take_changes(results)]
+        rest = [self._take_changes(results, may_get_gradients=False)]
         if found := self._gradients_in(results):
             roots = [each for each in self._roots if id(each) in found]
             here = autograd.BackwardPass(roots, [found[id(each)] for each in roots], context_id=pass_.context)
@@ -175,7 +175,7 @@ class Step:
 
     def _finish_inference(self, op: autograd.RemoteOp | None, done: Future[list[Any]]) -> Any:
         results = done.value()
-        rest = self._take_changes(results)
+        rest = self._take_changes(results, may_get_gradients=op is not None)
         payloads = sorted(
             (index, stage, payload)
             for stage, each in enumerate(results)
@@ -227,14 +227,21 @@ def _after(futures: list[Future[Any] | None], result: Any) -> Any:
     return gather(due).then(lambda done: (done.value(), result)[1]) if due else result
 
 
-def _expected_of(batch: Batch, spans: list[range]) -> tuple[list[int], list[int], list[float]]:
+def _expected_of(batch: Batch, spans: list[range]) -> tuple[Any, ...]:
     """The fields of `weights.Expected`."""
     rows = counts = list(map(len, spans))
     labels = batch.kwargs.get("labels") if batch.target is None else batch.target
-    if isinstance(labels, torch.Tensor) and labels.dtype is torch.int64 and labels.dim() and len(spans) > 1:
+    if (
+        isinstance(labels, torch.Tensor)
+        and labels.dtype is torch.int64
+        and labels.dim()
+        and len(labels) >= len(spans) > 1
+    ):
         of_rows = (labels != _IGNORED).reshape(len(labels), -1).sum(1).tolist()
         counts = [sum(of_rows[span.start : span.stop]) for span in spans]
     given = (*batch.args, *batch.kwargs.values())
     scalars = [each for each in given if isinstance(each, torch.Tensor) and not each.dim()]
     numbers = [each for each in given if type(each) in (int, float)]
-    return rows, counts, [*numbers, *(float(each.detach().real) for each in scalars)]
+    numbers += [float(each.detach().real) for each in scalars]
+    total = batch.kwargs.get("num_items_in_batch")
+    return rows, counts, numbers, None if total is None else float(total)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
@@ -9,12 +10,13 @@ import torch
 
 from aiorpc import _torch
 from aiorpc._torch import modules as insides
+from aiorpc.nn.splitting import aliases
 from aiorpc.nn.splitting.contents import overwrite
 
 Key = int | tuple[int]
 """From 0 up, an event's result. Below 0, a tensor that every stage has. In a tuple, a placed one."""
 
-Carried = tuple[int, dict[int, torch.Tensor], dict[int, torch.Tensor], dict[int, torch.Tensor]]
+Carried = tuple[int, dict[int, Any], dict[int, torch.Tensor], dict[int, torch.Tensor]]
 """How many results there have been, those in use, the copies that were written to, and the lent weights."""
 
 # Their writes, or those to their results, count in no version.
@@ -38,6 +40,9 @@ class Values:
     def __init__(self, placed: list[torch.Tensor], rows: dict[int, int], carried: Carried | None) -> None:
         self._placed, self._rows = placed, rows
         self._count, self._results, self._written, self.lent = carried or (0, {}, {}, {})
+        for key, each in self._results.items():
+            if type(each) is tuple:
+                self._results[key] = aliases.rebuild(*each)
         self._keys: dict[int, Key] = {id(tensor): key for key, tensor in self._results.items()}
         self._keys |= {id(tensor): (row,) for row, tensor in self.lent.items()}
         self._copies: list[torch.Tensor] = []
@@ -112,6 +117,14 @@ class Values:
 
     def to_carry(self) -> Carried:
         self.forget_unused()
-        results = {key: each for key, each in self._results.items() if type(each) is not Absent}
+        results: dict[int, Any] = {
+            key: each for key, each in self._results.items() if type(each) is not Absent
+        }
+        # Autograd refuses a write to one of several results that share memory, so views are made anew.
+        bases = Counter(map(_torch.view_base, results.values()))
+        shared = aliases.Arguments(base for base, count in bases.items() if count > 1)
+        for key, each in results.items():
+            if _torch.view_base(each) is not each:
+                results[key] = shared.as_view(each) or each
         written = [key for key, version in self._versions.items() if _torch.version(self.at(key)) != version]
         return self._count, results, {key: self.at(key) for key in (*self._written, *written)}, self.lent

@@ -28,7 +28,8 @@ class Expected(NamedTuple):
 
     rows: list[int]
     counts: list[int]  # Of each microbatch's targets that are not padding, or else of its rows.
-    numbers: list[float]  # The batch's scalars. A sum that is divided by one is the whole batch's.
+    numbers: list[float]  # The batch's scalars.
+    total: float | None  # The one that transformers divides a sum by.
 
 
 class Weight(NamedTuple):
@@ -61,18 +62,20 @@ class Weigher:
     ) -> Weight:
         expected = self._expected
         self._seen += 1
-        may_be_clamped = any(each.is_counted and each.divisor == 1 for each in terms) and not loss.detach()
-        is_doubtful |= may_be_clamped
+        rows = expected.rows[index]
+        may_be_clamped = any(each.divisor == 1 and (each.is_counted or rows > 1) for each in terms)
+        may_be_clamped = may_be_clamped and not loss.detach()
         if may_be_clamped and sample is None:
             _refuse("a microbatch's is 0 over a count of 1, which may stand for a count of 0")
-        terms = [self._resolved(each, expected.rows[index]) for each in terms]
+        terms = [self._resolved(each, rows) for each in terms if each.scale and loss.requires_grad]
         main = [each for each in terms if each.kind in (MEAN, SUM)]
+        is_doubtful |= may_be_clamped or any(each.divisor is not None for each in main)
         problem = _problem_in(terms, main)
         if problem is not None and (sample is None or any(each.kind == NONLINEAR for each in terms)):
             _refuse(problem)
         is_sum = problem is None and bool(main) and main[0].kind == SUM
-        count = 1.0 if is_sum else main[0].items if main and problem is None else float(expected.rows[index])
-        if not count and not any(each.items for each in main):
+        count = 1.0 if is_sum else main[0].items if main and problem is None else float(rows)
+        if not terms or not (count or any(each.items for each in main)):
             weight = Weight(0.0, 0.0)
         elif not self._seed:
             guess = expected.counts[index] / sum(expected.counts) if expected.counts[index] else 0
@@ -125,19 +128,19 @@ class Weigher:
 
     def _resolved(self, term: Term, rows: int) -> Term:
         """Takes a sum with a divisor for a mean. It keeps the divisor if that may be a constant after all."""
+        if term.kind == MEAN and rows > 2 and _is_among(term.scale, (rows, term.items)):
+            return term._replace(divisor=term.scale)
         if term.kind != SUM:
             return term
         counts = {rows, term.items, *itertools.accumulate(term.shape, operator.mul)}
         if (divisor := term.divisor) is None:
-            inverse = abs(1 / term.scale) if term.scale else 0.0
-            if not _is_among(inverse, counts - {1}):
-                return term
-            return Term(MEAN, round(inverse), divisor=round(inverse))
-        if not term.is_counted and _is_among(divisor, counts):
-            return Term(MEAN, divisor, term.scale)
-        if _is_among(divisor, self._expected.numbers):
+            is_count = _is_among(inverse := abs(1 / term.scale), counts - {1})
+            return Term(MEAN, round(inverse), divisor=round(inverse)) if is_count else term
+        if divisor == self._expected.total:
             return term._replace(divisor=None, scale=term.scale / divisor)
-        return Term(MEAN, divisor, term.scale, None if term.is_counted else divisor)
+        is_count = term.is_counted or _is_among(divisor, counts)
+        is_given = _is_among(divisor, self._expected.numbers) and not _is_among(divisor, counts)
+        return Term(MEAN, divisor, term.scale, None if is_count and not is_given else divisor)
 
     def _difference(self, main: list[Term]) -> str | None:
         first = self._terms
@@ -156,8 +159,8 @@ class Weigher:
         for term in self._terms:
             if term.kind == MEAN and term.divisor is not None:
                 _refuse(
-                    f"it divides a sum by {term.divisor:g}, which may be a constant or a microbatch's count; "
-                    "divide by a tensor, or pass the number with the batch"
+                    f"it is scaled by {term.divisor:g}, which may be a constant or a microbatch's count "
+                    "(give a microbatch's as a tensor, and the batch's as num_items_in_batch)"
                 )
 
 
@@ -189,9 +192,5 @@ def checked(loss: object, has_loss_fn: bool) -> torch.Tensor:
     if loss.numel() != 1:
         raise ValueError(
             f"{source} has to return one number, the mean loss, not a tensor of {list(loss.shape)}"
-        )
-    if not loss.requires_grad:
-        raise RuntimeError(
-            "the loss does not require gradients: it is detached, or every parameter is frozen"
         )
     return loss

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dis
 import inspect
 import itertools
 import math
+import types
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -61,7 +63,7 @@ def in_order_of_use(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _children_in_order(module: nn.Module) -> list[tuple[str, nn.Module]]:
-    """As its forward first mentions them. One that is not mentioned stays behind its predecessor."""
+    """As its forward first uses them. One that is not mentioned stays behind its predecessor."""
     children = list(module.named_children())
     if len(children) < 2 or isinstance(module, _STACKS):
         return children
@@ -75,7 +77,9 @@ def _children_in_order(module: nn.Module) -> list[tuple[str, nn.Module]]:
 def _names_in(kind: type, method: str, seen: set[str]) -> Iterator[str]:
     seen.add(method)
     code = getattr(inspect.unwrap(getattr(kind, method)), "__code__", None)
-    for name in (name for each in bytecode.with_nested(code) for name in each.co_names) if code else ():
+    for name in (
+        (name for each in bytecode.with_nested(code) for name in _attributes_by_use(each)) if code else ()
+    ):
         yield name
         if (
             name not in seen
@@ -83,6 +87,20 @@ def _names_in(kind: type, method: str, seen: set[str]) -> Iterator[str]:
             and not hasattr(nn.Module, name)
         ):
             yield from _names_in(kind, name, seen)
+
+
+def _attributes_by_use(code: types.CodeType) -> Iterator[str]:
+    """In `self.b(self.a(x))`, `b` is loaded first and called last."""
+    loaded: list[tuple[int, str]] = []  # Each with its place on the stack.
+    depth = 0
+    for step in dis.get_instructions(code):
+        if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            loaded.append((depth, step.argval))
+        depth += dis.stack_effect(step.opcode, step.arg, jump=False)
+        if step.opname.startswith(("CALL", "STORE", "POP", "GET_ITER")):
+            yield from (name for place, name in loaded if place >= depth)
+            loaded = [each for each in loaded if each[0] < depth]
+    yield from (name for _, name in loaded)
 
 
 def _units_of(path: str, module: nn.Module, whole: set[str], share: float, room: int) -> Iterator[_Unit]:

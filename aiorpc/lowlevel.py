@@ -41,6 +41,13 @@ def loop_of_ref(ref: Ref) -> Loop:
     return target_of(ref).table.connection.loop
 
 
+before_closing = hooks.before_closing
+
+
+def connection_of(ref: Ref) -> object:
+    return target_of(ref).table.connection
+
+
 def id_of_owner(ref: Ref) -> bytes:
     """Of a ref that has been created."""
     place = target_of(ref)

@@ -378,6 +378,13 @@ def set_versions(versions: Mapping[torch.Tensor, int]) -> None:
         torch._C._autograd._unsafe_set_version_counter(tuple(changed), tuple(changed.values()))
 
 
+def is_unshared(tensor: Any) -> bool:
+    """Whether no graph refers to it, and no other tensor to its memory."""
+    return tensor._use_count() == 1 and (
+        tensor.layout is not torch.strided or has_one_user(tensor.untyped_storage())
+    )
+
+
 def view_base(tensor: torch.Tensor) -> torch.Tensor:
     base = tensor._base
     return tensor if base is None else base

@@ -8,16 +8,18 @@ import operator
 import sys
 import types
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from aiorpc._torch.transformers import HAS_CAPTURES, is_capture
+
 T = TypeVar("T", bound=torch.Tensor)
 
 # The attributes of a module that hold its hooks, transformers' note of its own, and how it is compiled.
-_REMADE = ("_compiled_call_impl", "_output_capturing_hooks_installed")
+_REMADE = ("_compiled_call_impl", HAS_CAPTURES)
 HOOK_ATTRIBUTES = frozenset({*_REMADE, *(n for n in vars(torch.nn.Module()) if "hook" in n)})
 
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
@@ -119,22 +121,26 @@ def _call_operator(name: str, /, *args: Any, **kwargs: Any) -> Any:
     return operator.attrgetter(name)(torch.ops)(*args, **kwargs)
 
 
-def register_with_transformers(modules: Sequence[Any]) -> None:
-    """Registers the modules as `__init__` would. Only then do they return hidden states and router losses."""
-    register: Any = getattr(sys.modules.get("transformers.modeling_utils"), "_CAN_RECORD_REGISTRY", None)
-    for each in modules if register is not None else ():
-        if hasattr(type(each), "_can_record_outputs"):
-            register[str(type(each)) if type(register) is dict else each] = each._can_record_outputs
+def forward_hooks(module: torch.nn.Module) -> dict[int, Any]:
+    return module._forward_hooks
 
 
-def unsplittable_classes(module: torch.nn.Module) -> Iterable[str]:
-    """The names of the classes that a transformers model wants to be kept on one device."""
-    return getattr(module, "_no_split_modules", None) or ()
+def with_forward_hooks(state: dict[str, Any], more: dict[int, Any]) -> dict[str, Any]:
+    return {**state, "_forward_hooks": OrderedDict(more | state["_forward_hooks"])} if more else state
 
 
-def travels(hook: Any) -> bool:
-    """transformers installs the hooks that collect outputs by itself, in whichever process needs them."""
-    return getattr(hook, "__module__", "") != "transformers.utils.output_capturing"
+def written_by(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that a dispatched operator writes to."""
+    given = dict(zip((each.name for each in operator._schema.arguments), args, strict=False)) | kwargs
+    return [
+        given.get(each.name)
+        for each in operator._schema.arguments
+        if each.alias_info and each.alias_info.is_write
+    ]
+
+
+def has_side_effects(operator: Any) -> bool:
+    return operator._schema.is_mutable or torch.Tag.nondeterministic_seeded in operator.tags
 
 
 def state_to_run(state: dict[str, Any]) -> dict[str, Any]:
@@ -142,7 +148,7 @@ def state_to_run(state: dict[str, Any]) -> dict[str, Any]:
     kept = {}
     for name, value in state.items():
         if name in _CALL_HOOKS:
-            if value and (value := OrderedDict(item for item in value.items() if travels(item[1]))):
+            if value and (value := OrderedDict(item for item in value.items() if not is_capture(item[1]))):
                 kept[name] = value
         elif name not in HOOK_ATTRIBUTES or (value and "state_dict" not in name and name not in _REMADE):
             kept[name] = value

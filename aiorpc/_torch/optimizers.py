@@ -51,6 +51,7 @@ def _run(wrapped: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
         is_observed = is_observed or not str(getattr(check, "__module__", "")).startswith("aiorpc.")
     if is_observed:
         return wrapped(optimizer, *args, **kwargs)
+    args = (optimizer, *args)
     for check in checks:
-        check(optimizer, (optimizer, *args), kwargs)
-    return wrapped.__wrapped__(optimizer, *args, **kwargs)
+        args, kwargs = check(optimizer, args, kwargs) or (args, kwargs)
+    return wrapped.__wrapped__(*args, **kwargs)

@@ -225,8 +225,8 @@ def wrap_backward_passes(engine: Any, run: Callable[..., Any]) -> Any:
 
 
 @_patch("torch.optim.Optimizer.step", needed_by="a gradient across calls")
-def check_steps(check: Callable[..., None]) -> None:
-    """Every optimizer's `step` begins with `check(optimizer, args, kwargs)`."""
+def check_steps(check: Callable[..., Any]) -> None:
+    """Every optimizer's `step` begins with `check(optimizer, args, kwargs)`, which may replace those."""
     _find("torch.optim.optimizer.register_optimizer_step_pre_hook")(check)
 
 
@@ -258,6 +258,38 @@ def watch_zero_grad(zero_grad: Any, before: Callable[..., None]) -> Any:
 def watch_clipping(scale: Any, before: Callable[[list[torch.Tensor]], None]) -> Any:
     """`clip_grad_norm_`, however it has been imported, calls `before(parameters)` before it scales."""
     return _telling_first(scale, before, 1)
+
+
+@_patch("torch.optim.Optimizer.zero_grad", needed_by="a split model")
+def divert_zero_grad(clear: Callable[[Any, bool], bool]) -> None:
+    """An optimizer's `zero_grad`, and a module's, do nothing more if `clear(parameters, set_to_none)` has."""
+
+    def divert(owner: Any, parameters_of: Callable[[Any], Any]) -> None:
+        original = owner.zero_grad
+
+        @functools.wraps(original)
+        def zero_grad(self: Any, set_to_none: bool = True) -> None:
+            if torch.compiler.is_compiling() or not clear(parameters_of(self), set_to_none):
+                original(self, set_to_none)
+
+        owner.zero_grad = zero_grad
+
+    divert(
+        torch.optim.Optimizer, lambda self: (each for group in self.param_groups for each in group["params"])
+    )
+    divert(torch.nn.Module, lambda self: self.parameters())
+
+
+@_patch("torch.nn.utils.clip_grad_norm_", needed_by="a split model")
+def divert_clipping(by_norm: Callable[..., Any], by_value: Callable[..., Any]) -> None:
+    """That and `clip_grad_value_`, however imported, call these, with their own function first."""
+    for wrapper, instead in (
+        (torch.nn.utils.clip_grad_norm_, by_norm),
+        (torch.nn.utils.clip_grad_value_, by_value),
+    ):
+        original = inspect.unwrap(wrapper)
+        (cell,) = (each for each in wrapper.__closure__ or () if each.cell_contents is original)
+        cell.cell_contents = functools.partial(instead, original)
 
 
 @_wrapping("torch.nn.parallel.DistributedDataParallel.__init__", "self", needed_by="a gradient beside DDP")

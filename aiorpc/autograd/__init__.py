@@ -15,7 +15,11 @@ from aiorpc.autograd.passes import Pass as Pass, Returned as Returned, Run as Ru
 from aiorpc.autograd.graphs import Grads as Grads, add as add, leaves_under as leaves_under
 
 # Changing parameters, and their gradients, while other trainers go on.
-from aiorpc.autograd.contexts import preserve as preserve, updating as updating
+from aiorpc.autograd.contexts import (
+    before_updates as before_updates,
+    preserve as preserve,
+    updating as updating,
+)
 from aiorpc.autograd.isolation import add_updater as add_updater, forward as forward
 from aiorpc.autograd.leaves import add_to_leaf as add_to_leaf
 

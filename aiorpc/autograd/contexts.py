@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -62,6 +62,8 @@ class InContext(HandlerHook):
 
 # For optimizers.
 
+before_updates: list[Callable[[Sequence[torch.Tensor]], None]] = []
+
 
 def holds_of(context_id: int) -> list[object]:
     """What keeps an open context's gradients alive, here and on the workers. More may be added."""
@@ -70,6 +72,8 @@ def holds_of(context_id: int) -> list[object]:
 
 def preserve(parameters: Sequence[torch.Tensor], context_id: int) -> None:
     """Before a step in that context, gives the graphs that await their backward the values of now."""
+    for tell in before_updates:
+        tell(parameters)
     others = (
         [gradients_of(each) for each in list(context_holds) if each != context_id] if context_holds else ()
     )

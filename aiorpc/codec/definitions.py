@@ -22,6 +22,7 @@ FUNCTIONS = (types.FunctionType, CACHED)
 _DISPATCHER = cast(Any, functools.singledispatch(len)).__code__
 _METHODS = (types.MethodType, types.BuiltinMethodType)
 _BUILTIN_TYPES = frozenset(kind for kind in vars(types).values() if type(kind) is type)
+_transformers = lazy.module("aiorpc._torch.transformers")
 _compiled = lazy.module("aiorpc._torch.compiled")
 
 # It is source, so that it runs on every Python and every release of aiorpc.
@@ -49,6 +50,8 @@ def goes_by_value(obj: Any) -> bool:
 
 
 def _is_registered(module: str) -> bool:
+    if module.startswith("transformers_modules.") and (package := imported("transformers_modules")):
+        cloudpickle.register_pickle_by_value(package)  # A model's own code, which only this process has loaded.
     registered = cloudpickle.list_registry_pickle_by_value()
     return bool(registered) and any(f"{module}.".startswith(f"{each}.") for each in registered)
 
@@ -124,6 +127,11 @@ class CodePickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is types.CodeType:
             return self.reduce_code(obj)
+        if imported("transformers.modeling_utils"):
+            if type(obj) is types.FunctionType and _transformers.is_capture(obj):
+                return functools.partial, (_transformers.no_capture,)
+            if _transformers.is_model(obj):
+                return _transformers.reduce_model(obj)
         return reduce_special(obj) or super().reducer_override(obj)
 
     def reduce_code(self, code: types.CodeType) -> Any:

@@ -213,6 +213,8 @@ class _Encoder:
         elif kind is Borrowed:
             self._table.borrow(value.tensor)
             self._write((value.tensor,), depth)
+        elif hasattr(kind, "__aiorpc_by_value__") and not self._options.allow_code:
+            self._write((value.detach().clone().as_subclass(torch.Tensor),), depth)
         elif self._tensor is not None and self._write_torch_type(value, kind, depth):
             pass
         elif kind is np.ndarray and not has_torch() and arrays.has_tensor_dtype(value):

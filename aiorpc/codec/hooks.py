@@ -34,7 +34,10 @@ class LeftBehind:
 
 def stays_behind(hook: Any) -> bool:
     hook = torch_private.unwrap_hook(_leaf_hooks.unwrap(hook))
-    is_ours = _module_of(hook).startswith("aiorpc.") and type(hook) is not LeftBehind
+    is_ours = (
+        _module_of(hook).startswith(("aiorpc.", "transformers.utils.output_capturing"))
+        and type(hook) is not LeftBehind
+    )
     return is_ours or torch_private.is_marked_unserializable(hook)
 
 

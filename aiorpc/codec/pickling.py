@@ -175,7 +175,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 class Pickler(definitions.CodePickler):
-    sends_all_hooks = False  # Or only those of modules' parameters.
+    is_for_keeping = False  # Then any parameter takes its hooks along, and tensors come from nowhere else.
 
     def __init__(self, file: io.BytesIO, table: TableWriter, add_ref: Callable[[Reference], int]) -> None:
         super().__init__(file)
@@ -267,7 +267,12 @@ class Pickler(definitions.CodePickler):
             exempt = id(tensor) in self._module_parameters or torch.nn.parameter.is_lazy(tensor)
             if not exempt and tensor.requires_grad and torch.is_grad_enabled():
                 raise TypeError(f"gradients cannot flow through a {kind.__name__}; detach it first")
-            return None
+            find = None if self.is_for_keeping else getattr(tensor, "__aiorpc_by_value__", None)
+            if find is None:
+                return None
+            if isinstance(tensor, torch.nn.Parameter):
+                return torch.nn.Parameter, (find(), tensor.requires_grad)
+            return _same, (find(),)
         self._table.has_subclasses = True
         with torch_private.ignoring_subclasses():
             is_parameter = issubclass(kind, torch.nn.Parameter)
@@ -278,7 +283,7 @@ class Pickler(definitions.CodePickler):
             tensor.__getstate__() if not plain and _overrides(kind, "__getstate__") else vars(tensor) or None
         )
         setter = None if not plain and _overrides(kind, "__setstate__") else _set_attributes
-        if is_parameter and not (self.sends_all_hooks or id(tensor) in self._module_parameters):
+        if is_parameter and not (self.is_for_keeping or id(tensor) in self._module_parameters):
             self._without_hooks.update([id(tensor)] if hooks.has_any(tensor) else ())
         elif is_parameter and (tables := hooks.tables_to_send(tensor)):
             self._note_hooks(tables)

@@ -16,6 +16,7 @@ from aiorpc.lowlevel import loop_of_ref, when_created
 from aiorpc.nn.origins import shared_parameters
 from aiorpc.nn.pipeline import Pipeline
 from aiorpc.nn.remote_module import RemoteModule, module_of
+from aiorpc.nn.splitting import place_in
 from aiorpc.nn.splitting.exchange import Location
 from aiorpc.nn.splitting.stand_ins import StandIn
 from aiorpc.optim import coupling
@@ -160,6 +161,10 @@ def _listed(params: Any) -> list[Any]:
 
 
 def _pieces_of(item: Any) -> Iterable[Any]:
+    if isinstance(
+        model := getattr(item, "model", None) if isinstance(item, Pipeline) else item, torch.nn.Module
+    ):
+        place_in(model)
     if isinstance(item, Pipeline):
         return item.stages if item.model is None else item.model.parameters()
     is_split = isinstance(item, torch.nn.Module) and StandIn in map(type, item.parameters())

@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 from aiorpc.concurrency.future import Future, add_listener, run_on
 from aiorpc.config import check_device_map, check_seconds
 from aiorpc.errors import Disconnected, RpcError
+from aiorpc.runtime import hooks
 from aiorpc.runtime.connection import Connection, Host
 from aiorpc.transport.drivers import DIALS_THROUGH_A_PROXY, ClientDriver, may_have_proxy
 from aiorpc.transport.grpc_client import ClientStream, Refused, Starting, Target
@@ -106,6 +107,7 @@ class Dialer:
         return bool(identity.address) and (identity.address == self.address or identity.name == self.name)
 
     async def close(self) -> None:
+        await hooks.prepare_to_close([self.latest])
         with self._lock:
             self._closed, twin, self._twin = True, self._twin, None
         if twin is not None:

@@ -158,6 +158,7 @@ class Endpoint:
             await asyncio.wait([idle], timeout=seconds)  # type: ignore[type-var]
 
     async def close(self, reason: str) -> None:
+        await hooks.prepare_to_close(list(self.connections))
         self.closed = self.draining = True
         for request in list(self.active):
             request.abort(Disconnected(reason))

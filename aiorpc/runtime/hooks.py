@@ -31,6 +31,8 @@ on_share: list[Callable[[Any, Any], Any]] = []
 """`RRef(value)` is being made. It gets the `Handle` and the value, and returns what others are to see."""
 on_notice: list[Callable[[Any], None]] = []
 """A `Cancel` has come that is not of one request."""
+before_closing: list[Callable[[Any], Any]] = []
+"""These connections are about to be closed on purpose. It may return a future for that to wait for."""
 middleware: list[Callable[..., Any]] = []
 """As a service's, for every endpoint, and outside those."""
 operations: dict[int, Any] = {}
@@ -58,6 +60,12 @@ def load() -> None:
         if has_torch() or not needs_torch:
             importlib.import_module(name)
     pending.clear()
+
+
+async def prepare_to_close(connections: Any) -> None:
+    for prepare in before_closing:
+        if (done := prepare(connections)) is not None:
+            await done
 
 
 def step_guards(request: Any) -> list[Callable[[], AbstractContextManager[Any]]]:

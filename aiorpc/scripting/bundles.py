@@ -175,7 +175,7 @@ class _Update:
 
 
 class _BundlePickler(pickling.Pickler, SourcePickler):
-    sends_all_hooks = True
+    is_for_keeping = True
 
     def __init__(
         self,

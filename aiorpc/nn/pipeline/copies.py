@@ -14,6 +14,7 @@ from torch import nn
 
 from aiorpc import _torch
 from aiorpc._torch import modules as insides
+from aiorpc._torch.transformers import is_capture
 from aiorpc.nn import packets
 from aiorpc.nn.pipeline.baton import Baton, Call, call_as_one
 from aiorpc.nn.pipeline.channels import Station
@@ -42,7 +43,7 @@ class Report(NamedTuple):
 
 def hooks_of(module: nn.Module) -> list[Any]:
     tables = insides.call_hooks(module)
-    return [hook for table in tables if table for hook in table.values() if insides.travels(hook)]
+    return [hook for table in tables if table for hook in table.values() if not is_capture(hook)]
 
 
 class Copy:

@@ -20,7 +20,7 @@ from aiorpc.concurrency.jobs import in_thread
 from aiorpc.nn import packets
 from aiorpc.nn.pipeline import copies
 from aiorpc.nn.pipeline.feeds import payload_of
-from aiorpc.nn.splitting import ambient, balancing, contents, exchange, host, placed, variables
+from aiorpc.nn.splitting import additions, ambient, balancing, contents, exchange, host, placed, variables
 from aiorpc.nn.splitting.contents import PLACE, is_split
 from aiorpc.nn.splitting.exchange import ARGUMENTS, MODULES, VARIABLES, ChangeWriter, Reader, Writer
 from aiorpc.nn.splitting.snapshots import Snapshot
@@ -41,6 +41,7 @@ class Original:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
+        additions.place_in(model)
         self.hosts: dict[bytes, RRef[Any]] = {}  # By the ids of their parts, in the order of the forward.
         for module in balancing.in_order_of_use(model):
             if (place := vars(module).get(PLACE)) is not None:

@@ -27,7 +27,7 @@ from aiorpc.rref import RRef
 # while it holds the stage that this one waits for.
 _PATIENCE = 0.05
 
-_NEGLIGIBLE = 0.02  # A round trip of this share of a microbatch's time is not worth the memory of another.
+_NEGLIGIBLE = 0.1  # A round trip of this share of a microbatch's time is not worth the memory of another.
 
 _FORWARD, _BACKWARD, _ENDED = range(3)
 

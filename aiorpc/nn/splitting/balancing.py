@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from aiorpc._torch import modules as insides
+from aiorpc._torch import transformers
 from aiorpc.codec import bytecode
 from aiorpc.nn.splitting.memory import Room
 
@@ -37,7 +37,7 @@ class _Unit(NamedTuple):
 
 def balance(model: nn.Module, rooms: Sequence[Room]) -> dict[str, int]:
     """The index among `rooms` for each path that is to be placed."""
-    whole = {name for each in model.modules() for name in insides.unsplittable_classes(each)}
+    whole = {name for each in model.modules() for name in transformers.unsplittable_classes(each)}
     sharers = Counter(each.pool for each in rooms)
     free = [min(each.own, each.shared // sharers[each.pool]) for each in rooms]
     units = list(_units_of("", model, whole, _bytes_of(_tensors_of(model), 0) / len(rooms), min(free)))

@@ -66,9 +66,9 @@ def _refuse_gradient(_grad: torch.Tensor) -> NoReturn:
     )
 
 
-def spec_of(tensor: torch.Tensor) -> bytes:
+def spec_of(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> bytes:
     is_parameter = isinstance(tensor, torch.nn.Parameter)
-    spec = tuple(tensor.shape), _torch.DTYPE_NAMES[tensor.dtype], tensor.requires_grad, is_parameter
+    spec = tuple(tensor.shape), _torch.DTYPE_NAMES[dtype or tensor.dtype], tensor.requires_grad, is_parameter
     return marshal.dumps(spec, 2)  # Later versions depend on reference counts.
 
 

@@ -14,10 +14,10 @@ from torch.nn.utils import parametrize
 
 from aiorpc import _torch
 from aiorpc._torch import modules as insides
+from aiorpc._torch import transformers
 from aiorpc.nn.packets import Packet
-from aiorpc.nn.splitting import ambient, exchange, outputs, seeds, ties, variables
+from aiorpc.nn.splitting import ambient, captures, exchange, outputs, seeds, ties, unread, variables
 from aiorpc.nn.splitting.ambient import Ambient, Generators
-from aiorpc.nn.splitting.checkpoints import OnDisk
 from aiorpc.nn.splitting.exchange import (
     ARGUMENTS,
     MODULES,
@@ -61,31 +61,36 @@ class Host(nn.Module):
     def __getitem__(self, row: int) -> torch.Tensor:
         return self._tensors[row]
 
-    def take_tensor(
-        self,
-        values: torch.Tensor | OnDisk,
-        grad: torch.Tensor | None,
-        requires_grad: bool,
-        is_parameter: bool,
-        attributes: dict[str, Any],
-        is_tied: bool,
-    ) -> None:
-        # A copy, so that it does not keep a transport's buffer.
-        tensor = values.read(self.device) if isinstance(values, OnDisk) else values.to(self.device, copy=True)
-        tensor = nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
-        if grad is not None:
-            tensor.grad = grad.to(self.device, copy=True)
-        vars(tensor).update(attributes)
-        if is_tied:
-            self._tied[len(self._tensors)] = tensor
-        self._tensors.append(tensor)
-        exchange.in_stores[tensor] = None
+    def take_tensors(self, batch: Sequence[Any]) -> None:
+        reader = unread.Reader()
+        for values, grad, requires_grad, is_parameter, attributes, is_tied in batch:
+            # A copy, so that it does not keep a transport's buffer.
+            is_here = isinstance(values, torch.Tensor)
+            tensor = values.to(self.device, copy=True) if is_here else reader.read(values, self.device)
+            tensor = (
+                nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
+            )
+            if grad is not None:
+                tensor.grad = grad.to(self.device, copy=True)
+            vars(tensor).update(attributes)
+            if is_tied:
+                self._tied[len(self._tensors)] = tensor
+            self._tensors.append(tensor)
+            exchange.in_stores[tensor] = None
+
+    def keep_tensors(self, count: int) -> None:
+        """Drops those of an addition that has failed."""
+        del self._tensors[count:]
+
+    def take_captures(self, described: Any) -> None:
+        captures.install(self._placed, described)
 
     def take_modules(self, classes: Sequence[type[nn.Module]], packet: Packet) -> None:
         modules = blank_modules(classes)
         fill_modules(modules, self._reader({MODULES: modules, ARGUMENTS: self._tensors}).request(packet))
         self._placed, self._module_ids = modules, set(map(id, modules))
         self._attributes = Snapshot(modules, exchange.exempting(lambda _: False))  # As the caller has them.
+        self._unconfirmed, self._variables = (0, []), variables.Receiver()
 
     def take_changes(self, packet: Packet, numbers: tuple[int, int]) -> None:
         self._start_from(numbers[1])
@@ -110,7 +115,7 @@ class Host(nn.Module):
         """
         self._start_from(numbers[1])
         attributes, reader = self._attributes, self._reader({MODULES: self._attributes})
-        steps, ends, is_after_backward = reader.request(*request)
+        steps, ends, is_after_backward, collector = reader.request(*request)
         given = reader.arguments
         arguments = Snapshot(steps, exchange.exempting(lambda module: id(module) in self._module_ids))
         self._variables.update(update, reader.request, attributes)
@@ -119,13 +124,13 @@ class Host(nn.Module):
         if not steps:
             self._before_backward = None if is_after_backward else globals_
         progress = _Progress(self._placed, self.device, attributes, lambda: self._variables.changes(globals_))
-        with ties.noting_writes(self._tied) as written:
+        with ties.noting_writes(self._tied) as written, captures.collecting(collector) as collected:
             result, drawn = ambient.run_in(caller, self.device, lambda: progress.run(steps, ends))
         self._error, progress.error = progress.error, None
         in_modules = attributes.changes(progress.changed if steps else None)
         in_variables = self._variables.changes(globals_)
         value = (
-            *(result, None if self._error else progress.count),
+            *(result, collected, None if self._error else progress.count),
             exchange.changes_to_send(arguments, attributes.has),
             [Keeping(None), *(each for each in in_variables if not attributes.has(id(each.target)))],
             [
@@ -226,7 +231,7 @@ def fill_modules(modules: Sequence[nn.Module], states: Sequence[dict[str, Any]])
         module.__setstate__(state)
         if parametrize.is_parametrized(module):
             insides.restore_parametrized_class(module)
-    insides.register_with_transformers(modules)
+    transformers.register(modules)
     insides.avoid_ids_of_hooks(modules)
 
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import itertools
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -16,26 +16,33 @@ from aiorpc import _torch
 from aiorpc._torch import modules as insides
 from aiorpc.client import Client, call_options_of, loop_of_client, takes_code, twin_in_background
 from aiorpc.codec.specs import span_of
-from aiorpc.concurrency.future import Future, finished, ignore_failure
+from aiorpc.concurrency.future import Future, finished
 from aiorpc.concurrency.gathering import gather
 from aiorpc.concurrency.jobs import in_thread
-from aiorpc.errors import SerializationError, Unauthorized
+from aiorpc.errors import Unauthorized
 from aiorpc.lowlevel import when_created
-from aiorpc.nn.packets import Packet
-from aiorpc.nn.splitting import balancing, memory, patterns, placed, state_dicts
-from aiorpc.nn.splitting.checkpoints import OnDisk, find_on_disk, some_of
-from aiorpc.nn.splitting.contents import STAYS_AT_HOME
-from aiorpc.nn.splitting.exchange import ARGUMENTS, MODULES, Location, Writer, spec_of
-from aiorpc.nn.splitting.host import Host, class_to_send, process_key
+from aiorpc.nn.splitting import (
+    additions,
+    balancing,
+    checkpoints,
+    gradients,
+    memory,
+    optimizers,
+    patterns,
+    placed,
+    state_dicts,
+    unread,
+)
+from aiorpc.nn.splitting.exchange import Location, spec_of
+from aiorpc.nn.splitting.host import Host, process_key
+from aiorpc.nn.splitting.loads import Load, why_not_placed
 from aiorpc.nn.splitting.part import Part
 from aiorpc.nn.splitting.patterns import Destination
-from aiorpc.nn.splitting.snapshots import Snapshot
 from aiorpc.nn.splitting.stand_ins import StandIn
-from aiorpc.rref import RRef
+from aiorpc.nn.splitting.unread import Unread
 
+T = TypeVar("T")
 M = TypeVar("M", bound=nn.Module)
-
-_MIRRORED_BYTES = 1 << 20
 
 
 def split(
@@ -52,21 +59,25 @@ def split(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"split() takes a torch.nn.Module, not {type(model).__name__}")
-    if isinstance(placement, Mapping):
-        destinations = patterns.match(model, placement)
-        workers, move = list(destinations.values()), _Move(model, destinations)
-    else:
-        workers, move = patterns.listed(placement), None
-        _check_clients(workers)
+    workers = patterns.workers_of(placement)
+    move = Move(model, destinations_of(model, placement)) if isinstance(placement, Mapping) else None
 
-    def send() -> _Move:
-        own = move or _Move(model, _balanced(model, workers))
+    def send() -> tuple[Move, M]:
+        own = move or Move(model, destinations_of(model, placement))
         own.send(checkpoint)
-        return own
+        return own, model
 
-    def finish(done: Future[_Move]) -> Any:
-        done.value().finish()
-        return model
+    return start(workers, send)
+
+
+def start(workers: list[Destination], send: Callable[[], tuple[Move, T]]) -> Future[T]:
+    """Runs `send` on a thread, and finishes its move unless that has been cancelled."""
+    _check_clients(workers)
+
+    def finish(done: Future[tuple[Move, T]]) -> T:
+        move, result = done.value()
+        move.finish()
+        return result
 
     return finished(None, loop_of_client(workers[0].client)).then(lambda _: in_thread(send)).then(finish)
 
@@ -79,7 +90,11 @@ def placement(model: nn.Module) -> dict[str, Client]:
     return {path: placed.destinations[each].client for path, each in modules if each in placed.destinations}
 
 
-def _balanced(model: nn.Module, workers: list[Destination]) -> dict[str, Destination]:
+def destinations_of(model: nn.Module, placement: Any) -> dict[str, Destination]:
+    """For a list of workers, this blocks."""
+    if isinstance(placement, Mapping):
+        return patterns.match(model, placement)
+    workers = patterns.workers_of(placement)
     asked = [_for_blocking(client).call(memory.room_on, device) for client, device in workers]
     chosen = balancing.balance(model, [memory.Room(*each) for each in gather(asked).wait()])
     first: dict[nn.Module, int] = {}  # A module that has two paths can have only one place.
@@ -95,29 +110,17 @@ def _check_clients(destinations: Iterable[Destination]) -> None:
             )
 
 
-@dataclasses.dataclass
-class _Load:
-    """The modules and tensors that go to one worker and device."""
-
-    modules: dict[nn.Module, str] = dataclasses.field(default_factory=dict)  # With their paths.
-    tensors: list[torch.Tensor] = dataclasses.field(default_factory=list)
-    carried: list[nn.Module] = dataclasses.field(default_factory=list)  # In attributes, and not placed.
-    part_id: bytes = dataclasses.field(default_factory=lambda: os.urandom(8))
-    host: RRef[Host] = dataclasses.field(init=False)
-
-
-class _Move:
+class Move:
     def __init__(self, model: nn.Module, destinations: dict[str, Destination]) -> None:
         self._model, self._destinations = model, destinations
-        self._loads: dict[Destination, _Load] = defaultdict(_Load)
+        self._loads: dict[Destination, Load] = defaultdict(Load)
         self._names: dict[torch.Tensor, list[str]] = defaultdict(list)
-        self._holders: dict[torch.Tensor, list[_Load]] = defaultdict(list)
+        self._holders: dict[torch.Tensor, list[Load]] = defaultdict(list)
         self._read_here: dict[torch.Tensor, torch.Tensor] = {}
         for prefix, module in model.named_modules(remove_duplicate=False):
             for name, tensor in insides.own_tensors(module).items():
                 if tensor is not None:
                     self._names[tensor].append(f"{prefix}.{name}".removeprefix("."))
-        _check_clients(destinations.values())
         for path, destination in destinations.items():
             for inner, module in model.get_submodule(path).named_modules(prefix=path):
                 _check_module(inner, module)
@@ -127,17 +130,12 @@ class _Move:
             self._add_what_is_held(load)
         self._check_shared_memory()
 
-    def _add_what_is_held(self, load: _Load) -> None:
-        snapshot = Snapshot(
-            list(load.modules), lambda each: isinstance(each, torch.Tensor) or each in self._tree
-        )
-        for each in snapshot.objects_under(load.modules):
-            if isinstance(each, nn.Module) and each not in self._tree:
-                load.carried.append(each)
-            elif isinstance(each, torch.Tensor) and (each in self._names or _has_to_move(each)):
-                _check_tensor(self._name_of(each), each)
-                load.tensors.append(each)
-                self._holders[each].append(load)
+    def _add_what_is_held(self, load: Load) -> None:
+        load.tensors = load.find_held(self._tree, self._names.__contains__)
+        for each in load.tensors:
+            if (reason := why_not_placed(each)) is not None:
+                raise ValueError(f"{self._name_of(each)} {reason}")
+            self._holders[each].append(load)
 
     def _name_of(self, tensor: torch.Tensor) -> str:
         names = self._names.get(tensor)
@@ -157,51 +155,61 @@ class _Move:
                         "on a worker. To tie them, assign one parameter to both modules."
                     )
 
-    def send(self, path: str | os.PathLike[str] | None) -> None:
-        """Sends the modules, one tensor at a time so that no process needs room for more."""
-        stored, building = self._find_on_disk(path), []
+    def send(self, path: str | os.PathLike[str] | None, progress: Callable[[int], Any] | None = None) -> None:
+        """The workers load at once, a few tensors at a time. `progress` makes a bar for so many bytes."""
+        self._values = values = self._find_values(path)
+        senders, building = [], []
         for (client, device), load in self._loads.items():
             host = _for_blocking(client).with_options(grad=False).remote(Host, load.part_id, device)
             when_created(host).wait()
             load.host = host.with_options(grad=None, timeout=call_options_of(client).timeout)
-            skeleton = _skeleton_of(load, self._tree)
-            for tensor in load.tensors:
-                values = stored[tensor] if tensor in stored else tensor.detach()
-                kind = tensor.requires_grad, isinstance(tensor, nn.Parameter), vars(tensor)
-                is_first, is_tied = self._holders[tensor][0] is load, len(self._holders[tensor]) > 1
-                host.call(Host.take_tensor, values, tensor.grad if is_first else None, *kind, is_tied).wait()
-            # Not waited for yet: it imports the model's library, which can take seconds.
-            building.append(host.call(Host.take_modules, list(map(class_to_send, load.modules)), skeleton))
-            ignore_failure(building[-1])
-        for each in building:
-            each.wait()
-        for tensor, source in stored.items():
-            if tensor not in self._holders:
-                self._read_here[tensor] = source.read(_device_of(tensor))
+            ties = {
+                each: self._holders[each][0] is load for each in load.tensors if len(self._holders[each]) > 1
+            }
+            senders.append(load.send_tensors(load.tensors, values, ties))
+            building.append((host, load.skeleton(self._tree)))
+        total = sum(
+            each.numel() * each.element_size() for load in self._loads.values() for each in load.tensors
+        )
+        with contextlib.nullcontext() if progress is None else progress(total) as bar:
+            for batches in itertools.zip_longest(*senders):
+                for call, size in filter(None, batches):
+                    call.wait()
+                    if bar is not None:
+                        bar.update(size)
+        gather([host.call(Host.take_modules, *skeleton) for host, skeleton in building]).wait()
+        for tensor in (each for each in self._names if each not in self._holders):
+            if type(source := values.get(tensor, tensor)) is Unread:
+                self._read_here[tensor] = unread.Reader().read(source.recipe, _device_of(tensor))
+            elif source is not tensor:
+                self._read_here[tensor] = source.to(_device_of(tensor))
 
-    def _find_on_disk(self, path: str | os.PathLike[str] | None) -> dict[torch.Tensor, OnDisk]:
-        stored = {}
-        if path is not None:
-            stored = find_on_disk(path, self._model, self._names)
+    def _find_values(self, path: str | os.PathLike[str] | None) -> dict[torch.Tensor, torch.Tensor]:
+        values = {} if path is None else checkpoints.find(path, self._model, self._names)
         every = dict.fromkeys([*self._names, *self._holders])
-        if empty := [self._name_of(each) for each in every if each.is_meta and each not in stored]:
+        if empty := [self._name_of(each) for each in every if each.is_meta and each not in values]:
             cause = "no checkpoint= was given" if path is None else f"not in {path}"
             raise ValueError(
-                f"on the meta device and {cause}: {some_of(empty)}. Build a module whose buffers "
+                f"on the meta device and {cause}: {checkpoints.some_of(empty)}. Build a module whose buffers "
                 "are not saved outside the meta device."
             )
-        return stored
+        return values
 
     def finish(self) -> None:
+        gradients.watch_torch()
+        optimizers.watch_torch()
         for tensor, values in self._read_here.items():
             is_parameter = isinstance(tensor, nn.Parameter)
+            _forget_recipe(tensor)
             insides.become(tensor, nn.Parameter(values, tensor.requires_grad) if is_parameter else values)
         copies = defaultdict(list)
         for load in self._loads.values():
             for row, tensor in enumerate(load.tensors):
                 copies[tensor].append(Location(load.host, load.part_id, row, is_locked=True))
         for tensor, locations in copies.items():
-            stand_in = StandIn.at(locations[0], spec_of(tensor), _device_of(tensor))
+            spec = spec_of(tensor, self._values.get(tensor, tensor).dtype)
+            stand_in = StandIn.at(locations[0], spec, _device_of(tensor))
+            _forget_recipe(tensor)
             stand_in.copies = locations if len(locations) > 1 else ()
             insides.become(tensor, stand_in)
         for module in self._model.modules():
@@ -209,28 +217,18 @@ class _Move:
                 module in load.modules for load in self._loads.values()
             ):
                 module.register_state_dict_post_hook(state_dicts.fetch_state)
-        for load in self._loads.values():
-            _place(load)
+        for destination, load in self._loads.items():
+            paths = (path for path, each in self._destinations.items() if each == destination)
+            part = Part(
+                load.host,
+                load.part_id,
+                list(map(self._model.get_submodule, paths)),
+                self._tree,
+                additions.place_added,
+            )
+            placed.place_all(part, list(load.modules), load.tensors, load.carried)
         for path, destination in self._destinations.items():
             placed.destinations[self._model.get_submodule(path)] = destination
-
-
-def _place(load: _Load) -> None:
-    places = {}
-    for index, module in enumerate(load.modules):
-        if placed.has_forward(module) and not isinstance(module, placed.Placed):
-            places[module] = placed.Place(index)
-            placed.place(module, places[module])
-    device = next((tensor.device for tensor in load.tensors), _torch.CPU)
-    part = Part(load.host, load.part_id, list(load.modules), load.tensors, device, load.carried)  # type: ignore[arg-type]
-    for each in places.values():
-        each.part = part
-
-
-def _has_to_move(attribute: torch.Tensor) -> bool:
-    """A small constant is kept on both sides, since code outside the model may use it too."""
-    is_large = attribute.numel() * attribute.element_size() > _MIRRORED_BYTES
-    return attribute.is_leaf and (attribute.requires_grad or attribute.is_meta or is_large)
 
 
 def _check_module(path: str, module: nn.Module) -> None:
@@ -240,13 +238,9 @@ def _check_module(path: str, module: nn.Module) -> None:
         raise TypeError(f"{path!r} is a script module, which cannot be placed; split the original")
 
 
-def _check_tensor(name: str, tensor: torch.Tensor) -> None:
-    if isinstance(tensor, StandIn):
-        raise ValueError(f"{name} is on a worker already; place all modules that share it in one split()")
-    if nn.parameter.is_lazy(tensor):
-        raise ValueError(f"{name} has no shape yet; run the model once before it is split")
-    if _torch.tensor_hooks(tensor):
-        raise ValueError(f"{name} has a gradient hook, which would not run on a worker")
+def _forget_recipe(tensor: torch.Tensor) -> None:
+    if type(tensor) is Unread:
+        del tensor.recipe
 
 
 def _overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
@@ -269,26 +263,3 @@ def _for_blocking(client: Client) -> Client:
     """A model's forward blocks, also on the thread of an event loop, so it needs a connection on another."""
     is_in_this_process = client.call(process_key).wait() == process_key()
     return client if is_in_this_process else twin_in_background(client)
-
-
-def _skeleton_of(load: _Load, tree: set[nn.Module]) -> Packet:
-    """The modules' attributes, in which modules and tensors are only named."""
-
-    def pack(value: Any) -> Packet:
-        known = {MODULES: Snapshot.of_roots(list(load.modules)), ARGUMENTS: Snapshot.of_roots(load.tensors)}
-        return Writer(load.part_id, known, leaves_out=tree.__contains__).pack(value)
-
-    states = [
-        {name: value for name, value in placed.state_of(module).items() if name not in STAYS_AT_HOME}
-        for module in load.modules
-    ]
-    try:
-        return pack(states)
-    except SerializationError:
-        for path, state in zip(load.modules.values(), states, strict=True):
-            for name, value in state.items():
-                try:
-                    pack(value)
-                except SerializationError as error:
-                    raise SerializationError(f"{path}.{name}: {error}".removeprefix(".")) from None
-        raise

@@ -10,6 +10,10 @@ from torch import nn
 
 from aiorpc._torch import modules as insides
 
+_NEW_MODULE = "it holds a module that is not on its worker"
+_NEW_PARAMETER = "it has been given a parameter, or a tensor that needs gradients"
+ADDITIONS = (_NEW_MODULE, _NEW_PARAMETER)
+
 
 class Obstacles:
     """The obstacles of one module, valid for as long as its attributes stay the same."""
@@ -29,11 +33,11 @@ class Obstacles:
         )
         self._lasting = None
         if None in self._classes:
-            self._lasting = "it holds a module that is not on its worker"
+            self._lasting = _NEW_MODULE
         elif any("forward" in vars(each) for each in inner):
             self._lasting = "the forward of a module inside it has been replaced"
         elif any(isinstance(each, torch.Tensor) and each in needing_gradients for each in held):
-            self._lasting = "it has been given a parameter, or a tensor that needs gradients"
+            self._lasting = _NEW_PARAMETER
 
     def first(self, script_uses_a_split_model: Callable[[], bool]) -> str | None:
         if self._lasting is not None:

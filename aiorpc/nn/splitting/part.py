@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from aiorpc import _torch
-from aiorpc.nn.splitting import exchange, host, outputs, variables
+from aiorpc._torch import transformers
+from aiorpc.nn.splitting import captures, exchange, host, outputs, variables
 from aiorpc.nn.splitting.attributes import Attributes
-from aiorpc.nn.splitting.contents import is_split
+from aiorpc.nn.splitting.contents import PLACE, is_split
 from aiorpc.nn.splitting.exchange import ARGUMENTS, MODULES, VARIABLES, ChangeWriter, Reader, Reply, Writer
 from aiorpc.nn.splitting.host import ChainStep, Host
 from aiorpc.nn.splitting.snapshots import Change, Snapshot
@@ -33,13 +35,25 @@ class Part:
         self,
         worker: RRef[Host],
         part_id: bytes,
-        modules: Sequence[nn.Module],
-        tensors: Sequence[StandIn],
-        device: torch.device,
-        carried: Sequence[nn.Module],
+        roots: list[nn.Module],
+        tree: Iterable[nn.Module],
+        place_added: Callable[[Part], bool],
     ) -> None:
-        """Results go to `device` if their call had no tensor. `carried` are modules in attributes."""
-        self.host, self.id, self.tensors, self._device = worker, part_id, tensors, device
+        """`roots` are the modules that the placement has named, and `tree` all of their model."""
+        self.host, self.id, self.roots, self.tree = worker, part_id, roots, weakref.WeakSet(tree)
+        self.place_added = place_added
+        self.lock = threading.RLock()
+
+    def begin(
+        self, modules: Sequence[nn.Module], tensors: Sequence[StandIn], carried: Sequence[nn.Module]
+    ) -> None:
+        """The worker has just got these. `carried` are modules in attributes."""
+        self.modules, self.tensors, part_id = modules, tensors, self.id
+        self._device = next(
+            (each.device for each in tensors), _torch.CPU
+        )  # For results of calls without tensors.
+        self._has_captures = False
+        self._lacks_captures = any(place.captures for each in modules if (place := vars(each).get(PLACE)))
         self._attributes = attributes = Attributes(modules, carried, tensors)
         self._only_modules = Snapshot.of_roots(modules)
         used_code = UsedCode(set(map(host.class_to_send, modules)))
@@ -50,7 +64,6 @@ class Part:
         self._variables = variables.Sender(
             used_code, lambda value: _writer(ChangeWriter, part_id, attributes.snapshot, is_split).pack(value)
         )
-        self._lock = threading.RLock()
         # A request has a number, and names the last one whose changes both sides have.
         self._latest = self._agreed = 0
         self._last_pass = -1
@@ -59,9 +72,13 @@ class Part:
         self._not_drawing: set[int] = set()
         self._has_changed_variables = False
 
+    def take_captures(self) -> None:
+        with self.lock:
+            self._lacks_captures |= captures.take_hooks(self.modules)
+
     def obstacle(self, index: int) -> str | None:
         """Why the module cannot run on the worker as a whole, if so. Ask before each `run` of it."""
-        with self._lock:
+        with self.lock:
             return self._attributes.obstacles(index).first(
                 lambda: self._variables.up_to_date().uses_a_split_model
             )
@@ -79,11 +96,17 @@ class Part:
         Once a step has changed an attribute or a global, the worker stops at the next of the `ends`.
         """
         device = exchange.device_of(steps[:1], self._device)
-        with self._lock:
+        with self.lock:
             self._attributes.send_changes(self._send)
-            reply, roots = self._ask(steps, (ends, is_after_backward), device)
+            if self._lacks_captures:
+                exchange.wait_for(self.host.call(Host.take_captures, captures.describe(self.modules)))
+                self._lacks_captures, self._has_captures = False, True
+            collector = transformers.collector() if self._has_captures else None
+            reply, roots = self._ask(steps, (ends, is_after_backward, captures.outline(collector)), device)
             known = {MODULES: self._attributes.snapshot, ARGUMENTS: steps, VARIABLES: roots}
-            result, count, *marked, written = Reader(self.id, device, StandIn, known).reply(reply)
+            result, collected, count, *marked, written = Reader(self.id, device, StandIn, known).reply(reply)
+            for key, items in collected.items() if collector else ():
+                collector[key] += items  # type: ignore[index]
             changes = _Changes(*exchange.checked(*marked))
             for target in variables.are_in_both(roots, steps, changes.in_arguments + changes.in_variables):
                 exchange.refuse_two_routes(target)
@@ -139,7 +162,7 @@ class Part:
         self._not_drawing.clear()
 
     def _apply(self, number: int, roots: list[Any], changes: _Changes) -> None:
-        with self._lock:
+        with self.lock:
             for change in (*changes.in_arguments, *changes.in_variables, *changes.in_modules):
                 change.apply()
             self._variables.take(roots, changes.in_variables)
@@ -155,7 +178,7 @@ class Part:
         """Hooks and custom Functions on the worker use attributes and globals too."""
 
         def catch_up(is_after_backward: bool) -> None:
-            with self._lock, torch.no_grad():
+            with self.lock, torch.no_grad():
                 self._attributes.suspect_all()
                 self.run([], [], holds_changes_back=False, is_after_backward=is_after_backward)
 

@@ -23,8 +23,6 @@ class Destination(NamedTuple):
 
 def match(model: nn.Module, placement: Mapping[str, Any]) -> dict[str, Destination]:
     """Each placed module's destination by its path, in the model's order. None lies inside another."""
-    if not placement:
-        raise ValueError("the placement is empty")
     modules = dict(model.named_modules(remove_duplicate=False))
     destinations = {pattern: _destination(pattern, value) for pattern, value in placement.items()}
     for pattern in placement:
@@ -46,7 +44,15 @@ def match(model: nn.Module, placement: Mapping[str, Any]) -> dict[str, Destinati
     return {path: destinations[pattern] for path, pattern in chosen.items()}
 
 
-def listed(workers: Any) -> list[Destination]:
+def workers_of(placement: Any) -> list[Destination]:
+    if not isinstance(placement, Mapping):
+        return _listed(placement)
+    if not placement:
+        raise ValueError("the placement is empty")
+    return [_destination(pattern, value) for pattern, value in placement.items()]
+
+
+def _listed(workers: Any) -> list[Destination]:
     if isinstance(workers, Client | str) or not isinstance(workers, Iterable):
         raise TypeError(
             f"a placement maps paths to clients, or lists clients, and is not a {type(workers).__name__}"

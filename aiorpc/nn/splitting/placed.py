@@ -6,13 +6,15 @@ import dataclasses
 import functools
 import types
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from aiorpc.nn.splitting import fusing
+from aiorpc._torch import modules as insides
+from aiorpc.nn.splitting import captures, fusing, obstacles
 from aiorpc.nn.splitting.contents import PLACE
 from aiorpc.nn.splitting.lookahead import ModuleCall
 from aiorpc.nn.splitting.part import Part
@@ -24,13 +26,20 @@ destinations = WeakIdKeyDictionary()  # Of the modules that a placement has name
 
 @dataclasses.dataclass
 class Place:
-    part: Part = dataclasses.field(init=False)
-    index: int
+    part: Part
+    index: int = dataclasses.field(init=False)
     has_warned: bool = False
+    captures: dict[int, Any] = dataclasses.field(default_factory=dict)  # Its hooks that `captures` has taken.
 
     def runs_here(self) -> bool:
         """Whether the module's own code has to run here, and call its children and tensors on the worker."""
-        obstacle = self.part.obstacle(self.index)
+        part = self.part
+        obstacle, module = part.obstacle(self.index), part.modules[self.index]
+        if obstacle in obstacles.ADDITIONS and part.place_added(part):
+            obstacle = part.obstacle(self.index)
+        if (obstacle is not None or insides.forward_hooks(module)) and captures.are_in(module):
+            part.take_captures()
+            obstacle = part.obstacle(self.index)
         if obstacle is not None and not self.has_warned:
             self.has_warned = True
             warnings.warn(f"a placed module runs piece by piece, which is slow: {obstacle}", stacklevel=1)
@@ -60,7 +69,11 @@ class Placed(nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickles it as an ordinary module, with the values of its tensors."""
-        return _blank, (self.plain_class,), state_of(self)
+        return (
+            _blank,
+            (self.plain_class,),
+            insides.with_forward_hooks(state_of(self), vars(self)[PLACE].captures),
+        )
 
 
 class _PassesAssignmentsOn(type):
@@ -88,9 +101,21 @@ def has_forward(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward
 
 
-def place(module: nn.Module, where: Place) -> None:
-    vars(module)[PLACE] = where
-    module.__class__ = _placed_class(type(module))
+def place_all(part: Part, modules: list[nn.Module], tensors: Sequence[Any], carried: list[nn.Module]) -> None:
+    """A module that is in two parts runs in the first."""
+    for index, module in enumerate(modules):
+        if has_forward(module) and not isinstance(module, Placed):
+            vars(module)[PLACE] = Place(part)
+            module.__class__ = _placed_class(type(module))
+        if (place := vars(module).get(PLACE)) is not None and place.part is part:
+            place.index = index
+    part.begin(modules, tensors, carried)
+
+
+def unplace(module: nn.Module) -> None:
+    """For one that has been taken out of its part. It runs here, on its stand-ins."""
+    del vars(module)[PLACE]
+    module.__class__ = vars(type(module))["plain_class"]
 
 
 @cached_by_class
@@ -106,7 +131,10 @@ def _placed_class(plain: Any) -> type[nn.Module]:
             return fusing.catch_up(call)
         fence.wait()
         if vars(call.module)[PLACE].runs_here():
-            return plain.forward(call.module, *call.args, **call.kwargs)
+            output = plain.forward(call.module, *call.args, **call.kwargs)
+            for capture in vars(call.module)[PLACE].captures.values():
+                capture(call.module, call.args, output)
+            return output
         return fusing.run(call, may_fuse=may_fuse)
 
     def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -18,7 +18,7 @@ import torch
 from aiorpc import _torch, autograd, trees
 from aiorpc._torch import modules as insides
 from aiorpc.concurrency.gathering import gather
-from aiorpc.nn.splitting import ambient, exchange, seeds
+from aiorpc.nn.splitting import ambient, exchange, fetching, kept_values, seeds
 from aiorpc.nn.splitting.contents import overwrite
 from aiorpc.nn.splitting.exchange import (
     ARGUMENTS,
@@ -42,6 +42,7 @@ _ABOUT_SHAPE = {
 _PROPERTIES_THERE = {"data", "grad", "_grad", "_version", "T", "mT", "H", "mH", "real", "imag"}
 _MOVES = {"to", "cpu", "cuda", "xpu", "type_as", "pin_memory"}
 _ON_GRADIENTS = {"get grad", "get _grad", "set grad"}
+_READS = {"clone", "detach", "get grad"}
 _FOR_EVERY_COPY = {"requires_grad_", "set requires_grad", "set grad"}
 _REFUSED = {
     **dict.fromkeys(
@@ -60,6 +61,7 @@ class StandIn(RemoteTensor):
     viewed: StandIn | None = None  # The tied one whose memory it shares.
     gradient_of: StandIn | None = None  # The tied one whose `.grad` it is, or is a view of.
     last_key = ""  # Under which a state dict has had its values.
+    last_value: Any = None  # A weak reference to those.
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -96,10 +98,16 @@ class StandIn(RemoteTensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.fetched().__reduce_ex__(protocol)
 
+    def __aiorpc_by_value__(self) -> Any:
+        """What the codec sends in its place. The receiver fetches it from the worker."""
+        fence.wait()
+        store, _, row, _ = self.location
+        return store.with_options(grad=False).remote(kept_values.keep, row).by_value()
+
     def fetched(self) -> torch.Tensor:
         """An ordinary tensor or parameter with its values."""
         with torch.no_grad():
-            values = self.clone()
+            values = fetching.kept(self.clone())
         if isinstance(self, torch.nn.Parameter):
             return torch.nn.Parameter(values, self.requires_grad)
         return values.requires_grad_(self.requires_grad)
@@ -126,7 +134,7 @@ def is_about_shape(operator: str) -> bool:
 
 
 def own_attributes(tensor: torch.Tensor) -> dict[str, Any]:
-    ours = ("location", "spec", "copies", "viewed", "gradient_of", "last_key", "_is_param")
+    ours = ("location", "spec", "copies", "viewed", "gradient_of", "last_key", "last_value", "_is_param")
     return {name: value for name, value in vars(tensor).items() if name not in ours}
 
 
@@ -161,9 +169,9 @@ def _run_there(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]
     reply, _ = exchange.ask(
         store,
         _run_operator,
-        *(request, part_id, local[0].location.row, name in _ON_GRADIENTS),
+        *(request, part_id, local[0].location.row, name),
         device_type=device.type,
-        may_draw=name not in ("clone", "detach", "get grad"),
+        may_draw=name not in _READS,
     )
     _, result, views, changes, written = Reader(part_id, device, StandIn, {ARGUMENTS: arguments}).reply(reply)
     for change in exchange.checked(changes)[0]:
@@ -185,11 +193,13 @@ def _run_there(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]
 
 
 def _run_operator(
-    store: Any, caller: ambient.Ambient, request: Request, part_id: bytes, row: int, is_on_gradient: bool
+    store: Any, caller: ambient.Ambient, request: Request, part_id: bytes, row: int, name: str
 ) -> tuple[Reply, ambient.Generators]:
-    device = store[row].device
+    device, is_on_gradient = store[row].device, name in _ON_GRADIENTS
     function, local, arguments = Reader(part_id, device, StandIn, {}).request(*request)
     snapshot, before = Snapshot(arguments, exchange.exempting(lambda _: False)), list(map(_state_of, local))
+    if name not in _READS:
+        kept_values.before_writing(local)
     operator = functools.partial(function, *arguments[0][0], **arguments[0][1])
     with _in_context(local) if is_on_gradient and autograd.native_id() else contextlib.nullcontext():
         result, drawn = ambient.run_in(caller, device, lambda: seeds.run_on(device, operator))
@@ -232,6 +242,7 @@ def _read(store: Any, row: int) -> torch.Tensor:
 
 
 def _write(store: Any, row: int, values: torch.Tensor) -> None:
+    kept_values.before_writing([store[row]])
     overwrite(store[row], values)
 
 

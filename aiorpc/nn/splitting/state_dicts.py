@@ -1,8 +1,9 @@
-"""A split model's `state_dict()` has real tensors, as files need, which pass writes on to the model."""
+"""A split model's `state_dict()` has, once they are used, real tensors, which pass writes on to the model."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +16,10 @@ from aiorpc import _torch, trees
 from aiorpc._torch import modules as insides
 from aiorpc.errors import Disconnected, RefLost
 from aiorpc.nn.splitting.stand_ins import StandIn
+from aiorpc.nn.splitting.unfetched import Unfetched, Value
+from aiorpc.order import fence
+
+_FETCHED_AT_ONCE_BYTES = 16 << 10
 
 _AUGMENTED = (
     "add",
@@ -161,9 +166,17 @@ def fetch_state(module: nn.Module, state: dict[str, Any], prefix: str, _metadata
         if type(tensor) is not StandIn or type(state.get(key)) is not StandIn or state[key] is tensor:
             continue
         earlier = state.get(tensor.last_key)
-        if type(earlier) is Fetched and earlier.source.stand_in() is tensor:
+        if tensor.last_value is not None and earlier is not None and tensor.last_value() is earlier:
             state[key] = earlier.detach()
+            continue
+        finish = functools.partial(_as_fetched, weakref.ref(tensor))
+        if tensor.numel() * tensor.element_size() > _FETCHED_AT_ONCE_BYTES:
+            fence.wait()
+            state[key] = Unfetched.of(Value(tensor, finish), tensor)
         else:
-            values, tensor.last_key = state[key].clone(), key
-            source = _Source(weakref.ref(tensor), values.detach())
-            state[key] = Fetched.of(values, source) if _is_plain(values) else values
+            state[key] = finish(state[key].clone())
+        tensor.last_key, tensor.last_value = key, weakref.ref(state[key])
+
+
+def _as_fetched(stand_in: weakref.ref[StandIn], values: torch.Tensor) -> torch.Tensor:
+    return Fetched.of(values, _Source(stand_in, values.detach())) if _is_plain(values) else values

@@ -27,6 +27,7 @@ class Sleep(torch.autograd.Function):
 
 class Sleeping(nn.Linear):
     def forward(self, x):
+        torch.set_num_threads(1)  # On this thread too, or eight processes would spin against each other.
         return Sleep.apply(super().forward(x))
 
 

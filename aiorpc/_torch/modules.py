@@ -89,6 +89,19 @@ def is_in_call(frame: types.FrameType) -> bool:
     return frame.f_code in _CALL_CODES
 
 
+def is_saving(frame: Any) -> bool:
+    """Whether the frame's caller is putting a module's own tensors into a state dict."""
+    return frame.f_back.f_code is torch.nn.Module._save_to_state_dict.__code__
+
+
+def is_inside_state_dict_with(hook: Any, frame: Any) -> bool:
+    """For a `state_dict` hook's frame, whether the parent's `state_dict` will run that hook too."""
+    outer = frame.f_back.f_back
+    if outer is None or outer.f_code is not torch.nn.Module.state_dict.__code__:
+        return False
+    return hook in outer.f_locals["self"]._state_dict_hooks.values()
+
+
 def name_of_operator(function: Any) -> str:
     """The name of what `__torch_function__` is given. A property's are "get name" and "set name"."""
     name = getattr(function, "__name__", "")

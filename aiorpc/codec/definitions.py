@@ -50,8 +50,8 @@ def goes_by_value(obj: Any) -> bool:
 
 
 def _is_registered(module: str) -> bool:
-    if module.startswith("transformers_modules.") and (package := imported("transformers_modules")):
-        cloudpickle.register_pickle_by_value(package)  # A model's own code, which only this process has loaded.
+    if module.startswith("transformers_modules.") and (own := imported(module)):
+        cloudpickle.register_pickle_by_value(own)  # A model's own code, which no other process has loaded.
     registered = cloudpickle.list_registry_pickle_by_value()
     return bool(registered) and any(f"{module}.".startswith(f"{each}.") for each in registered)
 

@@ -1,4 +1,4 @@
-"""Fine-tunes a GPT-2 model that is split over two workers, with its input and output embeddings tied.
+"""Fine-tunes a language model that is pipelined over two workers. No process holds all of it.
 
 python finetune_gpt2.py --steps 20 --checkpoint run.pt
 
@@ -12,10 +12,9 @@ from pydoc_data.topics import topics
 
 import torch
 from tqdm import trange
-from transformers import AutoTokenizer, GPT2LMHeadModel
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import aiorpc
-from aiorpc.optim import DistributedOptimizer
 
 MODEL = "distilbert/distilgpt2"
 LEARNING_RATE = 5e-5
@@ -41,27 +40,25 @@ async def finetune(
     save: Path | None = None,
 ) -> list[float]:
     """Trains until `steps` have been taken in all, and returns the losses of those taken now."""
-    model = GPT2LMHeadModel.from_pretrained(name)  # In eval mode: without dropout, a run is repeatable.
-    first, second, depth = (workers[0], device), (workers[1], device), model.config.n_layer
-    blocks = {f"transformer.h.{at}": first if at < depth // 2 else second for at in range(depth)}
-    await aiorpc.nn.split(model, {"transformer.w?e": first, **blocks, "*.ln_f": second, "lm_head": second})
-    optimizer = await DistributedOptimizer.create(torch.optim.AdamW, [model], lr=LEARNING_RATE, fused=True)
+    # In eval mode: without dropout, a run is one process's.
+    model = await aiorpc.nn.from_pretrained(AutoModelForCausalLM, name, [(each, device) for each in workers])
+    pipeline = aiorpc.nn.Pipeline(model, microbatches=4)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=0.5, total_iters=10)
 
     if resume is not None:
         saved = torch.load(resume, mmap=True)
         model.load_state_dict(saved["model"])
-        await optimizer.load_state_dict(saved["optimizer"])
+        optimizer.load_state_dict(saved["optimizer"])
         schedule.load_state_dict(saved["schedule"])
 
     losses = []
     for step in (bar := trange(schedule.last_epoch, steps, initial=schedule.last_epoch, total=steps)):
         tokens = batches[step % len(batches)]
-        loss = model(tokens, labels=tokens, use_cache=False).loss
         optimizer.zero_grad()
-        loss.backward()
-        await optimizer.clip_grad_norm_(MAX_NORM)
-        await optimizer.step()
+        loss = await pipeline.forward_backward(tokens, labels=tokens)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM)
+        optimizer.step()
         schedule.step()
         losses.append(loss.item())
         bar.set_postfix(loss=f"{losses[-1]:.4f}")
@@ -69,7 +66,7 @@ async def finetune(
     if save is not None and losses:
         state = {"model": model.state_dict(), "schedule": schedule.state_dict()}
         unfinished = save.with_name(save.name + ".part")  # An interrupted save must not destroy the last.
-        torch.save(state | {"optimizer": await optimizer.state_dict()}, unfinished)
+        torch.save(state | {"optimizer": optimizer.state_dict()}, unfinished)
         unfinished.replace(save)
     return losses
 
@@ -85,7 +82,7 @@ async def main(options: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description="Fine-tunes a GPT-2 model that is split over two workers.")
+    parser = argparse.ArgumentParser(description="Fine-tunes a language model on two workers.")
     parser.add_argument("--model", default=MODEL, help="a name on the Hugging Face hub, or a folder")
     parser.add_argument("--text", type=Path, help="default: the Python language reference")
     parser.add_argument("--steps", type=int, default=20, help="in all, counting those in the checkpoint")

@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import pytest
@@ -6,6 +7,7 @@ import torch
 import aiorpc
 from docs.examples import finetune_gpt2, parameter_server, sharded_fsdp, split_training
 from tests.examples import oracles
+from tests.nn.test_split_transformers import llama
 from tests.support import needs_fsdp_on_cpu
 
 
@@ -21,6 +23,35 @@ async def test_trainers_share_a_sharded_sparse_embedding(workers):
     # What the best model that ignored the embeddings would score.
     unigram = torch.distributions.Categorical(targets.bincount().float()).entropy()
     assert before > math.log(parameter_server.WORDS) > unigram > after
+
+
+def test_a_pipelined_trainer_has_the_plain_ones_loss(plain_workers, tmp_path):
+    from transformers import Trainer, TrainingArguments
+
+    from docs.examples import pipelined_trainer
+
+    (model := llama()).save_pretrained(tmp_path)
+    rows = torch.arange(320).reshape(32, 10) % 97
+    loss = pipelined_trainer.train(plain_workers, tmp_path, rows, tmp_path / "ours")
+    options = {"max_steps": 4, "gradient_accumulation_steps": 2, "per_device_train_batch_size": 4}
+    arguments = TrainingArguments(tmp_path / "theirs", report_to="none", use_cpu=True, **options)
+    dataset = [{"input_ids": row, "labels": row} for row in rows]
+    assert loss == pytest.approx(
+        Trainer(model, arguments, train_dataset=dataset).train().training_loss, rel=1e-4
+    )
+
+
+def embeddings_of(sampler):
+    return sampler.model.lm_head.weight.detach()
+
+
+def test_the_rollout_worker_has_the_weights_of_the_last_step_but_one(plain_workers, tmp_path):
+    from docs.examples import rollouts
+
+    (first := llama()).save_pretrained(tmp_path)
+    model, sampler, _ = rollouts.train(plain_workers[:2], plain_workers[2], tmp_path, 2)
+    weights = first.lm_head.weight, sampler.call(embeddings_of).wait(), model.lm_head.weight.clone()
+    assert all(0 < (one - other).abs().max() < 2e-5 for one, other in itertools.pairwise(weights))
 
 
 @needs_fsdp_on_cpu

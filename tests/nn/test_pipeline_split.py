@@ -196,7 +196,7 @@ def test_nested_calls_run_inside_out_and_a_single_row_goes_to_all(plain_workers)
     model, local = twins(Nested(), plain_workers[:2])
     loss = Pipeline(model, microbatches=3).forward_backward(batch(0), batch(1, 1)).wait()
     assert_close(loss, local(batch(0), batch(1, 1)).detach())
-    assert (model.calls, placement(model)["a"]) == (3, plain_workers[0])
+    assert (model.calls, placement(model)["a.0"]) == (3, plain_workers[0])
 
 
 def test_batch_norm_sees_each_microbatch_wherever_it_is(plain_workers):

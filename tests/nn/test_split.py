@@ -328,7 +328,7 @@ def test_a_bad_checkpoint_is_named_and_changes_nothing(plain_workers, tmp_path):
         split(model, placement, checkpoint=tmp_path).wait()
     for entries, message in [
         (state | {"1.0.bias": torch.ones(3)}, r"'1.0.bias' is \[3\]"),
-        ({key: value for key, value in state.items() if key != "0.0.bias"}, r"not in .*: '0\.0\.bias'"),
+        ({key: value for key, value in state.items() if key != "0.0.bias"}, r"lacks '0\.0\.bias'"),
         ({"other": torch.ones(1)}, "none of the model's tensors"),
     ]:
         save_file(entries, file)

@@ -1,6 +1,7 @@
 """Hugging Face models, unmodified."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -83,13 +84,72 @@ def test_the_cache_stays_on_the_workers_and_can_be_reused(plain_workers, halves)
     assert_close(*found)
 
 
-def test_hidden_states_and_attentions(halves):
+def requests_of(forward):
+    forward()
+    with aiorpc.profile() as profile:
+        forward()
+    return len(profile.events())
+
+
+def test_hidden_states_and_attentions_cost_no_more_requests(halves):
     theirs = llama()
     theirs.set_attn_implementation("eager")
-    models = twins(theirs, halves)
-    with pytest.warns(UserWarning, match="piece by piece"):
-        outputs = [model(IDS, output_hidden_states=True, output_attentions=True) for model in models]
-    assert_close(*((each.hidden_states, each.attentions) for each in outputs))
+    ours, _ = twins(theirs, halves)
+    plain, options = requests_of(lambda: ours(IDS)), {"output_hidden_states": True, "output_attentions": True}
+    assert requests_of(lambda: ours(IDS, **options)) == requests_of(lambda: ours(IDS)) == plain
+    outputs = [model(IDS, **options) for model in (ours, copy.deepcopy(ours), theirs)]
+    for each in outputs:
+        assert_close((each.hidden_states, each.attentions), (outputs[2].hidden_states, outputs[2].attentions))
+        (each.hidden_states[3].square().mean() + each.attentions[1].square().mean()).backward()
+    assert_same_split_gradients(ours, theirs, **CLOSE)
+
+
+def test_a_hook_that_steers_a_layer_shows_in_its_hidden_state(halves):
+    found = []
+    for model in twins(llama(), halves):
+        model.model.layers[1].register_forward_hook(lambda _module, _args, output: output * 2)
+        model.model.layers[2].mlp.register_forward_hook(lambda _module, _args, output: output + 1)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            found.append(model(IDS, output_hidden_states=True).hidden_states)
+    assert_close(*found, **CLOSE)
+
+
+def hidden_states_of(model):
+    return model(IDS, output_hidden_states=True).hidden_states
+
+
+def test_a_model_that_is_sent_collects_its_hidden_states():
+    expected = hidden_states_of(model := llama())  # It has the collecting hooks now.
+    with aiorpc.spawn(1) as (worker,):  # One that has never made such a model.
+        assert_close(worker.call(hidden_states_of, model).wait(), expected)
+
+
+def test_adapters_added_after_the_split_move_to_the_workers(everything):
+    from peft import LoraConfig, get_peft_model
+
+    models = twins(llama(), everything)
+    plain = requests_of(lambda: models[0](IDS))
+    adapted = []
+    for model in models:
+        torch.manual_seed(1)
+        adapted.append(get_peft_model(model, LoraConfig(r=2, init_lora_weights=False)))
+    optimizers = [torch.optim.SGD(model.parameters(), lr=0.1) for model in adapted]
+    assert requests_of(lambda: adapted[0](IDS)) == plain
+    assert_trains_alike(*adapted, **CLOSE)
+    for optimizer in optimizers:
+        optimizer.step()
+    assert_close(*(model(IDS).logits for model in adapted), **CLOSE)
+
+
+def test_resized_embeddings_cost_no_more_requests(everything):
+    models = twins(llama(), everything)
+    plain = requests_of(lambda: models[0](IDS))
+    for model in models:
+        torch.manual_seed(1)
+        model.resize_token_embeddings(108, mean_resizing=False)
+    assert requests_of(lambda: models[0](IDS)) <= plain
+    assert_trains_alike(*models, **CLOSE)
 
 
 def test_a_backbone_that_is_placed_whole_returns_its_hidden_states(plain_workers):
@@ -170,17 +230,13 @@ def test_smollm2_generates_the_same_text():
 
 
 @pytest.mark.parametrize("family", ["GPTNeoX", "Mixtral"])
-def test_a_checkpoint_with_other_names_is_loaded_or_refused(halves, tmp_path, family):
+def test_a_checkpoint_with_other_names_is_loaded(halves, tmp_path, family):
     import transformers
 
     sizes = {"vocab_size": 100, "hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 4}
     config = getattr(transformers, f"{family}Config")(**sizes, num_attention_heads=8)
     saved, model = (getattr(transformers, f"{family}ForCausalLM")(config) for _ in range(2))
     saved.save_pretrained(tmp_path)
-    if family == "Mixtral":
-        with pytest.raises(ValueError, match="save_original_format=False"):
-            split(model, halves, checkpoint=tmp_path).wait()
-        saved.save_pretrained(tmp_path, save_original_format=False)
     assert_close(split(model, halves, checkpoint=tmp_path).wait().state_dict(), saved.state_dict())
 
 

@@ -27,7 +27,8 @@ from aiorpc.rref import RRef
 # while it holds the stage that this one waits for.
 _PATIENCE = 0.05
 
-_NEGLIGIBLE = 0.1  # A round trip of this share of a microbatch's time is not worth the memory of another.
+# A round trip of this share of a microbatch's time, over the stages, is not worth the memory of another.
+_NEGLIGIBLE = 0.2
 
 _FORWARD, _BACKWARD, _ENDED = range(3)
 
@@ -228,7 +229,9 @@ class _Schedule:
             result = stage.deliver(math.fsum(self._shares) if self._has_forwards else 1.0)
             result["holds"] = RRef(holds) if (holds := result["holds"]) else None
             if self._started:
-                station.in_transit = math.ceil(self._transit * self._count / self._busy - _NEGLIGIBLE)
+                station.in_transit = math.ceil(
+                    self._transit * self._count / self._busy - _NEGLIGIBLE / len(station.mailboxes)
+                )
             if stage.weigher is not None and self._count > 1:
                 station.trusted = self._order.loss_fn if stage.weigher.was_as_read else None
         return result | {"has_drawn": stage.has_drawn}

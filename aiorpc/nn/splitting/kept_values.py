@@ -26,6 +26,14 @@ def keep(store: Any, row: int) -> torch.Tensor:
     return alias
 
 
+def keep_all(store: Any, rows: list[int]) -> list[torch.Tensor]:
+    return [keep(store, row) for row in rows]
+
+
+def select(values: list[torch.Tensor], indices: list[int]) -> list[torch.Tensor]:
+    return [values[each] for each in indices]
+
+
 def before_writing(tensors: Iterable[torch.Tensor]) -> None:
     if not _aliases:
         return

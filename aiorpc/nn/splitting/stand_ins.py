@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -69,6 +70,8 @@ class StandIn(RemoteTensor):
         if is_about_shape(name):
             with _torch.ignoring_subclasses():
                 return func(*args, **kwargs)
+        if name == "detach" and insides.is_saving(inspect.currentframe()):  # A hook will replace it.
+            return StandIn.at(args[0].location, args[0].spec, args[0].device)
         if name in _REFUSED:
             raise TypeError(f"{name}() cannot take a tensor that stays on a worker: {_REFUSED[name]}")
         if name in _MOVES:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -15,11 +16,8 @@ from torch import nn
 from aiorpc import _torch, trees
 from aiorpc._torch import modules as insides
 from aiorpc.errors import Disconnected, RefLost
+from aiorpc.nn.splitting import unfetched
 from aiorpc.nn.splitting.stand_ins import StandIn
-from aiorpc.nn.splitting.unfetched import Unfetched, Value
-from aiorpc.order import fence
-
-_FETCHED_AT_ONCE_BYTES = 16 << 10
 
 _AUGMENTED = (
     "add",
@@ -169,13 +167,10 @@ def fetch_state(module: nn.Module, state: dict[str, Any], prefix: str, _metadata
         if tensor.last_value is not None and earlier is not None and tensor.last_value() is earlier:
             state[key] = earlier.detach()
             continue
-        finish = functools.partial(_as_fetched, weakref.ref(tensor))
-        if tensor.numel() * tensor.element_size() > _FETCHED_AT_ONCE_BYTES:
-            fence.wait()
-            state[key] = Unfetched.of(Value(tensor, finish), tensor)
-        else:
-            state[key] = finish(state[key].clone())
+        state[key] = unfetched.value_of(tensor, functools.partial(_as_fetched, weakref.ref(tensor)))
         tensor.last_key, tensor.last_value = key, weakref.ref(state[key])
+    if not insides.is_inside_state_dict_with(fetch_state, inspect.currentframe()):
+        unfetched.close_groups()
 
 
 def _as_fetched(stand_in: weakref.ref[StandIn], values: torch.Tensor) -> torch.Tensor:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import operator
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -10,35 +13,101 @@ import torch
 
 from aiorpc import _torch, trees
 from aiorpc._torch import modules as insides
+from aiorpc.codec.definitions import Reduced
 from aiorpc.concurrency.future import Future
 from aiorpc.concurrency.jobs import in_thread
 from aiorpc.errors import RpcError
 from aiorpc.lowlevel import before_closing, connection_of
 from aiorpc.nn.splitting import fetching, kept_values
 from aiorpc.nn.splitting.stand_ins import StandIn, is_about_shape
+from aiorpc.order import fence
 from aiorpc.rref import RRef
 
+Finish = Callable[[torch.Tensor], torch.Tensor]
+
+_GROUP_BYTES = 32 << 20
+_FETCHED_AT_ONCE_BYTES = 16 << 10
+
 _pending: weakref.WeakSet[Value] = weakref.WeakSet()
+
+
+class _ThisThread(threading.local):
+    def __init__(self) -> None:
+        self.open_groups: weakref.WeakValueDictionary[Any, _Group] = weakref.WeakValueDictionary()
+
+
+_this_thread = _ThisThread()
+
+
+class _Group:
+    """Neighbours share a ref, and go to another worker in one request."""
+
+    def __init__(self, store: RRef[Any]) -> None:
+        self.store, self.size = store.with_options(grad=False), 0
+        self.rows: list[int] = []
+        self.small: list[tuple[int, weakref.ref[Unfetched]]] = []
+
+    @functools.cached_property
+    def ref(self) -> RRef[Any]:
+        fence.wait()
+        return self.store.remote(kept_values.keep_all, self.rows).with_options(grad=False)
+
+    @functools.cached_property
+    def by_value(self) -> Any:
+        return self.ref.by_value()
+
+    @property
+    def is_open(self) -> bool:
+        return "ref" not in vars(self) and self.size < _GROUP_BYTES
+
+    def close(self) -> None:
+        ref, small, self.small = self.ref, self.small, []
+        if small:
+            found = ref.call(kept_values.select, [index for index, _ in small]).wait()
+            for (_, entry), values in zip(small, found, strict=True):
+                if type(tensor := entry()) is Unfetched:
+                    tensor.value.take(values)
+                    tensor.fetch()
+
+
+def value_of(tensor: StandIn, finish: Finish) -> Unfetched:
+    """It has the values of the next `close_groups`. `finish` gets them when they are fetched."""
+    store, _, row, _ = tensor.location
+    kind = id(store), tensor.requires_grad  # An adapter travels without the frozen weights.
+    if (group := _this_thread.open_groups.get(kind)) is None or not group.is_open:
+        if group is not None:
+            group.close()
+        group = _this_thread.open_groups[kind] = _Group(store)
+    entry = Unfetched.of(Value(group, len(group.rows), tensor.device, finish), tensor)
+    if (size := tensor.numel() * tensor.element_size()) <= _FETCHED_AT_ONCE_BYTES:
+        group.small.append((len(group.rows), weakref.ref(entry)))
+    group.rows.append(row)
+    group.size += size
+    return entry
+
+
+def close_groups() -> None:
+    while _this_thread.open_groups:
+        _this_thread.open_groups.popitem()[1].close()
 
 
 class Value:
     """What a stand-in had at one moment. Tied entries share one."""
 
-    def __init__(self, tensor: StandIn, finish: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        store, _, row, _ = tensor.location
-        self.ref: RRef[Any] | None = store.with_options(grad=False).remote(kept_values.keep, row)
-        self._device, self._finish = tensor.device, finish
-        self._here: torch.Tensor | None = None
+    def __init__(self, group: _Group, index: int, device: torch.device, finish: Finish) -> None:
+        self.group: _Group | None = group  # Until it is fetched.
+        self.index, self._device, self._finish = index, device, finish
         _pending.add(self)
 
     def here(self) -> torch.Tensor:
-        if (ref := self.ref) is not None:
-            with torch.inference_mode(False):
-                values = ref.with_options(grad=False).to_here().wait()
-                self._here = self._finish(fetching.kept(values.to(self._device, copy=ref.is_owner())))
-            self.ref = None
-        assert self._here is not None
+        if (group := self.group) is not None:
+            self.take(*group.ref.call(kept_values.select, [self.index]).wait())
         return self._here
+
+    def take(self, values: torch.Tensor) -> None:
+        with torch.inference_mode(False):
+            self._here = self._finish(fetching.kept(values.to(self._device)))
+        self.group = None
 
 
 class Unfetched(torch.Tensor):
@@ -56,7 +125,7 @@ class Unfetched(torch.Tensor):
         if is_about_shape(name):
             with _torch.ignoring_subclasses():
                 return func(*args, **kwargs)
-        if name == "untyped_storage" and args[0].value.ref is not None:
+        if name == "untyped_storage" and args[0].value.group is not None:
             return _Storage(args[0])
         if name == "detach":
             return Unfetched.of(args[0].value, args[0])
@@ -81,8 +150,9 @@ class Unfetched(torch.Tensor):
         return self.value.here().__deepcopy__(memo)
 
     def __aiorpc_by_value__(self) -> Any:
-        ref = self.value.ref
-        return self.value.here() if ref is None else ref.by_value()
+        if (group := self.value.group) is None:
+            return self.value.here()
+        return Reduced(operator.getitem, group.by_value, self.value.index)
 
 
 class _Storage:
@@ -104,7 +174,11 @@ class _Storage:
 def _fetch_before_closing(connections: list[Any]) -> Future[None] | None:
     """A state dict outlives its model's workers."""
     values = [each() for each in _pending.data.copy()]  # type: ignore[attr-defined]
-    due = [each for each in values if each and (ref := each.ref) and connection_of(ref) in connections]
+    due = [
+        each
+        for each in values
+        if each and (group := each.group) and connection_of(group.store) in connections
+    ]
 
     def fetch_all() -> None:
         while due:

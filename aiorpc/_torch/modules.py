@@ -215,3 +215,10 @@ def restore_parametrized_class(module: Any) -> None:
     torch.nn.utils.parametrize._inject_new_class(module)
     for name in module.parametrizations:
         torch.nn.utils.parametrize._inject_property(module, name)
+
+
+def forget_gradient_shape(tensor: torch.Tensor, data: torch.Tensor) -> None:
+    """Before `tensor.data = data`. A graph that is yet to be freed would hold new ones to the old shape."""
+    if tensor.requires_grad and tensor.shape != data.shape and tensor.dtype is data.dtype:
+        other = torch.float32 if tensor.dtype is torch.float64 else torch.float64
+        tensor.data = torch.empty(0, dtype=other, device=tensor.device)

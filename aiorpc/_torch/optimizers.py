@@ -55,3 +55,7 @@ def _run(wrapped: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
     for check in checks:
         args, kwargs = check(optimizer, args, kwargs) or (args, kwargs)
     return wrapped.__wrapped__(*args, **kwargs)
+
+
+def has_state_dict_hook(optimizer: Any, hook: Any) -> bool:
+    return hook in optimizer._optimizer_state_dict_post_hooks.values()

@@ -374,3 +374,17 @@ def profiler_stop_wrapper(stop: Callable[..., Any]) -> Callable[[], None]:
         return disable()
 
     return functools.partial(install, functools.partial(stop, unwrap_and_disable))
+
+
+@_patch("torch.autograd.Function.apply", needed_by="a split model")
+def replace_function_inputs(kind: type, replace: Callable[[Any], Any]) -> None:
+    """In grad mode, a custom Function gets `replace(each)` for its inputs of exactly that class."""
+    original = vars(torch.autograd.Function)["apply"].__func__
+
+    @functools.wraps(original)
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        if kind in map(type, args) and torch.is_grad_enabled():
+            args = tuple(replace(each) if type(each) is kind else each for each in args)
+        return original(cls, *args, **kwargs)
+
+    torch.autograd.Function.apply = classmethod(apply)  # type: ignore[method-assign, assignment]

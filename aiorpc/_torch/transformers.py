@@ -59,18 +59,20 @@ def _divert_files() -> None:
         )
 
     @functools.wraps(original)
-    def load_diverted(model: Any, state: Any, files: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
-        if (read_file := _read_file.get()) is not None and state is None:
-            if config.hf_quantizer is not None:
-                method = config.hf_quantizer.quantization_config.quant_method
+    def load_diverted(
+        model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if (read_file := _read_file.get()) is not None and state_dict is None:
+            if load_config.hf_quantizer is not None:
+                method = load_config.hf_quantizer.quantization_config.quant_method
                 raise ValueError(
                     f"a model that is quantized with {getattr(method, 'value', method)} cannot be loaded in "
                     "parts. Load it in one process, and save it dequantized."
                 )
-            state = {key: value for file in files for key, value in read_file(file).items()}
-        return original(model, state, files, config, *args, **kwargs)
+            state_dict = {key: value for file in checkpoint_files for key, value in read_file(file).items()}
+        return original(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
 
-    transformers.PreTrainedModel._load_pretrained_model = staticmethod(load_diverted)  # type: ignore[method-assign, assignment]
+    transformers.PreTrainedModel._load_pretrained_model = staticmethod(load_diverted)  # type: ignore[method-assign]
 
 
 def config_to_load(model: Any, file_name: str | None) -> Any:

@@ -175,3 +175,42 @@ def test_smollm2_with_lora_has_one_processs_losses(auto, tmp_path):
             model.save_pretrained(tmp_path)
             found.append(losses)
     assert found[0] == pytest.approx(found[1], abs=1e-3) and found[0][2] < found[0][0]
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_recomputation_has_the_attributes_of_its_moment(auto, plain_workers, tmp_path, is_reentrant):
+    import peft
+
+    llama().save_pretrained(tmp_path)
+    gradients = []
+    for base in from_pretrained(auto, tmp_path, plain_workers).wait(), auto.from_pretrained(tmp_path):
+        base.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
+        torch.manual_seed(0)
+        model = peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False)).train()
+        loss = model(input_ids=IDS, labels=IDS, use_cache=False).loss
+        with torch.no_grad(), model.disable_adapter():
+            model(input_ids=IDS, use_cache=False)
+        loss.backward()
+        gradients.append([each.grad.clone() for each in model.parameters() if each.requires_grad])
+    assert_close(*gradients)
+
+
+def test_an_adapters_folder_loads(auto, plain_workers, tmp_path):
+    import peft
+
+    llama().save_pretrained(tmp_path / "base")
+    adapted = peft.get_peft_model(
+        auto.from_pretrained(tmp_path / "base"), peft.LoraConfig(init_lora_weights=False)
+    )
+    adapted.save_pretrained(tmp_path / "adapter")
+    assert_loads_alike(auto, tmp_path / "adapter", plain_workers)
+
+
+def test_a_write_while_loading_is_refused_only_if_its_result_is_used(tmp_path):
+    save_file({"weight": torch.ones(3)}, tmp_path / "model.safetensors")
+    weight = unread.tensors_in(tmp_path / "model.safetensors")["weight"]
+    (doubled := weight * 2).detach()[:1].zero_()
+    assert_close(unread.Reader().view(weight.recipe), torch.ones(3))
+    for use in doubled.sum, weight.detach().zero_:
+        with pytest.raises(NotImplementedError, match="in place"):
+            use()

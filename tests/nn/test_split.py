@@ -288,8 +288,8 @@ def test_a_module_that_is_replaced_later_is_used(plain_workers):
     for model in (ours, theirs):
         model(batch(0))
         model[0][0] = layer(9)
-    with pytest.warns(UserWarning, match="piece by piece"):
-        assert_trains_alike(ours, theirs)
+
+    assert_trains_alike(ours, theirs)
 
 
 def test_an_error_reaches_the_caller_and_the_model_goes_on(plain_workers):

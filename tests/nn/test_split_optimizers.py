@@ -3,6 +3,7 @@
 import copy
 import functools
 import io
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -139,8 +140,62 @@ def test_a_state_dict_fetches_what_is_used_and_keeps_its_moment(wide, plain_work
 def test_a_state_dict_outlives_the_workers():
     local = nn.Linear(WIDTH, WIDTH)
     with aiorpc.spawn(1) as workers:
-        state = split(copy.deepcopy(local), workers).wait().state_dict()
-    assert_close(state, local.state_dict())
+        states = []
+        for model in split(copy.deepcopy(local), workers).wait(), local:
+            optimizer = torch.optim.Adam(model.parameters())
+            model(torch.ones(WIDTH)).sum().backward()
+            optimizer.step()
+            states.append([model.state_dict(), optimizer.state_dict()["state"]])
+    assert_close(saved_and_loaded(states[0]), states[1])
+
+
+def test_unfetched_values_become_parameters_and_are_shared_by_threads(wide):
+    model, local = wide
+    other, state = copy.deepcopy(local), model.state_dict()
+    other.load_state_dict(model.state_dict(), assign=True)
+    assert_close(other(torch.ones(WIDTH)), local(torch.ones(WIDTH)))
+    with ThreadPoolExecutor(4) as threads:
+        sums = list(threads.map(lambda _: [each.sum() for each in state.values()], range(4)))
+    assert_close(sums, [[each.sum() for each in local.state_dict().values()]] * 4)
+
+
+def clear(state, weight):
+    for each in (*state.values(), weight.data):
+        each.zero_()
+
+
+def test_a_callee_on_the_owner_gets_its_own_copy(wide, plain_workers):
+    model, local = wide
+    with torch.no_grad():
+        plain_workers[0].call(clear, state := model.state_dict(), model[0].weight).wait()
+    assert_close([model.state_dict(), state], [local.state_dict()] * 2)
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, weight):
+        context.save_for_backward(x, weight)
+        return x @ weight.T
+
+    @staticmethod
+    def backward(context, gradient):
+        x, weight = context.saved_tensors
+        return gradient @ weight, gradient.T @ x
+
+
+def test_a_custom_function_here_trains_a_weight_there(models):
+    for model in models:
+        Product.apply(model(batch(0)), model[0][0].weight).square().sum().backward()
+    assert_same_split_gradients(*models)
+    assert models[0][0][0].weight.data_ptr() == models[0][2][0].weight.data_ptr()
+    assert models[0][0][0].weight.data_ptr() != models[0][1][0].weight.data_ptr()
+
+
+def test_a_parameter_is_resized_while_a_graph_is_yet_to_be_freed(wide):
+    model, _held = wide[0], wide[0](torch.ones(WIDTH))
+    model[3].weight.data, model[3].bias.data = torch.ones(2, WIDTH), torch.ones(2)
+    model(torch.ones(WIDTH)).sum().backward()
+    assert_close(model[3].bias.grad.clone(), torch.ones(2))
 
 
 def test_values_past_the_budget_are_in_files(wide, monkeypatch):

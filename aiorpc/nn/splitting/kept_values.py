@@ -8,22 +8,32 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from aiorpc import _torch, autograd
 from aiorpc._torch import modules as insides
 
 _lock = threading.Lock()
 _aliases: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()  # By their ids.
+_kept = WeakIdKeyDictionary()
 
 
 def keep(store: Any, row: int) -> torch.Tensor:
     tensor = store[row]
     if not isinstance(tensor, torch.nn.Parameter) or tensor.layout is not torch.strided:
-        return tensor.detach().clone()  # Any forward may write to a buffer.
-    with _lock:
-        alias = tensor.detach()
-        _aliases[id(alias)] = alias
-    return alias
+        value = tensor.detach().clone()  # Any forward may write to a buffer.
+    else:
+        with _lock:
+            value = tensor.detach()
+            _aliases[id(value)] = value
+    _kept[value] = None
+    return value
+
+
+def received(value: Any, index: int | None = None) -> torch.Tensor:
+    """A callee's own copy, also on the worker that keeps the value."""
+    tensor = value if index is None else value[index]
+    return tensor.clone() if tensor in _kept else tensor
 
 
 def keep_all(store: Any, rows: list[int]) -> list[torch.Tensor]:

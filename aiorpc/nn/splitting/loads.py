@@ -70,7 +70,7 @@ class Load:
                 given = source.recipe if can_read else reader.view(source.recipe)
             kind = tensor.requires_grad, isinstance(tensor, nn.Parameter)
             attributes = {
-                name: value for name, value in vars(tensor).items() if name not in ("recipe", "_is_param")
+                name: value for name, value in vars(tensor).items() if name not in ("noted", "_is_param")
             }
             batch.append(
                 (given, tensor.grad if ties.get(tensor, True) else None, *kind, attributes, tensor in ties)

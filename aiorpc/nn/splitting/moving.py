@@ -30,6 +30,7 @@ from aiorpc.nn.splitting import (
     optimizers,
     patterns,
     placed,
+    stand_ins,
     state_dicts,
     unread,
 )
@@ -198,6 +199,7 @@ class Move:
     def finish(self) -> None:
         gradients.watch_torch()
         optimizers.watch_torch()
+        stand_ins.watch_torch()
         for tensor, values in self._read_here.items():
             is_parameter = isinstance(tensor, nn.Parameter)
             _forget_recipe(tensor)
@@ -240,7 +242,7 @@ def _check_module(path: str, module: nn.Module) -> None:
 
 def _forget_recipe(tensor: torch.Tensor) -> None:
     if type(tensor) is Unread:
-        del tensor.recipe
+        del tensor.noted
 
 
 def _overlap(one: torch.Tensor, other: torch.Tensor) -> bool:

@@ -20,7 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from aiorpc import _torch, autograd, trees
 from aiorpc._torch import optimizers, patches
 from aiorpc.concurrency.gathering import gather
-from aiorpc.nn.splitting import exchange, gradients
+from aiorpc.nn.splitting import exchange, gradients, unfetched
 from aiorpc.nn.splitting.exchange import ChangeWriter, Keeping, Reader, Reply, Request, Writer
 from aiorpc.nn.splitting.stand_ins import StandIn
 
@@ -74,6 +74,8 @@ def _step(optimizer: Any, kind: type) -> None:
     if list(map(len, earlier)) != list(map(len, lists)) or not _are_same(chain(*earlier), chain(*lists)):
         parts = _parts_for(lists, kind, optimizer.defaults)
         _parts[optimizer] = lists, parts
+        if not optimizers.has_state_dict_hook(optimizer, _outlive_workers):
+            optimizer.register_state_dict_post_hook(_outlive_workers, prepend=True)
     tied = gradients.collect_tied(chain(*lists))
     settings = [
         {name: value for name, value in group.items() if name not in ("params", "param_names")}
@@ -94,6 +96,10 @@ def _step(optimizer: Any, kind: type) -> None:
     for each in tied:
         if each.requires_grad:
             each.spread_from(each.location.part_id)
+
+
+def _outlive_workers(_optimizer: Any, saved: dict[str, Any]) -> None:
+    saved["state"] = trees.replace(saved["state"], unfetched.outliving, StandIn)
 
 
 def _are_same(some: Any, others: Any) -> bool:

@@ -122,9 +122,8 @@ class Part:
             note = self.changing.update if is_changing else self.changing.difference_update
             note(index for index, _, _ in steps[count - 1 :])
             self._has_changed_variables |= bool(changes.in_variables)  # A checkpoint does so in backward too.
-        if self._has_changed_variables or self._variables.used_code.runs_in_backward:
-            for node in exchange.nodes_of(reply):
-                node.register_prehook(self._surround_backward)
+        for node in exchange.nodes_of(reply):
+            node.register_prehook(self._surround_backward)
         return result, count, apply if is_held_back else lambda: None
 
     def _ask(
@@ -175,7 +174,7 @@ class Part:
         return self._latest, self._agreed
 
     def _surround_backward(self, _grads: Any) -> None:
-        """Hooks and custom Functions on the worker use attributes and globals too."""
+        """Hooks, custom Functions and recomputations on the worker use attributes and globals too."""
 
         def catch_up(is_after_backward: bool) -> None:
             with self.lock, torch.no_grad():
@@ -184,8 +183,18 @@ class Part:
 
         if (number := _torch.backward_pass_id()) != self._last_pass:
             self._last_pass = number
-            catch_up(False)
-            _torch.after_backward_pass(lambda: catch_up(True))
+            if self._may_run_own_code() or self._is_ahead_of_worker():
+                catch_up(False)
+                _torch.after_backward_pass(lambda: catch_up(True))
+
+    def _may_run_own_code(self) -> bool:
+        return self._has_changed_variables or self._variables.used_code.runs_in_backward
+
+    def _is_ahead_of_worker(self) -> bool:
+        with self.lock:
+            return (
+                any(map(self._attributes.snapshot.may_differ, self.roots)) or self._variables.have_changed()
+            )
 
 
 def _writer(

@@ -11,13 +11,15 @@ import copy
 import functools
 import inspect
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from aiorpc import _torch, autograd, trees
 from aiorpc._torch import modules as insides
+from aiorpc._torch import patches
+from aiorpc.codec.definitions import Reduced
 from aiorpc.concurrency.gathering import gather
 from aiorpc.nn.splitting import ambient, exchange, fetching, kept_values, seeds
 from aiorpc.nn.splitting.contents import overwrite
@@ -57,6 +59,11 @@ _REFUSED = {
 }
 
 
+class _Address(NamedTuple):
+    part_id: bytes
+    row: int
+
+
 class StandIn(RemoteTensor):
     copies: Sequence[Location] = ()  # Of a tensor that is tied across parts, all of them. This is the first.
     viewed: StandIn | None = None  # The tied one whose memory it shares.
@@ -72,6 +79,8 @@ class StandIn(RemoteTensor):
                 return func(*args, **kwargs)
         if name == "detach" and insides.is_saving(inspect.currentframe()):  # A hook will replace it.
             return StandIn.at(args[0].location, args[0].spec, args[0].device)
+        if name == "data_ptr" and args[0].location.is_locked:  # It tells ties, and no kernel takes it.
+            return _Address(args[0].location.part_id, args[0].location.row)
         if name in _REFUSED:
             raise TypeError(f"{name}() cannot take a tensor that stays on a worker: {_REFUSED[name]}")
         if name in _MOVES:
@@ -105,7 +114,8 @@ class StandIn(RemoteTensor):
         """What the codec sends in its place. The receiver fetches it from the worker."""
         fence.wait()
         store, _, row, _ = self.location
-        return store.with_options(grad=False).remote(kept_values.keep, row).by_value()
+        kept = store.with_options(grad=False).remote(kept_values.keep, row)
+        return Reduced(kept_values.received, kept.by_value())
 
     def fetched(self) -> torch.Tensor:
         """An ordinary tensor or parameter with its values."""
@@ -130,6 +140,28 @@ class StandIn(RemoteTensor):
         gather(
             [each.store.call(_write, each.row, values) for each in self.copies if each is not source]
         ).wait()
+
+
+def watch_torch() -> None:
+    patches.replace_function_inputs(StandIn, _leading_to_worker)
+
+
+def _leading_to_worker(tensor: StandIn) -> torch.Tensor:
+    """A custom Function's gradient for the result reaches the tensor on its worker."""
+    return _ViaClone.apply(tensor.clone(), [tensor]) if tensor.requires_grad and tensor.is_leaf else tensor
+
+
+class _ViaClone(torch.autograd.Function):
+    @staticmethod
+    def forward(_context: Any, _clone: torch.Tensor, boxed: list[StandIn]) -> torch.Tensor:
+        (tensor,) = boxed
+        same = insides.without_data(StandIn, tensor.shape, tensor.dtype, tensor.device, False)
+        vars(same).update(vars(tensor))
+        return same
+
+    @staticmethod
+    def backward(_context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient, None
 
 
 def is_about_shape(operator: str) -> bool:
@@ -203,6 +235,8 @@ def _run_operator(
     snapshot, before = Snapshot(arguments, exchange.exempting(lambda _: False)), list(map(_state_of, local))
     if name not in _READS:
         kept_values.before_writing(local)
+    if name == "set data":
+        insides.forget_gradient_shape(*arguments[0][0])
     operator = functools.partial(function, *arguments[0][0], **arguments[0][1])
     with _in_context(local) if is_on_gradient and autograd.native_id() else contextlib.nullcontext():
         result, drawn = ambient.run_in(caller, device, lambda: seeds.run_on(device, operator))

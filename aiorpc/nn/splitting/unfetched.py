@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 import threading
 import weakref
 from collections.abc import Callable
@@ -29,6 +28,8 @@ _GROUP_BYTES = 32 << 20
 _FETCHED_AT_ONCE_BYTES = 16 << 10
 
 _pending: weakref.WeakSet[Value] = weakref.WeakSet()
+_views: weakref.WeakValueDictionary[int, StandIn] = weakref.WeakValueDictionary()  # By their ids.
+_fetching = threading.RLock()  # Threads that write shards share a state dict.
 
 
 class _ThisThread(threading.local):
@@ -67,7 +68,7 @@ class _Group:
             for (_, entry), values in zip(small, found, strict=True):
                 if type(tensor := entry()) is Unfetched:
                     tensor.value.take(values)
-                    tensor.fetch()
+                    tensor.value.fill_entries()
 
 
 def value_of(tensor: StandIn, finish: Finish) -> Unfetched:
@@ -97,12 +98,23 @@ class Value:
     def __init__(self, group: _Group, index: int, device: torch.device, finish: Finish) -> None:
         self.group: _Group | None = group  # Until it is fetched.
         self.index, self._device, self._finish = index, device, finish
+        self.entries: list[weakref.ref[Unfetched]] = []
         _pending.add(self)
 
     def here(self) -> torch.Tensor:
-        if (group := self.group) is not None:
-            self.take(*group.ref.call(kept_values.select, [self.index]).wait())
+        with _fetching:
+            if (group := self.group) is not None:
+                self.take(*group.ref.call(kept_values.select, [self.index]).wait())
         return self._here
+
+    def fill_entries(self) -> None:
+        """All at once, since `nn.Parameter` wants a tensor and its `detach()` to be of one class."""
+        with _fetching:
+            for entry in (each() for each in self.entries):
+                if type(entry) is Unfetched:
+                    insides.become(entry, self.here().detach())
+                    del entry.value
+            self.entries = []
 
     def take(self, values: torch.Tensor) -> None:
         with torch.inference_mode(False):
@@ -117,6 +129,7 @@ class Unfetched(torch.Tensor):
     def of(value: Value, like: torch.Tensor) -> Unfetched:
         tensor = insides.without_data(Unfetched, like.shape, like.dtype, like.device, False)
         tensor.value = value
+        value.entries = [*(each for each in value.entries if each() is not None), weakref.ref(tensor)]
         return tensor
 
     @classmethod
@@ -125,23 +138,20 @@ class Unfetched(torch.Tensor):
         if is_about_shape(name):
             with _torch.ignoring_subclasses():
                 return func(*args, **kwargs)
-        if name == "untyped_storage" and args[0].value.group is not None:
-            return _Storage(args[0])
-        if name == "detach":
-            return Unfetched.of(args[0].value, args[0])
-        for each in trees.leaves((args, kwargs), Unfetched):
-            each.fetch()
+        with _fetching:
+            is_unfetched = bool(args) and type(args[0]) is Unfetched
+            if is_unfetched and name == "untyped_storage" and args[0].value.group is not None:
+                return _Storage(args[0])
+            if is_unfetched and name == "detach":
+                return Unfetched.of(args[0].value, args[0])
+            for value in [each.value for each in trees.leaves((args, kwargs), Unfetched)]:
+                value.fill_entries()
         return func(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         args, kwargs = trees.replace((args, kwargs or {}), lambda each: each.value.here(), Unfetched)
         return func(*args, **kwargs)
-
-    def fetch(self) -> None:
-        """Makes it an ordinary value of a state dict."""
-        values = vars(self).pop("value").here().detach()
-        insides.become(self, values)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.value.here().__reduce_ex__(protocol)
@@ -152,7 +162,7 @@ class Unfetched(torch.Tensor):
     def __aiorpc_by_value__(self) -> Any:
         if (group := self.value.group) is None:
             return self.value.here()
-        return Reduced(operator.getitem, group.by_value, self.value.index)
+        return Reduced(kept_values.received, group.by_value, self.value.index)
 
 
 class _Storage:
@@ -171,19 +181,33 @@ class _Storage:
         return getattr(self._value.here().untyped_storage(), name)
 
 
+def outliving(tensor: StandIn) -> StandIn:
+    """Another stand-in for the same tensor, which is fetched if it is still held when its client closes."""
+    view = StandIn.at(tensor.location, tensor.spec, tensor.device)
+    _views[id(view)] = view
+    return view
+
+
+def _make_plain(view: StandIn) -> None:
+    insides.become(view, view.fetched())
+    del _views[id(view)], view.location, view.spec
+
+
 def _fetch_before_closing(connections: list[Any]) -> Future[None] | None:
     """A state dict outlives its model's workers."""
     values = [each() for each in _pending.data.copy()]  # type: ignore[attr-defined]
-    due = [
-        each
+    due: list[Callable[[], Any]] = [
+        each.here
         for each in values
         if each and (group := each.group) and connection_of(group.store) in connections
     ]
+    views = [each for each in list(_views.values()) if connection_of(each.location.store) in connections]
+    due += [functools.partial(_make_plain, each) for each in views]
 
     def fetch_all() -> None:
         while due:
             try:
-                due.pop().here()
+                due.pop()()
             except RpcError:  # Its use will say so.
                 continue
 

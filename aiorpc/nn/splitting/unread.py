@@ -6,7 +6,7 @@ import os
 import re
 import zipfile
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -39,18 +39,26 @@ class Operation:
     def __init__(self, function: Any, arguments: Any, index: int) -> None:
         """The `arguments` have recipes for tensors. `index` is among the tensors that it returns."""
         self.function, self.arguments, self.index = function, arguments, index
+        self.base: Recipe | None = None  # Whose memory it shares.
+        self.writer = ""  # The operator that has changed it since.
 
 
 Recipe = Entry | Operation
 
 
 class Unread(torch.Tensor):
-    recipe: Recipe
+    noted: Recipe
+
+    @property
+    def recipe(self) -> Recipe:
+        if isinstance(base := _base_of(self.noted), Operation) and base.writer:
+            _refuse_write(base.writer)
+        return self.noted
 
     @staticmethod
     def of(recipe: Recipe, like: torch.Tensor) -> Unread:
         tensor = insides.without_data(Unread, like.shape, like.dtype, _torch.CPU, False)
-        tensor.recipe = recipe
+        tensor.noted = recipe
         return tensor
 
     @classmethod
@@ -61,16 +69,14 @@ class Unread(torch.Tensor):
             if type(args[1]) is not Unread:
                 raise NotImplementedError("the model's code replaces the data of a weight while it is loaded")
             func(*args)
-            args[0].recipe = args[1].recipe
+            args[0].noted = args[1].recipe
             return None
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         arguments = args, kwargs or {}
-        if trees.leaves(insides.written_by(func, *arguments), Unread):
-            raise NotImplementedError(
-                f"the model's code changes a weight in place ({func}) while it is loaded"
-            )
+        if written := trees.leaves(insides.written_by(func, *arguments), Unread):
+            return _write(func, arguments, written)
         if not insides.has_side_effects(func):
             try:
                 blanks = trees.replace(arguments, _on_meta, torch.Tensor | torch.device)
@@ -79,11 +85,34 @@ class Unread(torch.Tensor):
                 result = None
             if made := trees.leaves(result, torch.Tensor):
                 function, noted = insides.picklable(func), trees.replace(arguments, _recipe_of, Unread)
-                unread = (Unread.of(Operation(function, noted, at), each) for at, each in enumerate(made))
+                operations = [Operation(function, noted, at) for at in range(len(made))]
+                for each in operations if func.is_view and type(args[0]) is Unread else ():
+                    each.base = _base_of(args[0].recipe)
+                unread = map(Unread.of, operations, made)
                 return trees.replace(result, lambda _: next(unread), torch.Tensor)
         reader = Reader()
         args, kwargs = trees.replace(arguments, lambda each: reader.view(each.recipe), Unread)
         return func(*args, **kwargs)
+
+
+def _write(func: Any, arguments: Any, written: list[Unread]) -> Unread:
+    """Initializers write to computed weights, as of `weight_norm`. That is refused only if one is used."""
+    bases = [_base_of(each.noted) for each in written]
+    if len(written) > 1 or not isinstance(bases[0], Operation):
+        _refuse_write(func)
+    reader = Reader()
+    args, kwargs = trees.replace(arguments, lambda each: reader.view(each.noted).clone(), Unread)
+    func(*args, **kwargs)  # It may draw random numbers.
+    bases[0].writer = str(func)
+    return written[0]
+
+
+def _refuse_write(operator: Any) -> NoReturn:
+    raise NotImplementedError(f"the model's code changes a weight in place ({operator}) while it is loaded")
+
+
+def _base_of(recipe: Recipe) -> Recipe:
+    return recipe.base or recipe if isinstance(recipe, Operation) else recipe
 
 
 def _on_meta(value: Any) -> Any:

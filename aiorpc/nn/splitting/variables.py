@@ -86,6 +86,10 @@ class Sender:
         keys = None if origins is None and before.keys() == self._holders.keys() else list(self._holders)
         return origins, keys, self._pack(changed) if changed else None
 
+    def have_changed(self) -> bool:
+        sent = ((key, holder) for key, holder in self._holders.items() if key in self._sent)
+        return not all(self._is_as_sent(key, _value_of(holder, key[1])) for key, holder in sent)
+
     def _is_as_sent(self, key: Key, value: Any) -> bool:
         box, snapshot = self._sent.get(key, (None, None))
         return snapshot is not None and box[0] is value and not snapshot.may_differ(box)  # type: ignore[index]

@@ -186,5 +186,11 @@ def prepare_reduction(ddp: DistributedDataParallel, output: torch.Tensor) -> tor
     return ddp._post_forward(output)
 
 
+def bucket_order(ddp: Any) -> list[torch.Tensor]:
+    """A collective. The parameters as the next all-reduce will lay them out, which decides its last bits."""
+    ddp.reducer._rebuild_buckets()
+    return [each for bucket in ddp.reducer._get_zeros_like_grad_buckets() for each in bucket.parameters()]
+
+
 def remove_hooks(ddp: DistributedDataParallel) -> None:
     ddp._remove_autograd_hooks()

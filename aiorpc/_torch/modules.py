@@ -40,6 +40,29 @@ def own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
     return {**module._parameters, **module._buffers}
 
 
+def saved_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Those of `own_tensors` that a state dict has."""
+    own = own_tensors(module).items()
+    return {
+        name: each
+        for name, each in own
+        if each is not None and name not in module._non_persistent_buffers_set
+    }
+
+
+def has_data(tensor: torch.Tensor) -> bool:
+    """False for one on "meta", and for what `without_data` makes."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return not getattr(type(tensor), "lacks_data", False) and not tensor.is_meta
+
+
+def hooks_by_kind(tensor: torch.Tensor) -> dict[str, list[Any]]:
+    """By the method that registers them."""
+    tables = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    methods = "register_hook", "register_post_accumulate_grad_hook"
+    return {method: list(table.values()) for method, table in zip(methods, tables, strict=True) if table}
+
+
 def without_data(
     kind: type[T],
     shape: Sequence[int],

@@ -21,7 +21,9 @@ class Origin(NamedTuple):
 
     recipe: Hashable  # Equal for replicas, which are not to be tied.
     parameters: list[object]  # A mark for each.
-    names: list[str] | None  # Theirs in the module, unless only the worker knows.
+    names: list[
+        str | None
+    ]  # Theirs in the module. Empty until the worker has been asked, if only that knows.
 
 
 def _mark(value: Any) -> object:
@@ -40,7 +42,7 @@ def origin_of(
     )
     given = list(dict.fromkeys(each for holder in holders for each in _parameters_of(holder)))
     recipe = getattr(factory, "__code__", id(factory)), *map(_mark, holders)
-    return Origin(recipe, list(map(_mark, given)), None) if given else None, given
+    return Origin(recipe, list(map(_mark, given)), []) if given else None, given
 
 
 def _parameters_of(value: Any) -> list[Any]:
@@ -59,11 +61,12 @@ async def shared_parameters(modules: Sequence[RRef[Any]], local: Sequence[Any]) 
     """
     copies: dict[object, dict[Hashable, tuple[Hashable, Any]]] = {}
     origins = {id(origin): (ref, origin) for ref in modules if (origin := vars(ref).get("_origin"))}.values()
-    unnamed = [ref for ref, origin in origins if origin.names is None]
-    asked = iter(await gather([ref.with_options(grad=False).call(_names_in) for ref in unnamed]))
+    unnamed = [(ref, origin) for ref, origin in origins if origin.parameters and not origin.names]
+    asked = await gather([ref.with_options(grad=False).call(_names_in) for ref, _ in unnamed])
+    for (_, origin), names in zip(unnamed, asked, strict=True):
+        origin.names[:] = names
     for ref, origin in origins:
-        names = next(asked) if origin.names is None else origin.names
-        for name, mark in zip(names, origin.parameters, strict=True):
+        for name, mark in zip(origin.names, origin.parameters, strict=True):
             if name is not None:
                 copies.setdefault(mark, {})[id(origin)] = origin.recipe, (ref, name)
     for value in local if copies else ():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,7 +11,7 @@ import torch
 from aiorpc import _torch, trees
 from aiorpc.client import Client, call_options_of
 from aiorpc.concurrency.future import Future
-from aiorpc.lowlevel import when_created
+from aiorpc.lowlevel import repoint, when_created
 from aiorpc.nn import batches, origins
 from aiorpc.nn.nesting import RemoteModel
 from aiorpc.order import fence, operations
@@ -86,11 +87,11 @@ class RemoteModule(RemoteModel):
 
     def parameter(self, name: str) -> RRef[torch.nn.Parameter]:
         """The parameter with a name such as `"layers.0.weight"`."""
-        return self._adopt(self._without_grad.remote(torch.nn.Module.get_parameter, name))
+        return self._adopt(self._without_grad.remote(torch.nn.Module.get_parameter, name), name)
 
     def named_parameters(self) -> Future[list[tuple[str, RRef[torch.nn.Parameter]]]]:
         listed = self._without_grad.call(_parameter_refs)
-        return listed.then(lambda done: [(name, self._adopt(ref)) for name, ref in done.value()])
+        return listed.then(lambda done: [(name, self._adopt(ref, name)) for name, ref in done.value()])
 
     def parameters(self) -> Future[list[RRef[torch.nn.Parameter]]]:
         return self.named_parameters().then(lambda done: [ref for _, ref in done.value()])
@@ -120,8 +121,9 @@ class RemoteModule(RemoteModel):
     def _without_grad(self) -> RRef[Any]:
         return self.ref.with_options(grad=False)
 
-    def _adopt(self, parameter: RRef[Any]) -> RRef[Any]:
+    def _adopt(self, parameter: RRef[Any], name: str) -> RRef[Any]:
         vars(parameter)["_module"] = self.ref
+        vars(self.ref).setdefault("_parameters", weakref.WeakKeyDictionary())[parameter] = name
         return parameter
 
 
@@ -164,12 +166,23 @@ def module_of(parameter: RRef[Any]) -> RRef[Any] | None:
     return vars(parameter).get("_module")
 
 
+def repoint_parameters(module: RRef[Any]) -> None:
+    """After a module has been rebuilt, the refs that it has handed out follow it."""
+    for parameter, name in list(vars(module).get("_parameters", {}).items()):
+        if parameter.__handle__.place is not None:
+            repoint(parameter, module.with_options(grad=False).remote(torch.nn.Module.get_parameter, name))
+
+
 # On the worker.
 
 
 def device_of_module(module: torch.nn.Module) -> torch.device | None:
     """The one that `to` has named."""
     return vars(module).get("_aiorpc_device")
+
+
+def move_inputs_to(module: torch.nn.Module, device: torch.device) -> None:
+    vars(module)["_aiorpc_device"] = device
 
 
 def forward_on_device(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -196,7 +209,7 @@ def _change(module: torch.nn.Module, method: str, /, *args: Any, **kwargs: Any) 
     """These methods return the module, which has to stay here."""
     getattr(module, method)(*args, **kwargs)
     if method == "to" and (device := _torch.device_named_by_to(*args, **kwargs)) is not None:
-        vars(module)["_aiorpc_device"] = device
+        move_inputs_to(module, device)
 
 
 def _parameter_refs(module: torch.nn.Module) -> list[tuple[str, RRef[Any]]]:

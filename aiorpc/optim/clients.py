@@ -27,6 +27,9 @@ class ShardClient:
         extent.add(target_of(self._ref))
         extent.is_locked &= self._has_module
 
+    def local_parameters(self) -> list[torch.Tensor]:
+        return []
+
     def call(self, method: str, *args: Any, **kwargs: Any) -> Future[Any]:
         return self._ref.call(method, *args, **kwargs)
 
@@ -46,6 +49,9 @@ class LocalShardClient(ShardClient):
     def add_to(self, extent: operations.Extent) -> None:
         extent.workers.add(guards.HERE)
         extent.values.update(map(id, self._shard.parameters))
+
+    def local_parameters(self) -> list[torch.Tensor]:
+        return self._shard.parameters
 
     def call(self, method: str, *args: Any, **kwargs: Any) -> Future[Any]:
         if self._has_to_wait(args):

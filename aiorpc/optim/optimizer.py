@@ -17,6 +17,7 @@ from aiorpc.concurrency.future import Future, add_listener, failed, has_failed
 from aiorpc.concurrency.gathering import all_done, gather
 from aiorpc.errors import RefLost
 from aiorpc.nn import data_parallel
+from aiorpc.nn.splitting.optimizers import LOST_WORKER
 from aiorpc.optim import coupling, states
 from aiorpc.optim.clients import LocalShardClient, end_of_queues
 from aiorpc.optim.placement import (
@@ -29,6 +30,7 @@ from aiorpc.optim.placement import (
     parse_ties,
     place,
     refuse_if_coupled,
+    renewed,
 )
 from aiorpc.optim.settings import Place, Settings, SettingsSync, WatchedGroup
 from aiorpc.order import fence, operations
@@ -59,6 +61,8 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
         self._optimizer_class = optimizer_class
         self._given_defaults = defaults
         self._first_defaults = self._known_defaults = dict(self.defaults)
+        self._placements: list[Placement] = []  # One for `create`, and one for each `add_param_group`.
+        self._updates = 0  # How many calls that change its state have been started.
         self._parts: list[Part] = []
         self._ties: list[Tie] = []
         self._members: list[list[Any]] = []  # The "params" of each group.
@@ -76,12 +80,39 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
                 on_read = functools.partial(_on_read, self._sync, self._extent, len(self.param_groups))
                 group = WatchedGroup(group, on_read)
             self.param_groups.append(group)
+        self._take_shards(placement)
+
+    def _take_shards(self, placement: Placement) -> None:
+        self._placements.append(placement)
         shards = [part.shard for part in placement.parts]
         for shard in shards:
             shard.add_to(self._extent)
         self._sync.add(self.param_groups, shards)
         self._parts, self._ties = [*self._parts, *placement.parts], [*self._ties, *placement.ties]
         self._local = [*self._local, *(shard for shard in shards if isinstance(shard, LocalShardClient))]
+
+    async def _place_again(self, count: int) -> None:
+        """Makes new shards, without state, for the first `count` placements."""
+        placements: list[Placement] = []
+        for earlier in self._placements[:count]:
+            groups, first = renewed(earlier.given[0]), sum(len(each.param_groups) for each in placements)
+            new = await place(self._optimizer_class, self._given_defaults, groups, earlier.given[1], first)
+            if _sizes(new.param_groups) != _sizes(self.param_groups[first:][: len(groups)]):
+                raise RuntimeError("the optimizer's modules have other parameters than it was made with")
+            placements.append(new)
+        new_groups = [group for each in placements for group in each.param_groups]
+        parts = [part for each in placements for part in each.parts]
+        await refuse_if_coupled(self._optimizer_class, self._given_defaults, new_groups, parts)
+        del self.param_groups[len(new_groups) :], self._members[len(new_groups) :]
+        for members, group in zip(self._members, new_groups, strict=True):
+            for placeholder, new_one in zip(members, group["params"], strict=True):
+                placeholder.slot = new_one.slot
+        self._placements, self._parts, self._ties, self._local = [], [], [], []
+        self._known_defaults = self._first_defaults
+        self._extent.clear()
+        self._sync.forget_shards()
+        for each in placements:
+            self._take_shards(each)
 
     @property
     def state(self) -> Any:
@@ -219,13 +250,24 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
             state_dict = state_dict if (changed := hook(self, state_dict)) is None else changed
         if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= state_dict.keys():
             raise TypeError("an optimizer's state dict is a mapping with 'state' and 'param_groups'")
-        return self._start(operations.LOAD, 0, self._load_state_dict, state_dict)
+        if not any(map(_is_closed, self._extent.connections)):
+            return self._start(operations.LOAD, 0, self._load_state_dict, state_dict)
+        self._check_sizes(state_dict["param_groups"])
+
+        async def rebuild(_: object) -> None:
+            await self._place_again(len(self._placements))
+            await self._load_state_dict(state_dict)
+
+        self._adding = on_loop_of(self._placements[0].given[0]).then(rebuild)
+        return self._adding
+
+    def _check_sizes(self, saved: Sequence[Mapping[str, Any]]) -> None:
+        if (theirs := _sizes(saved)) != (ours := _sizes(self.param_groups)):
+            raise ValueError(f"the state dict has groups of {theirs} parameters, and the optimizer of {ours}")
 
     def _load_state_dict(self, state_dict: Mapping[str, Any]) -> Future[None]:
         saved, state = state_dict["param_groups"], state_dict["state"]
-        theirs, ours = ([len(group["params"]) for group in each] for each in (saved, self.param_groups))
-        if theirs != ours:
-            raise ValueError(f"the state dict has groups of {theirs} parameters, and the optimizer of {ours}")
+        self._check_sizes(saved)
         number = dict(
             zip(self._slots(), (index for group in saved for index in group["params"]), strict=True)
         )
@@ -273,13 +315,16 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
         extent, local = self._extent, self._local
         if self._adding is not None:
             if not self._adding.done() and not extent.can_block():
-                raise RuntimeError("await add_param_group() before the optimizer's next call")
+                raise RuntimeError(
+                    "await add_param_group() or load_state_dict() before the optimizer's next call"
+                )
             fence.wait_for([self._adding])
             self._adding, local = None, self._local
         if list(map(_parameters_of, self.param_groups)) != self._members:
             raise RuntimeError(_REGROUPED)
         if kind is operations.STEP and any(map(_is_closed, extent.connections)):
-            return failed(RefLost("a worker of the optimizer is out of reach, so no worker takes the step"))
+            return failed(RefLost(LOST_WORKER))
+        self._updates += kind.changes_weights
         if self.defaults != self._known_defaults:
             self._send_defaults()
         if data_parallel.unreduced and kind.reads_gradients and not context_id:
@@ -384,6 +429,37 @@ def step_unless(
         return optimizer.step(context)
     finally:
         optimizer._overflows = None
+
+
+class Insides:
+    """What `Recovery` needs of an optimizer."""
+
+    def __init__(self, optimizer: DistributedOptimizer) -> None:
+        self._optimizer = optimizer
+
+    @property
+    def placements(self) -> list[Placement]:
+        fence.wait_for(filter(None, [self._optimizer._adding]))
+        return self._optimizer._placements
+
+    @property
+    def updates(self) -> int:
+        return self._optimizer._updates
+
+    def place_again(self, count: int) -> None:
+        optimizer = self._optimizer
+        on_loop_of(self.placements[0].given[0]).then(lambda _: optimizer._place_again(count)).wait()
+
+    def load(self, saved: Sequence[Any]) -> None:
+        """Calls each shard's `load_saved`, with all the settings that are here."""
+        optimizer = self._optimizer
+        optimizer._sync.begin_round(optimizer.param_groups, everything=True)
+        pairs = zip(optimizer._parts, saved, strict=True)
+        all_done([optimizer._send(part, "load_saved", each) for part, each in pairs]).wait()
+
+
+def _sizes(groups: Sequence[Mapping[str, Any]]) -> list[int]:
+    return [len(group["params"]) for group in groups]
 
 
 _is_closed = operator.attrgetter("closed")

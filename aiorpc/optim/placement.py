@@ -12,7 +12,7 @@ import torch
 from aiorpc.concurrency import loops
 from aiorpc.concurrency.future import Future, finished, ignore_failure
 from aiorpc.concurrency.gathering import gather
-from aiorpc.lowlevel import loop_of_ref, when_created
+from aiorpc.lowlevel import is_cut_off, loop_of_ref, when_created
 from aiorpc.nn.origins import shared_parameters
 from aiorpc.nn.pipeline import Pipeline
 from aiorpc.nn.remote_module import RemoteModule, module_of
@@ -31,6 +31,7 @@ class Source(NamedTuple):
 
     value: RRef[Any] | torch.Tensor | torch.nn.Module
     module: RRef[Any] | None = None  # Under whose lock it is updated.
+    row: int | None = None  # Of a split model's parameter, in `module`.
 
 
 class Group(NamedTuple):
@@ -106,6 +107,7 @@ class Part(NamedTuple):
     groups: range  # Of the optimizer's `param_groups`.
     slots: list[Slot]  # In the shard's order.
     is_replica: bool  # Of another part, which speaks for it.
+    near: Source  # One of its parameters.
 
 
 class Tie(NamedTuple):
@@ -120,6 +122,7 @@ class Placement(NamedTuple):
     param_groups: list[dict[str, Any]]
     parts: list[Part]
     ties: list[Tie]
+    given: tuple[Sequence[Group], Sequence[Sequence[Source]]]  # To place it again.
 
 
 def parse_groups(params: Any) -> list[Group]:
@@ -172,9 +175,24 @@ def _pieces_of(item: Any) -> Iterable[Any]:
 
 
 def _source_at(location: Location) -> Source:
-    return Source(
-        location.store.with_options(grad=False).remote(operator.getitem, location.row), location.store
-    )
+    store, _, row, _ = location
+    return Source(store.with_options(grad=False).remote(operator.getitem, row), store, row)
+
+
+def renewed(groups: Sequence[Group]) -> list[Group]:
+    """The same groups, after a split model's part has been rebuilt."""
+
+    def renew(sources: list[Source]) -> list[Source]:
+        return [
+            _source_at(Location(each.module, b"", each.row))
+            if each.module is not None and each.row is not None and is_cut_off(each.value)  # type: ignore[arg-type]
+            else each
+            for each in sources
+        ]
+
+    return [
+        each._replace(items=list(map(renew, each.items)), tied=list(map(renew, each.tied))) for each in groups
+    ]
 
 
 def _source(item: Any) -> Source:
@@ -208,7 +226,7 @@ async def place(
     taken: Iterable[Key] = (),
 ) -> Placement:
     """The optimizer has `earlier` groups already, whose parameters are `taken`."""
-    tied = [*tied, *(copies for group in groups for copies in group.tied)]
+    given, tied = (groups, tied), [*tied, *(copies for group in groups for copies in group.tied)]
     shared = await _shared_among([item[0] for group in groups for item in group.items if len(item) == 1])
     slots, followers, leader_of, named = await _find_slots(groups, tied, shared, set(taken))
     if not any(slots):
@@ -233,7 +251,9 @@ async def place(
     filled_defaults, filled = (await gather([shard.call("read_settings") for shard in shards.values()]))[0]
 
     span = range(earlier, earlier + len(groups))
-    parts = [Part(shards[where], span, plan.slots, plan.is_replica) for where, plan in plans.items()]
+    parts = [
+        Part(shards[where], span, plan.slots, plan.is_replica, plan.near) for where, plan in plans.items()
+    ]
     shard_of = {key: shards[where] for where, plan in plans.items() for key in plan.all_keys()}
     ties = [
         Tie(shard_of[leader_of[each.key]], leader_of[each.key], shard_of[each.key], each.key)
@@ -241,7 +261,7 @@ async def place(
     ]
     await gather([check for tie in ties for check in _checks_of(tie, tie.follower_key in named)])
     param_groups = [_param_group(*each) for each in zip(filled, slots, strict=True)]
-    return Placement(filled_defaults, param_groups, parts, ties)
+    return Placement(filled_defaults, param_groups, parts, ties, given)
 
 
 async def _shared_among(sources: Sequence[Source]) -> list[list[Source]]:
@@ -306,7 +326,7 @@ class _Plan(NamedTuple):
     def build(self, optimizer_class: Any, defaults: Settings, groups: Sequence[Group]) -> Future[ShardClient]:
         members = [(group.settings, keys) for group, keys in zip(groups, self.keys, strict=True)]
         args = (optimizer_class, defaults, members, self.followers)
-        value, module = self.near
+        value, module, _ = self.near
         if not isinstance(value, RRef):
             return finished(LocalShardClient(build_shard(None, False, *args)))
         built = (module or value).with_options(grad=False).remote(build_shard, module is not None, *args)

@@ -153,7 +153,7 @@ class GradScaler:
             if not state_dict:
                 raise RuntimeError("the state dict is empty, as that of a disabled scaler is")
             self._state = {name: state_dict[name] for name in self._state}
-            self._updates = ()
+            self._updates, self._overflows, self._stepped, self._contexts = (), {}, set(), {}
 
 
 def _update(state: dict[str, Any], has_overflowed: bool) -> None:

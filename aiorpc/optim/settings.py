@@ -88,6 +88,11 @@ class SettingsSync:
             self._known = fingerprints(groups) | self._known
             self._due.update((shard, set()) for shard in shards)
 
+    def forget_shards(self) -> None:
+        with self._lock:
+            self._due.clear()
+            self._known = {}
+
     def begin_round(self, groups: Sequence[Mapping[str, Any]], *, everything: bool = False) -> int:
         """Notes what has been changed here."""
         with self._lock:

@@ -6,8 +6,8 @@ import contextlib
 import copy
 import os
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 
@@ -16,6 +16,8 @@ from aiorpc._torch import optimizers
 from aiorpc._torch.hooks import leaves_with_hooks
 from aiorpc.optim import coupling
 from aiorpc.optim.settings import Place, Settings, Written, changed_since, fingerprints, settings_of
+
+T = TypeVar("T")
 
 Key = tuple[bytes, int]  # A process and a parameter in it.
 
@@ -165,6 +167,17 @@ class Shard:
         """With the groups, and whatever the optimizer or its hooks add."""
         self._apply(changes)
         return copy.deepcopy(self._optimizer.state_dict())
+
+    def hand_state_to(self, take: Callable[[dict[str, Any]], T]) -> T:
+        """For one who makes a copy of its own."""
+        return take(
+            {name: each for name, each in self._optimizer.state_dict().items() if name != "param_groups"}
+        )
+
+    def load_saved(self, saved: Callable[[], dict[str, Any]], changes: Sequence[Settings] = ()) -> None:
+        """Takes what `hand_state_to` has given."""
+        extras = saved()
+        self.load_state_dict(extras.pop("state"), extras, changes)
 
     def load_state_dict(
         self, state: dict[Any, Any], extras: Settings, changes: Sequence[Settings] = ()

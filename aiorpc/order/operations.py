@@ -78,6 +78,9 @@ class Extent:
         self.workers.add((place.owner or place.table.peer).id)
         self.connections.add(place.table.connection)
 
+    def clear(self) -> None:
+        self.is_locked, self.values, self.workers, self.connections = True, set(), set(), set()
+
     @property
     def loops(self) -> list[Loop]:
         return [each.loop for each in self.connections]

@@ -54,6 +54,13 @@ class RemoteRef:
         self.code_of_copies: Any = None  # The part of that which goes wherever the value is passed by value.
         self.calls: dict[int, Any] = {}  # This side's unanswered methods of the value, by number.
 
+    def swap_with(self, other: RemoteRef) -> None:
+        """Each refers to the other's value from now on."""
+        for name in ("calls", "created", "id", "is_dropped", "number", "owner", "table", "used"):
+            own = getattr(self, name)
+            setattr(self, name, getattr(other, name))
+            setattr(other, name, own)
+
     def __del__(self) -> None:
         if self.is_dropped:
             return

@@ -74,6 +74,7 @@ class Connection(Session):
 
     link: Link
     address = ""  # If this side has dialled one.
+    dialer: Any = None  # A weak reference to the `Dialer` that has.
     caller: str | None = None  # The name of the client's token or certificate.
     code_sender: Any = None  # A `CodeSender`, once this side has sent a script's code.
     fate: Future[str] | None = None  # How the worker's process ends, if this one has started it.

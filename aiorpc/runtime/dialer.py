@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import threading
+import weakref
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
@@ -48,6 +49,10 @@ class Dialer:
         self._twin: Dialer | None = None
         self._closed = False
 
+    @property
+    def is_closed(self) -> bool:
+        return self._closed
+
     def connection(self) -> Connection:
         """A connection that is open or opening, unless the dialer is closed. Any thread may ask."""
         connection = self.latest
@@ -66,7 +71,7 @@ class Dialer:
                 device_map=self._device_map,
                 peer_allows_code=None if latest is None else latest.sending.allow_code,
             )
-            connection.address = self.address
+            connection.address, connection.dialer = self.address, weakref.ref(self)
             # Until the hello, this is all that a ref which is handed on can say of its owner.
             connection.refs.peer.name, connection.refs.peer.address = self.name, self.address
             self.latest = connection

@@ -278,7 +278,7 @@ class Lesson(_message.Message):
     def __init__(self, sender: _Optional[bytes] = ..., numbers: _Optional[_Iterable[int]] = ..., uses: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Scope(_message.Message):
-    __slots__ = ("timeout", "turns", "autocast", "context", "restricted", "trace", "origin", "autocast_uncached", "depth", "record_draws", "replay_draws", "metadata", "request_id")
+    __slots__ = ("timeout", "turns", "autocast", "context", "restricted", "trace", "origin", "autocast_uncached", "depth", "record_draws", "replay_draws", "metadata", "request_id", "watch")
     class AutocastEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -306,6 +306,7 @@ class Scope(_message.Message):
     REPLAY_DRAWS_FIELD_NUMBER: _ClassVar[int]
     METADATA_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    WATCH_FIELD_NUMBER: _ClassVar[int]
     timeout: float
     turns: _containers.RepeatedScalarFieldContainer[bytes]
     autocast: _containers.ScalarMap[str, str]
@@ -319,7 +320,8 @@ class Scope(_message.Message):
     replay_draws: int
     metadata: _containers.ScalarMap[str, str]
     request_id: str
-    def __init__(self, timeout: _Optional[float] = ..., turns: _Optional[_Iterable[bytes]] = ..., autocast: _Optional[_Mapping[str, str]] = ..., context: _Optional[int] = ..., restricted: bool = ..., trace: _Optional[_Union[TraceLevel, str]] = ..., origin: _Optional[int] = ..., autocast_uncached: bool = ..., depth: _Optional[int] = ..., record_draws: _Optional[int] = ..., replay_draws: _Optional[int] = ..., metadata: _Optional[_Mapping[str, str]] = ..., request_id: _Optional[str] = ...) -> None: ...
+    watch: bytes
+    def __init__(self, timeout: _Optional[float] = ..., turns: _Optional[_Iterable[bytes]] = ..., autocast: _Optional[_Mapping[str, str]] = ..., context: _Optional[int] = ..., restricted: bool = ..., trace: _Optional[_Union[TraceLevel, str]] = ..., origin: _Optional[int] = ..., autocast_uncached: bool = ..., depth: _Optional[int] = ..., record_draws: _Optional[int] = ..., replay_draws: _Optional[int] = ..., metadata: _Optional[_Mapping[str, str]] = ..., request_id: _Optional[str] = ..., watch: _Optional[bytes] = ...) -> None: ...
 
 class Backward(_message.Message):
     __slots__ = ("pass_id", "accumulate", "retain_graph", "context", "parameters", "stage", "create_graph", "finishes")
@@ -360,7 +362,7 @@ class Unsettled(_message.Message):
     def __init__(self, ref_ids: _Optional[_Iterable[bytes]] = ..., counts: _Optional[_Iterable[int]] = ..., hooks: bool = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("failure", "held", "grad_refused", "trace", "parameters_linked", "unread_lessons", "arguments_held", "reach", "written", "unsettled", "target_released")
+    __slots__ = ("failure", "held", "grad_refused", "trace", "parameters_linked", "unread_lessons", "arguments_held", "reach", "written", "unsettled", "target_released", "changed")
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
     GRAD_REFUSED_FIELD_NUMBER: _ClassVar[int]
@@ -372,6 +374,7 @@ class Reply(_message.Message):
     WRITTEN_FIELD_NUMBER: _ClassVar[int]
     UNSETTLED_FIELD_NUMBER: _ClassVar[int]
     TARGET_RELEASED_FIELD_NUMBER: _ClassVar[int]
+    CHANGED_FIELD_NUMBER: _ClassVar[int]
     failure: Failure
     held: bool
     grad_refused: bool
@@ -383,7 +386,8 @@ class Reply(_message.Message):
     written: _containers.RepeatedScalarFieldContainer[int]
     unsettled: Unsettled
     target_released: bool
-    def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ..., held: bool = ..., grad_refused: bool = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., parameters_linked: bool = ..., unread_lessons: _Optional[_Iterable[int]] = ..., arguments_held: bool = ..., reach: _Optional[_Union[Reach, _Mapping]] = ..., written: _Optional[_Iterable[int]] = ..., unsettled: _Optional[_Union[Unsettled, _Mapping]] = ..., target_released: bool = ...) -> None: ...
+    changed: bool
+    def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ..., held: bool = ..., grad_refused: bool = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., parameters_linked: bool = ..., unread_lessons: _Optional[_Iterable[int]] = ..., arguments_held: bool = ..., reach: _Optional[_Union[Reach, _Mapping]] = ..., written: _Optional[_Iterable[int]] = ..., unsettled: _Optional[_Union[Unsettled, _Mapping]] = ..., target_released: bool = ..., changed: bool = ...) -> None: ...
 
 class Item(_message.Message):
     __slots__ = ()

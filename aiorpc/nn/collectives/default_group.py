@@ -19,7 +19,7 @@ from aiorpc.concurrency.gathering import gather
 from aiorpc.concurrency.opening import Opening
 from aiorpc.config import check_seconds
 from aiorpc.errors import Disconnected, RefLost
-from aiorpc.lowlevel import id_of_owner, loop_of_ref, watch_calls, when_created
+from aiorpc.lowlevel import Call, id_of_owner, loop_of_ref, watch_calls, when_created
 from aiorpc.nn.collectives.rank import Rank
 from aiorpc.rref import RRef
 
@@ -154,9 +154,9 @@ class ProcessGroup:
 
 @functools.cache
 def _start_watching() -> None:
-    def see(worker: bytes, function: Any, call: Future[Any]) -> None:
-        is_ours = type(function) is str and function in ("waiting_at", "abort")
+    def see(worker: bytes, call: Call) -> None:
+        is_ours = type(call.function) is str and call.function in ("waiting_at", "abort")
         if not is_ours and (group := _group_of.get(worker)) is not None:
-            group._loop.post(group._on_call, worker, call)
+            group._loop.post(group._on_call, worker, call.future)
 
     watch_calls(_group_of.__len__, see)

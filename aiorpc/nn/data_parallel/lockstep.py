@@ -26,7 +26,7 @@ _ABORT_SECONDS = 10.0
 class Lockstep:
     def __init__(self, names: list[str], replicas: list[RRef[Any]], modules: list[RRef[Any]]) -> None:
         self.names = names
-        self._replicas = [ref.with_options(grad=False) for ref in replicas]
+        self.replicas = [ref.with_options(grad=False) for ref in replicas]
         self._modules = [ref.with_options(grad=False) for ref in modules]
         self.loop = loop_of_ref(replicas[0])
         self.extent = operations.Extent(modules)
@@ -57,7 +57,7 @@ class Lockstep:
             generation, number = self._generation, next(self._numbers)
             calls = [
                 module.call(replica.perform, ref, generation, number, task, args)
-                for module, ref, args in zip(self._modules, self._replicas, arguments, strict=True)
+                for module, ref, args in zip(self._modules, self.replicas, arguments, strict=True)
             ]
 
         async def supervise() -> T:
@@ -97,7 +97,7 @@ class Lockstep:
         if not returned:
             return None
         fewest, gone = min((calls[rank].value()[1], rank) for rank in returned)
-        asked = [ref.call("is_stranded", number, fewest) for ref in self._replicas]
+        asked = [ref.call("is_stranded", number, fewest) for ref in self.replicas]
         for rank, answer in enumerate(await asyncio.gather(*asked, return_exceptions=True)):
             if answer is True:
                 return RuntimeError(
@@ -110,9 +110,7 @@ class Lockstep:
     def _break_up(self, calls: list[Future[Any]], generation: int) -> list[Future[None]]:
         with self._lock:
             self._generation = max(self._generation, generation + 1)
-        aborts = [
-            ref.with_options(timeout=_ABORT_SECONDS).call("abort", generation) for ref in self._replicas
-        ]
+        aborts = [ref.with_options(timeout=_ABORT_SECONDS).call("abort", generation) for ref in self.replicas]
         for future in (*calls, *aborts):
             ignore_failure(future)
         for call in calls:

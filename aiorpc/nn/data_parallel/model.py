@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import inspect
 import itertools
@@ -17,10 +18,11 @@ import torch
 from aiorpc import autograd, trees
 from aiorpc.client import Client, call_options_of
 from aiorpc.concurrency.future import Future, add_listener, has_failed, ignore_failure, run_on
-from aiorpc.lowlevel import Ref
+from aiorpc.lowlevel import Ref, is_cut_off
 from aiorpc.nn import batches
+from aiorpc.nn.data_parallel import replica
 from aiorpc.nn.data_parallel.lockstep import Lockstep, connection_loop, first_failure
-from aiorpc.nn.data_parallel.replica import Recipe, Replica
+from aiorpc.nn.data_parallel.replica import Recipe, Replica, State
 from aiorpc.nn.nesting import RemoteModel
 from aiorpc.nn.remote_module import RemoteModule, in_order, refuse_leaves, send_mode, send_state_dict
 from aiorpc.order import operations
@@ -42,10 +44,11 @@ class DataParallel(RemoteModel):
     `replicas` has a `RemoteModule` for each. Every method starts at once and keeps its order.
     """
 
-    def __init__(self, replicas: list[RemoteModule], lockstep: Lockstep, dim: int) -> None:
+    def __init__(self, replicas: list[RemoteModule], lockstep: Lockstep, recipe: Recipe) -> None:
         self.replicas = replicas
         self._lockstep = lockstep
-        self._dim = dim
+        self._recipe = dataclasses.replace(recipe, factory=torch.nn.Module, args=(), kwargs={})
+        self._dim = recipe.ddp_kwargs.get("dim", 0)
         self._reduces = True
         self._last_reduced_pass = b""
         self._unsynced: weakref.WeakSet[_Batch] = weakref.WeakSet()  # Whose backward may be yet to come.
@@ -92,9 +95,7 @@ class DataParallel(RemoteModel):
         built = [ref.call("introduce") for ref in replicas]
 
         async def assemble() -> DataParallel:
-            meeting_points, layouts = zip(*await _all(built, names), strict=True)
-            _check_alike(layouts, names)
-            await _all([ref.call("meet_at", meeting_points[0]) for ref in replicas], names)
+            await _meet(replicas, built, names)
             modules = [
                 ref.with_options(grad=False)
                 .remote("module")
@@ -103,7 +104,7 @@ class DataParallel(RemoteModel):
             ]
             lockstep = Lockstep(names, replicas, modules)
             await lockstep.perform("ready", [()] * len(names), list)
-            return cls([RemoteModule(ref) for ref in modules], lockstep, options.get("dim", 0))
+            return cls([RemoteModule(ref) for ref in modules], lockstep, recipe)
 
         return run_on(connection_loop(built[0]), assemble)
 
@@ -181,6 +182,34 @@ class DataParallel(RemoteModel):
             return run_on(connection_loop(calls[0]), first)
 
         return in_order(kind, self.replicas, send_all)
+
+
+async def _meet(replicas: list[RRef[Any]], introduced: list[Future[Any]], names: list[str]) -> None:
+    meeting_points, layouts = zip(*await _all(introduced, names), strict=True)
+    _check_alike(layouts, names)
+    await _all([ref.call("meet_at", meeting_points[0]) for ref in replicas], names)
+
+
+def group_state(model: DataParallel) -> tuple[bool, list[State]]:
+    """What `regroup` needs besides the modules."""
+    return model in unreduced, model._lockstep.perform("read_state", [()] * len(model.replicas), list).wait()
+
+
+def regroup(model: DataParallel, addresses: list[str], state: tuple[bool, list[State]]) -> None:
+    """Makes a new group of the modules, some of which have been rebuilt. It spoils their values."""
+    modules = [each.ref.with_options(grad=False) for each in model.replicas]
+    formers = [None if is_cut_off(each) else each for each in model._lockstep.replicas]
+    replicas = [
+        module.remote(replica.around, former, model._recipe, rank, addresses, None)
+        for rank, (module, former) in enumerate(zip(modules, formers, strict=True))
+    ]
+    names = [each.owner for each in modules]
+    model._lockstep = lockstep = Lockstep(names, replicas, modules)
+    introduced = [ref.call("introduce") for ref in replicas]
+    run_on(lockstep.loop, lambda: _meet(replicas, introduced, names)).wait()
+    lockstep.perform("take_state", [(each,) for each in state[1]], list).wait()
+    model._unsynced.clear()
+    (unreduced.add if state[0] else unreduced.discard)(model)
 
 
 def reduce_gradients(extent: operations.Extent) -> None:

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -32,6 +32,12 @@ class Recipe:
     sync_batchnorm: bool
     predivide_factor: float
     ddp_kwargs: dict[str, Any]
+
+
+class State(NamedTuple):
+    is_reduced: bool
+    shares_buffers: bool  # In the next forward.
+    order: list[int]  # Of the parameters in DDP's buckets.
 
 
 class Forward:
@@ -150,6 +156,29 @@ class Replica:
     def ready(self) -> None:
         """The task that only joins."""
 
+    def read_state(self) -> State:
+        """What another wrapper of the same module would not have."""
+        if not isinstance(self._ddp, reduction.Reducing):
+            return State(self._is_reduced, False, [])
+        if self._ddp.comm_hook is not None:
+            raise TypeError("Recovery cannot keep the state of a DataParallel's communication hook")
+        position: dict[torch.Tensor, int] = {each: at for at, each in enumerate(self._reduced)}
+        order = [position[each] for each in torch_distributed.bucket_order(self._ddp)]
+        return State(self._is_reduced, self._ddp.require_forward_param_sync, order)
+
+    def take_state(self, state: State) -> None:
+        """It may overwrite the gradients."""
+        if state.order != self.read_state().order:
+            # DDP lays its buckets out in the order of its first backward pass, which is the reverse of this.
+            with torch.enable_grad():
+                total: Any = sum(self._reduced[at].sum() for at in reversed(state.order))
+                torch_distributed.prepare_reduction(self._ddp, total).backward()
+        self._is_reduced, self._ddp.require_forward_param_sync = state.is_reduced, state.shares_buffers
+
+    def leave(self) -> None:
+        """Takes its hooks off the module, for another replica of that."""
+        self._unwrap()
+
     def forward(
         self, shard: Any, differentiable: list[bool] | None, is_padding: bool, *leaves: torch.Tensor
     ) -> Any:
@@ -253,6 +282,13 @@ class Replica:
             yield
         finally:
             resolve(work)
+
+
+def around(module: torch.nn.Module, former: RRef[Replica] | None, recipe: Recipe, *place: Any) -> Replica:
+    """A new replica of a module that has been one's."""
+    if former is not None:
+        former.local_value().leave()
+    return Replica(dataclasses.replace(recipe, factory=module), *place)
 
 
 def perform(_module: torch.nn.Module, replica: RRef[Replica], *order: Any) -> tuple[Any, int]:

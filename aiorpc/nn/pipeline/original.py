@@ -23,6 +23,7 @@ from aiorpc.nn.pipeline.feeds import payload_of
 from aiorpc.nn.splitting import additions, ambient, balancing, contents, exchange, host, placed, variables
 from aiorpc.nn.splitting.contents import PLACE, is_split
 from aiorpc.nn.splitting.exchange import ARGUMENTS, MODULES, VARIABLES, ChangeWriter, Reader, Writer
+from aiorpc.nn.splitting.part import parts_of
 from aiorpc.nn.splitting.snapshots import Snapshot
 from aiorpc.nn.splitting.stand_ins import StandIn
 from aiorpc.nn.splitting.used_code import UsedCode
@@ -174,8 +175,7 @@ def _in_classes(used_code: UsedCode) -> bool:
 
 def _stand_ins(model: nn.Module) -> list[StandIn]:
     """The model's tensors that have moved to its workers."""
-    parts = {id(place.part): place.part for each in model.modules() if (place := vars(each).get(PLACE))}
-    found = [each for part in parts.values() for each in part.tensors]
+    found: list[Any] = [each for part in parts_of(model) for each in part.tensors]
     found += [each for module in model.modules() for each in insides.own_tensors(module).values()]
     distinct = {id(each): each for each in found if type(each) is StandIn and each.location.is_locked}
     return list(distinct.values())

@@ -14,6 +14,7 @@ import torch
 from aiorpc import autograd
 from aiorpc.concurrency.future import Future, add_listener, copy_outcome, has_failed, ignore_failure, loop_of
 from aiorpc.concurrency.gathering import gather
+from aiorpc.lowlevel import is_cut_off
 from aiorpc.nn import batches, packets
 from aiorpc.nn.pipeline import channels, feeds, schedule
 from aiorpc.nn.splitting import seeds
@@ -61,7 +62,7 @@ class Stages:
 
     def stations(self) -> list[RRef[Any]]:
         """Call it inside an operation."""
-        if self._stations is None:
+        if self._stations is None or any(map(is_cut_off, self._stations)):
             self._stations = channels.connect(self.modules)
         return self._stations
 

@@ -11,14 +11,13 @@ from aiorpc.nn.splitting import loads, placed, state_dicts
 from aiorpc.nn.splitting.contents import PLACE
 from aiorpc.nn.splitting.exchange import Location, spec_of
 from aiorpc.nn.splitting.host import Host
-from aiorpc.nn.splitting.part import Part
+from aiorpc.nn.splitting.part import Part, parts_of
 from aiorpc.nn.splitting.stand_ins import StandIn
 from aiorpc.order import fence
 
 
 def place_in(model: nn.Module) -> None:
-    parts = {id(place.part): place.part for each in model.modules() if (place := vars(each).get(PLACE))}
-    for part in parts.values():
+    for part in parts_of(model):
         place_added(part)
 
 

@@ -44,6 +44,7 @@ class Location(NamedTuple):
 class RemoteTensor(torch.Tensor):
     """Stands for a tensor in another process."""
 
+    lacks_data = True
     location: Location
     spec: bytes
 

@@ -15,6 +15,7 @@ from torch.nn.utils import parametrize
 from aiorpc import _torch
 from aiorpc._torch import modules as insides
 from aiorpc._torch import transformers
+from aiorpc.client import Client, twin_in_background
 from aiorpc.nn.packets import Packet
 from aiorpc.nn.splitting import ambient, captures, exchange, outputs, seeds, ties, unread, variables
 from aiorpc.nn.splitting.ambient import Ambient, Generators
@@ -40,6 +41,12 @@ def process_key() -> tuple[bytes, int]:
     return _INSTANCE, os.getpid()
 
 
+def for_blocking(client: Client) -> Client:
+    """A model's forward blocks, also on the thread of an event loop, so it needs a connection on another."""
+    is_in_this_process = client.call(process_key).wait() == process_key()
+    return client if is_in_this_process else twin_in_background(client)
+
+
 class Host(nn.Module):
     """The placed modules on one worker and device, and the store of their tensors.
 
@@ -51,6 +58,7 @@ class Host(nn.Module):
         self.part_id = part_id
         self.device = _torch.CPU if device is None else torch.empty(0, device=device).device
         self._tensors: list[torch.Tensor] = []
+        self._placed: list[nn.Module] = []
         self._tied: dict[int, torch.Tensor] = {}  # By row, those that have copies elsewhere.
         self._variables = variables.Receiver()
         self._before_backward: Snapshot | None = None
@@ -61,17 +69,28 @@ class Host(nn.Module):
     def __getitem__(self, row: int) -> torch.Tensor:
         return self._tensors[row]
 
-    def take_tensors(self, batch: Sequence[Any]) -> None:
-        reader = unread.Reader()
+    def rows(self) -> list[torch.Tensor]:
+        return self._tensors.copy()
+
+    def all_tensors(self) -> list[torch.Tensor]:
+        """With the buffers that a forward has assigned."""
+        buffers = (each for module in self._placed for each in module.buffers(recurse=False))
+        return list(dict.fromkeys([*self._tensors, *buffers]))
+
+    def repeat_row(self, row: int) -> None:
+        self._tensors.append(self._tensors[row])
+
+    def take_tensors(self, batch: Sequence[Any], *, on_cpu: bool = False) -> None:
+        reader, device = unread.Reader(), _torch.CPU if on_cpu else self.device
         for values, grad, requires_grad, is_parameter, attributes, is_tied in batch:
             # A copy, so that it does not keep a transport's buffer.
             is_here = isinstance(values, torch.Tensor)
-            tensor = values.to(self.device, copy=True) if is_here else reader.read(values, self.device)
+            tensor = values.to(device, copy=True) if is_here else reader.read(values, device)
             tensor = (
                 nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
             )
             if grad is not None:
-                tensor.grad = grad.to(self.device, copy=True)
+                tensor.grad = grad.to(device, copy=True)
             vars(tensor).update(attributes)
             if is_tied:
                 self._tied[len(self._tensors)] = tensor

@@ -14,7 +14,7 @@ from torch import nn
 
 from aiorpc import _torch
 from aiorpc._torch import modules as insides
-from aiorpc.client import Client, call_options_of, loop_of_client, takes_code, twin_in_background
+from aiorpc.client import Client, call_options_of, loop_of_client, takes_code
 from aiorpc.codec.specs import span_of
 from aiorpc.concurrency.future import Future, finished
 from aiorpc.concurrency.gathering import gather
@@ -30,12 +30,13 @@ from aiorpc.nn.splitting import (
     optimizers,
     patterns,
     placed,
+    repair,
     stand_ins,
     state_dicts,
     unread,
 )
 from aiorpc.nn.splitting.exchange import Location, spec_of
-from aiorpc.nn.splitting.host import Host, process_key
+from aiorpc.nn.splitting.host import Host, for_blocking
 from aiorpc.nn.splitting.loads import Load, why_not_placed
 from aiorpc.nn.splitting.part import Part
 from aiorpc.nn.splitting.patterns import Destination
@@ -96,7 +97,7 @@ def destinations_of(model: nn.Module, placement: Any) -> dict[str, Destination]:
     if isinstance(placement, Mapping):
         return patterns.match(model, placement)
     workers = patterns.workers_of(placement)
-    asked = [_for_blocking(client).call(memory.room_on, device) for client, device in workers]
+    asked = [for_blocking(client).call(memory.room_on, device) for client, device in workers]
     chosen = balancing.balance(model, [memory.Room(*each) for each in gather(asked).wait()])
     first: dict[nn.Module, int] = {}  # A module that has two paths can have only one place.
     return {path: workers[first.setdefault(model.get_submodule(path), at)] for path, at in chosen.items()}
@@ -161,7 +162,7 @@ class Move:
         self._values = values = self._find_values(path)
         senders, building = [], []
         for (client, device), load in self._loads.items():
-            host = _for_blocking(client).with_options(grad=False).remote(Host, load.part_id, device)
+            host = for_blocking(client).with_options(grad=False).remote(Host, load.part_id, device)
             when_created(host).wait()
             load.host = host.with_options(grad=None, timeout=call_options_of(client).timeout)
             ties = {
@@ -204,6 +205,7 @@ class Move:
             is_parameter = isinstance(tensor, nn.Parameter)
             _forget_recipe(tensor)
             insides.become(tensor, nn.Parameter(values, tensor.requires_grad) if is_parameter else values)
+        unsaved = repair.unsaved_values(self._model, self._holders)
         copies = defaultdict(list)
         for load in self._loads.values():
             for row, tensor in enumerate(load.tensors):
@@ -224,11 +226,14 @@ class Move:
             part = Part(
                 load.host,
                 load.part_id,
+                destination.device,
                 list(map(self._model.get_submodule, paths)),
                 self._tree,
                 additions.place_added,
             )
+            part.unsaved = {row: unsaved[each] for row, each in enumerate(load.tensors) if each in unsaved}
             placed.place_all(part, list(load.modules), load.tensors, load.carried)
+        self._model.register_load_state_dict_pre_hook(repair.rebuild_lost_parts)
         for path, destination in self._destinations.items():
             placed.destinations[self._model.get_submodule(path)] = destination
 
@@ -259,9 +264,3 @@ def _overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
 
 def _device_of(tensor: torch.Tensor) -> torch.device:
     return _torch.CPU if tensor.is_meta else tensor.device
-
-
-def _for_blocking(client: Client) -> Client:
-    """A model's forward blocks, also on the thread of an event loop, so it needs a connection on another."""
-    is_in_this_process = client.call(process_key).wait() == process_key()
-    return client if is_in_this_process else twin_in_background(client)

@@ -20,10 +20,16 @@ from torch.utils.weak import WeakIdKeyDictionary
 from aiorpc import _torch, autograd, trees
 from aiorpc._torch import optimizers, patches
 from aiorpc.concurrency.gathering import gather
+from aiorpc.errors import RefLost
+from aiorpc.lowlevel import is_cut_off
 from aiorpc.nn.splitting import exchange, gradients, unfetched
 from aiorpc.nn.splitting.exchange import ChangeWriter, Keeping, Reader, Reply, Request, Writer
 from aiorpc.nn.splitting.stand_ins import StandIn
 
+LOST_WORKER = (
+    "a worker of the optimizer is out of reach, so no worker takes the step. Once it is back, load the "
+    "model's state and then the optimizer's."
+)
 _BATCH_BYTES = 8 << 20
 _FROM_A_SCALER = ("grad_scale", "found_inf")  # Attributes that a fused optimizer reads.
 
@@ -71,7 +77,11 @@ def _separable_class(optimizer: Any) -> type | None:
 def _step(optimizer: Any, kind: type) -> None:
     lists = [[each for each in group["params"] if type(each) is StandIn] for group in optimizer.param_groups]
     earlier, parts = _parts.get(optimizer, ([], []))
-    if list(map(len, earlier)) != list(map(len, lists)) or not _are_same(chain(*earlier), chain(*lists)):
+    is_regrouped = list(map(len, earlier)) != list(map(len, lists)) or not _are_same(
+        chain(*earlier), chain(*lists)
+    )
+    if is_regrouped or any(is_cut_off(part.stepper) for part in parts):
+        _refuse_if_lost(lists, optimizer.state)
         parts = _parts_for(lists, kind, optimizer.defaults)
         _parts[optimizer] = lists, parts
         if not optimizers.has_state_dict_hook(optimizer, _outlive_workers):
@@ -96,6 +106,18 @@ def _step(optimizer: Any, kind: type) -> None:
     for each in tied:
         if each.requires_grad:
             each.spread_from(each.location.part_id)
+
+
+def _refuse_if_lost(lists: list[list[StandIn]], state: dict[Any, Any]) -> None:
+    """The other workers would take the step without the lost one."""
+    for each in trees.leaves((lists, list(state.values())), StandIn):
+        if any(is_cut_off(at.store) for at in each.copies or [each.location]):
+            raise RefLost(LOST_WORKER)
+
+
+def forget(optimizer: Any) -> None:
+    """Its next step starts from the state that it has here."""
+    _parts.pop(optimizer, None)
 
 
 def _outlive_workers(_optimizer: Any, saved: dict[str, Any]) -> None:

@@ -35,20 +35,23 @@ class Part:
         self,
         worker: RRef[Host],
         part_id: bytes,
+        device: str | None,
         roots: list[nn.Module],
         tree: Iterable[nn.Module],
         place_added: Callable[[Part], bool],
     ) -> None:
         """`roots` are the modules that the placement has named, and `tree` all of their model."""
         self.host, self.id, self.roots, self.tree = worker, part_id, roots, weakref.WeakSet(tree)
-        self.place_added = place_added
+        self.device, self.place_added = device, place_added
+        self.unsaved: dict[int, torch.Tensor] = {}  # By row, the first values of what no state dict has.
+        vars(worker)["_part"] = self
         self.lock = threading.RLock()
 
     def begin(
         self, modules: Sequence[nn.Module], tensors: Sequence[StandIn], carried: Sequence[nn.Module]
     ) -> None:
         """The worker has just got these. `carried` are modules in attributes."""
-        self.modules, self.tensors, part_id = modules, tensors, self.id
+        self.modules, self.tensors, self.carried, part_id = modules, tensors, carried, self.id
         self._device = next(
             (each.device for each in tensors), _torch.CPU
         )  # For results of calls without tensors.
@@ -195,6 +198,13 @@ class Part:
             return (
                 any(map(self._attributes.snapshot.may_differ, self.roots)) or self._variables.have_changed()
             )
+
+
+def parts_of(model: nn.Module) -> list[Part]:
+    found = [place.part for each in model.modules() if (place := vars(each).get(PLACE))]
+    tensors = (each for each in (*model.parameters(), *model.buffers()) if type(each) is StandIn)
+    locations = (at for each in tensors for at in each.copies or [each.location])
+    return list(dict.fromkeys([*found, *(vars(at.store)["_part"] for at in locations if at.is_locked)]))
 
 
 def _writer(

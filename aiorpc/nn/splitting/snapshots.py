@@ -178,9 +178,11 @@ def _pickle_of(value: Any) -> bytes | None:
 
 
 class Snapshot:
-    def __init__(self, roots: Sequence[Any], is_exempt: Callable[[Any], bool]) -> None:
-        """Classes, and the tensors and modules that are exempt, are looked into only if they are roots."""
-        self._roots, self._is_exempt = roots, is_exempt
+    def __init__(
+        self, roots: Sequence[Any], is_exempt: Callable[[Any], bool], closed: tuple[type, ...] = ()
+    ) -> None:
+        """Classes, exempt tensors and modules, and instances of `closed` are looked into only as roots."""
+        self._roots, self._is_exempt, self._closed = roots, is_exempt, closed
         nodes: list[_Node] = [_Holder(root, None, index) for index, root in enumerate(roots)]
         self._nodes = {id(node.target): node for node in nodes}
         self._watches: dict[int, Callable[[], bool]] = {}
@@ -202,6 +204,8 @@ class Snapshot:
         kind = type(member)
         if kind is dict or kind is list or kind is tuple:
             return _Holder
+        if issubclass(kind, self._closed):
+            return _Node
         if kind in _CALLABLES:
             return _Holder if _travels_as_a_copy(member) else _Node
         if issubclass(kind, torch.Tensor | torch.nn.Module) and self._is_exempt(member):
@@ -254,6 +258,11 @@ class Snapshot:
 
     def undoing(self, changes: Iterable[Change]) -> list[Change]:
         return [undo for each in changes if (undo := self._nodes[id(each.target)].undoing()) is not None]
+
+    def restore(self) -> None:
+        """Makes all objects what they were."""
+        for change in self.undoing(self.changes()):
+            change.apply()
 
     def refresh(self, changes: Iterable[Change]) -> None:
         """Takes the changed objects as they are now, at a cost that does not grow with the others."""

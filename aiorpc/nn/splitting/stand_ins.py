@@ -10,7 +10,7 @@ import contextlib
 import copy
 import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,6 +57,9 @@ _REFUSED = {
         "its gradient is computed there; call backward() on the loss, and read .grad",
     ),
 }
+
+
+after_writes: list[Callable[[], None]] = []  # On the worker. A write through `.data` counts in no version.
 
 
 class _Address(NamedTuple):
@@ -250,6 +253,8 @@ def _run_operator(
         has_new_values = now[1:] != old[1:] or id(tensor) in unversioned
         if has_new_values or now[0] != old[0]:
             written.append((index, now[0], has_new_values))
+    for tell in after_writes if written else ():
+        tell()
     keeping = Keeping(lambda tensor: is_on_gradient or _memory_of(tensor) in memory)
     value = keeping, result, views, exchange.changes_to_send(snapshot), written
     return ChangeWriter(part_id, {ARGUMENTS: snapshot}).reply(value), drawn

@@ -123,6 +123,7 @@ class Value:
 
 
 class Unfetched(torch.Tensor):
+    lacks_data = True
     value: Value
 
     @staticmethod

@@ -1,0 +1,204 @@
+"""What saves and restores one piece of the training state, and the keepers of this process's own."""
+
+from __future__ import annotations
+
+import copy
+import enum
+import functools
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+
+from aiorpc import trees
+from aiorpc.client import Client
+from aiorpc.concurrency.future import Future
+from aiorpc.nn.recovery import tensors
+from aiorpc.nn.recovery.generators import Generators
+from aiorpc.nn.recovery.ring import Share
+from aiorpc.nn.splitting import contents, place_in, repair
+from aiorpc.nn.splitting.snapshots import Change, Path, follow
+from aiorpc.utils.objects import ATOMS
+
+Action = Callable[[], None]
+
+
+class Phase(enum.IntEnum):
+    """The order of restoring."""
+
+    ATTRIBUTES = enum.auto()
+    TENSORS = enum.auto()
+    MODULES = enum.auto()
+    GROUPS = enum.auto()
+    OBJECTS = enum.auto()
+    OPTIMIZERS = enum.auto()  # After the objects, since loading a scheduler may set the learning rate.
+    GENERATORS = enum.auto()
+
+
+class Keeper:
+    phase: Phase
+    is_remote = False  # Then it works on a thread, beside the others of its phase.
+
+    def save(self, share: Share) -> Action:
+        """Returns what restores the present state, any number of times."""
+        raise NotImplementedError
+
+    def settle(self) -> None:
+        """A step has ended."""
+
+    def edits(self) -> list[Action] | None:
+        """What repeats the changes made here since `settle`. None if nothing can."""
+        return []
+
+    def warm_up(self, spare: Client) -> list[Future[Any]]:
+        """Has a spare import what it would need."""
+        return []
+
+
+class Structure(Keeper):
+    """All that a model or a torch optimizer holds here, but for the values of tensors."""
+
+    def __init__(self, root: Any, phase: Phase) -> None:
+        self.root, self.phase = root, phase
+        self._look()
+
+    def _look(self) -> None:
+        if isinstance(self.root, torch.nn.Module):
+            place_in(self.root)  # A later forward would move what a snapshot has as tensors of this process.
+        self._seen = repair.structure_of(self.root)
+        self.objects = repair.objects_in(self._seen)
+
+    def _may_differ(self) -> bool:
+        return self._seen.may_differ(self._seen.at((0,)))
+
+    def save(self, share: Share) -> Action:
+        self.settle()
+        return self._seen.restore
+
+    def settle(self) -> None:
+        if self._may_differ():
+            self._look()
+
+    def edits(self) -> list[Action] | None:
+        """Only constants can be set again, since running a step again makes its objects anew."""
+        edits: list[Action] = []
+        for change in self._seen.changes() if self._may_differ() else ():
+            (undoing,) = self._seen.undoing([change])
+            items = _replaced_items(undoing.content, change.content)
+            if (
+                items is None
+                or change.removed
+                or not all(map(_is_constant, [*items.values(), *change.fields.values()]))
+            ):
+                return None
+            path = self._seen.path_of(change.target)
+            edits.append(functools.partial(self._set, path or (), items, change.fields))
+        return edits
+
+    def _set(self, path: Path, items: dict[int, Any], fields: dict[str, Any]) -> None:
+        target = follow([[self.root]], path)
+        content = (
+            [items.get(at, each) for at, each in enumerate(contents.items_of(target))] if items else None
+        )
+        Change(target, content, fields, []).apply()
+
+
+def _replaced_items(old: Any, new: Any) -> dict[int, Any] | None:
+    if new is None:
+        return {}
+    if type(new) is not list or len(old) != len(new):
+        return None
+    return {at: each for at, each in enumerate(new) if each is not old[at]}
+
+
+def _is_constant(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_constant, value))
+    return type(value) in ATOMS or isinstance(value, float | enum.Enum | torch.dtype | torch.device)
+
+
+class LocalTensors(Keeper):
+    """The values and gradients of the tensors that are in this process."""
+
+    phase = Phase.TENSORS
+
+    def __init__(self, sources: Sequence[Callable[[], Sequence[Any]]]) -> None:
+        self._sources = sources
+        self._listed: list[Sequence[Any]] = []
+        self._tensors: list[torch.Tensor] = []
+        self._copies: dict[torch.Tensor, torch.Tensor] = {}
+        self._marks: list[Hashable] = []
+
+    def _all(self) -> list[torch.Tensor]:
+        listed = [each() for each in self._sources]
+        if len(listed) != len(self._listed) or not all(map(operator.is_, listed, self._listed)):
+            found = (each for objects in listed for each in objects if tensors.is_state(each))
+            self._listed, self._tensors = listed, list(dict.fromkeys(found))
+        return self._tensors
+
+    def _read_marks(self) -> list[Hashable]:
+        return [tensors.mark_of(each, reads_weights=True) for each in self._tensors]
+
+    def save(self, share: Share) -> Action:
+        self._copies = {each: tensors.copy_of(each, self._copies.get(each)) for each in self._all()}
+        rows = [
+            (each, values, None if each.grad is None else tensors.copy_of(each.grad), each.requires_grad)
+            for each, values in self._copies.items()
+        ]
+
+        def restore() -> None:
+            for row in rows:
+                tensors.put_back(*row)
+
+        return restore
+
+    def settle(self) -> None:
+        self._all()
+        self._marks = self._read_marks()
+
+    def edits(self) -> list[Action] | None:
+        return [] if self._read_marks() == self._marks else None
+
+
+class Stateful(Keeper):
+    """Anything with `state_dict` and `load_state_dict`."""
+
+    phase = Phase.OBJECTS
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+        self._mark: Any = None
+
+    def _read(self) -> Any:
+        return _waited(self._value.state_dict())
+
+    def _read_mark(self) -> Any:
+        def mark(tensor: torch.Tensor) -> Any:
+            return tensors.checksum(tensor) if tensors.is_state(tensor) else None
+
+        return trees.fingerprint(trees.replace(self._read(), mark, torch.Tensor))
+
+    def save(self, share: Share | None = None) -> Action:
+        state = copy.deepcopy(self._read())
+        return lambda: _waited(self._value.load_state_dict(copy.deepcopy(state)))
+
+    def settle(self) -> None:
+        self._mark = self._read_mark()
+
+    def edits(self) -> list[Action] | None:
+        return [] if self._read_mark() == self._mark else [self.save()]
+
+
+def _waited(result: Any) -> Any:
+    return result.wait() if isinstance(result, Future) else result
+
+
+class DefaultGenerators(Keeper):
+    phase = Phase.GENERATORS
+
+    def save(self, share: Share | None = None) -> Action:
+        return Generators.read(set()).write
+
+    def edits(self) -> list[Action] | None:
+        return [self.save()]

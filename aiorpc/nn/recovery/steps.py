@@ -1,0 +1,212 @@
+"""A call of the user's function, with all that it takes to run it again."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import functools
+import inspect
+import types
+from collections.abc import Awaitable, Callable, Hashable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from aiorpc import trees
+from aiorpc._torch import modules as insides
+from aiorpc.codec import bytecode
+from aiorpc.concurrency import loops, task_modes
+from aiorpc.concurrency.future import Future, end_of, run_on
+from aiorpc.nn.recovery.keepers import Action
+from aiorpc.order import fence
+from aiorpc.utils.objects import ABSENT, set_entry
+
+Variable = types.CellType | tuple[dict[str, Any], str]
+Bindings = dict[Hashable, tuple[Variable, Any]]
+
+_COMPARED = 4096  # The most numbers in a tensor of a result that is compared.
+
+
+class Step:
+    def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if used_up := trees.leaves((args, kwargs), Iterator):
+            raise TypeError(
+                f"a step may run again, and would then get other items from the {type(used_up[0]).__name__}; "
+                "pass it the batch"
+            )
+        self._fn, self._copied = fn, _copy((args, kwargs))
+        self._arguments: Any = args, kwargs  # Until the first run.
+        self._modes = task_modes.current()
+        self._loop = loops.nearest() if loops.running() else None
+        self._bindings: Bindings = {}
+        self._numbers: list[torch.Tensor] | None = None
+        self._awaited: Future[Any] | None = None
+        self.edits: list[Action] = []  # What the caller changed since the step before.
+        self.is_cancelled = False
+
+    def run(self, written: set[Hashable]) -> Any:
+        """`written` collects the variables that steps assign to. They are left as they are."""
+        arguments, self._arguments = self._arguments, None
+        if arguments is not None:
+            self._bindings, earlier = _bindings_of(self._fn), {}
+        else:
+            earlier = {key: each for key, each in self._bindings.items() if key not in written}
+        with _rebinding(earlier):
+            before = {key: _read(variable) for key, (variable, _) in self._bindings.items()}
+            try:
+                args, kwargs = arguments or _copy(self._copied)
+                return self._call(args, kwargs)
+            finally:
+                written.update(
+                    key for key, (each, _) in self._bindings.items() if _read(each) is not before[key]
+                )
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        outer = self._modes.install()
+        try:
+            result = self._fn(*args, **kwargs)
+            if isinstance(result, Future):
+                result = result.wait()
+            fence.wait(bool)
+        except Exception:
+            _drain()
+            raise
+        finally:
+            outer.install()
+        if not inspect.isawaitable(result):
+            return result
+        work = task_modes.WithModes(_with_its_operations(result), self._modes._replace(autocast_depth=0))
+        if self._loop is None:
+            return loops.run(_awaiting(work))
+        start = functools.partial(contextvars.copy_context().run, asyncio.ensure_future, work)
+        self._awaited = run_on(self._loop, start)
+        try:
+            if self.is_cancelled:
+                self._awaited.cancel()
+            return self._awaited.wait()
+        finally:
+            self._awaited = None
+
+    def cancel(self) -> None:
+        self.is_cancelled = True
+        if (awaited := self._awaited) is not None:
+            awaited.cancel()
+
+    def note(self, result: Any) -> None:
+        self._numbers = _numbers_in(result)
+
+    def gave(self, result: Any, tolerance: float) -> bool:
+        """Whether the first result was like this one."""
+        first, now = self._numbers or [], _numbers_in(result)
+        return len(first) == len(now) and all(
+            (one.shape, one.dtype) == (other.shape, other.dtype)
+            and torch.allclose(one, other, rtol=tolerance, atol=tolerance / 100, equal_nan=True)
+            for one, other in zip(first, now, strict=True)
+        )
+
+
+def _copy(arguments: Any) -> Any:
+    """A loader may fill the same memory again, and a step may write to its batch."""
+
+    def copy(value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            return value.copy()
+        is_data = (
+            insides.has_data(value) and not value.requires_grad and not isinstance(value, torch.nn.Parameter)
+        )
+        return value.clone() if is_data else value
+
+    return trees.replace(arguments, copy, torch.Tensor | np.ndarray, copy_all=True)
+
+
+def _numbers_in(result: Any) -> list[torch.Tensor]:
+    if isinstance(result, float):
+        return [torch.tensor(result, dtype=torch.float64)]
+    found = (each for each in trees.leaves(result, torch.Tensor) if insides.has_data(each))
+    small = (each for each in found if each.layout is torch.strided and each.numel() <= _COMPARED)
+    return [each.detach().to("cpu", copy=True) for each in small if each.is_floating_point()]
+
+
+def _drain() -> None:
+    """Waits for what a failed run has started. The run's own error speaks for theirs."""
+    while True:
+        with contextlib.suppress(Exception):
+            return fence.wait(bool)
+
+
+async def _with_its_operations(awaitable: Awaitable[Any]) -> Any:
+    async def wait_for_operations() -> None:
+        await asyncio.gather(*(end_of(each.future) for each in fence.unfinished() if each.future))
+
+    try:
+        result = await awaitable
+    except Exception:
+        await wait_for_operations()
+        _drain()
+        raise
+    await wait_for_operations()
+    fence.wait(bool)
+    return result
+
+
+async def _awaiting(awaitable: Awaitable[Any]) -> Any:
+    return await awaitable
+
+
+# A function such as `lambda: train(batch)` has to find the batch of its own time.
+
+
+def _bindings_of(fn: Any) -> Bindings:
+    """The captured variables and globals of `fn`, and of the functions of its module that it names."""
+    bindings: Bindings = {}
+    pending, seen = [fn], set()
+    for each in pending:
+        while isinstance(each, functools.partial | types.MethodType):
+            each = each.func if isinstance(each, functools.partial) else each.__func__
+        if type(each) is not types.FunctionType or each in seen:
+            continue
+        seen.add(each)
+        for cell in each.__closure__ or ():
+            bindings[id(cell)] = cell, _read(cell)
+            pending.append(_read(cell))
+        for name in bytecode.global_names(each.__code__):
+            value = each.__globals__.get(name, ABSENT)
+            bindings[id(each.__globals__), name] = (each.__globals__, name), value
+            if type(value) is types.FunctionType and (
+                value.__globals__ is each.__globals__ or value.__closure__
+            ):
+                pending.append(value)
+    return bindings
+
+
+@contextlib.contextmanager
+def _rebinding(bindings: Bindings) -> Iterator[None]:
+    changed = [(each, then, now) for each, then in bindings.values() if (now := _read(each)) is not then]
+    for variable, then, _ in changed:
+        _write(variable, then)
+    try:
+        yield
+    finally:
+        for variable, then, now in changed:
+            if _read(variable) is then:
+                _write(variable, now)
+
+
+def _read(variable: Variable) -> Any:
+    if isinstance(variable, tuple):
+        return variable[0].get(variable[1], ABSENT)
+    try:
+        return variable.cell_contents
+    except ValueError:
+        return ABSENT
+
+
+def _write(variable: Variable, value: Any) -> None:
+    if isinstance(variable, tuple):
+        set_entry(*variable, value)
+    elif value is ABSENT:
+        del variable.cell_contents
+    else:
+        variable.cell_contents = value

@@ -323,7 +323,7 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
         if list(map(_parameters_of, self.param_groups)) != self._members:
             raise RuntimeError(_REGROUPED)
         if kind is operations.STEP and any(map(_is_closed, extent.connections)):
-            return failed(RefLost(LOST_WORKER))
+            return fence.start(kind, extent, lambda: failed(RefLost(LOST_WORKER)), context_id)
         self._updates += kind.changes_weights
         if self.defaults != self._known_defaults:
             self._send_defaults()

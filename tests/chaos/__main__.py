@@ -13,6 +13,7 @@ import random
 import sys
 
 import aiorpc
+from tests.chaos import training
 from tests.chaos.cluster import Cluster
 from tests.chaos.faults import FAULTS, OUTAGES
 
@@ -42,14 +43,22 @@ async def inject(seed, total, kinds, cluster):
     print("faults:", ", ".join(f"{count} {name}" for name, count in sorted(counts.items())))
 
 
-async def main():
+def main():
     parser = argparse.ArgumentParser(prog="scripts/chaos", description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--faults", type=int, default=1000)
     parser.add_argument("--outages", action="store_true", help="only short cuts and stalls; no call may fail")
+    help = "train under Recovery, and compare with an undisturbed run"
+    parser.add_argument("--recovery", nargs="?", const="llama", choices=training.KINDS, help=help)
     options = parser.parse_args()
     if options.faults < 1:
         parser.error("--faults must be at least 1")
+    if options.recovery:
+        return training.run(options.recovery, options.seed, options.faults)
+    return aiorpc.run(run_cluster(options))
+
+
+async def run_cluster(options):
     kinds, limits = (
         (OUTAGES, aiorpc.Limits()) if options.outages else (FAULTS, aiorpc.Limits(peer_timeout=1.0))
     )
@@ -60,4 +69,4 @@ async def main():
 
 
 if __name__ == "__main__":
-    sys.exit(aiorpc.run(main()))
+    sys.exit(main())

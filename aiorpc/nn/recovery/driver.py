@@ -163,8 +163,11 @@ class Driver:
             raise error
 
     def _run(self, step: Step) -> Any:
+        self._ring.raise_if_cut_off()
         with self.watch.running():
-            return step.run(self._written)
+            result = step.run(self._written)
+            self._ring.raise_if_cut_off()  # The step may have caught the error, and gone on without a part.
+        return result
 
     def _surviving(self, work: Callable[[], T], edits: list[Action]) -> T:
         """Runs `work` until no worker is lost in it. `edits` lead from the end of the log to its start."""
@@ -196,7 +199,8 @@ class Driver:
             self._history.promote(waits=True)
         lost = self._ring.lost()
         addresses = [each.client.address for each in self._ring.workers if each.client]
-        is_link = isinstance(error, LOSSES) and any(each in str(error) for each in addresses)
+        kind = getattr(error, "remote_type", type(error).__name__).rpartition(".")[2]
+        is_link = kind in ("Disconnected", "RefLost") and any(each in str(error) for each in addresses)
         return lost if lost or is_link else None
 
     def _recover(

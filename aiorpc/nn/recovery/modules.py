@@ -142,9 +142,7 @@ def _save(module: nn.Module, vault_ref: RRef[Vault], note: tuple[int, bytes], ea
         classes = _Outliner((), found, code).pack(list(map(host.class_to_send, modules)))
         packed = _Outliner(modules, found, code).pack(states)
     except SerializationError as error:
-        raise SerializationError(
-            f"Recovery could not rebuild this {type(module).__name__}: {error}"
-        ) from None
+        raise TypeError(f"Recovery could not rebuild this {type(module).__name__}: {error}") from None
     live = list(found)
     rows = vault.keep_rows(live, earlier)
     _note(vault, note, module, live)

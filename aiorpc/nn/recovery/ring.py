@@ -14,7 +14,7 @@ from aiorpc.concurrency.future import Future, block_on, end_of, failure_of, has_
 from aiorpc.concurrency.gathering import all_done
 from aiorpc.config.addresses import Address
 from aiorpc.errors import Disconnected, RefLost, Unauthorized
-from aiorpc.lowlevel import client_of, id_of_owner, when_created
+from aiorpc.lowlevel import client_of, id_of_owner, is_cut_off, when_created
 from aiorpc.nn.recovery.vault import Kept, Key, Vault
 from aiorpc.nn.splitting.host import for_blocking, process_key
 from aiorpc.nn.splitting.patterns import Destination
@@ -135,6 +135,12 @@ class Ring:
         """One who has all of the owner's tensors."""
         keys = share.keys.get(owner, {}).keys()
         return next((each for each in self.holders() if not each.is_lost and keys <= each.has), None)
+
+    def raise_if_cut_off(self) -> None:
+        """Asks nobody."""
+        for worker in self.workers:
+            if any(map(is_cut_off, [worker.vault, *worker.refs])):
+                raise Disconnected(f"{worker.name} is out of reach")
 
     def lost(self) -> dict[Worker, BaseException]:
         """Asks all. For one that is frozen, that takes until its connection gives it up."""

@@ -1,0 +1,496 @@
+"""`Recovery`. Most losses here are ended connections, after which a worker is as empty as a new one."""
+
+import asyncio
+import copy
+import logging
+import os
+import signal
+import threading
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.testing import assert_close
+
+import aiorpc
+from aiorpc.client import dialer_of
+from aiorpc.concurrency.future import end_of
+from aiorpc.nn import Recovery, RemoteModule
+from aiorpc.nn.recovery import driver, history, ring
+from aiorpc.optim import DistributedOptimizer
+from tests.nn import trainings
+from tests.nn.trainings import KINDS, MOMENTS, WIDTH, batches, block, copied, network, place
+from tests.support import TOKEN, run_python
+
+
+def same(got, want):
+    assert_close(got, want, rtol=0, atol=0)
+
+
+def cut(client):
+    dialer = dialer_of(client)
+    for each in filter(None, (dialer, dialer._twin)):
+        connection = each.latest
+        connection.loop.post(connection.close, aiorpc.Disconnected("cut by the test"))
+        end_of(connection.ended).wait()
+
+
+def kill(client, number=signal.SIGKILL):
+    os.kill(pid := client.stats().wait()["pid"], number)
+    return pid
+
+
+def train(kind, workers, faults=(), *, steps=8, **options):
+    """`faults` has, by a step and a moment in it, what to do when that first comes."""
+    faults, current = dict(faults), [0]
+    training = kind(workers, lambda moment: faults.pop((current[0], moment), bool)())
+
+    def step(number, x):
+        current[0] = number
+        return training.step(number, x)
+
+    losses = []
+    with Recovery(*training.stateful, **{"every": 3, **options}) as recovery:
+        for number, x in enumerate(batches(steps)):
+            faults.pop((number, "before"), bool)()
+            losses.append(recovery.step(step, number, x).wait())
+    assert not faults
+    return (losses, training.state()), recovery.failures
+
+
+def without_recovery(kind, workers, steps=8):
+    training = kind(workers, bool)
+    return [training.step(number, x) for number, x in enumerate(batches(steps))], training.state()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_loss_at_any_moment_changes_no_bit(plain_workers, kind):
+    moments = enumerate(("before", *MOMENTS, "forward", "before"))
+    faults = {(at + 1, moment): lambda at=at: cut(plain_workers[at % 2]) for at, moment in moments}
+    got, failures = train(kind, plain_workers, faults | {(0, "step"): lambda: cut(plain_workers[1])})
+    same(got, without_recovery(kind, plain_workers))
+    assert len(failures) == 8
+
+
+@pytest.mark.parametrize("kind", KINDS[:3])
+def test_with_one_worker_the_caller_keeps_the_copy(plain_workers, kind):
+    one = plain_workers[:1]
+    same(train(kind, one, {(4, "step"): lambda: cut(one[0])})[0], without_recovery(kind, one))
+
+
+def test_real_deaths_with_restarts_spares_and_a_frozen_worker(caplog):
+    with aiorpc.spawn(3, max_restarts=2, limits=aiorpc.Limits(peer_timeout=1.0)) as fleet:
+        kind, frozen = trainings.pipelined_model, []
+        want = without_recovery(kind, fleet)
+        faults = {
+            (1, "backward"): lambda: frozen.append(kill(fleet[0], signal.SIGSTOP)),
+            (2, "backward"): lambda: os.kill(frozen[0], signal.SIGCONT),
+            (5, "step"): lambda: kill(fleet[1]),  # The one that woke is the spare by now.
+        }
+        with caplog.at_level(logging.WARNING, "aiorpc"):
+            got, failures = train(kind, fleet, faults, spares=[fleet[2]])
+        same(got, want)
+        assert [each[:4] for each in failures] == [("worker0", "worker2", 1, 1), ("worker1", "worker0", 5, 2)]
+        assert [each.split(";")[0] for each in caplog.messages if each.startswith("lost")] == [
+            "lost worker0 (now worker2) after 1 steps",
+            "lost worker1 (now worker0) after 5 steps",
+        ]
+        kind = trainings.data_parallel
+        same(train(kind, fleet, {(4, "backward"): lambda: kill(fleet[0])})[0], without_recovery(kind, fleet))
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "calls"),
+    [
+        (history.History, "_save", 2),
+        (ring.Ring, "copy", 2),
+        (history.History, "restore", 1),
+        (driver.Driver, "_run_again", 1),
+    ],
+)
+@pytest.mark.parametrize("kind", [trainings.split_model, trainings.remote_modules])
+def test_a_loss_in_a_snapshot_or_a_recovery(plain_workers, monkeypatch, kind, owner, method, calls):
+    original, count = getattr(owner, method), []
+
+    def losing(*args, **kwargs):
+        count.append(None)
+        if len(count) == calls:
+            cut(plain_workers[0])
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(owner, method, losing)
+    got, failures = train(kind, plain_workers, {(5, "step"): lambda: cut(plain_workers[1])})
+    same(got, without_recovery(kind, plain_workers))
+    assert len(failures) == 2
+
+
+class Simple:
+    def __init__(self, workers, **options):
+        self.model = place(network(), workers)
+        self.optimizer = torch.optim.Adam(self.model.parameters(), lr=0.01)
+        self.recovery = Recovery(self.model, self.optimizer, **options)
+
+    def step(self, x):
+        self.optimizer.zero_grad()
+        (loss := F.mse_loss(self.model(x), x)).backward()
+        self.optimizer.step()
+        return loss.item()
+
+    def state(self):
+        return copied(self.model.state_dict()), copy.deepcopy(self.optimizer.state_dict()["state"])
+
+
+def with_and_without_a_loss(workers, program):
+    """`program` gets a `Simple` and what loses a worker."""
+    results = []
+    for lose in (bool, lambda: cut(workers[0])):
+        simple = Simple(workers)
+        with simple.recovery:
+            result = program(simple, lose)
+        results.append((result, simple.state()))
+    same(*results)
+    assert simple.recovery.failures
+    return simple
+
+
+def test_a_part_and_its_copy_that_die_together_are_reported(plain_workers):
+    simple = Simple(plain_workers)
+    with simple.recovery as recovery:
+        cut(plain_workers[0]), cut(plain_workers[1])
+        with pytest.raises(aiorpc.RefLost, match="and so is its copy"):
+            recovery.step(simple.step, *batches(1)).wait()
+        with pytest.raises(RuntimeError, match="has given up"):
+            recovery.step(print).wait()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("count", [1, 3])
+def test_without_a_replacement_the_last_snapshot_can_be_saved(plain_workers, kind, count):
+    if count == 1 and kind in KINDS[3:]:
+        pytest.skip("it needs several workers")
+    with aiorpc.connect(plain_workers[0].address, token=TOKEN, allow_code=True) as doomed:
+        workers = [doomed, *plain_workers[1:count]]
+        want = without_recovery(kind, workers, 4)[1]
+        training = kind(workers, bool)
+        with Recovery(*training.stateful, every=4, timeout=0.1) as recovery:
+            for number, x in enumerate(batches(6)):
+                recovery.step(training.step, number, x).wait()
+            recovery._driver._history.promote(waits=True)
+            doomed.close().wait()
+            with pytest.raises(aiorpc.Disconnected, match=r"in 0.1 s.*after 4 steps, and can be saved"):
+                recovery.step(training.step, 6, x).wait()
+        same(training.state(), want)
+        saved = training.stateful[-3].state_dict()
+        saved = saved.wait() if isinstance(saved, aiorpc.Future) else saved
+        assert {float(each["step"]) for each in saved["state"].values()} == {2 if kind is KINDS[0] else 4}
+
+
+def test_a_step_that_always_loses_its_worker_is_given_up(plain_workers):
+    simple = Simple(plain_workers)
+    before = simple.state()
+    with simple.recovery as recovery, pytest.raises(aiorpc.Disconnected, match="10 times in a row"):
+        recovery.step(lambda: (cut(plain_workers[1]), simple.step(*batches(1)))).wait()
+    same(simple.state(), before)
+
+
+def test_own_errors_are_not_retried_and_what_they_leave_is_kept(plain_workers):
+    def program(simple, lose):
+        runs = []
+
+        def fail(x):
+            runs.append(simple.step(x))
+            simple.model(torch.ones(2, 3))
+
+        first, second = batches(2)
+        with pytest.raises(RuntimeError, match="shapes"):
+            simple.recovery.step(fail, first).wait()
+        lose()
+        return simple.recovery.step(simple.step, second).wait(), runs
+
+    with_and_without_a_loss(plain_workers, program)
+
+
+def test_a_step_runs_again_with_the_arguments_variables_and_modes_of_its_time(plain_workers):
+    def program(simple, lose):
+        reused, losses = torch.empty(12, WIDTH), []
+        for number, x in enumerate(batches(4)):
+            reused.copy_(x)
+            with torch.autocast("cpu", enabled=number == 1):
+                call = simple.recovery.step(
+                    lambda batch: simple.step(batch["x"].mul_(2) + number),  # noqa: B023
+                    {"x": reused},
+                )
+            losses.append(call.wait())
+            if number == 2:
+                lose()
+        return losses, number
+
+    with_and_without_a_loss(plain_workers, program)
+
+
+def test_what_happens_between_steps_is_kept(plain_workers):
+    def program(simple, lose):
+        losses = []
+        for number, x in enumerate(batches(6)):
+            losses.append(simple.recovery.step(simple.step, x).wait())
+            simple.optimizer.param_groups[0]["lr"] *= 0.5
+            simple.model[0][3].p = number / 10
+            with torch.no_grad():
+                losses.append(simple.model.eval()(x) + simple.model[0][0].weight.norm())
+            simple.model.train()
+            if number == 1:
+                simple.model[1][0].weight.data[0] = 0
+            if number == 2:
+                simple.step(x)
+            if number >= 4:  # The last one is noticed when the block ends.
+                lose()
+        return losses
+
+    simple = with_and_without_a_loss(plain_workers, program)
+    assert [each.steps_run_again for each in simple.recovery.failures] == [2, 3]
+
+
+CHANGES = {
+    "data": lambda model: model[0][0].weight.data[0].zero_(),
+    "batch norm": lambda model: model[0](torch.randn(4, WIDTH)),
+    "gradient": lambda model: model[0][0](torch.ones(WIDTH)).sum().backward(),
+    "here": lambda model: model[3][0].weight.data[0].zero_(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_between_steps_that_died_with_its_worker_raises(plain_workers, change):
+    simple = Simple(plain_workers)
+    with simple.recovery as recovery:
+        recovery.step(simple.step, *batches(1)).wait()
+        CHANGES[change](simple.model)
+        cut(plain_workers[0])
+        with pytest.raises(RuntimeError, match="changed outside"):
+            recovery.step(simple.step, *batches(1)).wait()
+
+
+def test_calls_of_a_remote_module_between_steps(plain_workers):
+    module, x = RemoteModule.create(plain_workers[0], block, (0,)).wait(), torch.randn(4, WIDTH)
+    with Recovery(module) as recovery:
+        module.eval()
+        with torch.no_grad():
+            module(x).wait()
+        module.train().wait()
+        cut(plain_workers[0])
+        recovery.step(module, x).wait()
+        module.ref.call(lambda own: own[0].weight.data[0].zero_() is None).wait()
+        cut(plain_workers[0])
+        with pytest.raises(RuntimeError, match="changed outside"):
+            recovery.step(module, x).wait()
+
+
+def test_a_step_that_gives_another_result_when_it_runs_again_raises(plain_workers):
+    simple, left = Simple(plain_workers), list(batches(4))
+    with simple.recovery as recovery:
+        recovery.step(lambda: simple.step(left.pop())).wait()
+        cut(plain_workers[0])
+        with pytest.raises(RuntimeError, match="step 0 gave another result"):
+            recovery.step(lambda: simple.step(left.pop())).wait()
+
+
+def test_unfreezing_and_a_new_group_are_taken_back_and_done_again(plain_workers):
+    def trained(lose):
+        model = place(network(), plain_workers)
+        optimizer = DistributedOptimizer.create(torch.optim.Adam, [model[0], model[3]], lr=0.01).wait()
+
+        def step(number, x):
+            if number == 2:
+                model[1][0].bias.requires_grad_()
+                optimizer.add_param_group({"params": model[1].parameters(), "lr": 0.1}).wait()
+            optimizer.zero_grad()
+            F.mse_loss(model(x), x).backward()
+            optimizer.step()
+
+        with Recovery(model, optimizer) as recovery:
+            for number, x in enumerate(batches(5)):
+                recovery.step(step, number, x).wait()
+                optimizer.param_groups[0]["lr"] *= 0.5
+                if number == 3:
+                    lose()
+        return copied(model.state_dict()), optimizer.state_dict().wait()["state"]
+
+    same(trained(lambda: cut(plain_workers[0])), trained(bool))
+
+
+def test_the_snapshots_are_bounded(plain_workers):
+    simple = Simple(plain_workers, every=1)
+    with simple.recovery as recovery:
+        frozen, counts = set(), []
+        for x in batches(6):
+            recovery.step(simple.step, x).wait()
+            workers = recovery._driver._ring.holders()
+            counts.append([each.vault.call(lambda vault: len(vault._tensors)).wait() for each in workers])
+            keeper = next(each for each in recovery._driver._inventory.keepers if hasattr(each, "_rows"))
+            frozen.add(
+                keeper._rows[
+                    [each is simple.model[1][0].bias for each in keeper._part.tensors].index(True)
+                ].values.key
+            )
+        one = sum(map(len, recovery._driver._history.whole.share.keys.values()))
+    assert len(workers) == 2, "the caller holds a copy"
+    assert max(map(max, counts)) <= 2 * one
+    assert len(frozen) == 1
+
+
+def test_copies_go_to_another_machine():
+    class At:
+        def __init__(self, host):
+            self.client = type("Client", (), {"address": f"{host}:1"})
+
+    own = ring.Ring([])
+    own.workers = list(map(At, "aabbcc"))
+    neighbours = own.neighbours()
+    assert set(neighbours.values()) == set(own.workers)
+    assert all(one.client.address != other.client.address for one, other in neighbours.items())
+
+
+async def test_an_async_step_whose_tasks_go_on_after_the_loss(workers):
+    async def trained(faults):
+        clients = [await aiorpc.connect(each.address, token=TOKEN, allow_code=True) for each in workers[:2]]
+        layers = [await RemoteModule.create(each, trainings.linear, (at,)) for at, each in enumerate(clients)]
+        optimizer = await DistributedOptimizer.create(torch.optim.SGD, layers, lr=0.1, momentum=0.9)
+
+        async def one(layer, x, delay):
+            await asyncio.sleep(delay)
+            await aiorpc.backward(loss := (await layer(x)).square().mean())
+            return loss.detach()
+
+        async def step(number, x):
+            optimizer.zero_grad()
+            if faults.pop(number, False):
+                await asyncio.to_thread(cut, clients[0])
+            losses = await asyncio.gather(one(layers[0], x, 0), one(layers[1], x, 0.2 * (number == 2)))
+            optimizer.step()
+            return losses
+
+        async with Recovery(*layers, optimizer) as recovery:
+            steps = [recovery.step(step, number, x) for number, x in enumerate(batches(4))]
+            with pytest.raises(RuntimeError, match="blocking here"):
+                steps[0].wait()
+            result = await asyncio.gather(*steps), [await each.state_dict() for each in layers]
+        await asyncio.gather(*(each.close() for each in clients))
+        return result
+
+    same(await trained({2: True}), await trained({}))
+
+
+async def test_a_cancelled_step_stops_and_the_next_runs(workers):
+    module, has_begun = await RemoteModule.create(workers[0], nn.Identity), asyncio.Event()
+
+    async def stuck():
+        has_begun.set()
+        await asyncio.Event().wait()
+
+    async with Recovery(module) as recovery:
+        first = recovery.step(stuck)
+        await has_begun.wait()
+        first.cancel()
+        assert await recovery.step(lambda: module(torch.ones(1))) == 1
+
+
+SCRIPT = """
+    import sys, torch, aiorpc
+    from tests.nn.test_recovery import cut
+    from tests.support import TOKEN
+    import logging; logging.disable(logging.WARNING)
+
+    SCALE = 1
+
+    class Scaled(torch.nn.Linear):
+        def __init__(self):
+            super().__init__(1, 1, bias=False)
+            torch.nn.init.ones_(self.weight)
+            self.weight.register_hook(lambda grad: grad * 10)
+
+        def forward(self, x):
+            return super().forward(x) * SCALE
+
+    with aiorpc.connect(sys.argv[1], token=TOKEN, allow_code=True) as client:
+        module = aiorpc.nn.RemoteModule.create(client, Scaled).wait()
+        weight = module.parameter("weight")
+        with aiorpc.nn.Recovery(module) as recovery:
+            cut(client)
+            recovery.step(lambda: module(torch.ones(1)).wait().backward()).wait()
+        SCALE = 3
+        print(module(torch.ones(1)).wait().item(), weight.call(lambda own: own.grad.item()).wait())
+"""
+
+
+def test_a_rebuilt_module_keeps_its_hooks_its_refs_and_the_scripts_globals(plain_workers):
+    assert run_python(SCRIPT, plain_workers[0].address) == "3.0 10.0\n"
+
+
+def test_bad_input(plain_workers):
+    simple = Simple(plain_workers)
+    for arguments, options, error, text in [
+        ([], {}, TypeError, "needs the model"),
+        ([[simple.model]], {}, TypeError, "one by one"),
+        ([aiorpc.Future()], {}, TypeError, "await it"),
+        ([simple.model], {"every": 0}, ValueError, "every"),
+        ([simple.model], {"timeout": 0}, ValueError, "timeout"),
+        ([simple.model], {"spares": plain_workers[2]}, TypeError, "list of clients"),
+    ]:
+        with pytest.raises(error, match=text):
+            Recovery(*arguments, **options)
+    with pytest.raises(RuntimeError, match="not open"):
+        simple.recovery.step(print)
+    ours = DistributedOptimizer.create(torch.optim.SGD, [simple.model]).wait()
+    for optimizer in (simple.optimizer, ours):
+        with pytest.raises(ValueError, match="was not given"), Recovery(optimizer):
+            pass
+        with Recovery(simple.model) as recovery, pytest.raises(RuntimeError, match="was not given"):
+            recovery.step(optimizer.step).wait()
+    with simple.recovery as recovery:
+        with pytest.raises(TypeError, match="pass it the batch"):
+            recovery.step(next, batches(1))
+        with pytest.raises(RuntimeError, match="cannot start another"):
+            recovery.step(recovery.step, print).wait()
+    locked = RemoteModule.create(plain_workers[0], nn.Identity).wait()
+    locked.ref.call(lambda own: setattr(own, "lock", threading.Lock())).wait()
+    with pytest.raises(TypeError, match="could not rebuild"), Recovery(locked):
+        pass
+
+
+# Without `Recovery`.
+
+
+@pytest.mark.parametrize("is_ours", [False, True])
+def test_loading_state_rebuilds_a_lost_part_and_its_optimizer(plain_workers, is_ours):
+    def waited(value):
+        return value.wait() if isinstance(value, aiorpc.Future) else value
+
+    model = place(network(trainings.drifting_block), plain_workers)
+    make = DistributedOptimizer.create if is_ours else lambda kind, params: kind(params)
+    optimizer = waited(make(torch.optim.AdamW, model.parameters()))
+
+    def steps():
+        for each in model.modules():
+            each.calls = 0
+        for x in batches(2):
+            optimizer.zero_grad()
+            F.mse_loss(model(x), x).backward()
+            waited(optimizer.step())
+        return copied(model.state_dict())
+
+    saved = steps(), copy.deepcopy(waited(optimizer.state_dict()))
+    want = steps()
+    survivor = model[2][0].bias.clone()
+    cut(plain_workers[0])
+    with pytest.raises(aiorpc.RefLost, match="no worker takes the step"):
+        waited(optimizer.step())
+    with pytest.raises(aiorpc.RefLost, match=r"lacks.*'0\.0\.bias'"):
+        model.load_state_dict(
+            {key: value for key, value in saved[0].items() if key != "0.0.bias"}, strict=False
+        )
+    same(model[2][0].bias.clone(), survivor)
+    model.load_state_dict(saved[0])
+    with pytest.raises(aiorpc.RefLost, match="then the optimizer's"):
+        waited(optimizer.step())
+    waited(optimizer.load_state_dict(saved[1]))
+    same(steps(), want)

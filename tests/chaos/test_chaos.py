@@ -21,6 +21,16 @@ def test_a_cluster_survives_every_kind_of_fault():
     assert "Disconnected" in done.stdout, "no client noticed a fault"
 
 
+@pytest.mark.heavy
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("kind", ["llama", "remote_modules"])
+def test_training_survives_kills_and_freezes(kind):
+    command = [sys.executable, "-m", "tests.chaos", "--recovery", kind, "--faults", "10"]
+    done = subprocess.run(command, env=child_environment(), capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "the weights are equal" in done.stdout and " 0 workers replaced" not in done.stdout
+
+
 @pytest.mark.parametrize(
     ("ran", "never_ran", "complaints"),
     [([1, 2], [3], []), ([1, 2, 1], [], ["more than once"]), ([1, 2], [2], ["maybe_ran=False"])],

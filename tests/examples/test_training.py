@@ -17,6 +17,12 @@ async def test_the_demo_learns_the_digits(workers, capsys):
     assert "69/69" in capsys.readouterr().err
 
 
+async def test_the_demo_has_the_same_losses_if_a_worker_is_killed(workers):
+    async with aiorpc.spawn(3) as doomed:
+        assert await split_training.train(doomed, 1, kills=True) == await split_training.train(workers, 1)
+        assert doomed.exit_codes == [None, -9, None]
+
+
 async def test_trainers_share_a_sharded_sparse_embedding(workers):
     before, after = await parameter_server.train(workers[:2], workers[1:], steps=40)
     targets = parameter_server.trigrams()[:, 2]

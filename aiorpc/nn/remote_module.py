@@ -154,7 +154,13 @@ def send_state_dict(
 
 
 def send_mode(module: RemoteModule, mode: bool) -> Future[None]:
+    vars(module.ref)["_mode"] = [mode]
     return module._without_grad.call(_change, "train", mode)
+
+
+def last_mode(module: RRef[Any]) -> list[bool] | None:
+    """What `train` was last given, in a new list for each call."""
+    return vars(module).get("_mode")
 
 
 def timeout_of(ref: RRef[Any]) -> float | None:

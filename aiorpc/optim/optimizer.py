@@ -16,6 +16,7 @@ from aiorpc.autograd import Context, holds_of, id_of_context
 from aiorpc.concurrency.future import Future, add_listener, failed, has_failed
 from aiorpc.concurrency.gathering import all_done, gather
 from aiorpc.errors import RefLost
+from aiorpc.lowlevel import is_cut_off
 from aiorpc.nn import data_parallel
 from aiorpc.nn.splitting.optimizers import LOST_WORKER
 from aiorpc.optim import coupling, states
@@ -253,6 +254,8 @@ class DistributedOptimizer(torch.optim.Optimizer, fence.KeepsOrder):
         if not any(map(_is_closed, self._extent.connections)):
             return self._start(operations.LOAD, 0, self._load_state_dict, state_dict)
         self._check_sizes(state_dict["param_groups"])
+        if any(part.near.module is not None and is_cut_off(part.near.module) for part in self._parts):
+            return failed(RefLost("a worker of the optimizer is lost; load the split model's state first"))
 
         async def rebuild(_: object) -> None:
             await self._place_again(len(self._placements))

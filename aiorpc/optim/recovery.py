@@ -12,7 +12,7 @@ import torch
 from aiorpc import trees
 from aiorpc.concurrency.gathering import gather
 from aiorpc.nn.recovery import inventory
-from aiorpc.nn.recovery.keepers import Action, Keeper, Phase
+from aiorpc.nn.recovery.keepers import Action, Keeper, Phase, Unrepeatable
 from aiorpc.nn.recovery.ring import Share, Worker
 from aiorpc.nn.recovery.vault import Kept, Vault
 from aiorpc.optim.optimizer import DistributedOptimizer, Insides
@@ -27,7 +27,7 @@ class OptimizerKeeper(Keeper):
     def __init__(self, optimizer: DistributedOptimizer, kept: inventory.Inventory) -> None:
         self._optimizer, self._insides, self._inventory = optimizer, Insides(optimizer), kept
         self._local: tuple[int, list[torch.Tensor]] = -1, []
-        kept.local.append(self._local_parameters)
+        kept.in_shards.append(self._local_parameters)
 
     def _parts(self) -> list[Part]:
         return [part for each in self._insides.placements for part in each.parts]
@@ -92,11 +92,11 @@ class OptimizerKeeper(Keeper):
     def settle(self) -> None:
         self._settled = self._marks()
 
-    def edits(self) -> list[Action] | None:
+    def edits(self) -> list[Action]:
         state, settings = self._marks()
-        return (
-            None if state != self._settled[0] else [] if settings == self._settled[1] else [self._settings()]
-        )
+        if state != self._settled[0]:
+            raise Unrepeatable("the DistributedOptimizer")
+        return [] if settings == self._settled[1] else [self._settings()]
 
 
 class _InVault:

@@ -1,6 +1,8 @@
 """Loading a checkpoint so that each process reads its own part."""
 
 import json
+import os
+import signal
 
 import pytest
 import torch
@@ -150,7 +152,17 @@ def test_smollm2_with_lora_has_one_processs_losses(auto, tmp_path):
 
     name, found = "HuggingFaceTB/SmolLM2-135M-Instruct", []
     ids = torch.randint(1000, (8, 24), generator=torch.Generator().manual_seed(0))
-    with aiorpc.spawn(3) as workers:
+
+    def step(model, pipeline, optimizer):
+        optimizer.zero_grad()
+        if pipeline:
+            loss = pipeline.forward_backward(input_ids=ids, labels=ids).wait()
+        else:
+            (loss := model(input_ids=ids, labels=ids).loss).backward()
+        optimizer.step()
+        return loss.item()
+
+    with aiorpc.spawn(3, max_restarts=1) as workers:
         for is_split in True, False:
             load = (
                 auto.from_pretrained
@@ -160,18 +172,14 @@ def test_smollm2_with_lora_has_one_processs_losses(auto, tmp_path):
             model = load(name, dtype=torch.float32)
             torch.manual_seed(0)
             model, losses = get_peft_model(model, LoraConfig()).train(), []
-            pipeline, optimizer = (
-                is_split and Pipeline(model, microbatches=4),
-                torch.optim.AdamW(model.parameters()),
-            )
-            for _ in range(3):
-                optimizer.zero_grad()
-                if is_split:
-                    loss = pipeline.forward_backward(input_ids=ids, labels=ids).wait()
-                else:
-                    (loss := model(input_ids=ids, labels=ids).loss).backward()
-                optimizer.step()
-                losses.append(loss.item())
+            optimizer = torch.optim.AdamW(model.parameters())
+            pipeline = is_split and Pipeline(model, microbatches=4)
+            with aiorpc.nn.Recovery(model, optimizer) as recovery:
+                for number in range(3):
+                    if is_split and number == 2:
+                        os.kill(workers[1].stats().wait()["pid"], signal.SIGKILL)
+                    losses.append(recovery.step(step, model, pipeline, optimizer).wait())
+            assert len(recovery.failures) == is_split
             model.save_pretrained(tmp_path)
             found.append(losses)
     assert found[0] == pytest.approx(found[1], abs=1e-3) and found[0][2] < found[0][0]

@@ -1,6 +1,7 @@
 """`Recovery`. Most losses here are ended connections, after which a worker is as empty as a new one."""
 
 import asyncio
+import contextlib
 import copy
 import logging
 import os
@@ -16,10 +17,11 @@ from torch.testing import assert_close
 import aiorpc
 from aiorpc.client import dialer_of
 from aiorpc.concurrency.future import end_of
-from aiorpc.nn import Recovery, RemoteModule
+from aiorpc.nn import DataParallel, Pipeline, Recovery, RemoteModule, split
 from aiorpc.nn.recovery import driver, history, ring
 from aiorpc.optim import DistributedOptimizer
 from tests.nn import trainings
+from tests.nn.test_split_transformers import llama
 from tests.nn.trainings import KINDS, MOMENTS, WIDTH, batches, block, copied, network, place
 from tests.support import TOKEN, run_python
 
@@ -243,6 +245,8 @@ def test_what_happens_between_steps_is_kept(plain_workers):
                 simple.model[1][0].weight.data[0] = 0
             if number == 2:
                 simple.step(x)
+            simple.model[3][0].weight.data[0] *= 0.5
+            simple.model.notes = [number]
             if number >= 4:  # The last one is noticed when the block ends.
                 lose()
         return losses
@@ -255,7 +259,7 @@ CHANGES = {
     "data": lambda model: model[0][0].weight.data[0].zero_(),
     "batch norm": lambda model: model[0](torch.randn(4, WIDTH)),
     "gradient": lambda model: model[0][0](torch.ones(WIDTH)).sum().backward(),
-    "here": lambda model: model[3][0].weight.data[0].zero_(),
+    "attribute": lambda model: setattr(model[3], "extra", nn.Linear(1, 1)),
 }
 
 
@@ -276,13 +280,121 @@ def test_calls_of_a_remote_module_between_steps(plain_workers):
         module.eval()
         with torch.no_grad():
             module(x).wait()
-        module.train().wait()
         cut(plain_workers[0])
-        recovery.step(module, x).wait()
+        same(recovery.step(module, x).wait(), block(0).eval()(x))
         module.ref.call(lambda own: own[0].weight.data[0].zero_() is None).wait()
         cut(plain_workers[0])
         with pytest.raises(RuntimeError, match="changed outside"):
             recovery.step(module, x).wait()
+
+
+def test_saving_generating_and_evaluating_a_peft_model_between_steps(plain_workers, tmp_path):
+    import peft
+
+    def trained(lose):
+        model = peft.get_peft_model(
+            split(llama(), plain_workers[:2]).wait(), peft.LoraConfig(lora_dropout=0.1)
+        )
+        pipeline, optimizer = Pipeline(model.train(), microbatches=2), torch.optim.AdamW(model.parameters())
+
+        def step(ids):
+            optimizer.zero_grad()
+            loss = pipeline.forward_backward(input_ids=ids, labels=ids).wait()
+            optimizer.step()
+            return loss
+
+        with Recovery(model, optimizer) as recovery:
+            losses = []
+            for _ in range(3):
+                losses.append(recovery.step(step, ids := torch.randint(1, 100, (4, 6))).wait())
+                model.eval().generate(ids, max_new_tokens=2)
+                with torch.no_grad(), model.disable_adapter():
+                    model(ids)
+                model.train().get_base_model().save_pretrained(tmp_path)
+                lose()
+        return losses, copied(model.state_dict())
+
+    same(trained(lambda: cut(plain_workers[1])), trained(bool))
+
+
+def test_a_counter_is_set_back_and_a_flag_is_not(plain_workers):
+    def program(simple, lose):
+        count, is_due = 0, True
+
+        def step(x):
+            nonlocal count, is_due
+            count += 1
+            if count == 3 and is_due:
+                is_due = False
+                lose()
+            simple.optimizer.param_groups[0]["lr"] = 0.01 * count
+            return simple.step(x)
+
+        return [simple.recovery.step(step, x).wait() for x in batches(4)], count
+
+    with_and_without_a_loss(plain_workers, program)
+
+
+def test_a_state_dict_that_is_kept_outlives_a_worker(plain_workers):
+    model = split(nn.Sequential(nn.Linear(200, 200)), {"0": plain_workers[0]}).wait()
+    want, best = model[0].weight.clone().detach(), model.state_dict()
+    with Recovery(model) as recovery:
+        recovery.step(lambda: model[0].weight.data.zero_()).wait()
+        cut(plain_workers[0])
+    same(best["0.weight"], want)
+
+
+def test_no_sync_around_a_step(plain_workers):
+    def trained(lose):
+        model = DataParallel.create(plain_workers, trainings.replica).wait()
+        with Recovery(model) as recovery:
+            for number, x in enumerate(batches(2)):
+                with model.no_sync() if number == 0 else contextlib.nullcontext():
+                    recovery.step(lambda x: model(x).wait().square().mean().backward(), x).wait()
+            lose()
+        return model.replicas[0].ref.call(lambda own: [each.grad for each in own.parameters()]).wait()
+
+    same(trained(lambda: cut(plain_workers[2])), trained(bool))
+
+
+def test_an_error_that_ends_the_block_after_a_loss_leaves_a_whole_model(plain_workers):
+    simple, (x,) = Simple(plain_workers), batches(1)
+    with pytest.raises(aiorpc.RefLost), simple.recovery as recovery:
+        recovery.step(simple.step, x).wait()
+        want = simple.state()
+        cut(plain_workers[0])
+        simple.model(x)
+    same(simple.state(), want)
+
+
+@pytest.mark.parametrize("interrupts", [1, 2])
+def test_ctrl_c_in_a_recovery_finishes_it_and_a_second_leaves_the_snapshot(plain_workers, interrupts):
+    simple, left = Simple(plain_workers), []
+    states = [simple.state()]
+
+    def step(x):
+        loss = simple.step(x)
+        if left:
+            raise left.pop()
+        return loss
+
+    with pytest.raises(KeyboardInterrupt), simple.recovery as recovery:
+        for x in batches(3):
+            recovery.step(step, x).wait()
+        states.append(simple.state())
+        cut(plain_workers[0])
+        left += [KeyboardInterrupt()] * interrupts
+        recovery.step(step, x).wait()
+    same(simple.state(), states[-interrupts])
+
+
+def test_snapshots_in_quick_succession_keep_their_tensors(plain_workers):
+    simple = Simple(plain_workers, every=1)
+    with simple.recovery as recovery:
+        for x in batches(60):
+            recovery.step(simple.step, x).wait()
+            simple.optimizer.zero_grad()
+        assert recovery._driver._history.whole.steps >= 59
 
 
 def test_a_step_that_gives_another_result_when_it_runs_again_raises(plain_workers):
@@ -336,6 +448,28 @@ def test_the_snapshots_are_bounded(plain_workers):
     assert len(workers) == 2, "the caller holds a copy"
     assert max(map(max, counts)) <= 2 * one
     assert len(frozen) == 1
+
+
+def test_a_large_object_that_changes_between_steps_brings_snapshots_forward(plain_workers, monkeypatch):
+    class Average:
+        def __init__(self):
+            self.state = {"values": torch.zeros(100)}
+
+        def state_dict(self):
+            return self.state
+
+        def load_state_dict(self, state):
+            self.state = state
+
+    monkeypatch.setattr(driver, "_MAX_LOGGED_BYTES", 1000)
+    simple, average = Simple(plain_workers), Average()
+    with Recovery(simple.model, simple.optimizer, average) as recovery:
+        for x in batches(8):
+            average.state["values"] += 1
+            recovery.step(simple.step, x).wait()
+        cut(plain_workers[0])
+    assert recovery.failures[0].steps_run_again == 2
+    same(average.state["values"], torch.full([100], 8.0))
 
 
 def test_copies_go_to_another_machine():
@@ -446,7 +580,12 @@ def test_bad_input(plain_workers):
             pass
         with Recovery(simple.model) as recovery, pytest.raises(RuntimeError, match="was not given"):
             recovery.step(optimizer.step).wait()
+    local = torch.optim.SGD(simple.model[3].parameters())
+    scheduler = torch.optim.lr_scheduler.StepLR(simple.optimizer, 1)
     with simple.recovery as recovery:
+        for function in (local.step, lambda: (simple.optimizer.step(), scheduler.step())):
+            with pytest.raises(RuntimeError, match="was not given"):
+                recovery.step(function).wait()
         with pytest.raises(TypeError, match="pass it the batch"):
             recovery.step(next, batches(1))
         with pytest.raises(RuntimeError, match="cannot start another"):

@@ -195,6 +195,11 @@ def group_state(model: DataParallel) -> tuple[bool, list[State]]:
     return model in unreduced, model._lockstep.perform("read_state", [()] * len(model.replicas), list).wait()
 
 
+def keeping_no_sync(model: DataParallel) -> Callable[[], None]:
+    """What puts the model inside or outside `no_sync`, as it is now."""
+    return functools.partial(setattr, model, "_reduces", model._reduces)
+
+
 def regroup(model: DataParallel, addresses: list[str], state: tuple[bool, list[State]]) -> None:
     """Makes a new group of the modules, some of which have been rebuilt. It spoils their values."""
     modules = [each.ref.with_options(grad=False) for each in model.replicas]

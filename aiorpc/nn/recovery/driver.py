@@ -13,13 +13,14 @@ from aiorpc.client import dialer_of
 from aiorpc.concurrency import loops, task_modes
 from aiorpc.concurrency.future import ignore_failure
 from aiorpc.errors import Disconnected, RefLost, RpcError
-from aiorpc.lowlevel import loop_of_ref
+from aiorpc.lowlevel import connection_of, loop_of_ref
 from aiorpc.nn.recovery.history import History
 from aiorpc.nn.recovery.inventory import Inventory
-from aiorpc.nn.recovery.keepers import Action
+from aiorpc.nn.recovery.keepers import Action, Unrepeatable
 from aiorpc.nn.recovery.ring import LOSSES, Ring, Worker
-from aiorpc.nn.recovery.steps import Step
+from aiorpc.nn.recovery.steps import Step, drain
 from aiorpc.nn.recovery.watch import Watch, is_own_work
+from aiorpc.nn.splitting import unfetched
 from aiorpc.nn.splitting.patterns import Destination
 from aiorpc.order import fence
 
@@ -29,13 +30,13 @@ logger = logging.getLogger("aiorpc")
 
 MAX_LOSSES_IN_A_ROW = 10  # The step itself may be what kills its worker.
 _PAUSE_SECONDS = 0.1
+_MAX_LOGGED_BYTES = 256 << 20
 # Results of a step that runs again may differ by this much. Accelerators do not add in a fixed order.
 _TOLERANCE, _TOLERANCE_ON_DEVICES = 1e-4, 2e-2
 
-_CHANGED_OUTSIDE = (
-    "its state had been changed outside recovery.step(), or by a step that did not end, and that cannot be "
-    "repeated. Make such changes inside a step"
-)
+_SLOW_STEPS = 3  # After so many in a row that had to wait for a snapshot, it warns.
+
+_INSIDE = "Make such changes inside a step"
 
 
 class Failure(NamedTuple):
@@ -50,6 +51,10 @@ class Failure(NamedTuple):
 class _GaveUp(Exception):
     def __init__(self, error: Exception) -> None:
         self.error = error
+
+
+class _Interrupted(BaseException):
+    """Carries a Ctrl-C past a recovery that has been finished."""
 
 
 @contextlib.contextmanager
@@ -72,8 +77,9 @@ class Driver:
         failures: list[Failure],
     ) -> None:
         self._every, self._timeout, self._failures = every, timeout, failures
-        self._written: set[Hashable] = set()
-        self._is_unsaved = False  # Whether the state has changed in a way that the log does not have.
+        self._flags: set[Hashable] = set()
+        self._unsaved: str | None = None  # A change that the log does not have.
+        self._slow_steps = 0
         self._gave_up: str | None = None
         fence.wait(bool)
         with _own_work():
@@ -85,7 +91,7 @@ class Driver:
             ]
             for each in self._warming:
                 ignore_failure(each)
-            self.watch = Watch(ring, inventory.has)
+            self.watch = Watch(ring, inventory.check_optimizer)
             self._settle()
 
     def take(self, step: Step) -> Any:
@@ -94,18 +100,19 @@ class Driver:
         fence.wait(bool)
         with _own_work(), self._between_gaps() as step.edits:
             history = self._history
+            self._slow_steps = self._slow_steps + 1 if self._unsaved else 0
+            if self._slow_steps == _SLOW_STEPS:
+                logger.warning("each step waits for a snapshot, because %s. %s.", self._unsaved, _INSIDE)
+            self._fetch_state_dicts()
             self._surviving(self._save_if_unsaved, step.edits)
-            try:
-                result = self._surviving(lambda: self._run(step), step.edits)
-            except BaseException as error:
-                self._is_unsaved = True
-                if isinstance(error, Exception) and self._gave_up is None:
-                    with contextlib.suppress(RpcError):
-                        self._save_if_unsaved()
-                raise
-            step.note(result)
+            rates = self._inventory.learning_rates()
+            result = self._surviving(lambda: self._run(step), step.edits)
+            if rates != (now := self._inventory.learning_rates()) and self._inventory.lacks_a_scheduler():
+                raise RuntimeError("this step uses a scheduler that Recovery was not given; pass it too")
+            step.note(result, now)
             history.log.append(step)
-            if history.steps_unsaved >= self._every:
+            logged = sum(each.logged_bytes for each in self._inventory.keepers)
+            if history.steps_unsaved >= self._every or logged > _MAX_LOGGED_BYTES:
                 self._surviving(history.begin_snapshot, [])
             return result
 
@@ -114,15 +121,21 @@ class Driver:
         loop, refs = loops.nearest(), (ref for each in self._ring.workers for ref in each.refs)
         return loop if inspect.iscoroutinefunction(fn) or loop in map(loop_of_ref, refs) else None
 
-    def close(self, *, repairs: bool) -> None:
-        """If it `repairs`, the model is whole afterwards, even if a worker has died since the last step."""
+    def close(self, error: BaseException | None) -> None:
+        """Leaves a whole model, even if a worker has died since the last step. `error` ends the block."""
         clients = [each.client for each in self._ring.workers if each.client]
+        if error is not None and not isinstance(error, Exception):
+            self._timeout = 0  # Ctrl-C waits for no replacement.
         try:
-            if repairs and self._gave_up is None and not any(dialer_of(each).is_closed for each in clients):
-                with contextlib.suppress(*LOSSES):
+            if self._gave_up is None and not any(dialer_of(each).is_closed for each in clients):
+                with contextlib.suppress(*(LOSSES if error is None else [Exception])):
                     fence.wait(bool)
                 with _own_work(), self._between_gaps() as edits:
                     self._surviving(self._raise_if_lost, edits)
+        except Exception as failure:
+            if error is None:
+                raise
+            logger.warning("%s", failure)
         finally:
             self.watch.close()
             for each in self._warming:
@@ -136,10 +149,21 @@ class Driver:
     def _between_gaps(self) -> Iterator[list[Action]]:
         """Gives what repeats the caller's changes since the last step."""
         try:
-            self._is_unsaved |= self.watch.end_gap()
-            edits = [each.edits() for each in self._inventory.keepers]
-            self._is_unsaved |= None in edits
-            yield [edit for each in edits for edit in each or ()]
+            changed, edits = [f"the state on {name}" for name in self.watch.end_gap()], []
+            for each in self._inventory.keepers:
+                try:
+                    edits += each.edits()
+                except Unrepeatable as change:
+                    changed.append(str(change))
+            if changed:
+                self._unsaved = f"{changed[0]} was changed outside recovery.step()"
+            yield edits
+        except BaseException as error:
+            self._unsaved = "a step did not end"  # The program may go on from what that has left.
+            if isinstance(error, Exception) and self._gave_up is None:
+                with contextlib.suppress(RpcError):
+                    self._save_if_unsaved()
+            raise
         finally:
             self._settle()
 
@@ -148,14 +172,20 @@ class Driver:
             for each in self._inventory.in_saving_order if self._gave_up is None else ():
                 each.settle()
         except RpcError:
-            self._is_unsaved = True
+            self._unsaved = "some state could not be read"
         self.watch.begin_gap()
 
+    def _fetch_state_dicts(self) -> None:
+        """The values of one that the program keeps would die with their worker."""
+        connections = [connection_of(ref) for each in self._ring.workers for ref in each.refs]
+        if (fetching := unfetched.fetch_held(connections)) is not None:
+            fetching.wait()
+
     def _save_if_unsaved(self) -> None:
-        if self._is_unsaved:
+        if self._unsaved:
             self._history.begin_snapshot()
-        self._history.promote(waits=self._is_unsaved)
-        self._is_unsaved = False
+        self._history.promote(waits=bool(self._unsaved))
+        self._unsaved = None
 
     def _raise_if_lost(self) -> None:
         self._history.promote(waits=True)
@@ -165,7 +195,7 @@ class Driver:
     def _run(self, step: Step) -> Any:
         self._ring.raise_if_cut_off()
         with self.watch.running():
-            result = step.run(self._written)
+            result = step.run(self._flags)
             self._ring.raise_if_cut_off()  # The step may have caught the error, and gone on without a part.
         return result
 
@@ -181,7 +211,9 @@ class Driver:
             except _GaveUp as end:
                 raise end.error from None
             except Exception as error:
-                if (lost := self._losses_behind(error)) is None:
+                if self._gave_up is not None or (lost := self._losses_behind(error)) is None:
+                    if isinstance(error, RefLost) and self._failures:
+                        error.args = (f"{error}. To have a model rebuilt, pass it to Recovery too",)
                     raise
                 time.sleep(0 if lost else _PAUSE_SECONDS * losses)
         self._gave_up = f"workers were lost {MAX_LOSSES_IN_A_ROW} times in a row"
@@ -211,32 +243,19 @@ class Driver:
         if gone := [each.name for each in ring.workers if ring.holder_of(each, history.whole.share) is None]:
             self._gave_up = f"the state of {gone[0]} is lost, and so is its copy ({names} died together)"
             raise _GaveUp(RefLost(f"{self._gave_up}. Start again from a checkpoint."))
-        for worker, cause in lost.items():
-            name = worker.name
-            if ring.replace(worker, began + self._timeout):
-                noted.append(
-                    Failure(name, worker.name, history.steps, len(history.log), time.time(), str(cause))
-                )
-                self._failures.append(noted[-1])
-        if missing := [each for each in lost if each.is_lost]:
-            reason = f"{missing[0].name} is lost, and neither it nor a spare answered in {self._timeout:g} s"
-            self._give_up(Disconnected, reason, missing)
-        if self._is_unsaved:
-            self._give_up(RuntimeError, f"{names} was lost after {_CHANGED_OUTSIDE}")
-        if is_last:
-            self._give_up(
-                Disconnected, f"workers were lost {MAX_LOSSES_IN_A_ROW} times in a row, last {names}"
-            )
         try:
-            self._roll_back()
-            self._run_again()
-            for edit in edits:
-                edit()
+            self._replace(lost, noted)
+            if self._unsaved:
+                self._give_up(RuntimeError, f"{names} was lost just after {self._unsaved}. {_INSIDE}")
+            if is_last:
+                self._give_up(Disconnected, f"{names} was lost {MAX_LOSSES_IN_A_ROW} times in a row")
+            self._catch_up(edits)
+        except _Interrupted as stop:
+            raise stop.args[0] from None
         except BaseException as error:
-            if not isinstance(error, _GaveUp) and (
-                not isinstance(error, Exception) or self._losses_behind(error) is None
-            ):
-                self._gave_up = f"its recovery ended with {error!r}"
+            is_loss = isinstance(error, Exception) and self._losses_behind(error) is not None
+            if self._gave_up is None and not is_loss:
+                logger.warning("%s", self._fall_back(f"the recovery of {names} ended with {error!r}"))
             raise
         what = ", ".join(f"{each.worker} (now {each.replacement})" for each in noted) or names
         seconds = time.monotonic() - began
@@ -244,6 +263,35 @@ class Driver:
             "lost %s after %d steps; ran %d again, in %.1f s", what, history.steps, len(history.log), seconds
         )
         noted.clear()
+
+    def _replace(self, lost: dict[Worker, BaseException], noted: list[Failure]) -> None:
+        history, deadline = self._history, time.monotonic() + self._timeout
+        for worker, cause in lost.items():
+            name = worker.name
+            if self._ring.replace(worker, deadline):
+                noted.append(
+                    Failure(name, worker.name, history.steps, len(history.log), time.time(), str(cause))
+                )
+                self._failures.append(noted[-1])
+        for name in (each.name for each in lost if each.is_lost):
+            self._give_up(
+                Disconnected, f"{name} is lost, and neither it nor a spare answered in {self._timeout:g} s"
+            )
+
+    def _catch_up(self, edits: list[Action], *, defers_interrupt: bool = True) -> None:
+        try:
+            self._roll_back()
+            self._run_again()
+            for edit in edits:
+                edit()
+        except KeyboardInterrupt as interrupt:
+            if not defers_interrupt:
+                raise
+            # Or a handler would save an earlier step's state as the latest.
+            logger.warning("finishing the recovery first; press Ctrl-C again to stop it")
+            drain()
+            self._catch_up(edits, defers_interrupt=False)
+            raise _Interrupted(interrupt) from None
 
     def _roll_back(self) -> None:
         self._ring.copy(self._history.whole.share)
@@ -257,28 +305,26 @@ class Driver:
         for number, step in enumerate(self._history.log, self._history.whole.steps):
             for edit in step.edits:
                 edit()
-            if not step.gave(self._run(step), tolerance):
+            if not step.gave(self._run(step), self._inventory.learning_rates(), tolerance):
                 self._give_up(
                     RuntimeError,
-                    f"step {number} gave another result when it ran again, so it reads something that "
-                    "has changed since. Pass that to the step as an argument, or to Recovery as state",
+                    f"step {number} gave another result or learning rate when it ran again, so it reads "
+                    "something that has changed since. Pass that to it as an argument, or to Recovery",
                 )
 
-    def _give_up(self, kind: type[Exception], reason: str, missing: Sequence[Worker] = ()) -> NoReturn:
-        """Leaves the last snapshot in the model. A part without a worker lodges where its copy is."""
-        history = self._history
-        for worker in missing:
-            holder = self._ring.holder_of(worker, history.whole.share)
-            assert holder is not None
-            worker.lodge_with(holder)
-        self._gave_up = reason
+    def _give_up(self, kind: type[Exception], reason: str) -> NoReturn:
+        raise _GaveUp(kind(self._fall_back(reason)))
+
+    def _fall_back(self, reason: str) -> str:
+        """Restores the last snapshot for good, and says so. A part without a worker lodges with its copy."""
+        history, ring, self._gave_up = self._history, self._ring, reason
+        drain()
+        for worker in [each for each in ring.workers if each.is_lost]:
+            if (holder := ring.holder_of(worker, history.whole.share)) is not None:
+                worker.lodge_with(holder)
         try:
-            self._ring.copy(history.whole.share, to_neighbours=False)
+            ring.copy(history.whole.share, to_neighbours=False)
             history.restore()
         except RpcError as error:
-            raise _GaveUp(
-                kind(f"{reason}. The last snapshot could not be restored either: {error}")
-            ) from None
-        raise _GaveUp(
-            kind(f"{reason}. All state is now as it was after {history.whole.steps} steps, and can be saved.")
-        )
+            return f"{reason}. The last snapshot could not be restored either: {error}"
+        return f"{reason}. All state is now as it was after {history.whole.steps} steps, and can be saved."

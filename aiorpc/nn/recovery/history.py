@@ -83,7 +83,11 @@ def _in_phases(keepers: Sequence[Keeper], work: Callable[[Keeper], T]) -> dict[K
     for _, of_phase in itertools.groupby(keepers, operator.attrgetter("phase", "is_remote")):
         group = list(of_phase)
         if len(group) > 1 and group[0].is_remote:
-            done = gather([in_thread(functools.partial(work, each)) for each in group]).wait()
+            jobs = gather([in_thread(functools.partial(work, each)) for each in group])
+            try:
+                done = jobs.wait()
+            finally:
+                end_of(jobs).wait()  # After Ctrl-C, none may go on writing.
         else:
             done = list(map(work, group))
         results.update(zip(group, done, strict=True))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import random
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -46,8 +47,9 @@ def check(value: Any) -> None:
 
 class Inventory:
     def __init__(self, stateful: Sequence[Any], ring: Ring) -> None:
-        self.keepers: list[Keeper] = [keepers.DefaultGenerators()]
-        self.local: list[Callable[[], Sequence[Any]]] = []  # Each lists objects that may be tensors here.
+        self.keepers: list[Keeper] = [keepers.Surroundings()]
+        # Each lists the parameters of this process that a `DistributedOptimizer` updates.
+        self.in_shards: list[Callable[[], Sequence[Any]]] = []
         self._ring = ring
         self._seen: dict[int, Any] = {}
         self._structures: list[Structure] = []
@@ -56,13 +58,40 @@ class Inventory:
         self._workers: dict[Hashable, Worker] = {}
         for each in sorted(stateful, key=lambda each: isinstance(each, torch.optim.Optimizer)):
             self._add(each)
-        self.keepers.append(keepers.LocalTensors(self.local))
+        listings = [functools.partial(getattr, each, "objects") for each in self._structures]
+        self.keepers.append(keepers.LocalTensors([*self.in_shards, *listings]))
         self.keepers.sort(key=lambda each: (each.phase, each.is_remote))
         # What lists tensors goes before what reads them.
         self.in_saving_order = sorted(self.keepers, key=lambda each: not isinstance(each, Structure))
 
     def has(self, value: Any) -> bool:
         return id(value) in self._seen
+
+    def learning_rates(self) -> list[float]:
+        groups = (group for each in self._optimizers() for group in each.param_groups)
+        return [float(group["lr"]) for group in groups if group.get("lr") is not None]
+
+    def lacks_a_scheduler(self) -> bool:
+        """A scheduler of torch's leaves its mark in the groups."""
+        has_one = any("initial_lr" in group for each in self._optimizers() for group in each.param_groups)
+        return has_one and not any(isinstance(each, keepers.Stateful) for each in self.keepers)
+
+    def check_optimizer(self, optimizer: Any) -> None:
+        """Of one that is about to step."""
+        if self.has(optimizer):
+            return
+        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        in_models = {id(each) for own in self._structures for each in own.objects}
+        sharded = {id(each) for listed in self.in_shards for each in listed()}
+        is_remote = isinstance(optimizer, fence.KeepsOrder) or StandIn in map(type, parameters)
+        if is_remote or not (in_models - sharded).isdisjoint(map(id, parameters)):
+            raise RuntimeError(
+                f"this step uses a {type(optimizer).__name__} that Recovery was not given, and so could not "
+                "take back; pass it too"
+            )
+
+    def _optimizers(self) -> list[Any]:
+        return [each for each in self._seen.values() if isinstance(each, torch.optim.Optimizer)]
 
     def worker_of(self, module: RRef[Any]) -> Worker | None:
         return self._workers.get(target_of(module))
@@ -105,7 +134,6 @@ class Inventory:
     def _add_structure(self, structure: Structure) -> None:
         self.keepers.append(structure)
         self._structures.append(structure)
-        self.local.append(lambda: structure.objects)
         for each in structure.objects:
             if isinstance(each, RemoteModel | fence.KeepsOrder):
                 self._add(each)

@@ -6,6 +6,7 @@ import copy
 import enum
 import functools
 import operator
+import types
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -17,11 +18,12 @@ from aiorpc.concurrency.future import Future
 from aiorpc.nn.recovery import tensors
 from aiorpc.nn.recovery.generators import Generators
 from aiorpc.nn.recovery.ring import Share
-from aiorpc.nn.splitting import contents, place_in, repair
+from aiorpc.nn.splitting import ambient, contents, place_in, repair
 from aiorpc.nn.splitting.snapshots import Change, Path, follow
-from aiorpc.utils.objects import ATOMS
 
 Action = Callable[[], None]
+
+_CONSTANTS = (float, str, enum.Enum, torch.dtype, torch.device, types.FunctionType, types.MethodType)
 
 
 class Phase(enum.IntEnum):
@@ -36,9 +38,14 @@ class Phase(enum.IntEnum):
     GENERATORS = enum.auto()
 
 
+class Unrepeatable(Exception):
+    """Its text names what has changed."""
+
+
 class Keeper:
     phase: Phase
     is_remote = False  # Then it works on a thread, beside the others of its phase.
+    logged_bytes = 0  # Of the tensors in its `edits` since it was last saved.
 
     def save(self, share: Share) -> Action:
         """Returns what restores the present state, any number of times."""
@@ -47,8 +54,8 @@ class Keeper:
     def settle(self) -> None:
         """A step has ended."""
 
-    def edits(self) -> list[Action] | None:
-        """What repeats the changes made here since `settle`. None if nothing can."""
+    def edits(self) -> list[Action]:
+        """What repeats the changes made here since `settle`. Raises `Unrepeatable` if nothing can."""
         return []
 
     def warm_up(self, spare: Client) -> list[Future[Any]]:
@@ -80,28 +87,28 @@ class Structure(Keeper):
         if self._may_differ():
             self._look()
 
-    def edits(self) -> list[Action] | None:
-        """Only constants can be set again, since running a step again makes its objects anew."""
+    def edits(self) -> list[Action]:
+        """Only plain data can be set again, since running a step again makes its other objects anew."""
         edits: list[Action] = []
         for change in self._seen.changes() if self._may_differ() else ():
             (undoing,) = self._seen.undoing([change])
-            items = _replaced_items(undoing.content, change.content)
-            if (
-                items is None
-                or change.removed
-                or not all(map(_is_constant, [*items.values(), *change.fields.values()]))
-            ):
-                return None
-            path = self._seen.path_of(change.target)
-            edits.append(functools.partial(self._set, path or (), items, change.fields))
+            items, path = (
+                _replaced_items(undoing.content, change.content),
+                self._seen.path_of(change.target) or (),
+            )
+            if items is None or not _is_plain([items, change.fields]):
+                names = [each for each in (*path, *change.fields) if type(each) is str and each != "_modules"]
+                raise Unrepeatable(".".join([type(self.root).__name__, *names[:6]]))
+            items, fields = _copied((items, change.fields))
+            edits.append(functools.partial(self._set, path, items, fields, change.removed))
         return edits
 
-    def _set(self, path: Path, items: dict[int, Any], fields: dict[str, Any]) -> None:
-        target = follow([[self.root]], path)
+    def _set(self, path: Path, items: dict[int, Any], fields: dict[str, Any], removed: list[str]) -> None:
+        target, (items, fields) = follow([[self.root]], path), _copied((items, fields))
         content = (
             [items.get(at, each) for at, each in enumerate(contents.items_of(target))] if items else None
         )
-        Change(target, content, fields, []).apply()
+        Change(target, content, fields, removed).apply()
 
 
 def _replaced_items(old: Any, new: Any) -> dict[int, Any] | None:
@@ -112,10 +119,12 @@ def _replaced_items(old: Any, new: Any) -> dict[int, Any] | None:
     return {at: each for at, each in enumerate(new) if each is not old[at]}
 
 
-def _is_constant(value: Any) -> bool:
-    if type(value) is tuple:
-        return all(map(_is_constant, value))
-    return type(value) in ATOMS or isinstance(value, float | enum.Enum | torch.dtype | torch.device)
+def _is_plain(value: Any) -> bool:
+    return all(isinstance(each, _CONSTANTS) for each in trees.leaves(value))
+
+
+def _copied(value: Any) -> Any:
+    return trees.replace(value, lambda each: each, copy_all=True)
 
 
 class LocalTensors(Keeper):
@@ -129,6 +138,7 @@ class LocalTensors(Keeper):
         self._tensors: list[torch.Tensor] = []
         self._copies: dict[torch.Tensor, torch.Tensor] = {}
         self._marks: list[Hashable] = []
+        self._lasting: set[torch.Tensor] | None = None  # Those that all snapshots have had.
 
     def _all(self) -> list[torch.Tensor]:
         listed = [each() for each in self._sources]
@@ -138,27 +148,38 @@ class LocalTensors(Keeper):
         return self._tensors
 
     def _read_marks(self) -> list[Hashable]:
-        return [tensors.mark_of(each, reads_weights=True) for each in self._tensors]
+        return [(tensors.mark_of(each, reads_weights=True), each.requires_grad) for each in self._tensors]
 
     def save(self, share: Share) -> Action:
         self._copies = {each: tensors.copy_of(each, self._copies.get(each)) for each in self._all()}
-        rows = [
-            (each, values, None if each.grad is None else tensors.copy_of(each.grad), each.requires_grad)
-            for each, values in self._copies.items()
-        ]
-
-        def restore() -> None:
-            for row in rows:
-                tensors.put_back(*row)
-
-        return restore
+        self._lasting = set(self._copies) if self._lasting is None else self._lasting & set(self._copies)
+        self.logged_bytes = 0
+        return _putting_back(self._copies)
 
     def settle(self) -> None:
         self._all()
         self._marks = self._read_marks()
 
-    def edits(self) -> list[Action] | None:
-        return [] if self._read_marks() == self._marks else None
+    def edits(self) -> list[Action]:
+        marks = zip(self._tensors, self._read_marks(), self._marks, strict=True)
+        changed = [each for each, now, then in marks if now != then]
+        if not (self._lasting or set()).issuperset(changed):
+            raise Unrepeatable("a tensor that a step has made")
+        self.logged_bytes += sum(each.numel() * each.element_size() for each in changed)
+        return [_putting_back({each: tensors.copy_of(each) for each in changed})] if changed else []
+
+
+def _putting_back(copies: dict[torch.Tensor, torch.Tensor]) -> Action:
+    rows = [
+        (each, values, None if each.grad is None else tensors.copy_of(each.grad), each.requires_grad)
+        for each, values in copies.items()
+    ]
+
+    def put_back() -> None:
+        for row in rows:
+            tensors.put_back(*row)
+
+    return put_back
 
 
 class Stateful(Keeper):
@@ -181,12 +202,14 @@ class Stateful(Keeper):
 
     def save(self, share: Share | None = None) -> Action:
         state = copy.deepcopy(self._read())
+        size = sum(each.numel() * each.element_size() for each in trees.leaves(state, torch.Tensor))
+        self.logged_bytes = self.logged_bytes + size if share is None else 0
         return lambda: _waited(self._value.load_state_dict(copy.deepcopy(state)))
 
     def settle(self) -> None:
         self._mark = self._read_mark()
 
-    def edits(self) -> list[Action] | None:
+    def edits(self) -> list[Action]:
         return [] if self._read_mark() == self._mark else [self.save()]
 
 
@@ -194,11 +217,19 @@ def _waited(result: Any) -> Any:
     return result.wait() if isinstance(result, Future) else result
 
 
-class DefaultGenerators(Keeper):
+class Surroundings(Keeper):
+    """The default generators, and torch's settings."""
+
     phase = Phase.GENERATORS
 
     def save(self, share: Share | None = None) -> Action:
-        return Generators.read(set()).write
+        generators, settings = Generators.read(set()), ambient.settings()
 
-    def edits(self) -> list[Action] | None:
+        def restore() -> None:
+            generators.write()
+            ambient.impose(settings)
+
+        return restore
+
+    def edits(self) -> list[Action]:
         return [self.save()]

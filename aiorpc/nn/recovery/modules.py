@@ -29,7 +29,13 @@ from aiorpc.nn.recovery.keepers import Action, Keeper, Phase
 from aiorpc.nn.recovery.parts import warm_up
 from aiorpc.nn.recovery.ring import Share, Worker
 from aiorpc.nn.recovery.vault import Row, Vault, kept_in, looking_at
-from aiorpc.nn.remote_module import device_of_module, move_inputs_to, repoint_parameters
+from aiorpc.nn.remote_module import (
+    RemoteModule,
+    device_of_module,
+    last_mode,
+    move_inputs_to,
+    repoint_parameters,
+)
 from aiorpc.nn.splitting import host, placed, repair
 from aiorpc.rref import RRef
 
@@ -77,6 +83,14 @@ class ModuleKeeper(Keeper):
         self.restore = restore
         return restore
 
+    def settle(self) -> None:
+        self._mode = last_mode(self._ref)
+
+    def edits(self) -> list[Action]:
+        if (mode := last_mode(self._ref)) is None or mode is self._mode:
+            return []
+        return [lambda: RemoteModule(self._ref).train(*mode).wait()]
+
     def warm_up(self, spare: Client) -> list[Future[Any]]:
         assert self._latest is not None
         return [spare.call(_import_classes, self._latest.outline._replace(states=(b"", [])))]
@@ -100,6 +114,9 @@ class GroupKeeper(Keeper):
                     each()
 
         return restore
+
+    def edits(self) -> list[Action]:
+        return [data_parallel.keeping_no_sync(self._model)]
 
 
 # On the worker.
@@ -158,12 +175,18 @@ def _note(vault: Vault, note: tuple[int, bytes], module: nn.Module, live: list[t
 def _look(module: nn.Module, reads_weights: bool) -> Callable[[], bool]:
     structure = repair.structure_of(module)
     live = list(filter(tensors.is_state, repair.objects_in(structure)))
-    has_other_values = looking_at(lambda: live, Generators.mark)(reads_weights)
-    return has_other_values if reads_weights else lambda: has_other_values() or _differs(structure)
+    if reads_weights:
+        return looking_at(lambda: live, lambda: tuple(each.training for each in module.modules()))(True)
+    has_other_values = looking_at(lambda: live, Generators.mark)(False)
+    return lambda: has_other_values() or _differs(structure)
 
 
 def _differs(structure: Any) -> bool:
-    return structure.may_differ(structure.at((0,))) and bool(structure.changes())
+    """But for the modes, which the caller sets again."""
+    changes = structure.changes() if structure.may_differ(structure.at((0,))) else ()
+    return any(
+        each.content is not None or each.removed or each.fields.keys() != {"training"} for each in changes
+    )
 
 
 def _restore(

@@ -58,7 +58,7 @@ class PartTensors(Keeper):
         self, described: list[Any], loose: list[StandIn], rows: list[Row], layout: list[int]
     ) -> None:
         part, worker = self._part, self._worker
-        device = part.device and (worker.device or part.device)
+        device = part.device if part.device in (None, "cpu") else worker.device or part.device
         host = worker.vault.remote(_build, part.id, device, described, rows, layout)
         when_created(host).wait()
         repair.move_to(part, host.with_options(grad=False), loose)

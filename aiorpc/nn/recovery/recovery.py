@@ -97,23 +97,23 @@ class Recovery:
         self._driver = self._open()
         return self
 
-    def __exit__(self, kind: object = None, *_: object) -> None:
+    def __exit__(self, _kind: object = None, error: BaseException | None = None, *_: object) -> None:
         end_of(self._latest).wait()
         driver, self._driver, self._latest = self._driver, None, finished(None)
         if driver is not None:
             with self._lock:
-                driver.close(repairs=kind is None)
+                driver.close(error)
 
     async def __aenter__(self) -> Recovery:
         opening = in_thread(self.__enter__)
         try:
             return await shielded(opening)
         except asyncio.CancelledError:
-            _after(opening, lambda: self.__exit__(asyncio.CancelledError))
+            _after(opening, lambda: self.__exit__(None, asyncio.CancelledError()))
             raise
 
-    async def __aexit__(self, kind: object = None, *_: object) -> None:
-        await shielded(in_thread(lambda: self.__exit__(kind)))
+    async def __aexit__(self, *outcome: Any) -> None:
+        await shielded(in_thread(lambda: self.__exit__(*outcome)))
 
 
 def _after(earlier: Future[Any], work: Callable[[], T]) -> Future[T]:

@@ -129,7 +129,8 @@ class Ring:
                 wanted[each].update(share.keys.get(owner, ()))
         for worker, keys in wanted.items():
             worker.has &= keys
-            ignore_failure(worker.vault.call("keep_only", list(worker.has), share.number))
+        # Waited for, or it could drop what the next snapshot adds.
+        all_done([each.vault.call("keep_only", list(each.has), share.number) for each in wanted]).wait()
 
     def holder_of(self, owner: Worker, share: Share) -> Worker | None:
         """One who has all of the owner's tensors."""

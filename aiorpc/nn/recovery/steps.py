@@ -41,27 +41,31 @@ class Step:
         self._modes = task_modes.current()
         self._loop = loops.nearest() if loops.running() else None
         self._bindings: Bindings = {}
-        self._numbers: list[torch.Tensor] | None = None
+        self._numbers: list[torch.Tensor] | None = None  # Until it has finished.
         self._awaited: Future[Any] | None = None
         self.edits: list[Action] = []  # What the caller changed since the step before.
         self.is_cancelled = False
 
-    def run(self, written: set[Hashable]) -> Any:
-        """`written` collects the variables that steps assign to. They are left as they are."""
+    def run(self, flags: set[Hashable]) -> Any:
+        """`flags` collects the variables that steps assign to, but for counters. They are never set back."""
         arguments, self._arguments = self._arguments, None
         if arguments is not None:
-            self._bindings, earlier = _bindings_of(self._fn), {}
-        else:
-            earlier = {key: each for key, each in self._bindings.items() if key not in written}
-        with _rebinding(earlier):
-            before = {key: _read(variable) for key, (variable, _) in self._bindings.items()}
-            try:
-                args, kwargs = arguments or _copy(self._copied)
-                return self._call(args, kwargs)
-            finally:
-                written.update(
-                    key for key, (each, _) in self._bindings.items() if _read(each) is not before[key]
-                )
+            self._bindings = _bindings_of(self._fn)
+        bindings = {key: each for key, each in self._bindings.items() if key not in flags}
+        present = {key: _read(variable) for key, (variable, _) in bindings.items()}
+        for key, (variable, then) in bindings.items():
+            if present[key] is not then:
+                _write(variable, then)
+        try:
+            args, kwargs = arguments or _copy(self._copied)
+            return self._call(args, kwargs)
+        finally:
+            for key, (variable, then) in bindings.items():
+                is_written = (now := _read(variable)) is not then
+                if is_written and not (_is_number(then) and _is_number(now)):
+                    flags.add(key)
+                elif now is not present[key] and (self._numbers is not None or not is_written):
+                    _write(variable, present[key])
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         outer = self._modes.install()
@@ -71,7 +75,7 @@ class Step:
                 result = result.wait()
             fence.wait(bool)
         except Exception:
-            _drain()
+            drain()
             raise
         finally:
             outer.install()
@@ -94,12 +98,15 @@ class Step:
         if (awaited := self._awaited) is not None:
             awaited.cancel()
 
-    def note(self, result: Any) -> None:
-        self._numbers = _numbers_in(result)
+    def note(self, result: Any, rates: list[float]) -> None:
+        """It has finished, and has left these learning rates."""
+        self._numbers, self._rates = _numbers_in(result), rates
 
-    def gave(self, result: Any, tolerance: float) -> bool:
-        """Whether the first result was like this one."""
+    def gave(self, result: Any, rates: list[float], tolerance: float) -> bool:
+        """Whether the first run was like this one."""
         first, now = self._numbers or [], _numbers_in(result)
+        if len(rates) != len(self._rates) or not np.allclose(rates, self._rates, tolerance, 0, True):
+            return False
         return len(first) == len(now) and all(
             (one.shape, one.dtype) == (other.shape, other.dtype)
             and torch.allclose(one, other, rtol=tolerance, atol=tolerance / 100, equal_nan=True)
@@ -122,14 +129,18 @@ def _copy(arguments: Any) -> Any:
 
 
 def _numbers_in(result: Any) -> list[torch.Tensor]:
-    if isinstance(result, float):
-        return [torch.tensor(result, dtype=torch.float64)]
+    """Its small tensors, and the floats that look like a loss. Others may be times."""
+    if isinstance(result, dict):
+        floats = [each for key, each in result.items() if "loss" in str(key).lower()]
+    else:
+        floats = list(result[:1]) if isinstance(result, tuple | list) else [result]
+    losses = [torch.tensor(each, dtype=torch.float64) for each in floats if isinstance(each, float)]
     found = (each for each in trees.leaves(result, torch.Tensor) if insides.has_data(each))
     small = (each for each in found if each.layout is torch.strided and each.numel() <= _COMPARED)
-    return [each.detach().to("cpu", copy=True) for each in small if each.is_floating_point()]
+    return losses + [each.detach().to("cpu", copy=True) for each in small if each.is_floating_point()]
 
 
-def _drain() -> None:
+def drain() -> None:
     """Waits for what a failed run has started. The run's own error speaks for theirs."""
     while True:
         with contextlib.suppress(Exception):
@@ -144,7 +155,7 @@ async def _with_its_operations(awaitable: Awaitable[Any]) -> Any:
         result = await awaitable
     except Exception:
         await wait_for_operations()
-        _drain()
+        drain()
         raise
     await wait_for_operations()
     fence.wait(bool)
@@ -181,17 +192,8 @@ def _bindings_of(fn: Any) -> Bindings:
     return bindings
 
 
-@contextlib.contextmanager
-def _rebinding(bindings: Bindings) -> Iterator[None]:
-    changed = [(each, then, now) for each, then in bindings.values() if (now := _read(each)) is not then]
-    for variable, then, _ in changed:
-        _write(variable, then)
-    try:
-        yield
-    finally:
-        for variable, then, now in changed:
-            if _read(variable) is then:
-                _write(variable, now)
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float | torch.Tensor) and not isinstance(value, bool)
 
 
 def _read(variable: Variable) -> Any:

@@ -53,12 +53,7 @@ def mark_of(tensor: torch.Tensor, *, reads_weights: bool) -> Hashable:
     """Differs after a write. Batch norm's, and those through `.data`, show only in the values."""
     grad = tensor.grad if tensor.is_leaf else None
     reads = reads_weights if isinstance(tensor, torch.nn.Parameter) else tensor.numel() <= _SMALL
-    return (
-        _place_of(tensor),
-        tensor.requires_grad,
-        grad is None or _place_of(grad),
-        reads and checksum(tensor),
-    )
+    return _place_of(tensor), grad is None or _place_of(grad), reads and checksum(tensor)
 
 
 def checksum(tensor: torch.Tensor) -> Hashable:

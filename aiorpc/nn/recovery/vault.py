@@ -121,16 +121,18 @@ class Vault:
 
 def looking_at(live: Callable[[], Sequence[torch.Tensor]], more: Callable[[], Hashable] = tuple) -> Look:
     def look(reads_weights: bool) -> Callable[[], bool]:
-        def marks() -> Any:
-            return [tensors.mark_of(each, reads_weights=reads_weights) for each in live()], more()
+        def marks() -> tuple[list[Hashable], list[bool]]:
+            now = live()
+            values = [tensors.mark_of(each, reads_weights=reads_weights) for each in now]
+            return [*values, more()], [each.requires_grad for each in now]
 
-        before = marks()
+        values, flags = marks()
 
         def differs() -> bool:
-            nonlocal before
-            if before is not None and marks() != before:
-                before = None  # For good: a new gradient may come to have an old one's mark.
-            return before is None
+            now = marks()
+            if now[0] != values:
+                values.clear()  # For good: a new gradient may come to have an old one's mark.
+            return now != (values, flags)
 
         return differs
 

@@ -19,8 +19,6 @@ from aiorpc.concurrency.future import Future, add_listener, block_on, end_of
 from aiorpc.errors import Disconnected
 from aiorpc.lowlevel import Call, watch_calls, watching
 from aiorpc.nn.recovery.ring import Ring
-from aiorpc.nn.splitting.stand_ins import StandIn
-from aiorpc.order import fence
 from aiorpc.rref import target_of
 
 _LINGERING_SECONDS = 30.0
@@ -41,8 +39,8 @@ is_own_work: contextvars.ContextVar[bool] = contextvars.ContextVar("aiorpc.recov
 
 
 class Watch:
-    def __init__(self, ring: Ring, is_kept: Callable[[Any], bool]) -> None:
-        self._ring, self._is_kept = ring, is_kept
+    def __init__(self, ring: Ring, check_optimizer: Callable[[Any], None]) -> None:
+        self._ring, self.check_optimizer = ring, check_optimizer
         self._gap = b""  # Empty during a step.
         self._changed: dict[bytes, bool] = {}
         self._unanswered: set[Future[Any]] = set()
@@ -59,12 +57,12 @@ class Watch:
     def begin_gap(self) -> None:
         self._gap, self._changed = os.urandom(8), {}
 
-    def end_gap(self) -> bool:
-        """Returns whether a worker's state has changed in it."""
+    def end_gap(self) -> list[str]:
+        """Returns the names of the workers whose state has changed in it."""
         for each in self._unanswered.copy():
             end_of(each).wait()
         self._gap = b""
-        return any(self._changed.values())
+        return [each.name for each in self._ring.workers if self._changed.get(each.id)]
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -97,17 +95,6 @@ class Watch:
         watching.ask(call, worker.watcher, question, functools.partial(self._changed.__setitem__, worker_id))
         if call.kind != "stream" and call.target in list(map(target_of, worker.refs)):
             _hold(self._unanswered, call.future)
-
-    def check_optimizer(self, optimizer: Any) -> None:
-        groups = optimizer.param_groups
-        is_remote = isinstance(optimizer, fence.KeepsOrder) or any(
-            StandIn in map(type, each["params"]) for each in groups
-        )
-        if is_remote and not self._is_kept(optimizer):
-            raise RuntimeError(
-                f"this step uses a {type(optimizer).__name__} that Recovery was not given, and so could not "
-                "take back; pass it too"
-            )
 
 
 def _hold(calls: set[Future[Any]], call: Future[Any]) -> None:

@@ -66,7 +66,7 @@ def settings() -> bytes:
     return marshal.dumps([_read(get) for get, _ in _SETTINGS], 2)
 
 
-def _impose(wanted: bytes) -> None:
+def impose(wanted: bytes) -> None:
     for (get, put), value in zip(_SETTINGS, marshal.loads(wanted), strict=True):
         if value is not None and _read(get) != value:
             with contextlib.suppress(AttributeError):
@@ -179,7 +179,7 @@ class _Process:
         with self._changed:
             if (wanted := (self._in_use or [self.own_settings])[-1]) != self._imposed:
                 self._imposed = wanted
-                _impose(wanted)
+                impose(wanted)
 
 
 _process = _Process()

@@ -253,7 +253,7 @@ def _run_operator(
         has_new_values = now[1:] != old[1:] or id(tensor) in unversioned
         if has_new_values or now[0] != old[0]:
             written.append((index, now[0], has_new_values))
-    for tell in after_writes if written else ():
+    for tell in after_writes if any(has_new_values for _, _, has_new_values in written) else ():
         tell()
     keeping = Keeping(lambda tensor: is_on_gradient or _memory_of(tensor) in memory)
     value = keeping, result, views, exchange.changes_to_send(snapshot), written

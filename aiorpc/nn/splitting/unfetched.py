@@ -194,8 +194,8 @@ def _make_plain(view: StandIn) -> None:
     del _views[id(view)], view.location, view.spec
 
 
-def _fetch_before_closing(connections: list[Any]) -> Future[None] | None:
-    """A state dict outlives its model's workers."""
+def fetch_held(connections: list[Any]) -> Future[None] | None:
+    """Lets the state dicts that are still held outlive these connections."""
     values = [each() for each in _pending.data.copy()]  # type: ignore[attr-defined]
     due: list[Callable[[], Any]] = [
         each.here
@@ -215,4 +215,4 @@ def _fetch_before_closing(connections: list[Any]) -> Future[None] | None:
     return in_thread(fetch_all) if due else None
 
 
-before_closing.append(_fetch_before_closing)
+before_closing.append(fetch_held)

@@ -48,17 +48,15 @@ def timed(work):
 
 
 def overhead(workers, ids, periods):
-    """Two models take turns, so that a busy spell of the machine slows both. Means count snapshots."""
-    plain, kept = Training(workers[:2]), Training(workers[:2])
-    for each in (plain, kept) * 2:
-        each.step(ids)
-    without, under = [], []
-    with Recovery(kept.model, kept.optimizer) as recovery:
-        recovery.step(kept.step, ids).wait()
-        for _ in range(periods * EVERY // 5):
-            # In fives, so that a snapshot's copying falls into the turn of its own model.
-            under += [timed(lambda: recovery.step(kept.step, ids).wait()) for _ in range(5)]
-            without += [timed(lambda: plain.step(ids)) for _ in range(5)]
+    """Periods with and without take turns. Each with has one snapshot in it, so the times are means."""
+    training, without, under = Training(workers[:2]), [], []
+    for _ in range(2):
+        training.step(ids)
+    for _ in range(periods):
+        without += [timed(lambda: training.step(ids)) for _ in range(EVERY)]
+        with Recovery(training.model, training.optimizer) as recovery:
+            recovery.step(training.step, ids).wait()  # So that the next snapshot's copying is timed too.
+            under += [timed(lambda: recovery.step(training.step, ids).wait()) for _ in range(EVERY)]
     return statistics.mean(under), statistics.mean(without)
 
 
@@ -79,7 +77,7 @@ def pause(workers, ids, kills):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--periods", type=int, default=2, help=f"of {EVERY} steps and a snapshot")
+    parser.add_argument("--periods", type=int, default=3, help=f"of {EVERY} steps and a snapshot")
     parser.add_argument("--kills", type=int, default=3)
     options = parser.parse_args()
     logging.disable(logging.WARNING)

@@ -215,12 +215,13 @@ def test_own_errors_are_not_retried_and_what_they_leave_is_kept(plain_workers):
 
 def test_a_step_runs_again_with_the_arguments_variables_and_modes_of_its_time(plain_workers):
     def program(simple, lose):
-        reused, losses = torch.empty(12, WIDTH), []
+        reused, losses, config = torch.empty(12, WIDTH), [], {}
         for number, x in enumerate(batches(4)):
             reused.copy_(x)
+            config["power"] = number + 1
             with torch.autocast("cpu", enabled=number == 1):
                 call = simple.recovery.step(
-                    lambda batch: simple.step(batch["x"].mul_(2) + number),  # noqa: B023
+                    lambda batch: simple.step(batch["x"].mul_(2) ** config["power"] + number),  # noqa: B023
                     {"x": reused},
                 )
             losses.append(call.wait())

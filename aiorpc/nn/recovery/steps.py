@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import argparse
 import asyncio
 import contextlib
 import contextvars
+import dataclasses
 import functools
 import inspect
 import types
@@ -19,14 +21,18 @@ from aiorpc._torch import modules as insides
 from aiorpc.codec import bytecode
 from aiorpc.concurrency import loops, task_modes
 from aiorpc.concurrency.future import Future, end_of, run_on
+from aiorpc.nn.nesting import RemoteModel
 from aiorpc.nn.recovery.keepers import Action
 from aiorpc.order import fence
 from aiorpc.utils.objects import ABSENT, set_entry
 
 Variable = types.CellType | tuple[dict[str, Any], str]
-Bindings = dict[Hashable, tuple[Variable, Any]]
+Bindings = dict[tuple[Any, ...], tuple[Variable, Any]]
 
 _COMPARED = 4096  # The most numbers in a tensor of a result that is compared.
+_SETTINGS = (dict, argparse.Namespace, types.SimpleNamespace)
+_MAX_ENTRIES = 1024
+_ENTRY = "entry"  # Of a dict or an object. It is no counter, since a keeper may have it too.
 
 
 class Step:
@@ -62,7 +68,7 @@ class Step:
         finally:
             for key, (variable, then) in bindings.items():
                 is_written = (now := _read(variable)) is not then
-                if is_written and not (_is_number(then) and _is_number(now)):
+                if is_written and not (_is_number(then) and _is_number(now) and key[0] != _ENTRY):
                     flags.add(key)
                 elif now is not present[key] and (self._numbers is not None or not is_written):
                     _write(variable, present[key])
@@ -170,17 +176,19 @@ async def _awaiting(awaitable: Awaitable[Any]) -> Any:
 
 
 def _bindings_of(fn: Any) -> Bindings:
-    """The captured variables and globals of `fn`, and of the functions of its module that it names."""
+    """The variables of `fn` and of its module's functions that it names, and the settings in those."""
     bindings: Bindings = {}
-    pending, seen = [fn], set()
+    pending, seen, holders = [fn], set(), []
     for each in pending:
+        if isinstance(each, types.MethodType):
+            holders.append(each.__self__)
         while isinstance(each, functools.partial | types.MethodType):
             each = each.func if isinstance(each, functools.partial) else each.__func__
         if type(each) is not types.FunctionType or each in seen:
             continue
         seen.add(each)
         for cell in each.__closure__ or ():
-            bindings[id(cell)] = cell, _read(cell)
+            bindings[(id(cell),)] = cell, _read(cell)
             pending.append(_read(cell))
         for name in bytecode.global_names(each.__code__):
             value = each.__globals__.get(name, ABSENT)
@@ -189,7 +197,18 @@ def _bindings_of(fn: Any) -> Bindings:
                 value.__globals__ is each.__globals__ or value.__closure__
             ):
                 pending.append(value)
+    holders += [value for _, value in bindings.values() if isinstance(value, _SETTINGS) or _is_record(value)]
+    for holder in (each for each in holders if not isinstance(each, torch.nn.Module | RemoteModel)):
+        entries = holder if type(holder) is dict else getattr(holder, "__dict__", None)
+        if type(entries) is dict and len(entries) <= _MAX_ENTRIES:
+            bindings |= {
+                (_ENTRY, id(entries), name): ((entries, name), each) for name, each in entries.copy().items()
+            }
     return bindings
+
+
+def _is_record(value: Any) -> bool:
+    return dataclasses.is_dataclass(type(value))
 
 
 def _is_number(value: Any) -> bool:

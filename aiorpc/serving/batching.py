@@ -235,6 +235,8 @@ class _BatchRequest(IncomingRequest):
         except BaseException as error:
             results = [error] * len(self._callers)
         self.replied = True
+        for hook in self.hooks:
+            hook.close()
         for caller, result in zip(self._callers, results, strict=True):
             if isinstance(result, BaseException):
                 reject(caller.future, result)

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import aiorpc
+from aiorpc._torch import generators
 from tests.autograd.masks import check_overlapping_checkpoints, dropout
 from tests.support import PATIENCE, TOKEN, run_python
 
@@ -148,6 +149,7 @@ def test_a_random_batched_function_cannot_be_recomputed():
         y = checkpoint(lambda x: client.call("noise", x.detach()).wait() * x, ones(), use_reentrant=False)
         with pytest.raises(RuntimeError, match="batched function"):
             y.sum().backward()
+    assert not generators.gate.users, "random operators would take the lock for good"
 
 
 def test_a_selective_checkpoint_may_leave_a_draw_out(plain_workers):

@@ -15,6 +15,7 @@ def ask_peer(name):
     return aiorpc.current().peers[name].call(os.getpid)
 
 
+@pytest.mark.heavy
 async def test_a_fleet_gets_its_workers_back_and_says_how_they_died(tmp_path):
     async with aiorpc.spawn(2, env=[{"SHARD": "a"}, {"SHARD": "b"}], max_restarts=1) as fleet:
         first, second = fleet

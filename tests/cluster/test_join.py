@@ -300,6 +300,7 @@ async def test_an_open_group_outlives_the_host_of_its_store():
             await eventually(lambda: host.names == b.names == c.names == ["host", "b", "c"])
 
 
+@pytest.mark.heavy
 async def test_a_killed_member_of_an_open_group_is_dropped_and_its_name_is_free(file_url):
     async with aiorpc.join("a", init_method=file_url) as a:
         victim = await start_victim(file_url)

@@ -4,6 +4,8 @@ import subprocess
 import sys
 import textwrap
 
+import pytest
+
 from tests.support import child_environment, free_port
 
 UNMODIFIED = """
@@ -44,6 +46,7 @@ UNMODIFIED = """
 """
 
 
+@pytest.mark.heavy
 def test_a_script_and_its_children_run_unmodified_and_a_ranks_error_is_the_one_reported(tmp_path):
     (tmp_path / "program.py").write_text(textwrap.dedent(UNMODIFIED))
     meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
@@ -71,6 +74,7 @@ RESTARTED = """
 """
 
 
+@pytest.mark.heavy
 def test_two_agents_meet_again_after_a_failure_on_one_node(tmp_path):
     (tmp_path / "program.py").write_text(textwrap.dedent(RESTARTED))
     command = [

@@ -8,6 +8,7 @@ from tests.support import ROOT, child_environment
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.heavy
 def test_the_learner_carries_on_when_an_actor_is_killed():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [*torchrun, "--nproc-per-node=3", ROOT / "docs/examples/learner_and_actors.py"]

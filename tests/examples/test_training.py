@@ -17,6 +17,7 @@ async def test_the_demo_learns_the_digits(workers, capsys):
     assert "69/69" in capsys.readouterr().err
 
 
+@pytest.mark.heavy
 async def test_the_demo_has_the_same_losses_if_a_worker_is_killed(workers):
     async with aiorpc.spawn(3) as doomed:
         assert await split_training.train(doomed, 1, kills=True) == await split_training.train(workers, 1)

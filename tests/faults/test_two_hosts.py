@@ -37,6 +37,7 @@ def events_until(last, agent):
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.heavy
 def test_two_hosts_train_until_a_partition_ends_everything_with_typed_errors():
     if reason := hosts.why_unavailable():
         pytest.skip(reason)

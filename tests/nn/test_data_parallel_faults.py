@@ -119,6 +119,7 @@ async def test_a_failed_forward_loses_no_accumulated_gradients(workers):
     await assert_same_gradients(group, oracle)
 
 
+@pytest.mark.heavy
 async def test_dead_and_frozen_replicas_are_named_and_the_survivors_start_anew(workers):
     async with aiorpc.spawn(2) as doomed:
         survivors = workers[:2]
@@ -195,6 +196,7 @@ def abort_in_mid_message(ddp, rank, world_size, kind):
     dist.barrier(group)  # Fails too, should the whole message have outrun the abort.
 
 
+@pytest.mark.heavy
 async def test_an_operation_that_gloo_forgets_holds_up_neither_the_group_nor_the_exit():
     async with aiorpc.spawn(2) as workers:
         group, oracle = await replicate(workers, mlp())

@@ -73,6 +73,7 @@ def lose_the_disk():
     unread.File.is_here = lambda _: False
 
 
+@pytest.mark.heavy
 def test_only_a_worker_without_the_files_is_sent_its_tensors(auto, tmp_path):
     architectures.from_transformers("CausalLM", "llama", intermediate_size=2048)[0].save_pretrained(tmp_path)
     with aiorpc.spawn(2) as workers:

@@ -81,6 +81,7 @@ def test_with_one_worker_the_caller_keeps_the_copy(plain_workers, kind):
     same(train(kind, one, {(4, "step"): lambda: cut(one[0])})[0], without_recovery(kind, one))
 
 
+@pytest.mark.heavy
 def test_real_deaths_with_restarts_spares_and_a_frozen_worker(caplog):
     with aiorpc.spawn(3, max_restarts=2, limits=aiorpc.Limits(peer_timeout=1.0)) as fleet:
         kind, frozen = trainings.pipelined_model, []

@@ -76,9 +76,8 @@ class ModuleKeeper(Keeper):
                 repoint(self._ref, worker.vault.remote(_build, saved, worker.device))
                 repoint_parameters(self._ref)
                 self._vault = worker.vault
-            module.call(
-                _restore, worker.vault, saved.note, saved.rows, saved.generators, worker.device
-            ).wait()
+            generators = None if worker.is_lodging else saved.generators  # Its host keeps its own.
+            module.call(_restore, worker.vault, saved.note, saved.rows, generators, worker.device).wait()
 
         self.restore = restore
         return restore
@@ -194,13 +193,14 @@ def _restore(
     vault: RRef[Vault],
     note: Any,
     rows: list[Row],
-    generators: Generators,
+    generators: Generators | None,
     onto: str | None,
 ) -> None:
     structure, live = vault.local_value().notes[note]
     structure.restore()
     vault.local_value().put_back(live, rows)
-    generators.write(onto)
+    if generators is not None:
+        generators.write(onto)
 
 
 def _unpack(packet: packets.Packet, outline: Outline, modules: Sequence[Any], live: Sequence[Any]) -> Any:

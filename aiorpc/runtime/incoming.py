@@ -147,7 +147,7 @@ class IncomingRequest:
 
     def _on_ready(self, error: BaseException | None) -> None:
         if error is not None:
-            self.fail(error)
+            self.fail(self.aborted or error)  # An abort cancels what the message waits for.
             return
         self.ready = True
         if self.line is None:

@@ -13,7 +13,7 @@ def gpt2_batches():
 
 def gpt2_steps(batches, steps):
     """Yields each step's loss, and the model and optimizer after it."""
-    model = example.GPT2LMHeadModel.from_pretrained(example.MODEL)
+    model = example.AutoModelForCausalLM.from_pretrained(example.MODEL)
     optimizer = torch.optim.AdamW(model.parameters(), lr=example.LEARNING_RATE, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=0.5, total_iters=10)
     for _ in range(steps):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import socket
 
 import pytest
 import pytest_asyncio
@@ -222,3 +223,16 @@ async def test_a_holder_optimizes_a_module_through_the_sender(owner, stranger):
     before = await module.state_dict()
     await stranger.call(step, module.ref)
     torch.testing.assert_close(await module.state_dict(), {name: each - 2 for name, each in before.items()})
+
+
+async def test_a_call_that_is_stopped_while_it_dials_for_an_argument_ends_with_the_reason(workers):
+    service = aiorpc.Service()
+    service.expose(abs)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        peers = {workers[0].name: f"127.0.0.1:{silent.getsockname()[1]}"}
+        async with aiorpc.serve(service, peers=peers) as reader, aiorpc.connect(reader.address) as client:
+            call = client.call("abs", workers[0].remote(abs, 1).by_value())
+            await stat_reaches(client, "calls_in_flight", 1)
+            await reader.close(grace=0)
+            with pytest.raises(aiorpc.Disconnected):
+                await call

@@ -1,7 +1,7 @@
 """Importing this attaches autograd to the runtime's hooks."""
 
 from aiorpc._torch import compiled
-from aiorpc.autograd import callee, caller, checkpoint, contexts, isolation, linked, passes, refs, roots
+from aiorpc.autograd import callee, caller, checkpoint, contexts, linked, passes, refs, roots
 from aiorpc.autograd.planned import stages
 from aiorpc.autograd.recording import live_graphs
 from aiorpc.autograd.requests import BackwardHandler
@@ -26,7 +26,6 @@ hooks.on_recorded.append(caller.on_recorded)
 hooks.on_share.append(refs.on_share)
 checkpoint.attach()
 hooks.on_request.append(callee.on_request)
-isolation.graph_sets.append(live_graphs)
 hooks.on_notice.append(lambda cancel: passes.stop(cancel.pass_id))
 hooks.operations[pb.OPERATION_BACKWARD] = lambda connection, envelope, fields: stages.HANDLERS.get(
     fields.backward.stage, BackwardHandler

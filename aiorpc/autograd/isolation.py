@@ -199,17 +199,34 @@ def _seconds_claimed() -> float:
 
 # Copies for the graphs that are known.
 
-graph_sets: list[Any] = []
-"""Weak sets of objects whose `pending_roots` await their backward, and are None once that has run."""
-
+_MAX_UNINDEXED = 64  # Past it, a call indexes its own graph, or one update would pay for them all.
 _ANY_STORAGE = -1
 _weak_refs_of = operator.attrgetter("data")  # Iterating over a `WeakSet` fails if another thread adds to it.
 
 _runs: set[backward] = set()
+_unindexed: set[weakref.ref[Any]] = set()  # The pending graphs that are not in `_users`.
 # By storage, the graphs and boxes that an update of it concerns. They keep their own sets alive.
 _users: weakref.WeakValueDictionary[int | None, weakref.WeakSet[Any]] = weakref.WeakValueDictionary()
 _users_lock = threading.Lock()
 _indexed: dict[weakref.ref[Any], list[object]] = {}  # The graphs in `_users`, each with its sets.
+
+
+def add_graph(graph: Any) -> None:
+    """Its `pending_roots` await their backward, and are None once that has run."""
+    if len(_unindexed) > _MAX_UNINDEXED and _updaters:
+        _index(graph)
+    else:
+        _unindexed.add(weakref.ref(graph, _unindexed.discard))
+
+
+def discard_graph(graph: Any) -> None:
+    _unindexed.discard(weakref.ref(graph))
+
+
+def _index(graph: Any) -> None:
+    if graph is not None and (roots := graph.pending_roots):
+        sets = [_add_user(graph, storage) for storage in _storages_under(roots)]
+        _indexed[weakref.ref(graph, _indexed.pop)] = sets
 
 
 def preserve(parameters: Sequence[torch.Tensor], other_contexts: Collection[object] = ()) -> None:
@@ -221,13 +238,12 @@ def preserve(parameters: Sequence[torch.Tensor], other_contexts: Collection[obje
         checkpoint.note_update(parameters)
     if other_contexts:
         _keep_old_values(parameters, other_contexts)
-    if not (_runs or _weak_refs_of(_users) or any(map(_weak_refs_of, graph_sets))):
+    if not (_runs or _weak_refs_of(_users) or _unindexed):
         return
     storages = set(map(storage_of, parameters)) - {None}
-    for ref in set().union(*map(_weak_refs_of, graph_sets)).difference(_indexed):
-        if (graph := ref()) is not None and (roots := graph.pending_roots):
-            sets = [_add_user(graph, storage) for storage in _storages_under(roots)]
-            _indexed[weakref.ref(graph, _indexed.pop)] = sets
+    for ref in _unindexed.copy():
+        _index(ref())
+        _unindexed.discard(ref)
     users = _take_users(storages | {_ANY_STORAGE})
     for each in (*_runs.copy(), *users):
         if not isinstance(each, _Box) and (roots := each.pending_roots):

@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from aiorpc import _torch
 from aiorpc._torch.ddp import data_parallel_parameters
-from aiorpc.autograd import graphs, refs
+from aiorpc.autograd import graphs, isolation, refs
 from aiorpc.autograd.graphs import ANCHOR, Grads, Graft, Root, accumulators_under, with_grad
 from aiorpc.autograd.leaves import follow_replacements
 from aiorpc.autograd.passes import Run, watch_plain_passes
@@ -201,6 +201,7 @@ class Graph:
             self.arguments = None
         with _lock:
             live_graphs.add(self)
+        isolation.add_graph(self)
 
     def note_data_parallel(self) -> None:
         """DDP reduces once, so all calls that have used it need the one run of a planned pass."""
@@ -222,6 +223,7 @@ class Graph:
         """No later pass needs it."""
         self.arguments = self.roots = self.pending_roots = self._accumulators = None
         self._pins = []
+        isolation.discard_graph(self)
         if self.originals is None:
             with _lock:
                 live_graphs.discard(self)

@@ -123,7 +123,10 @@ def test_a_step_walks_no_graph_of_another_model(monkeypatch):
 
     model, other, x = nn.Linear(2, 2), nn.Linear(2, 2), torch.ones(2, requires_grad=True)
     graphs = [Graph(early := model(x).sum()), *(Graph(other(x)) for _ in range(200))]
-    monkeypatch.setattr(isolation, "graph_sets", [weakref.WeakSet(graphs)])
+    isolation.add_updater(model, model)
+    for each in graphs:
+        isolation.add_graph(each)
+    assert len(isolation._unindexed) < 100, "the first step would walk them all"
     isolation.preserve(list(model.parameters()))
     expected = model.weight.detach().sum(0)
     model.weight.detach().zero_()

@@ -21,9 +21,8 @@ class Origin(NamedTuple):
 
     recipe: Hashable  # Equal for replicas, which are not to be tied.
     parameters: list[object]  # A mark for each.
-    names: list[
-        str | None
-    ]  # Theirs in the module. Empty until the worker has been asked, if only that knows.
+    # Theirs in the module. Empty until the worker has been asked, if only that knows.
+    names: list[str | None]
 
 
 def _mark(value: Any) -> object:

@@ -175,7 +175,10 @@ def _pieces_of(item: Any) -> Iterable[Any]:
 
 
 def _source_at(location: Location) -> Source:
-    store, _, row, _ = location
+    return _source_in(location.store, location.row)
+
+
+def _source_in(store: RRef[Any], row: int) -> Source:
     return Source(store.with_options(grad=False).remote(operator.getitem, row), store, row)
 
 
@@ -184,7 +187,7 @@ def renewed(groups: Sequence[Group]) -> list[Group]:
 
     def renew(sources: list[Source]) -> list[Source]:
         return [
-            _source_at(Location(each.module, b"", each.row))
+            _source_in(each.module, each.row)
             if each.module is not None and each.row is not None and is_cut_off(each.value)  # type: ignore[arg-type]
             else each
             for each in sources

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 import marshal
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -20,12 +19,12 @@ from aiorpc.concurrency.jobs import in_thread
 from aiorpc.nn import packets
 from aiorpc.nn.pipeline import copies
 from aiorpc.nn.pipeline.feeds import payload_of
-from aiorpc.nn.splitting import additions, ambient, balancing, contents, exchange, host, placed, variables
+from aiorpc.nn.splitting import additions, ambient, balancing, contents, host, placed, variables
 from aiorpc.nn.splitting.contents import PLACE, is_split
 from aiorpc.nn.splitting.exchange import ARGUMENTS, MODULES, VARIABLES, ChangeWriter, Reader, Writer
 from aiorpc.nn.splitting.part import parts_of
 from aiorpc.nn.splitting.snapshots import Snapshot
-from aiorpc.nn.splitting.stand_ins import StandIn
+from aiorpc.nn.splitting.stand_ins import StandIn, locations_of
 from aiorpc.nn.splitting.used_code import UsedCode
 from aiorpc.order import fence
 from aiorpc.rref import RRef
@@ -47,7 +46,7 @@ class Original:
         for module in balancing.in_order_of_use(model):
             if (place := vars(module).get(PLACE)) is not None:
                 self.hosts.setdefault(place.part.id, place.part.host)
-        for location in (each for tensor in _stand_ins(model) for each in _locations(tensor)):
+        for location in (each for tensor in _stand_ins(model) for each in locations_of(tensor)):
             self.hosts.setdefault(location.part_id, location.store)
         if not self.hosts:
             raise ValueError("no part of the model is on a worker; call aiorpc.nn.split() first")
@@ -107,7 +106,7 @@ class Copies:
             [distinct[each] for each in classes],
             [stages.index(vars(each)[PLACE].part.id) if PLACE in vars(each) else -1 for each in modules],
             [
-                (each.spec, {stages.index(at.part_id): at.row for at in _locations(each)})
+                (each.spec, {stages.index(at.part_id): at.row for at in locations_of(each)})
                 for each in stand_ins
             ],
             parameters,
@@ -179,10 +178,6 @@ def _stand_ins(model: nn.Module) -> list[StandIn]:
     found += [each for module in model.modules() for each in insides.own_tensors(module).values()]
     distinct = {id(each): each for each in found if type(each) is StandIn and each.location.is_locked}
     return list(distinct.values())
-
-
-def _locations(tensor: StandIn) -> Sequence[exchange.Location]:
-    return tensor.copies or [tensor.location]
 
 
 def _state_of(module: nn.Module) -> dict[str, Any]:

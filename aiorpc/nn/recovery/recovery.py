@@ -23,7 +23,7 @@ from aiorpc.concurrency.future import (
     shielded,
 )
 from aiorpc.concurrency.jobs import in_thread
-from aiorpc.nn.recovery import inventory, ring
+from aiorpc.nn.recovery import inventory
 from aiorpc.nn.recovery.driver import Driver, Failure
 from aiorpc.nn.recovery.steps import Step
 from aiorpc.nn.splitting import patterns
@@ -54,7 +54,7 @@ class Recovery:
             raise TypeError(f"spares is a list of clients, not a {type(spares).__name__}")
         destinations = patterns.workers_of(listed) if (listed := list(spares)) else []
         for each in destinations:
-            ring.check_client(each.client)
+            patterns.check_takes_code(each.client, "Recovery")
         self.failures: list[Failure] = []
         self._open = functools.partial(Driver, stateful, every, destinations, timeout, self.failures)
         self._driver: Driver | None = None

@@ -9,15 +9,15 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from aiorpc.client import Client, dialer_of, takes_code
+from aiorpc.client import Client, dialer_of
 from aiorpc.concurrency.future import Future, block_on, end_of, failure_of, has_failed, ignore_failure
 from aiorpc.concurrency.gathering import all_done
 from aiorpc.config.addresses import Address
-from aiorpc.errors import Disconnected, RefLost, Unauthorized
+from aiorpc.errors import Disconnected, RefLost
 from aiorpc.lowlevel import client_of, id_of_owner, is_cut_off, when_created
 from aiorpc.nn.recovery.vault import Kept, Key, Vault
 from aiorpc.nn.splitting.host import for_blocking, process_key
-from aiorpc.nn.splitting.patterns import Destination
+from aiorpc.nn.splitting.patterns import Destination, check_takes_code
 from aiorpc.rref import RRef
 
 LOSSES = (Disconnected, RefLost)
@@ -84,7 +84,7 @@ class Ring:
         when_created(ref).wait()
         if (client := client_of(ref)) is None:
             raise ValueError(f"Recovery needs a module that this process has made on a worker, not {ref!r}")
-        check_client(client)
+        check_takes_code(client, "Recovery")
         worker = next((each for each in self.workers if each.id == id_of_owner(ref)), None)
         if worker is None:
             self.workers.append(worker := Worker(client))
@@ -175,14 +175,6 @@ class Ring:
                 self.spares = [*(each for each in self.spares if each is not found), own]
             return True
         return False
-
-
-def check_client(client: Client) -> None:
-    if not takes_code(client):
-        raise Unauthorized(
-            f"Recovery needs allow_code=True on the client of {client.name}, "
-            "which lets that worker run any code here"
-        )
 
 
 def _first_to_answer(candidates: list[Destination], taken: set[bytes], deadline: float) -> Destination | None:

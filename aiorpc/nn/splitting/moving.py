@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -14,12 +14,11 @@ from torch import nn
 
 from aiorpc import _torch
 from aiorpc._torch import modules as insides
-from aiorpc.client import Client, call_options_of, loop_of_client, takes_code
+from aiorpc.client import Client, call_options_of, loop_of_client
 from aiorpc.codec.specs import span_of
 from aiorpc.concurrency.future import Future, finished
 from aiorpc.concurrency.gathering import gather
 from aiorpc.concurrency.jobs import in_thread
-from aiorpc.errors import Unauthorized
 from aiorpc.lowlevel import when_created
 from aiorpc.nn.splitting import (
     additions,
@@ -74,7 +73,8 @@ def split(
 
 def start(workers: list[Destination], send: Callable[[], tuple[Move, T]]) -> Future[T]:
     """Runs `send` on a thread, and finishes its move unless that has been cancelled."""
-    _check_clients(workers)
+    for client, _ in workers:
+        patterns.check_takes_code(client, "split()")
 
     def finish(done: Future[tuple[Move, T]]) -> T:
         move, result = done.value()
@@ -101,15 +101,6 @@ def destinations_of(model: nn.Module, placement: Any) -> dict[str, Destination]:
     chosen = balancing.balance(model, [memory.Room(*each) for each in gather(asked).wait()])
     first: dict[nn.Module, int] = {}  # A module that has two paths can have only one place.
     return {path: workers[first.setdefault(model.get_submodule(path), at)] for path, at in chosen.items()}
-
-
-def _check_clients(destinations: Iterable[Destination]) -> None:
-    for client, _ in destinations:
-        if not takes_code(client):
-            raise Unauthorized(
-                f"split() needs allow_code=True on the client of {client.name}, "
-                "which lets that worker run any code here"
-            )
 
 
 class Move:

@@ -24,7 +24,7 @@ from aiorpc.errors import RefLost
 from aiorpc.lowlevel import is_cut_off
 from aiorpc.nn.splitting import exchange, gradients, unfetched
 from aiorpc.nn.splitting.exchange import ChangeWriter, Keeping, Reader, Reply, Request, Writer
-from aiorpc.nn.splitting.stand_ins import StandIn
+from aiorpc.nn.splitting.stand_ins import StandIn, locations_of
 
 LOST_WORKER = (
     "a worker of the optimizer is out of reach, so no worker takes the step. Once it is back, load the "
@@ -111,7 +111,7 @@ def _step(optimizer: Any, kind: type) -> None:
 def _refuse_if_lost(lists: list[list[StandIn]], state: dict[Any, Any]) -> None:
     """The other workers would take the step without the lost one."""
     for each in trees.leaves((lists, list(state.values())), StandIn):
-        if any(is_cut_off(at.store) for at in each.copies or [each.location]):
+        if any(is_cut_off(at.store) for at in locations_of(each)):
             raise RefLost(LOST_WORKER)
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from aiorpc import _torch
+from aiorpc._torch import modules as insides
 from aiorpc._torch import transformers
 from aiorpc.nn.splitting import captures, exchange, host, outputs, variables
 from aiorpc.nn.splitting.attributes import Attributes
@@ -19,7 +20,7 @@ from aiorpc.nn.splitting.contents import PLACE, is_split
 from aiorpc.nn.splitting.exchange import ARGUMENTS, MODULES, VARIABLES, ChangeWriter, Reader, Reply, Writer
 from aiorpc.nn.splitting.host import ChainStep, Host
 from aiorpc.nn.splitting.snapshots import Change, Snapshot
-from aiorpc.nn.splitting.stand_ins import StandIn
+from aiorpc.nn.splitting.stand_ins import StandIn, locations_of
 from aiorpc.nn.splitting.used_code import UsedCode
 from aiorpc.rref import RRef
 
@@ -201,9 +202,10 @@ class Part:
 
 
 def parts_of(model: nn.Module) -> list[Part]:
-    found = [place.part for each in model.modules() if (place := vars(each).get(PLACE))]
-    tensors = (each for each in (*model.parameters(), *model.buffers()) if type(each) is StandIn)
-    locations = (at for each in tensors for at in each.copies or [each.location])
+    modules = list(model.modules())
+    found = [place.part for each in modules if (place := vars(each).get(PLACE))]
+    tensors = (each for module in modules for each in insides.own_tensors(module).values())
+    locations = (at for each in tensors if type(each) is StandIn for at in locations_of(each))
     return list(dict.fromkeys([*found, *(vars(at.store)["_part"] for at in locations if at.is_locked)]))
 
 

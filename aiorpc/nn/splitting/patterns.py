@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from aiorpc.client import Client
+from aiorpc.client import Client, takes_code
 from aiorpc.concurrency.opening import Opening
+from aiorpc.errors import Unauthorized
 
 _RANGE = re.compile(r"(?<![^.])\[(\d+)-(\d+)\](?![^.])")  # As a whole part of a path.
 
@@ -50,6 +51,14 @@ def workers_of(placement: Any) -> list[Destination]:
     if not placement:
         raise ValueError("the placement is empty")
     return [_destination(pattern, value) for pattern, value in placement.items()]
+
+
+def check_takes_code(client: Client, needed_by: str) -> None:
+    if not takes_code(client):
+        raise Unauthorized(
+            f"{needed_by} needs allow_code=True on the client of {client.name}, "
+            "which lets that worker run any code here"
+        )
 
 
 def _listed(workers: Any) -> list[Destination]:

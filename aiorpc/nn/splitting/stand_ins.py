@@ -145,6 +145,10 @@ class StandIn(RemoteTensor):
         ).wait()
 
 
+def locations_of(tensor: StandIn) -> Sequence[Location]:
+    return tensor.copies or [tensor.location]
+
+
 def watch_torch() -> None:
     patches.replace_function_inputs(StandIn, _leading_to_worker)
 

@@ -16,6 +16,7 @@ from aiorpc.nn import split
 from aiorpc.nn.splitting.part import Part
 from tests.nn import split_programs
 from tests.nn.models import assert_trains_alike, batch, stack, twins
+from tests.nn.test_pipeline import traffic
 
 
 @pytest.fixture
@@ -240,3 +241,36 @@ class Growing(nn.Sequential):
 
 def test_a_loop_is_not_taken_to_be_longer_than_it_is(plain_workers):
     assert_trains_alike(*twins(Growing(*stack()), {"*": plain_workers[0]}), rounds=1)
+
+
+class Remembering(nn.Module):
+    def forward(self, x):
+        self.last = x + 1
+        return self.last
+
+
+class Doubling(nn.Module):
+    def forward(self, x):
+        return x.mul_(2)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_large_activations_go_from_worker_to_worker(plain_workers, mode):
+    placement = {str(at): worker for at, worker in enumerate(plain_workers)}
+    (ours, theirs), x = twins(stack(3), placement), batch(0, 1 << 16)
+    with mode():
+        before = sum(map(traffic, plain_workers))
+        assert_close(ours(x), theirs(x))
+    assert 2 * x.nbytes < sum(map(traffic, plain_workers)) - before < 2.1 * x.nbytes
+
+
+@pytest.mark.parametrize("first", [Remembering, nn.Tanh, nn.Identity])
+@pytest.mark.parametrize("second", [Remembering, Doubling, nn.Identity])
+def test_an_activation_that_is_passed_on_is_as_in_one_process(plain_workers, first, second):
+    ours, theirs = twins(nn.Sequential(first(), second()), {"0": plain_workers[0], "1": plain_workers[1]})
+    with torch.no_grad():
+        found, expected = ([model(x), x] for model in (ours, theirs) for x in [batch(0, 1 << 16)])
+        assert_close(found, expected)
+        for our, their in zip(ours, theirs, strict=True):
+            if isinstance(their, Remembering):
+                assert_close(our.last.clone(), their.last)

@@ -73,10 +73,13 @@ def run(first: ModuleCall, *, may_fuse: bool) -> Any:
     # A checkpoint's recomputation has to make the same requests as its forward.
     may_fuse = may_fuse and current_checkpoint() is None and insides.is_called_plainly(first.module)
     frame = _calling_frame() if may_fuse else None
-    calls, outputs, ends, reads_state = lookahead.chain_from(frame, first, _Followers(part).admit)
+    followers = _Followers(part)
+    calls, outputs, ends, reads_state, passes_on = lookahead.chain_from(
+        frame, first, followers.admit, followers.is_elsewhere
+    )
     steps = [(vars(each.module)[PLACE].index, each.args, each.kwargs) for each in calls]
     # Until it has caught up, the forward has to read what was there before.
-    result, count, apply_changes = part.run(steps, ends, holds_changes_back=reads_state)
+    result, count, apply_changes = part.run(steps, ends, holds_changes_back=reads_state, passes_on=passes_on)
     if count == 1:
         apply_changes()
         return result
@@ -96,13 +99,18 @@ class _Followers:
 
     def admit(self, calls: Sequence[ModuleCall], call: ModuleCall, holders: Sequence[Any]) -> bool:
         place = vars(call.module).get(PLACE) if isinstance(call.module, torch.nn.Module) else None
-        if place is None or place.part is not self._part or not insides.is_called_plainly(call.module):
+        if place is None or self.is_elsewhere(calls[-1]) or not insides.is_called_plainly(call.module):
             return False
+        if self.is_elsewhere(call):
+            return True
         if vars(calls[-1].module)[PLACE].index in self._part.changing:
             return False
         if holders and self._reads_an_argument(calls, holders):
             return False
         return self._part.obstacle(place.index) is None
+
+    def is_elsewhere(self, call: ModuleCall) -> bool:
+        return vars(call.module)[PLACE].part is not self._part
 
     def _reads_an_argument(self, calls: Sequence[ModuleCall], holders: Sequence[Any]) -> bool:
         """Whether the forward reads an earlier call's argument, which the worker may have changed."""

@@ -17,7 +17,17 @@ from aiorpc._torch import modules as insides
 from aiorpc._torch import transformers
 from aiorpc.client import Client, twin_in_background
 from aiorpc.nn.packets import Packet
-from aiorpc.nn.splitting import ambient, captures, exchange, outputs, seeds, ties, unread, variables
+from aiorpc.nn.splitting import (
+    ambient,
+    captures,
+    exchange,
+    outputs,
+    seeds,
+    ties,
+    unfetched,
+    unread,
+    variables,
+)
 from aiorpc.nn.splitting.ambient import Ambient, Generators
 from aiorpc.nn.splitting.exchange import (
     ARGUMENTS,
@@ -134,7 +144,7 @@ class Host(nn.Module):
         """
         self._start_from(numbers[1])
         attributes, reader = self._attributes, self._reader({MODULES: self._attributes})
-        steps, ends, is_after_backward, collector = reader.request(*request)
+        steps, ends, passes_on, is_after_backward, collector = reader.request(*request)
         given = reader.arguments
         arguments = Snapshot(steps, exchange.exempting(lambda module: id(module) in self._module_ids))
         self._variables.update(update, reader.request, attributes)
@@ -146,6 +156,9 @@ class Host(nn.Module):
         with ties.noting_writes(self._tied) as written, captures.collecting(collector) as collected:
             result, drawn = ambient.run_in(caller, self.device, lambda: progress.run(steps, ends))
         self._error, progress.error = progress.error, None
+        if passes_on and progress.count == len(steps):
+            box, result = {0: result}, None
+            result = unfetched.left_waiting(box)
         in_modules = attributes.changes(progress.changed if steps else None)
         in_variables = self._variables.changes(globals_)
         value = (

@@ -43,16 +43,23 @@ class Chain(NamedTuple):
     outputs: list[Output]
     ends: list[int]  # The calls at which it could end as well. All of them, if it `reads_state`.
     reads_state: bool  # Whether the function looks into mutable objects between the calls.
+    passes_on: bool = False  # Whether it does nothing with the result but give it to a call elsewhere.
 
 
 MayFollow = Callable[[Sequence[ModuleCall], ModuleCall, Sequence[Any]], bool]
 """Is given the calls so far, the next, and the mutable objects that the function has read on the way."""
 
 
-def chain_from(frame: types.FrameType | None, first: ModuleCall, may_follow: MayFollow) -> Chain:
+def chain_from(
+    frame: types.FrameType | None,
+    first: ModuleCall,
+    may_follow: MayFollow,
+    is_elsewhere: Callable[[ModuleCall], bool],
+) -> Chain:
+    """`may_follow` may admit one last call that `is_elsewhere`, which is left out of the chain."""
     if frame is None or (site := call_sites.of(frame)) is None:
         return Chain([first], [], [], False)
-    return _Lookahead(frame, site, first, may_follow).chain()
+    return _Lookahead(frame, site, first, may_follow).chain(is_elsewhere)
 
 
 def are_same(value: Any, other: Any) -> bool:
@@ -83,17 +90,19 @@ class _Lookahead(Evaluator):
         self._line = self._loop_line = math.inf  # No earlier line runs again.
         self._budget = _MAX_STATEMENTS
 
-    def chain(self) -> Chain:
+    def chain(self, is_elsewhere: Callable[[ModuleCall], bool]) -> Chain:
         with contextlib.suppress(Exception):  # The function will meet any error itself.
             self._block(self._site.body)
             self._line = math.inf
         self._note_end()
         ends = [at for at, can_end in enumerate(self._can_end) if can_end]
+        elsewhere = ends.pop() if ends and is_elsewhere(self._calls[ends[-1]]) else None
         last = max(
             (end for count, end in enumerate(ends) if end == count or not self._has_read[end]), default=0
         )
         calls, reads_state = self._calls[: last + 1] or [self._first], last > 0 and self._has_read[last]
-        return Chain(calls, self._outputs, [end for end in ends if end < last], reads_state)
+        earlier_ends = [end for end in ends if end < last]
+        return Chain(calls, self._outputs, earlier_ends, reads_state, elsewhere == last + 1)
 
     def _note_end(self) -> None:
         """Notes whether the chain can end at its last call, as it can if no earlier result is used later."""

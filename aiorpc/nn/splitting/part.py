@@ -14,7 +14,7 @@ from torch import nn
 from aiorpc import _torch
 from aiorpc._torch import modules as insides
 from aiorpc._torch import transformers
-from aiorpc.nn.splitting import captures, exchange, host, outputs, variables
+from aiorpc.nn.splitting import captures, exchange, host, outputs, unfetched, variables
 from aiorpc.nn.splitting.attributes import Attributes
 from aiorpc.nn.splitting.contents import PLACE, is_split
 from aiorpc.nn.splitting.exchange import ARGUMENTS, MODULES, VARIABLES, ChangeWriter, Reader, Reply, Writer
@@ -93,11 +93,13 @@ class Part:
         ends: list[int],
         *,
         holds_changes_back: bool,
+        passes_on: bool = False,
         is_after_backward: bool = False,
     ) -> tuple[Any, int, Callable[[], None]]:
         """Returns the last result, how many steps ran, and a function that applies what was held back.
 
         Once a step has changed an attribute or a global, the worker stops at the next of the `ends`.
+        A large result that the caller only `passes_on` stays on the worker until it is used.
         """
         device = exchange.device_of(steps[:1], self._device)
         with self.lock:
@@ -106,9 +108,12 @@ class Part:
                 exchange.wait_for(self.host.call(Host.take_captures, captures.describe(self.modules)))
                 self._lacks_captures, self._has_captures = False, True
             collector = transformers.collector() if self._has_captures else None
-            reply, roots = self._ask(steps, (ends, is_after_backward, captures.outline(collector)), device)
+            options = ends, passes_on, is_after_backward, captures.outline(collector)
+            reply, roots = self._ask(steps, options, device)
             known = {MODULES: self._attributes.snapshot, ARGUMENTS: steps, VARIABLES: roots}
             result, collected, count, *marked, written = Reader(self.id, device, StandIn, known).reply(reply)
+            if type(result) is unfetched.Waiting:
+                result = result.as_tensor(device)
             for key, items in collected.items() if collector else ():
                 collector[key] += items  # type: ignore[index]
             changes = _Changes(*exchange.checked(*marked))

@@ -1,4 +1,4 @@
-"""The large values of a split model's `state_dict()`, which stay on their workers until they are used."""
+"""Large values that stay on their workers until they are used: a `state_dict()`'s, and activations."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,6 +26,7 @@ Finish = Callable[[torch.Tensor], torch.Tensor]
 
 _GROUP_BYTES = 32 << 20
 _FETCHED_AT_ONCE_BYTES = 16 << 10
+_WAITS_FROM_BYTES = 256 << 10  # A smaller result passes through the caller sooner than it is fetched.
 
 _pending: weakref.WeakSet[Value] = weakref.WeakSet()
 _views: weakref.WeakValueDictionary[int, StandIn] = weakref.WeakValueDictionary()  # By their ids.
@@ -164,6 +165,35 @@ class Unfetched(torch.Tensor):
         if (group := self.value.group) is None:
             return self.value.here()
         return Reduced(kept_values.received, group.by_value, self.value.index)
+
+
+class Waiting(NamedTuple):
+    """In a reply, a result that the next worker is to fetch."""
+
+    ref: RRef[list[torch.Tensor]]
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def as_tensor(self, device: torch.device) -> Unfetched:
+        group = _Group(self.ref)
+        group.ref = group.store
+        like = insides.without_data(Unfetched, self.shape, self.dtype, device, False)
+        return Unfetched.of(Value(group, 0, device, lambda values: values), like)
+
+
+def left_waiting(box: dict[int, Any]) -> Any:
+    """The result in the box, or its `Waiting`. One that is held elsewhere has to stay one object with that."""
+    is_bare = type(box[0]) is torch.Tensor and not (box[0].requires_grad or box[0].is_nested or vars(box[0]))
+    if (
+        is_bare
+        and box[0].layout is torch.strided
+        and box[0].nbytes >= _WAITS_FROM_BYTES
+        and box[0].is_contiguous()
+        and not insides.references(box, 0)
+        and _torch.is_unshared(box[0])
+    ):
+        return Waiting(RRef([box[0]]), tuple(box[0].shape), box[0].dtype)
+    return box[0]
 
 
 class _Storage:

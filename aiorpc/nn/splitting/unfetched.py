@@ -182,7 +182,7 @@ class Waiting(NamedTuple):
 
 
 def left_waiting(box: dict[int, Any]) -> Any:
-    """The result in the box, or its `Waiting`. One that is held elsewhere has to stay one object with that."""
+    """The result in the box, or its `Waiting`. One that is held elsewhere has to keep its identity."""
     is_bare = type(box[0]) is torch.Tensor and not (box[0].requires_grad or box[0].is_nested or vars(box[0]))
     if (
         is_bare

@@ -388,3 +388,19 @@ def replace_function_inputs(kind: type, replace: Callable[[Any], Any]) -> None:
         return original(cls, *args, **kwargs)
 
     torch.autograd.Function.apply = classmethod(apply)  # type: ignore[method-assign, assignment]
+
+
+@_patch("torch.ops.aten._has_compatible_shallow_copy_type", needed_by="a split model")
+def refuse_data_that_is_elsewhere() -> object:
+    """`tensor.data = other` does not ask `other`, and would leave a tensor that crashes its process."""
+    operator = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(tensor: torch.Tensor, other: torch.Tensor) -> bool:
+        if hasattr(type(other), "lacks_data") and not hasattr(type(tensor), "lacks_data"):
+            raise TypeError("`.data =` cannot take a tensor that is on a worker; give it tensor.clone()")
+        with torch._C.DisableTorchFunction():
+            return operator.decompose(tensor, other)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(operator, kernel, "PythonTLSSnapshot")  # Only subclasses and modes pass this key.
+    return library

@@ -254,6 +254,12 @@ class Doubling(nn.Module):
         return x.mul_(2)
 
 
+class Replacing(nn.Module):
+    def forward(self, x):
+        x.data = x.data * 2
+        return x
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_large_activations_go_from_worker_to_worker(plain_workers, mode):
     placement = {str(at): worker for at, worker in enumerate(plain_workers)}
@@ -265,11 +271,12 @@ def test_large_activations_go_from_worker_to_worker(plain_workers, mode):
 
 
 @pytest.mark.parametrize("first", [Remembering, nn.Tanh, nn.Identity])
-@pytest.mark.parametrize("second", [Remembering, Doubling, nn.Identity])
+@pytest.mark.parametrize("second", [Remembering, Doubling, Replacing, nn.Identity])
 def test_an_activation_that_is_passed_on_is_as_in_one_process(plain_workers, first, second):
     ours, theirs = twins(nn.Sequential(first(), second()), {"0": plain_workers[0], "1": plain_workers[1]})
     with torch.no_grad():
         found, expected = ([model(x), x] for model in (ours, theirs) for x in [batch(0, 1 << 16)])
+        assert type(found[0]) is torch.Tensor
         assert_close(found, expected)
         for our, their in zip(ours, theirs, strict=True):
             if isinstance(their, Remembering):

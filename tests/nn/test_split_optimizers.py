@@ -219,3 +219,12 @@ def test_weights_go_to_another_worker_without_the_caller(wide, plain_workers):
     assert_close(sums, sums_of(local.state_dict(), local[0].weight.detach())[0])
     own = [each for each in profile.events() if each.parent is None]
     assert kind is nn.Parameter and sum(each.bytes_sent + each.bytes_received for each in own) < 4 * WIDTH**2
+
+
+def test_a_plain_parameter_refuses_data_that_is_on_a_worker(wide):
+    (model, local), parameter = wide, nn.Parameter(torch.zeros(1))
+    for value in (model.state_dict()["0.weight"], model[0].weight.data):
+        with pytest.raises(TypeError, match="clone"):
+            parameter.data = value
+        parameter.data = value.clone()
+        assert_close(parameter, local[0].weight)

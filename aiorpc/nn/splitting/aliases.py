@@ -48,8 +48,10 @@ class Arguments:
 
     def __init__(self, values: Iterable[Any]) -> None:
         self._by_memory: dict[int, list[torch.Tensor]] = defaultdict(list)
+        self._memory: list[torch.Tensor] = []  # Or `.data =` would free it, and its id be used again.
         for each in values:
             if _is_plain(each) and each.numel():
+                self._memory.append(each.detach())
                 self._by_memory[_torch.storage_id(each)].append(each)
 
     def as_view(self, tensor: torch.Tensor) -> View | None:
@@ -61,6 +63,7 @@ class Arguments:
             room = span_of(base.shape, base.stride()) - span_of(tensor.shape, tensor.stride())
             if (
                 base.dtype == tensor.dtype
+                and _torch.storage_id(base) == _torch.storage_id(tensor)
                 and 0 <= offset <= room
                 and insides.has_gradient_of_a_view(tensor, base)
             ):

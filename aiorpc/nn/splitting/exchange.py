@@ -180,6 +180,7 @@ class Reader:
         self._made: dict[tuple[int, int], torch.Tensor] = {}
         self._new_store: Any = None
         self._is_on_worker = False
+        self.named: list[Any] = []  # What was here already.
 
     def request(self, packet: Packet, strides: aliases.Strides | None = None) -> Any:
         self._is_on_worker = True
@@ -200,7 +201,8 @@ class Reader:
         if kind == _VIEW:
             return aliases.rebuild(*name[1:])
         if kind in (MODULES, ARGUMENTS, VARIABLES):
-            return follow(self._roots[kind], name[1:])
+            self.named.append(follow(self._roots[kind], name[1:]))
+            return self.named[-1]
         return name[1] if kind == _FETCHED else Outside(name[1]) if kind == _OUTSIDE else None
 
     def _tensor_at(self, store: RRef[Any], part_id: bytes, row: int, spec: bytes) -> torch.Tensor:

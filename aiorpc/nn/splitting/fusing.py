@@ -101,13 +101,11 @@ class _Followers:
         place = vars(call.module).get(PLACE) if isinstance(call.module, torch.nn.Module) else None
         if place is None or self.is_elsewhere(calls[-1]) or not insides.is_called_plainly(call.module):
             return False
-        if self.is_elsewhere(call):
-            return True
         if vars(calls[-1].module)[PLACE].index in self._part.changing:
             return False
         if holders and self._reads_an_argument(calls, holders):
             return False
-        return self._part.obstacle(place.index) is None
+        return place.part.obstacle(place.index) is None
 
     def is_elsewhere(self, call: ModuleCall) -> bool:
         return vars(call.module)[PLACE].part is not self._part

@@ -156,7 +156,7 @@ class Host(nn.Module):
         with ties.noting_writes(self._tied) as written, captures.collecting(collector) as collected:
             result, drawn = ambient.run_in(caller, self.device, lambda: progress.run(steps, ends))
         self._error, progress.error = progress.error, None
-        if passes_on and progress.count == len(steps):
+        if passes_on and not progress.changed and progress.count == len(steps):
             box, result = {0: result}, None
             result = unfetched.left_waiting(box)
         in_modules = attributes.changes(progress.changed if steps else None)

@@ -111,7 +111,9 @@ class Part:
             options = ends, passes_on, is_after_backward, captures.outline(collector)
             reply, roots = self._ask(steps, options, device)
             known = {MODULES: self._attributes.snapshot, ARGUMENTS: steps, VARIABLES: roots}
-            result, collected, count, *marked, written = Reader(self.id, device, StandIn, known).reply(reply)
+            reader = Reader(self.id, device, StandIn, known)
+            result, collected, count, *marked, written = reader.reply(reply)
+            unfetched.make_plain(outputs.flat(reader.named))  # An activation that has come back.
             if type(result) is unfetched.Waiting:
                 result = result.as_tensor(device)
             for key, items in collected.items() if collector else ():

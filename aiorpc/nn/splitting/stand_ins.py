@@ -151,6 +151,7 @@ def locations_of(tensor: StandIn) -> Sequence[Location]:
 
 def watch_torch() -> None:
     patches.replace_function_inputs(StandIn, _leading_to_worker)
+    patches.refuse_data_that_is_elsewhere()
 
 
 def _leading_to_worker(tensor: StandIn) -> torch.Tensor:

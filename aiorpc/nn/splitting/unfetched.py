@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -146,8 +146,7 @@ class Unfetched(torch.Tensor):
                 return _Storage(args[0])
             if is_unfetched and name == "detach":
                 return Unfetched.of(args[0].value, args[0])
-            for value in [each.value for each in trees.leaves((args, kwargs), Unfetched)]:
-                value.fill_entries()
+            make_plain(trees.leaves((args, kwargs), Unfetched))
         return func(*args, **kwargs)
 
     @classmethod
@@ -165,6 +164,11 @@ class Unfetched(torch.Tensor):
         if (group := self.value.group) is None:
             return self.value.here()
         return Reduced(kept_values.received, group.by_value, self.value.index)
+
+
+def make_plain(values: Iterable[Any]) -> None:
+    for value in [each.value for each in values if type(each) is Unfetched]:
+        value.fill_entries()
 
 
 class Waiting(NamedTuple):

@@ -9,6 +9,7 @@ from aiorpc.cluster.balancer import Balancer
 from aiorpc.cluster.replica import Replica
 from aiorpc.codec.failures import Failed
 from aiorpc.concurrency.future import Future, add_listener, copy_outcome, has_failed, reject
+from aiorpc.concurrency.modes import Modes
 from aiorpc.errors import Disconnected, Overloaded, RpcError, without_frames
 from aiorpc.protocol.message import NOTHING
 from aiorpc.runtime.connection import Connection
@@ -24,6 +25,7 @@ class FailoverCall(Call):
     """Keeps its snapshot until it ends. It has one future, deadline and autograd node wherever it goes."""
 
     reply_size = 0
+    _has_columns = False
     may_start_afresh = True  # Each replica has its own state, so no call can count on that of another.
 
     def __init__(self, balancer: Balancer, retries: int = 0, may_renew: bool = False) -> None:
@@ -48,6 +50,10 @@ class FailoverCall(Call):
 
     def on_code_sent(self, code_snapshot: CodeSnapshot, own_size: int) -> None:
         self._code_snapshot, self._own_size = code_snapshot, own_size
+
+    def start(self, timeout: float | None = None, inherited: Modes | None = None) -> Future[Any]:
+        self._has_columns = self.encoded is not None and self.encoded.has_columns
+        return super().start(timeout, inherited)
 
     def send(self) -> Future[Any]:
         if self._balancer.endpoint.closed:  # A borrowed connection would still take it.
@@ -111,6 +117,15 @@ class FailoverCall(Call):
         replica = self._replica = found.value()
         connection, self.message = replica.connection, self._snapshot
         assert connection is not None
+        lacks_code = self._code_snapshot is not None and not connection.keeps_code
+        reads_less = (
+            not connection.sending.reads_columns or self.sending.allow_code > connection.sending.allow_code
+        )
+        if lacks_code or (self._has_columns and reads_less):
+            assert self._turned_away is not None
+            self._tried.append(connection)
+            self._look_further(self._turned_away)
+            return
         if self._code_snapshot is not None and not self._send_code_again(self._code_snapshot, connection):
             return
         replica.calls.add(self.future)
@@ -130,10 +145,6 @@ class FailoverCall(Call):
         If the code has changed in place since the call was made, there is no snapshot to send.
         """
         assert self._turned_away is not None
-        if not connection.keeps_code:
-            self._tried.append(connection)
-            self._look_further(self._turned_away)
-            return False
         try:
             if not code_snapshot.graph.is_unchanged():
                 code_snapshot = self._renewed(code_snapshot, self._turned_away)

@@ -14,9 +14,11 @@ from aiorpc.codec.tree import item_of
 from aiorpc.codec.types import Options
 from aiorpc.errors import ALLOW_CODE, LimitExceeded, RpcError, SerializationError, Unauthorized
 from aiorpc.lazy import torch
+from aiorpc.utils import collector
 from aiorpc.v1 import payload_pb2 as pb
 
 _PLAIN = Options()
+_MANY_OBJECTS_BYTES = 32 << 10
 
 
 def decode_plain(payload: bytes) -> Any:
@@ -26,7 +28,7 @@ def decode_plain(payload: bytes) -> Any:
 class Decoder:
     """Reads the tensor table at once and the value later, so that autograd can step in between."""
 
-    __slots__ = ("_structure", "kept", "linked", "table")
+    __slots__ = ("_size", "_structure", "kept", "linked", "table")
 
     def __init__(
         self, payload: bytes, buffers: Sequence[Buffer], options: Options, parsed: Parsed | None = None
@@ -42,6 +44,7 @@ class Decoder:
             if self._structure.tree.has_slow_numbers and not options.allow_code:
                 raise LimitExceeded(f"the value's numbers are too long: {numbers.TOO_LONG}")
             self.table = TableReader(self._structure, packed, buffers, options)
+            self._size = len(payload) + len(self.table.pickled)
         except RpcError:
             raise
         except Exception as error:
@@ -65,6 +68,12 @@ class Decoder:
 
     def value(self, refs: Sequence[Any], *, leaves: bool = False) -> Any:
         """Builds the value. With `leaves`, plain tensors that required gradients still do."""
+        if self._size < _MANY_OBJECTS_BYTES:
+            return self._value(refs, leaves)
+        with collector.Pause():
+            return self._value(refs, leaves)
+
+    def _value(self, refs: Sequence[Any], leaves: bool) -> Any:
         table, objects = self.table, []
         try:
             if table.marked:

@@ -7,19 +7,22 @@ import dataclasses
 import enum
 import functools
 import itertools
+import pickle
 import sys
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
 
-from aiorpc.codec import arrays, error_paths, pickling, stdlib_types, templates
+from aiorpc.codec import arrays, columns, error_paths, pickling, stdlib_types, templates
+from aiorpc.codec.definitions import Reduced
 from aiorpc.codec.memory import Buffer
 from aiorpc.codec.structure import serialize
 from aiorpc.codec.table_writer import TableWriter
 from aiorpc.codec.types import Borrowed, Encoded, Options, Reference
 from aiorpc.errors import ALLOW_CODE, LimitExceeded, RpcError, SerializationError
 from aiorpc.lazy import has_torch, imported, torch, torch_private
+from aiorpc.utils import collector
 from aiorpc.v1 import payload_pb2 as pb
 
 _LONG_BYTES = 4096
@@ -29,6 +32,7 @@ _SEQUENCES: dict[type, int] = {
     set: pb.NODE_SET,
     frozenset: pb.NODE_FROZEN_SET,
 }
+_CONTAINERS = frozenset({dict, *_SEQUENCES})
 _NODE_TENSOR, _NODE_STR, _NODE_INT, _NODE_DICT = pb.NODE_TENSOR, pb.NODE_STR, pb.NODE_INT, pb.NODE_DICT
 _PLAIN = Options(large=sys.maxsize)
 
@@ -113,9 +117,10 @@ class _Opaque:
 
 class _Encoder:
     make_pickler: pickling.MakePickler | None = None
+    _has_columns = False
 
     def __init__(self, options: Options, later: bool = False, keeps_code: bool = False) -> None:
-        self._options = options
+        self._options, self._later = options, later
         self._table = TableWriter(options, later)
         self._kept: list[Any] | None = [] if keeps_code else None
         self._room = options.limits.max_message_bytes  # Less a lower bound on the size of the tree so far.
@@ -125,14 +130,21 @@ class _Encoder:
         self._blobs: list[bytes] = []
         self._objects: list[Any] = []
         self._refs: dict[int, tuple[int, Reference]] = {}
+        self._columns_from = columns.SHORTEST if options.reads_columns else sys.maxsize
         self._tensor = torch.Tensor if imported("torch") else None
 
     def encode(self, value: Any) -> Encoded:
         table, encoded, pickle_row = self._table, Encoded(), 0
         self._write((value,), self._options.limits.max_depth + 1)
         if self._objects:
-            pickle_row = 1 + table.add_bytes(self._pickled(ids := set[int]()))
-            encoded.definitions, encoded.pickled_ids = self._kept or (), ids
+            pickled, memo = self._pickled()
+            pickle_row = 1 + table.add_bytes(pickled)
+            if self._kept:
+                encoded.definitions, encoded.memo = self._kept, memo
+        if table.are_entangled():
+            options = dataclasses.replace(self._options, reads_columns=False)
+            return _Encoder(options, self._later, self._kept is not None).encode(value)
+        encoded.has_columns = self._has_columns
         with torch_private.ignoring_subclasses() if table.has_subclasses else contextlib.nullcontext():
             rows, pack, packed_bytes, packed_buffer = table.write()
         tree = {"nodes": bytes(self._nodes), "ints": self._ints, "floats": self._floats, "blobs": self._blobs}
@@ -151,12 +163,13 @@ class _Encoder:
             encoded.has_nested_gradient = table.has_nested_gradient
         return encoded
 
-    def _pickled(self, ids: set[int]) -> bytes:
+    def _pickled(self) -> tuple[bytes, Any]:
         objects, options = self._objects, self._options
         if len(objects) == 1 and (named := pickling.by_name(objects[0], options.shares_main)):
-            return named
+            return named, None
         make = self.make_pickler or pickling.pickler_for(options, self._kept)
-        return pickling.dumps(objects, self._table, self._add_ref, make, None if self._kept is None else ids)
+        with collector.Pause() if self._has_columns else contextlib.nullcontext():
+            return pickling.dumps(objects, self._table, self._add_ref, make)
 
     def _write(self, values: Any, depth: int) -> None:
         if depth < 0:
@@ -179,6 +192,8 @@ class _Encoder:
             elif kind is int and -(1 << 63) <= value < 1 << 63:
                 node(_NODE_INT)
                 integer(value)
+            elif kind in _CONTAINERS and len(value) >= self._columns_from and self._write_long(value, depth):
+                self._has_columns = True
             elif kind in _SEQUENCES:
                 items = tuple(value)  # Another thread may change the length.
                 self._indexed(_SEQUENCES[kind], len(items))
@@ -196,6 +211,61 @@ class _Encoder:
                 node(pb.NODE_TRUE if value else pb.NODE_FALSE)
             else:
                 self._write_rare(value, kind, depth)
+
+    def _write_long(self, container: Any, depth: int) -> bool:
+        """Writes it without visiting its items, if that is quicker."""
+        if depth < 1:
+            raise _TooDeep
+        if self._options.allow_code and (data := pickling.of_numbers(container, depth, self._check_room)):
+            row = self._table.add_array(np.frombuffer(data, np.uint8))
+            self._write_object(Reduced(pickle.loads, Reduced(pickling.bytes_at, row)))
+            return True
+        with collector.Pause():
+            return self._write_column(container, depth)
+
+    def _write_column(self, container: Any, depth: int) -> bool:
+        is_list = type(container) is list
+        items = container.copy() if is_list else [container]
+        kind = columns.kind_of(items)
+        if kind is not None and self._is_foreign(kind):
+            if self._options.allow_code:
+                self._write_object(items)
+                return True
+            kind = columns.kind_of(items := list(map(_simplified, items)))
+        if kind is np.ndarray and not has_torch():  # They arrive as tensors.
+            return False
+        try:
+            column = columns.take_apart(items, kind, self._check_room)
+        except columns.Tangled:
+            self._columns_from, column = sys.maxsize, None
+        if column is None:
+            return False
+        if kind is np.ndarray:
+            self._table.note_copied(items)
+        if not is_list:
+            self._start_column(columns.Column("only", parts=[items]))
+            depth += 1
+        self._start_column(column)
+        self._write(column.parts, depth - columns.LEVELS.get(column.kind, 1))
+        return True
+
+    def _start_column(self, column: columns.Column) -> None:
+        self._check_room(size := len(column.counts) + len(column.data))
+        self._room -= size
+        self._indexed(pb.NODE_COLUMN, len(column.parts))
+        self._blobs += column.kind.encode(), column.counts, column.data
+
+    def _check_room(self, size: int) -> None:
+        if size > self._room:
+            self._table.check_room(self._options.limits.max_message_bytes - self._room + size)
+
+    def _is_foreign(self, kind: type) -> bool:
+        """Whether the values of this kind have no node of their own."""
+        is_ours = issubclass(kind, Reference | Borrowed | np.generic) or hasattr(kind, "__aiorpc_by_value__")
+        has_node = kind.__module__ in ("builtins", "numpy", "torch", "torch.nn.parameter")
+        return not (is_ours or has_node or kind is _Opaque) and (
+            self._options.allow_code or kind not in stdlib_types.WRITERS
+        )
 
     def _write_rare(self, value: Any, kind: type, depth: int) -> None:
         if issubclass(kind, Reference):
@@ -225,8 +295,7 @@ class _Encoder:
             self._indexed(node, self._table.add_array(array))
             self._write((arrays.describe(array.dtype), array.shape), depth - 1)
         elif self._options.allow_code:
-            self._indexed(pb.NODE_OBJECT, len(self._objects))
-            self._objects.append(value.value if kind is _Opaque else value)
+            self._write_object(value.value if kind is _Opaque else value)
         elif (writer := stdlib_types.WRITERS.get(kind)) is not None:
             self._blob(pb.NODE_EVERYDAY, writer[0])
             self._write((writer[1](value),), depth - 1)
@@ -246,6 +315,10 @@ class _Encoder:
         else:
             return False
         return True
+
+    def _write_object(self, value: Any) -> None:
+        self._indexed(pb.NODE_OBJECT, len(self._objects))
+        self._objects.append(value)
 
     def _indexed(self, node: int, index: int) -> None:
         self._nodes.append(node)

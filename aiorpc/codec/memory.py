@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,11 @@ from aiorpc.lazy import torch
 # The whole address space as one memoryview. A slice of it copies a small tensor ten times faster than
 # anything that goes through torch or ctypes.
 MEMORY = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
+
+# In NumPy's C interface, an array's first field is its address. Python's way to it is far slower.
+_WORD = ctypes.sizeof(ctypes.c_void_p)
+_WORDS = MEMORY[: len(MEMORY) // _WORD * _WORD].cast("P")
+_DATA_AT = object.__basicsize__ // _WORD
 
 ALIGNMENT = 64
 _RELEASE_GIL_FROM = 1 << 20
@@ -27,7 +32,12 @@ def copy(destination: int, source: int, size: int) -> None:
 
 
 def address_of(array: np.ndarray) -> int:
-    return array.__array_interface__["data"][0]
+    return _WORDS[id(array) // _WORD + _DATA_AT]
+
+
+def addresses_of(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    ids = np.fromiter(map(id, arrays), np.intp, len(arrays))
+    return np.fromiter(map(_WORDS.__getitem__, (ids // _WORD + _DATA_AT).tolist()), np.intp, len(arrays))
 
 
 class Buffer:

@@ -32,6 +32,16 @@ def overlapping_groups(extents: list[Extent], tensors: list[torch.Tensor]) -> li
     return []
 
 
+def any_overlaps(
+    starts: np.ndarray, ends: np.ndarray, other_starts: np.ndarray, other_ends: np.ndarray
+) -> bool:
+    """Whether one of the first ranges reaches into another, or into one of the second."""
+    order = np.argsort(starts)
+    starts, ends = starts[order], ends[order]
+    touched = np.searchsorted(starts, other_ends) - np.searchsorted(ends, other_starts, "right")
+    return bool((starts[1:] < ends[:-1]).any() or (touched > 0).any())
+
+
 def _runs(ranges: list[tuple[int, int, T]]) -> Iterator[tuple[list[tuple[int, int, T]], int]]:
     """Each run of two or more sorted ranges that reach into one another, and where it ends."""
     first, reach = 0, 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import functools
 import io
 import pickle
@@ -9,7 +10,7 @@ import sys
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import cloudpickle
 import numpy as np
@@ -23,6 +24,7 @@ from aiorpc.lazy import has_torch, imported, torch, torch_private
 _NAMED_TYPES = (types.FunctionType, types.BuiltinFunctionType, type)
 _MAX_REMEMBERED = 4096
 _LONGEST_NAME = 256
+_MANY_NUMBERS, _SHORTEST_ROW = 4096, 32
 
 # Calls name the same importable functions again and again, and setting up a pickler is most of their cost.
 _pickle_of: dict[object, bytes] = {}
@@ -31,6 +33,20 @@ _named_by: dict[bytes, Any] = {}
 FIRST_KEPT = b"(P0\nl."
 """The pickle of a list with just the first of the objects that the receiver keeps."""
 
+_NEW = copyreg.__newobj__  # type: ignore[attr-defined]
+_IS_WRITTEN_IN_PYTHON = 1 << 9
+_PICKLE_METHODS = frozenset(
+    {
+        "__reduce__",
+        "__reduce_ex__",
+        "__getstate__",
+        "__getnewargs__",
+        "__getnewargs_ex__",
+        "__slots__",
+        "__getattr__",
+        "__getattribute__",
+    }
+)
 _CLASS_MAKERS = ("_make_skeleton_class", "_make_skeleton_enum")
 
 MakePickler = Callable[[io.BytesIO, TableWriter, Callable[[Reference], int]], "Pickler"]
@@ -41,15 +57,12 @@ def dumps(
     table: TableWriter,
     add_ref: Callable[[Reference], int],
     make: MakePickler,
-    ids: set[int] | None = None,
-) -> bytes:
-    """Pickles `objects`, and adds the ids of all that it pickles to `ids`."""
+) -> tuple[bytes, Any]:
+    """The pickle, and the pickler's memo."""
     file = _BoundedFile(table)
     pickler = make(file, table, add_ref)
     pickler.dump(objects)
-    if ids is not None:
-        ids.update(pickler.memo.copy())
-    return file.getvalue()
+    return file.getvalue(), pickler.memo
 
 
 def pickler_for(options: Options, kept: list[Any] | None) -> MakePickler:
@@ -67,10 +80,41 @@ def by_name(named: Any, shares_main: bool) -> bytes:
         return pickle.dumps([named], protocol=5) if shares_main and _is_named_in_main(named) else b""
     data = _pickle_of.get(named)
     if data is None:
-        data = dumps([named], TableWriter(Options()), id, Pickler)
+        data, _ = dumps([named], TableWriter(Options()), id, Pickler)
         if len(_pickle_of) < _MAX_REMEMBERED:
             _pickle_of[named] = data
     return data
+
+
+def of_numbers(value: Any, depth: int, reserve: Callable[[int], None]) -> bytes:
+    """The pickle of a long list of ints, or of a list of long ones, or else nothing. No column is as quick.
+
+    Pickle remembers all but numbers and constants. So if it remembers only the lists, nothing lies deeper.
+    """
+    first: Any = next(iter(value), None) if type(value) is list else None
+    rows = [value]
+    if type(first) is list and len(first) >= _SHORTEST_ROW and depth > 1:
+        rows = value = value.copy()
+        first = next(iter(first), None) if set(map(type, rows)) == {list} else None
+    if type(first) is not int or (count := sum(map(len, rows))) < _MANY_NUMBERS:
+        return b""
+    reserve(count)
+    pickler = _NumbersPickler(file := io.BytesIO(), 5)
+    try:
+        pickler.dump(value)
+    except (pickle.PicklingError, RecursionError):
+        return b""
+    lists = set(map(id, rows))
+    return (
+        file.getvalue()
+        if len(lists) == len(rows) and pickler.memo.copy().keys() == lists | {id(value)}
+        else b""
+    )
+
+
+class _NumbersPickler(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> NoReturn:
+        raise pickle.PicklingError
 
 
 def loads(data: bytes, table: TableReader, ref: Callable[[int], Any], kept: Sequence[Any]) -> list[Any]:
@@ -181,11 +225,21 @@ class Pickler(definitions.CodePickler):
         super().__init__(file)
         self._table = table
         self._add_ref = add_ref
+        # The classes whose instances are pickle's own business, with the arguments of `_NEW` if that will do.
+        self._ordinary: dict[type, tuple[type, ...]] = {}
         self._hook_tables: dict[int, set[int]] = {}  # By id, the keys that travel.
         self._module_parameters: set[int] = set()
         self._without_hooks: set[int] = set()  # The parameters that have come before any module of theirs.
 
     def reducer_override(self, obj: Any) -> Any:
+        if (arguments := self._ordinary.get(type(obj))) is not None:
+            return (_NEW, arguments, obj.__dict__ or None) if arguments else obj.__reduce_ex__(5)
+        reduced = self.reduce(obj)
+        if reduced is NotImplemented and _is_ordinary(kind := type(obj)) and kind not in self.dispatch_table:
+            self._ordinary[kind] = (kind,) if _is_only_attributes(kind) else ()
+        return reduced
+
+    def reduce(self, obj: Any) -> Any:
         kind = type(obj)
         if issubclass(kind, Reference):
             return ref_at, (self._add_ref(obj),)
@@ -296,9 +350,9 @@ class _NamingPickler(Pickler):
         super().__init__(*rest)
         self._kept = kept
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reduce(self, obj: Any) -> Any:
         if not definitions.goes_by_value(obj):
-            return super().reducer_override(obj)
+            return super().reduce(obj)
         self._kept.append(obj)
         return kept_at, (len(self._kept) - 1,)
 
@@ -334,10 +388,34 @@ class _AnsweringPickler(Pickler):
 
 
 class _SameScriptPickler(Pickler):
-    def reducer_override(self, obj: Any) -> Any:
+    def reduce(self, obj: Any) -> Any:
         if _is_named_in_main(obj):
             return NotImplemented
-        return torchscript.reduce(obj) or super().reducer_override(obj)
+        return torchscript.reduce(obj) or super().reduce(obj)
+
+
+def _is_ordinary(kind: type) -> bool:
+    """Whether what `reduce` says of one instance holds for all."""
+    special: tuple[type, ...] = (type, types.ModuleType, OrderedDict, np.ndarray, *definitions.FUNCTIONS)
+    if imported("torch"):
+        special += (torch.Tensor, torch.nn.Module, torch.utils.hooks.RemovableHandle)
+    return kind.__module__ != "builtins" and not issubclass(kind, special)
+
+
+def _is_only_attributes(kind: type) -> bool:
+    """Whether its instances have a `__dict__` and nothing else, and leave their pickle to Python."""
+    return (
+        kind.__basicsize__ == _Attributes.__basicsize__
+        and bool(kind.__dictoffset__)
+        and all(
+            base.__flags__ & _IS_WRITTEN_IN_PYTHON and _PICKLE_METHODS.isdisjoint(vars(base))
+            for base in kind.__mro__[:-1]
+        )
+    )
+
+
+class _Attributes:
+    pass
 
 
 def _is_named_in_main(obj: Any) -> bool:

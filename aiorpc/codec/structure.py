@@ -74,23 +74,16 @@ def parse(payload: bytes, limits: Limits) -> Parsed:
 def _parse(data: bytes, max_tensors: int, max_depth: int) -> Structure:
     parsed = pb.Payload.FromString(data)
     nodes, rows, pickle_row = parsed.nodes, parsed.tensors, parsed.pickle_row
-    if len(rows) > max_tensors:
-        raise LimitExceeded(f"the value has {len(rows)} tensors (max_tensors={max_tensors})")
+    tree = Tree(parsed, max_depth)
+    if (count := len(rows) + tree.arrays_in_columns) > max_tensors:
+        raise LimitExceeded(f"the value has {count} tensors (max_tensors={max_tensors})")
     has_tensors = (pb.NODE_TENSOR in nodes or (pickle_row > 0 and len(rows) > 1)) and has_torch()
     specs, is_copied = [], parsed.packed_buffer > 0 or pb.NODE_LONG_BYTES in nodes
     for number, row in enumerate(rows[:], 1):
         read = parse_short_row if len(row) <= LONGEST_SHORT_ROW else parse_row
         specs.append(spec := read(row, has_tensors and number != pickle_row))
         is_copied |= spec.form is not None
-    return Structure(
-        Tree(parsed, max_depth),
-        specs,
-        parsed.packed,
-        parsed.packed_buffer,
-        pickle_row,
-        has_tensors,
-        is_copied,
-    )
+    return Structure(tree, specs, parsed.packed, parsed.packed_buffer, pickle_row, has_tensors, is_copied)
 
 
 _parse_short = functools.lru_cache(maxsize=REMEMBERED)(_parse)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 
 from aiorpc.codec import arrays, devices, layouts, memory
 from aiorpc.codec.memory import ALIGNMENT, MEMORY, Buffer
-from aiorpc.codec.overlap import Extent, overlapping_groups
+from aiorpc.codec.overlap import Extent, any_overlaps, overlapping_groups
 from aiorpc.codec.specs import dense_row, span_of
 from aiorpc.codec.types import Options
 from aiorpc.errors import LimitExceeded, SerializationError
@@ -39,6 +40,7 @@ class TableWriter:
         self._roles: dict[int, int] = {}
         self._devices: dict[int, str] = {}
         self._borrowed: set[int] = set()
+        self._copied: list[np.ndarray] = []
         self._size = 0
         self.differentiable: dict[int, torch.Tensor] = {}
         self.has_nested_gradient = self.has_subclasses = False
@@ -92,6 +94,19 @@ class TableWriter:
             self._extents.append((start, start + array.nbytes, row))
         return row
 
+    def note_copied(self, copied: list[np.ndarray]) -> None:
+        """These arrays travel outside the table, which is right unless they `are_entangled`."""
+        self._copied += copied
+
+    def are_entangled(self) -> bool:
+        """Whether one of those shares memory with anything else in the value."""
+        if not self._copied:
+            return False
+        starts = memory.addresses_of(self._copied)
+        sizes = np.fromiter(map(operator.attrgetter("nbytes"), self._copied), np.intp, len(starts))
+        others = np.array(self._extents, np.int64).reshape(-1, 3)
+        return any_overlaps(starts, starts + sizes, others[:, 0], others[:, 1])
+
     def borrow(self, tensor: torch.Tensor) -> None:
         """Marks a tensor as borrowed. It adds no row, as a tensor that merely wraps others never gets one."""
         self._sources.append(tensor)
@@ -141,6 +156,8 @@ class TableWriter:
     def write(self) -> tuple[list[bytes], list[Any], int, int]:
         """Fills `buffers`. Returns the rows, and the packed data's pieces and size or else its buffer."""
         rows, options = self.rows, self._options
+        if (count := len(rows) + len(self._copied)) > options.limits.max_tensors:
+            raise LimitExceeded(f"the value has {count} tensors (max_tensors={options.limits.max_tensors})")
         if not rows:
             return [], [], 0, 0
         for row, tensor in self.differentiable.items():
@@ -148,10 +165,6 @@ class TableWriter:
                 hooks := torch_private.tensor_hooks(tensor)
             ):
                 warn_of_hooks(tensor, hooks)
-        if len(rows) > options.limits.max_tensors:
-            raise LimitExceeded(
-                f"the value has {len(rows)} tensors (max_tensors={options.limits.max_tensors})"
-            )
         if (
             self._row_of
             and torch_private.forward_mode_level() >= 0

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import operator
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from aiorpc.codec import arrays, numbers, stdlib_types
+from aiorpc.codec import arrays, columns, numbers, stdlib_types
+from aiorpc.codec.keys import MAX_COLLISIONS, as_keys
 from aiorpc.codec.specs import NUMPY_DTYPES
 from aiorpc.errors import LimitExceeded
 from aiorpc.lazy import has_torch, torch, torch_private
@@ -15,8 +15,6 @@ from aiorpc.v1 import payload_pb2 as pb
 
 _CONSTANTS: dict[int, Any] = {pb.NODE_NONE: None, pb.NODE_FALSE: False, pb.NODE_TRUE: True}
 _SEQUENCES = {pb.NODE_TUPLE, pb.NODE_LIST, pb.NODE_SET, pb.NODE_FROZEN_SET, pb.NODE_SIZE}
-_MAX_COLLISIONS = 1024
-_COMPARISONS_FOR_A_KEY = 64
 
 
 class Tree:
@@ -25,6 +23,7 @@ class Tree:
     def __init__(self, payload: pb.Payload, max_depth: int) -> None:
         self.constants: list[Any] = []  # With None where a step fills the slot.
         self.steps: list[tuple[int, int, Any, Any]] = []  # A slot, a node and two details. Parts come first.
+        self.arrays_in_columns = 0
         self._decimals: list[int] = []  # The slots of their texts.
         self._rows, self._max_depth = len(payload.tensors), max_depth
         lists = (
@@ -104,6 +103,12 @@ class Tree:
                 return read, parts
             case pb.NODE_ARRAY | pb.NODE_ARRAY_SCALAR:
                 return next(ints), self._read(2, depth, *lists)
+            case pb.NODE_COLUMN:
+                kind, counts, data = next(blobs).decode(), columns.counts_in(next(blobs)), next(blobs)
+                self.arrays_in_columns += len(counts) if kind == "arrays" else 0
+                # The items are one level down, and each part is a list of what is in them.
+                depth += 1 - columns.LEVELS.get(kind, 1)
+                return (kind, counts, data), self._read(next(ints), depth, *lists)
         raise ValueError(f"unknown node {node}")
 
     def build(self, table: Any, objects: Sequence[Any], refs: Sequence[Any]) -> Any:
@@ -116,7 +121,7 @@ class Tree:
             elif node == pb.NODE_LIST:
                 slots[slot] = list(map(get, first))
             elif node == pb.NODE_DICT:
-                keys = map(get, first) if len(first) <= _MAX_COLLISIONS else _as_keys(list(map(get, first)))
+                keys = map(get, first) if len(first) <= MAX_COLLISIONS else as_keys(list(map(get, first)))
                 slots[slot] = dict(zip(keys, map(get, second)))  # noqa: B905
             elif node == pb.NODE_OBJECT:
                 slots[slot] = item_of(objects, "pickled object", first)
@@ -129,6 +134,9 @@ class Tree:
 
 def _build_rare(node: int, first: Any, second: Any, get: Callable[[int], Any], table: Any) -> Any:
     match node:
+        case pb.NODE_COLUMN:
+            kind, counts, data = first
+            return columns.put_together(kind, counts, data, list(map(get, second)))
         case pb.NODE_LONG_BYTES:
             return table.copy_bytes(first)
         case pb.NODE_EVERYDAY:
@@ -143,22 +151,10 @@ def _build_rare(node: int, first: Any, second: Any, get: Callable[[int], Any], t
             return arrays.rebuild(table.to_copy(table.raw(first)), *map(get, second))[()]
     items = list(map(get, first))
     if node != pb.NODE_SIZE:
-        return (set if node == pb.NODE_SET else frozenset)(_as_keys(items))
+        return (set if node == pb.NODE_SET else frozenset)(as_keys(items))
     if any(type(item) is not int for item in items):
         raise ValueError("a torch.Size holds something other than ints")
     return torch.Size(items) if has_torch() else tuple(items)
-
-
-def _as_keys(keys: list[Any]) -> list[Any]:
-    """Keys with equal hashes are easy to make, and filling a table with them takes quadratic time.
-
-    Small groups of them are ordinary, since -1 and -2 have the same hash.
-    """
-    if len(keys) > _MAX_COLLISIONS:
-        comparisons = sum(count * (count - 1) for count in Counter(map(hash, keys)).values())
-        if comparisons > _MAX_COLLISIONS**2 + _COMPARISONS_FOR_A_KEY * len(keys):
-            raise ValueError("too many keys of a dict or set share their hashes")
-    return keys
 
 
 def item_of(items: Sequence[Any], what: str, index: int) -> Any:

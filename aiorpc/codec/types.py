@@ -10,6 +10,7 @@ from aiorpc.codec.memory import Buffer
 from aiorpc.errors import SerializationError
 from aiorpc.lazy import is_tensor, torch
 from aiorpc.limits import Limits
+from aiorpc.utils import collector
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Options:
     """Whether the receiver runs the same script, so that what `__main__` defines travels by name."""
     keeps_strides: bool = False
     """Whether a view with small gaps keeps its strides, as in torch RPC. The gaps arrive as zeros."""
+    reads_columns: bool = False
+    """Whether the receiver knows `NODE_COLUMN`."""
     has_class: Callable[[type], bool] | None = None
     """Tells whether the receiver has the original of a class that it has sent."""
 
@@ -41,14 +44,18 @@ class Encoded:
     rows: Sequence[Any] = ()  # The tensors, arrays and bytes of its table.
     downloads: Sequence[Any] = ()
     module_parameters: Sequence[torch.Tensor] = ()  # Those of `differentiable` that belong to modules.
-    has_nested_gradient = False
+    has_nested_gradient = has_columns = False
     definitions: Sequence[Any] = ()  # The functions and classes that it names, for the receiver to keep.
-    pickled_ids: Set[int] = frozenset()  # If it has definitions, of all the objects in its pickle.
+    memo: Any = None  # If it has definitions, its pickler's.
     kept_refs: Sequence[Any] = ()  # Those that the definitions reach.
 
     def __init__(self) -> None:
         self.refs: list[Any] = []
         self.differentiable: list[torch.Tensor] = []  # What requires gradients, in the order of the rows.
+
+    def has_pickled_any(self, ids: Set[int]) -> bool:
+        with collector.Pause():
+            return self.memo is not None and not self.memo.copy().keys().isdisjoint(ids)
 
     def check_gradients(self) -> None:
         if self.has_nested_gradient:

@@ -6,6 +6,7 @@ from aiorpc.errors import ProtocolError
 from aiorpc.v1 import exchange_pb2 as pb
 
 REVISION = 2  # See `Identity.revision`. Each release has its own.
+COLUMNS_FROM = 2
 
 _RUN_A_FUNCTION = (pb.OPERATION_UNSPECIFIED, pb.OPERATION_STREAM)
 

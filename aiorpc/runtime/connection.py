@@ -13,6 +13,7 @@ from aiorpc.concurrency.future import Future, add_listener, resolve
 from aiorpc.concurrency.loops import Loop
 from aiorpc.errors import Disconnected, ProtocolError, RpcError, Unauthorized
 from aiorpc.limits import Limits
+from aiorpc.protocol import releases
 from aiorpc.protocol.owned import OwnedValue
 from aiorpc.protocol.received import Served
 from aiorpc.protocol.session import Session
@@ -151,7 +152,7 @@ class Connection(Session):
         else:
             self._device_map = dict(hello.device_map)
             self.takes_last_calls &= hello.resumable.follows_goodbye
-        self._set_options(hello.allow_code)
+        self._set_options(hello.allow_code, hello.identity.revision)
 
     def on_notice(self, cancel: pb.Cancel) -> None:
         for hook in hooks.on_notice:
@@ -164,7 +165,7 @@ class Connection(Session):
         if self.code_cache is not None:
             self.code_cache.release(numbers)
 
-    def _set_options(self, peer_allows_code: bool) -> None:
+    def _set_options(self, peer_allows_code: bool, revision: int = 0) -> None:
         there = self._device_map
         back = {theirs: ours for ours, theirs in there.items()}
         outward, inward = (there, back) if self.is_client else (back, there)
@@ -175,6 +176,7 @@ class Connection(Session):
             self.link.allocate,
             shares_main=self.endpoint.shares_main,
             keeps_strides=self.endpoint.keeps_strides,
+            reads_columns=revision >= releases.COLUMNS_FROM,
         )
         self.receiving = Options(self.allow_code, self.limits, inward)
         self.keeps_code = peer_allows_code and not self.endpoint.shares_main

@@ -92,9 +92,12 @@ class HandlerRequest(IncomingRequest):
                 self.code_lease = connection.code_cache.lease(self.fields, message)
             if not self.scope.origin:  # Otherwise the result is for somebody else.
                 self.sending = connection.code_cache.answering
-        if self.scope is not NO_SCOPE and self.scope.restricted:
-            self.sending = dataclasses.replace(self.sending, allow_code=False)
-            self.receiving = dataclasses.replace(self.receiving, allow_code=False)
+        if self.scope is not NO_SCOPE:
+            if self.scope.relayed:
+                self.sending = dataclasses.replace(self.sending, reads_columns=False)
+            if self.scope.restricted:
+                self.sending = dataclasses.replace(self.sending, allow_code=False)
+                self.receiving = dataclasses.replace(self.receiving, allow_code=False)
         self.find_subject()
         if message.refs:
             self.refs = ResolvedRefs(connection, message, Fetch, self.grad, self, self.hooks)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import time
 from collections.abc import Callable, Sequence
@@ -94,6 +95,8 @@ class Call(Request):
         self.sending = connection.sending
         if target is not None:
             self.target, fields["target"] = target, target.number
+            if target.owner is not None:  # It is relayed, to an owner of any release.
+                self.sending = dataclasses.replace(self.sending, reads_columns=False)
 
     # On the calling thread.
 

@@ -134,6 +134,7 @@ class Relaying(IncomingRequest):
                 "autocast_uncached": scope.autocast_uncached,
                 "context": scope.context,
                 "metadata": dict(scope.metadata),
+                "relayed": True,
                 "origin": abs(hash((id(self.connection), scope.origin))) or 1,
                 # The owner trusts this process; that must not extend to a caller whom this process distrusts.
                 "restricted": scope.restricted or not self.connection.allow_code,

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import itertools
 import types
 from collections import OrderedDict
-from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence, Set
 from typing import Any
 
 import cloudpickle
@@ -21,6 +22,7 @@ MISSING: Any = Ellipsis, "missing"  # The value of an empty cell, or of a variab
 
 _MANY = 512
 _CONTAINERS = (list, set, tuple, frozenset)
+_OPENED = frozenset({dict, *_CONTAINERS})
 _ALWAYS_DATA = frozenset({dict, OrderedDict, *_CONTAINERS})
 _BY_VALUE = (tuple, frozenset)
 _classes = cloudpickle.Pickler(io.BytesIO())
@@ -278,16 +280,18 @@ def _travelling(tables: Iterable[Any]) -> list[tuple[int, Any]]:
     return [(key, hook) for key, hook in entries if callable(hook) and not hooks.stays_behind(hook)]
 
 
-def holds_any(value: Any, ids: Collection[int]) -> bool:
-    """Looks through the built-in containers."""
-    pending, seen = [value], set()
-    for each in pending:
-        if id(each) in ids:
+def holds_any(value: Any, ids: Set[int]) -> bool:
+    """Looks through the built-in containers, a level at a time, so that C code visits the items."""
+    level, opened = [value], set[int]()
+    while not (kinds := set(map(type, level))) <= ATOMS:
+        if not ids.isdisjoint(map(id, level)):
             return True
-        if (type(each) is dict or type(each) in _CONTAINERS) and id(each) not in seen:
-            seen.add(id(each))
-            parts = itertools.chain(each, each.values()) if type(each) is dict else each
-            pending += (part for part in parts if type(part) not in ATOMS)
+        found = (
+            itertools.compress(level, map(_OPENED.__contains__, map(type, level))) if kinds & _OPENED else ()
+        )
+        new = {key: each for each in found if (key := id(each)) not in opened}
+        opened.update(new)
+        level = gc.get_referents(*new.values())
     return False
 
 

@@ -63,7 +63,7 @@ def add_to_call(call: Call, encoded: Encoded, value: Any, name: Name) -> Encoded
             _report_lost_state(call.connection, snapshot)
         if named:
             _note_code(call, snapshot, named, value)
-        if (data := snapshot.graph.data) and (data & encoded.pickled_ids or holds_any(value, data)):
+        if (data := snapshot.graph.data) and (encoded.has_pickled_any(data) or holds_any(value, data)):
             # An argument is also one of the code's variables, and has to stay the same object.
             encoded = codec.encode_naming(data, value, call.sending)
             call.message = to_message(encoded)

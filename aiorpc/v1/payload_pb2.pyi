@@ -34,6 +34,7 @@ class Node(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     NODE_ARRAY: _ClassVar[Node]
     NODE_ARRAY_SCALAR: _ClassVar[Node]
     NODE_EVERYDAY: _ClassVar[Node]
+    NODE_COLUMN: _ClassVar[Node]
 
 class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -78,6 +79,7 @@ NODE_SIZE: Node
 NODE_ARRAY: Node
 NODE_ARRAY_SCALAR: Node
 NODE_EVERYDAY: Node
+NODE_COLUMN: Node
 ROLE_UNSPECIFIED: Role
 ROLE_PARAMETER: Role
 ROLE_MODULE_PARAMETER: Role

@@ -1,5 +1,6 @@
 """Values of every kind that travels without pickle, and random ones."""
 
+import copy
 import math
 import warnings
 
@@ -192,3 +193,47 @@ def random_value(random, depth=3):
             items = [random_value(random, depth - 1) for _ in range(random.randrange(5))]
             keys = random.sample(["a", "b", 1, -2.5, (1, "c"), None, b"d"], len(items))
             return {5: items, 6: tuple(items), 7: dict(zip(keys, items, strict=True))}[kind]
+
+
+def long_values(count=30):
+    """Containers that travel in columns, and their near misses."""
+    numbers = range(count)
+    yield from ([each] * count for each in PLAIN)
+    yield from ([each.copy() for _ in numbers] for each in ARRAYS)
+    yield from ([edge, -edge - 1, *numbers] for bits in (7, 15, 31, 63) for edge in (2**bits - 1, 2**bits))
+    yield from (kind(numbers) for kind in (list, tuple, set, frozenset, dict.fromkeys))
+    yield from (
+        [kind(range(n % 4)) for n in numbers] for kind in (list, tuple, set, frozenset, dict.fromkeys)
+    )
+    yield ["", "\ud83d", "\ude00", "é😀", *map(str, numbers), ""]
+    yield [bytes(n) for n in numbers]
+    yield [(n, str(n), n / 3) for n in numbers]
+    yield [{"id": n, "tags": ["a"] * n, "note": None if n % 2 else "even"} for n in range(2 * count)]
+    yield [{"a": 1, "b": 2} if n % 2 else {"b": 1, "a": 2} for n in numbers]
+    yield [{(1, 1.0, True)[n % 3]: n} for n in numbers]
+    yield [{"a": n} for n in numbers] + [{}]
+    yield [np.ones((n % 3, 2), "f4").T for n in numbers]
+    yield [np.ones(2, "f4" if n else "i4") for n in numbers]
+    yield {f"layer{n}": torch.ones(n) for n in numbers}
+    yield [list(range(150)) for _ in numbers]
+
+
+def random_long_value(random, depth=3):
+    """Items that are mostly alike."""
+
+    def maker(depth):
+        kind = random.choice([list, tuple, dict, "record", "either", "leaf"] if depth else ["leaf"])
+        if kind == "leaf":
+            like = type(random.choice([*PLAIN, *ARRAYS]))
+            pool = [each for each in (*PLAIN, *ARRAYS) if type(each) is like][: random.randint(1, 9)]
+            return lambda: copy.deepcopy(random.choice(pool))
+        first, second, most = maker(depth - 1), maker(depth - 1), random.choice([0, 2, 5])
+        lengths = random.choice([[most], range(most + 1)])
+        return {
+            "record": lambda: {"first": first(), "second": second()},
+            "either": lambda: random.choice([first, second])(),
+            dict: lambda: {random.choice([n, str(n)]): first() for n in range(random.choice(lengths))},
+        }.get(kind, lambda: kind(first() for _ in range(random.choice(lengths))))
+
+    make = maker(depth)
+    return [make() for _ in range(random.randint(20, 70))]

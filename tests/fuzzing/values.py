@@ -22,6 +22,9 @@ def seeds():
     values += [(base[2:9], base.view(4, 6).t(), base.numpy()[4:])]
     values += [samples.random_value(random) for _ in range(20)]
     messages = [encode(value, large=large) for value in values for large in (16, 1 << 20)]
+    long = [*samples.long_values(), *(samples.random_long_value(random, 2) for _ in range(20))]
+    messages += [encode(value, reads_columns=True) for value in long]
+    messages = [each for each in messages if each.size < 1 << 16]
     return [[each.payload, *(bytes(buffer.view()) for buffer in each.buffers)] for each in messages]
 
 
@@ -49,7 +52,7 @@ def check(parts):
     # Memory that was never written would hardly come out the same twice.
     assert_same(_decode(parts)[1], value)
     if not any(each.is_meta and each.layout is not torch.strided for each in tensors):
-        assert_same(round_trip(value), value)
+        assert_same(round_trip(value, reads_columns=True), value)
     return True
 
 

@@ -21,6 +21,8 @@ async def main(token, address):
         echoed = await worker.call("echo", value)
         assert echoed.pop("rest") == value.pop("rest")
         same(echoed, value)
+        for long in (list(range(5000)), [{"id": n} for n in range(50)]):
+            assert await worker.call("echo", long) == long
         assert [item async for item in worker.stream("count", 40)] == list(range(40))
         (error,) = await asyncio.gather(worker.call("count_of", "x"), return_exceptions=True)
         assert type(error) is ValueError

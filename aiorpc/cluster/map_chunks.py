@@ -37,6 +37,11 @@ def copy_of(value: Any, depth: int = _DEEPEST) -> Any:
     return kind([copy_of(part, depth - 1) for part in value])
 
 
+def are_atoms(values: list[Any]) -> bool:
+    kinds = set(map(type, values))
+    return kinds <= _SCALARS or (kinds <= {str, bytes} and max(map(len, values)) <= _LONGEST_STRING)
+
+
 def pack(plain: list[Any]) -> bytes:
     """pickle is much quicker than the codec with many small values."""
     return pickle.dumps(plain, 5)
@@ -45,19 +50,19 @@ def pack(plain: list[Any]) -> bytes:
 def run(function: Callable[[Any], Any], items: bytes) -> Any:
     """Stops early if it runs out of time, so that other workers can take the rest."""
     results: list[Any] = []
-    deadline, inherited = time.monotonic() + SECONDS, modes.current()
+    deadline, have_changed = time.monotonic() + SECONDS, modes.watch()
     for item in pickle.loads(items):
         try:
             result = function(item)
         except BaseException as error:
             return pack(results), [], _failure(error), False
         try:
-            results.append(copy_of(result))
+            results.append(result if type(result) in _SCALARS else copy_of(result))
         except NotPlain:
             if hasattr(type(result), "__await__"):
                 return _finish(results, result)
             return pack(results), [result], b"", False
-        if time.monotonic() > deadline or modes.current() != inherited:
+        if time.monotonic() > deadline or have_changed():
             return pack(results), [], b"", False
     return pack(results), [], b"", True
 

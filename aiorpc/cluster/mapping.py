@@ -1,13 +1,15 @@
 """`Pool.map`: items go out as the consumer asks for results, and the results come back in order.
 
-Quick items of plain data chunk a call, since a call would cost more than they do.
+Quick items of plain data share a call, since a call would cost more than they do.
 """
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import copy
 import dataclasses
+import itertools
 import time
 from collections import deque
 from collections.abc import AsyncIterable, Callable, Collection, Iterable
@@ -24,6 +26,7 @@ T = TypeVar("T")
 
 _MOST_IN_A_CALL = 128
 _AHEAD_FOR_EACH_REPLICA = 256  # Items that have been read, and whose results have not been taken.
+_MOST_OF_A_SEQUENCE = 4096  # Reading one runs no code, so quick items may be read further ahead.
 _BYTES_AHEAD = 256 << 20
 _END: Any = object()
 
@@ -97,6 +100,8 @@ class Results(Generic[T]):
         self._graphs: list[FunctionGraph] | None = (
             None if isinstance(items, Collection) or type(fn) is str else []
         )
+        self._sequence: Any = items if type(items) in (list, tuple, range) else None
+        self._most_in_a_call = _MOST_IN_A_CALL if self._sequence is None else _MOST_OF_A_SEQUENCE
         self._is_async = not isinstance(items, Iterable) and isinstance(items, AsyncIterable)
         self._source: Any = aiter(items) if self._is_async else iter(items)  # type: ignore[arg-type]
 
@@ -176,6 +181,8 @@ class Results(Generic[T]):
         replicas, began = len(self._workforce.connections()) or 1, time.monotonic()
         slots = self._concurrency * replicas
         most_ahead = max(_AHEAD_FOR_EACH_REPLICA * replicas, 2 * slots)
+        if self._chunk_size > _MOST_IN_A_CALL:
+            most_ahead = max(most_ahead, (slots + 1) * self._chunk_size)
         while self._running < slots:
             if self._unsent:
                 self._send(self._unsent.popleft())
@@ -195,6 +202,9 @@ class Results(Generic[T]):
         """Reads items for one call. Each is copied or sent before the next, as a source may reuse objects."""
         plain: list[Any] = []
         deadline, can_share = time.monotonic() + map_chunks.SECONDS, self._workforce.can_share_calls()
+        if can_share and room > 1 and (atoms := self._read_atoms(room)):
+            self._add(atoms, is_plain=True)
+            return True
         try:
             while len(plain) < room and not (plain and (self._source_writes or time.monotonic() > deadline)):
                 if (item := self._read_item()) is _END:
@@ -214,6 +224,17 @@ class Results(Generic[T]):
             return False
         self._add(plain, is_plain=True)
         return bool(plain)
+
+    def _read_atoms(self, room: int) -> list[Any]:
+        """The next items of a sequence at once, if none of them needs a copy."""
+        if self._sequence is None:
+            return []
+        # A copy of an iterator over a sequence is at the same place.
+        items = list(itertools.islice(ahead := copy.copy(self._source), room))
+        if not map_chunks.are_atoms(items):
+            return []
+        self._source = ahead
+        return items
 
     def _read_item(self) -> Any:
         if not self._is_async:
@@ -288,7 +309,7 @@ class Results(Generic[T]):
     def _adapt(self, chunk: _Chunk, left: list[Any], has_time_left: bool) -> None:
         """The items that the worker had no time for are shared out again."""
         chunk.count -= len(left)
-        size = self._chunk_size = min(2 * chunk.count, _MOST_IN_A_CALL) if has_time_left else chunk.count
+        size = self._chunk_size = min(2 * chunk.count, self._most_in_a_call) if has_time_left else chunk.count
         pieces = [left[start : start + size] for start in range(0, len(left), size)]
         for place, piece in enumerate(pieces, self._chunks.index(chunk) + 1 if left else 0):
             self._chunks.insert(place, again := _Chunk(piece, len(piece), True))

@@ -46,6 +46,15 @@ def current() -> Modes:
     return GRAD if torch.is_grad_enabled() else NO_GRAD
 
 
+def watch() -> Callable[[], bool]:
+    """A quick test of whether code has switched this thread's grad mode or autocast since."""
+    now = current()
+    if now.autocast or not imported("torch"):
+        return lambda: current() != now
+    has_grad, is_casting, grad = torch.is_grad_enabled, torch_private.is_any_autocast_enabled, now.grad
+    return lambda: has_grad() is not grad or is_casting()
+
+
 def call_inside(
     guard: AbstractContextManager[Any], function: Callable[..., T], /, *args: Any, **kwargs: Any
 ) -> T:

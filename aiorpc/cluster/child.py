@@ -13,6 +13,7 @@ import os
 import pickle
 import signal
 import sys
+import time
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -33,11 +34,37 @@ _WATCH_SECONDS = 0.2
 _ORPHAN_SECONDS = 3.0
 
 
-def main(fd: int, parent: int, line: int) -> None:
+def main(fd: int, line: int, parent: int) -> None:
     lifeline.hang_on(line)
+    hooks.load()
+    gc.freeze()
+    gc.enable()
     os.set_inheritable(fd, False)
     pipe = Connection(fd)
     run(pipe, parent, None)
+
+
+def fork_all(fd: int, parent: int, ends: list[list[int]], envs: list[dict[str, str]]) -> None:
+    """Runs in a `Template`. The `ends` of each worker are its pipe, its lifeline and its outputs."""
+    hooks.load()
+    template, pids = os.getpid(), []
+    for own, env in zip(ends, envs, strict=True):
+        if pid := os.fork():
+            pids.append(pid)
+            continue
+        for number, end in enumerate(own[2:], 1):
+            os.dup2(end, number)
+        for other in {fd}.union(*ends) - set(own[:2]):
+            os.close(other)
+        os.environ.update(env)
+        _seed_afresh()
+        while os.getppid() == template:
+            time.sleep(0.001)
+        return main(own[0], own[1], parent)
+    with contextlib.suppress(EOFError, OSError):
+        (pipe := Connection(fd)).send(pids)
+        pipe.recv()
+    os._exit(0)
 
 
 def forked(
@@ -64,10 +91,14 @@ def forked(
     for value in list(vars(sys.modules["__main__"]).values()):
         if issubclass(type(value), type) and value.__module__ == "__main__":
             classes.is_original[value] = False  # It is a copy, and follows the parent's.
-    # Each would otherwise draw its parent's numbers. `random` sees to itself.
+    _seed_afresh()
+    run(pipe, parent, settings)
+
+
+def _seed_afresh() -> None:
+    """Each would otherwise draw its parent's numbers. `random` sees to itself."""
     torch.seed()
     numpy.random.seed()
-    run(pipe, parent, settings)
 
 
 def _read_settings(pipe: Connection) -> tuple[Any, dict[str, Any]]:

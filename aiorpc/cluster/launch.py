@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import dataclasses
 import io
+import json
 import multiprocessing.util
 import os
 import signal
@@ -13,11 +14,12 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from typing import Any
 
-from aiorpc.cluster import child, output
+from aiorpc.cluster import child, output, template
 from aiorpc.cluster.lifeline import Lifeline
 from aiorpc.codec import failures
 from aiorpc.concurrency import loops
@@ -33,14 +35,17 @@ _EXIT_SECONDS = child.GRACE + 20
 _FROZEN_SECONDS = child.GRACE + 1
 
 # Unlike multiprocessing's own "spawn", this does not import the parent's script again.
+# Imports make little garbage, so the collector waits for `child.main`.
 _BOOTSTRAP = """\
 import sys
-_, fd, parent, line, *sys.path[:] = sys.argv
+_, entry, arguments, *sys.path[:] = sys.argv
 del sys.argv[1:]
 import signal
 signal.signal(signal.SIGINT, lambda *_: None)
-from aiorpc.cluster.child import main
-main(int(fd), int(parent), int(line))
+import gc, json
+gc.disable()
+from aiorpc.cluster import child
+getattr(child, entry)(*json.loads(arguments))
 """
 
 
@@ -74,43 +79,83 @@ class Role:
 
 
 class Process:
-    def __init__(
-        self, launcher: Launcher, role: Role, forked_beside: Sequence[Process] | None = None
-    ) -> None:
-        """It is forked if it is told of the siblings whose pipes it would inherit."""
+    """Made with its pipes. One of the `start` functions gives it its child."""
+
+    _child: Any
+
+    def __init__(self, launcher: Launcher, role: Role) -> None:
         self.name: str = role.options["name"]
         self.fate: Future[str] = Future()  # How it has ended.
+        self._role = role
         self._is_watched = False
         self._sending: Future[None] | None = None
-        service = launcher.pickled_service() if forked_beside is None else b""
         self._relay = output.Relay(self.name) if launcher.relays_output else None
-        outputs = self._relay.childs_ends if self._relay else []
-        self.pipe, theirs = multiprocessing.Pipe()
+        self.pipe, self._theirs = multiprocessing.Pipe()
         self._lifeline = Lifeline()
-        line = self._lifeline.childs_end
+        self._line = self._lifeline.childs_end
+        self._outputs = self._relay.childs_ends if self._relay else []
+
+    @classmethod
+    def start(cls, launcher: Launcher, role: Role) -> Process:
+        service = launcher.pickled_service()
+        with (self := cls(launcher, role))._starting(service):
+            fds = self._theirs.fileno(), self._line
+            self._child = _python(launcher, role.env, "main", [*fds, os.getpid()], fds, self._outputs)
+        return self
+
+    @classmethod
+    def start_forked(cls, launcher: Launcher, role: Role, siblings: Sequence[Process]) -> Process:
+        """It would inherit the pipes of the `siblings`."""
+        with (self := cls(launcher, role))._starting(None):
+            ours = [self.pipe, *(sibling.pipe for sibling in siblings)]
+            settings = launcher.service, role.options
+            arguments = self._theirs, ours, os.getpid(), self._line, settings, role.env, self._outputs
+            self._child = multiprocessing.get_context("fork").Process(target=child.forked, args=arguments)
+            self._child.start()
+        return self
+
+    @classmethod
+    def start_all(cls, launcher: Launcher, roles: Sequence[Role]) -> Iterator[Process]:
+        common = [
+            {name: value for name, value in each.env.items() if name not in template.DEVICE_VARIABLES}
+            for each in roles
+        ]
+        if len(roles) == 1 or common.count(common[0]) < len(roles) or not template.is_possible():
+            yield from (cls.start(launcher, role) for role in roles)
+            return
+        service, (ours, theirs) = launcher.pickled_service(), multiprocessing.Pipe()
+        with theirs, contextlib.ExitStack() as stack:
+            made = [stack.enter_context(cls(launcher, role)._starting(service)) for role in roles]
+            # Other variables may be secrets, which a command line would show.
+            devices = [{name: each.env[name] for name in each.env.keys() - common[0]} for each in roles]
+            ends = [[each._theirs.fileno(), each._line, *each._outputs] for each in made]
+            fds = [theirs.fileno(), *(fd for own in ends for fd in own)]
+            arguments = [theirs.fileno(), os.getpid(), ends, devices]
+            source = template.Template(
+                _python(launcher, common[0], "fork_all", arguments, fds, made[0]._outputs), ours
+            )
+            for index, each in enumerate(made):
+                each._child = template.Adopted(source, index)
+        yield from made
+
+    @contextlib.contextmanager
+    def _starting(self, service: bytes | None) -> Iterator[Process]:
         try:
-            if forked_beside is None:
-                self._child: Any = _start(launcher, role, theirs, line, outputs)
-                # A large service would fill the pipe before the child reads it, so a thread writes.
-                self._sending = in_thread(lambda: self.pipe.send((service, role.options)))
-            else:
-                ours = [self.pipe, *(sibling.pipe for sibling in forked_beside)]
-                settings = launcher.service, role.options
-                arguments = theirs, ours, os.getpid(), line, settings, role.env, outputs
-                self._child = multiprocessing.get_context("fork").Process(target=child.forked, args=arguments)
-                self._child.start()
+            yield self
         except BaseException:
             self._lifeline.close()
             raise
         finally:
-            theirs.close()
-            for end in (line, *outputs):
+            self._theirs.close()
+            for end in (self._line, *self._outputs):
                 os.close(end)
         # At exit, multiprocessing waits for its children, though the loop that dismisses them may be idle.
         self._hang_up = multiprocessing.util.Finalize(None, _hang_up, [self.pipe], exitpriority=0)
+        if service is not None:  # A large one would fill the pipe before the child reads it.
+            self._sending = in_thread(lambda: self.pipe.send((service, self._role.options)))
 
     def exit_code(self) -> int | None:
-        return self._child.poll() if isinstance(self._child, subprocess.Popen) else self._child.exitcode
+        return self._child.exitcode if isinstance(self._child, BaseProcess) else self._child.poll()
 
     async def receive(self) -> Any:
         try:
@@ -151,7 +196,7 @@ class Process:
             ).start()
 
     def _wait(self, on_exit: Callable[[Process, str], object]) -> None:
-        self._child.wait() if isinstance(self._child, subprocess.Popen) else self._child.join()
+        self._child.join() if isinstance(self._child, BaseProcess) else self._child.wait()
         self._lifeline.close()
         if self._relay is not None:
             self._relay.drain()
@@ -182,17 +227,23 @@ class Process:
             return False
 
 
-def _start(
-    launcher: Launcher, role: Role, pipe: Connection, line: int, outputs: Sequence[int]
+def _python(
+    launcher: Launcher,
+    env: dict[str, str],
+    entry: str,
+    arguments: Any,
+    fds: Sequence[int],
+    outputs: list[int],
 ) -> subprocess.Popen[bytes]:
+    """Runs a function of `child` in a new interpreter."""
     stdout, stderr = outputs or (None, None)
     return subprocess.Popen(
-        [sys.executable, "-c", _BOOTSTRAP, str(pipe.fileno()), str(os.getpid()), str(line), *launcher.path],
-        pass_fds=[pipe.fileno(), line],
+        [sys.executable, "-c", _BOOTSTRAP, entry, json.dumps(arguments), *launcher.path],
+        pass_fds=fds,
         stdin=subprocess.DEVNULL,
         stdout=stdout,
         stderr=stderr,
-        env=launcher.environment | role.env,
+        env=launcher.environment | env,
     )
 
 

@@ -115,10 +115,12 @@ def spawn(
             await endpoint.close("the workers are closed")
             await asyncio.gather(*(each.end_process() for each in supervisors))
 
+        forked = (
+            Process.start_forked(launcher, role, [each.process for each in supervisors]) for role in roles
+        )
         try:
-            for role in roles:
-                siblings = [each.process for each in supervisors] if start_method == "fork" else None
-                process = Process(launcher, role, siblings)
+            processes = forked if start_method == "fork" else Process.start_all(launcher, roles)
+            for role, process in zip(roles, processes, strict=True):
                 supervisors.append(Supervisor(endpoint.loop, launcher, role, process, max_restarts))
             clients = await _connect(endpoint, supervisors, dialling)
         except BaseException:

@@ -116,7 +116,7 @@ class Supervisor:
         self.process.dismiss()
         await self.process.ended(_RESTART_PATIENCE)
         with _holding_port(Address.parse(self._role.options["listen"])):
-            self.process = Process(self._launcher, self._role)
+            self.process = Process.start(self._launcher, self._role)
             self.watch()
             await self.process.receive()
         await self.process.introduce(self._peers)

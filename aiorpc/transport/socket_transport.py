@@ -6,20 +6,19 @@ import asyncio
 import contextlib
 import os
 import socket
-import ssl
 import struct
 from collections import deque
-from typing import cast
 
 from aiorpc.errors import ProtocolError
 from aiorpc.protocol.frames import Chunk, FrameReceiver, FrameTransport, check_frame_size
 from aiorpc.protocol.switchboard import Switchboard
 from aiorpc.transport.interfaces import Transfer
+from aiorpc.transport.tls_socket import TlsSocket
 
 _LENGTH = struct.Struct("<I")
 _READ_BYTES = 64 << 10
 _LAST_READS = 1024
-_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_FLAGS = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 def attach(stream: socket.socket, lane: str, switchboard: Switchboard) -> None:
@@ -42,8 +41,7 @@ class SocketTransport(FrameTransport):
         self._receiver = receiver
         self._loop = asyncio.get_running_loop()
         self._pid = os.getpid()
-        self._is_encrypted = isinstance(stream, ssl.SSLSocket)
-        self._flags = 0 if self._is_encrypted else getattr(socket, "MSG_NOSIGNAL", 0)
+        self._tls = stream if isinstance(stream, TlsSocket) else None
         self._unsent: deque[tuple[bytes | memoryview, Transfer | None]] = deque()
         self._partial = bytearray()
         self._chunk: Chunk | None = None  # The one that is being read.
@@ -54,7 +52,7 @@ class SocketTransport(FrameTransport):
     def send(self, frame: bytes) -> None:
         data = _LENGTH.pack(len(frame)) + frame
         try:
-            sent = self.socket.send(data, self._flags) if self.is_writable else 0
+            sent = self.socket.send(data, _FLAGS) if self.is_writable else 0
         except OSError:  # `_write` meets it again, and knows what to do.
             sent = 0
         if sent < len(data):
@@ -76,9 +74,9 @@ class SocketTransport(FrameTransport):
     def _push(self, data: bytes | memoryview) -> bytes | memoryview:
         """Writes what the socket takes, and returns the rest."""
         try:
-            while (sent := self.socket.send(data, self._flags)) < len(data):
+            while (sent := self.socket.send(data, _FLAGS)) < len(data):
                 data = memoryview(data)[sent:]
-        except _WOULD_BLOCK:
+        except BlockingIOError:
             return data
         except OSError:
             self.break_off()
@@ -110,6 +108,8 @@ class SocketTransport(FrameTransport):
     def start_reading(self) -> None:
         self._is_reading = True
         self._loop.add_reader(self.socket.fileno(), self._read)
+        if self._tls is not None and self._tls.has_unread():
+            self._loop.call_soon(self._read)
 
     def read_the_rest(self) -> None:
         if self._is_reading:
@@ -123,7 +123,7 @@ class SocketTransport(FrameTransport):
         while self._is_reading:
             try:
                 data = self._fill(self._chunk) if self._chunk else self.socket.recv(_READ_BYTES) or None
-            except _WOULD_BLOCK:
+            except BlockingIOError:
                 return
             except OSError:
                 data = None
@@ -142,8 +142,7 @@ class SocketTransport(FrameTransport):
             else:
                 self._partial += data
                 self._split()
-            # The loop does not know of what has been decrypted already.
-            if not (self._is_encrypted and self._is_reading and cast(ssl.SSLSocket, self.socket).pending()):
+            if self._tls is None or not self._tls.has_unread():
                 return
 
     def _fill(self, chunk: Chunk) -> bytes | None:
@@ -183,7 +182,7 @@ class SocketTransport(FrameTransport):
 
     def _shut_down(self, direction: int) -> None:
         with contextlib.suppress(OSError):  # The other side has reset it.
-            socket.socket.shutdown(self.socket, direction)  # An `SSLSocket` would stop decrypting.
+            self.socket.shutdown(direction)
 
     def close(self) -> None:
         # A forked child shares the socket with its parent, and even the loop's list of descriptors.

@@ -14,7 +14,6 @@ import hashlib
 import logging
 import os
 import socket
-import ssl
 from typing import cast
 
 from aiorpc.concurrency.loops import ready
@@ -26,6 +25,7 @@ from aiorpc.transport import tcp_sockets
 from aiorpc.transport.grpc_client import Target
 from aiorpc.transport.grpc_setup import reloaded, ssl_context
 from aiorpc.transport.socket_transport import attach
+from aiorpc.transport.tls_socket import TlsSocket
 from aiorpc.v1 import exchange_pb2 as pb
 
 logger = logging.getLogger("aiorpc")
@@ -47,7 +47,7 @@ async def accept_offer(
         except (OSError, ValueError) as error:
             logger.debug("no TCP socket to %s: %s", target.address, error)
             # The worker hangs up on a client whose loop was too busy to show the secret in time.
-            if not isinstance(error, ConnectionResetError | BrokenPipeError | ssl.SSLEOFError):
+            if not isinstance(error, ConnectionResetError | BrokenPipeError):
                 break
     return False
 
@@ -59,12 +59,10 @@ async def _show_secret(offer: pb.TcpSocket.Offer, target: Target, peer_timeout: 
         tcp_sockets.tune(stream, peer_timeout)
         if tls is not None:
             context, name = ssl_context(tls, is_client=True), tls.server_name or host
-            stream = cleanup.enter_context(
-                context.wrap_socket(stream, server_hostname=name, do_handshake_on_connect=False)
-            )
-            await tcp_sockets.attempt(stream, stream.do_handshake)
+            stream = cleanup.enter_context(TlsSocket(stream, context, name))
+            await tcp_sockets.attempt(stream, stream.shake_hands)
         tcp_sockets.check_open(stream)
-        stream.sendall(offer.secret[:_SECRET_BYTES])
+        stream.send(offer.secret[:_SECRET_BYTES])  # A new socket has room for it.
         cleanup.pop_all()
     return stream
 
@@ -153,10 +151,8 @@ class TcpListener:
         with contextlib.suppress(OSError):
             stream.setblocking(False)
             if self._contexts is not None:
-                stream = self._unproven[task] = self._contexts.get().wrap_socket(
-                    stream, server_side=True, do_handshake_on_connect=False
-                )
-                await tcp_sockets.attempt(stream, stream.do_handshake)
+                stream = self._unproven[task] = TlsSocket(stream, self._contexts.get(), None)
+                await tcp_sockets.attempt(stream, stream.shake_hands)
             while missing := _SECRET_BYTES - len(secret):
                 if not (more := await tcp_sockets.attempt(stream, functools.partial(stream.recv, missing))):
                     return

@@ -8,13 +8,13 @@ import errno
 import os
 import select
 import socket
-import ssl
 import struct
 import sys
 from collections.abc import Callable
 from typing import TypeVar
 
 from aiorpc.concurrency.loops import ready
+from aiorpc.transport.tls_socket import TlsSocket
 
 T = TypeVar("T")
 
@@ -53,8 +53,8 @@ async def attempt(stream: socket.socket, step: Callable[[], T]) -> T:
     while True:
         try:
             return step()
-        except (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError) as error:
-            to_write = isinstance(error, ssl.SSLWantWriteError)
+        except BlockingIOError:
+            to_write = isinstance(stream, TlsSocket) and stream.wants_to_write
         await ready(stream.fileno(), to_write=to_write)
 
 

@@ -37,7 +37,7 @@ async def test_the_lane_has_tls_if_the_stream_has(tmp_path, is_mutual):
     async with local_worker(tls=tls, lanes=LANES["tcp"]) as client:
         await has_moved(client)
         assert await bytes_on_the_lane(client) > 3 * MIB
-        assert client._dialer.latest.link.switchboard.transport.socket.version() == "TLSv1.3"
+        assert client._dialer.latest.link.switchboard.transport.socket._tls.version() == "TLSv1.3"
         assert await asyncio.gather(*[client.call(echo, n) for n in range(3000)]) == list(range(3000))
 
 

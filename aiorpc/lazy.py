@@ -56,6 +56,26 @@ def has_torch() -> bool:
         return False
 
 
+class _PutOff:
+    is_torch = False
+
+
+def put_off_torch() -> None:
+    """Makes this a process without torch, until a value comes that needs it."""
+    if "torch" not in sys.modules:
+        sys.modules["torch"], _PutOff.is_torch = None, True  # type: ignore[assignment]
+        has_torch.cache_clear()
+
+
+def want_torch() -> bool:
+    """Returns `has_torch()`."""
+    if _PutOff.is_torch:
+        _PutOff.is_torch = False
+        del sys.modules["torch"]
+        has_torch.cache_clear()
+    return has_torch()
+
+
 if TYPE_CHECKING:
     import numpy
     import torch
@@ -71,6 +91,8 @@ __all__ = [
     "is_tensor",
     "module",
     "numpy",
+    "put_off_torch",
     "torch",
     "torch_private",
+    "want_torch",
 ]

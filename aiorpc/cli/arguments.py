@@ -9,8 +9,8 @@ from typing import Any
 
 from aiorpc.cli.parser import CommandError, UsageError, reason
 from aiorpc.cli.text import parse_json, read_text
-from aiorpc.lazy import has_torch, torch
 from aiorpc.lazy import numpy as np
+from aiorpc.lazy import torch
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _NEARLY_A_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
@@ -64,17 +64,20 @@ def _read_file(path: str) -> Any:
     )
 
 
-def _read_npy(path: str) -> torch.Tensor | np.ndarray:
+def _read_npy(path: str) -> np.ndarray:
     with open(path, "rb") as file:
         try:
             array = np.lib.format.read_array(file, allow_pickle=False)
         except Exception as error:  # A damaged header raises whatever Python's own parser does.
             raise UsageError(f"{path} is not a .npy file of plain data: {error}") from None
-    array = array.astype(array.dtype.newbyteorder("="), copy=False)
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def as_tensor(value: Any) -> Any:
     try:
-        return torch.from_numpy(array) if has_torch() else array
+        return torch.from_numpy(value)
     except TypeError:
-        return array  # Strings, dates and records have no tensor.
+        return value  # Strings, dates and records have no tensor.
 
 
 def _read_safetensors(path: str, key: str | None) -> Any:

@@ -21,6 +21,7 @@ from typing import Any
 import aiorpc
 from aiorpc.cli import arguments, connecting, results
 from aiorpc.cli.parser import CommandError, Parser, UsageError
+from aiorpc.lazy import imported
 
 
 def configure(parser: Parser) -> None:
@@ -45,7 +46,12 @@ def run(options: argparse.Namespace) -> None:
     kwargs = _keywords(options.keyword)
     if options.output is not None:
         results.check_destination(options.output)
-    with connecting.connected(options, with_tensors=True) as client:
+    if imported("torch"):  # A .safetensors file needs it. Without it, arrays arrive as tensors by themselves.
+        args, kwargs = (
+            list(map(arguments.as_tensor, args)),
+            {name: arguments.as_tensor(each) for name, each in kwargs.items()},
+        )
+    with connecting.connected(options) as client:
         try:
             if options.stream:
                 with client.stream(options.name, *args, **kwargs) as items:

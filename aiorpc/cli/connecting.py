@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import sys
 from collections.abc import Iterator
 
 import aiorpc
+from aiorpc import lazy
 from aiorpc.cli import credentials
 from aiorpc.cli.parser import Parser, checking_settings, explained, seconds
 
@@ -28,9 +28,8 @@ def configure(parser: Parser, *, timeout: float | None) -> None:
 
 
 @contextlib.contextmanager
-def connected(options: argparse.Namespace, *, with_tensors: bool = False) -> Iterator[aiorpc.Client]:
-    if not with_tensors:
-        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # It would take seconds to import.
+def connected(options: argparse.Namespace) -> Iterator[aiorpc.Client]:
+    lazy.put_off_torch()  # It would take seconds to import.
     with checking_settings():
         opening = aiorpc.connect(
             options.address, connect_timeout=options.wait or None, **credentials.read(options)

@@ -56,6 +56,8 @@ def _plain(value: Any) -> Any:
         return _plain(list(value.unbind()) if value.is_nested else _dense(value).tolist())
     if isinstance(value, np.ndarray | np.generic):
         listed = value.tolist()
+        if value.dtype.char in "?bBhHiIlLqQefd" and np.isfinite(value).all():
+            return listed
         return str(value) if isinstance(listed, np.generic) else _plain(listed)
     if isinstance(value, float):
         return value if math.isfinite(value) else json.dumps(value)

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import cloudpickle
 import numpy as np
 
-from aiorpc.codec import arrays, classes, definitions, hooks, jagged, torchscript
+from aiorpc.codec import arrays, arrow, classes, definitions, hooks, jagged, torchscript
 from aiorpc.codec.table_reader import TableReader
 from aiorpc.codec.table_writer import TableWriter
 from aiorpc.codec.types import Borrowed, Options, Reference
@@ -252,6 +252,8 @@ class Pickler(definitions.CodePickler):
             return _array, (bytes_at, self._table.add_array(obj), arrays.describe(obj.dtype), obj.shape)
         if issubclass(kind, type):
             return self._reduce_class(obj)
+        if imported("pyarrow") and (reduced := arrow.reduce(obj)) is not None:
+            return reduced
         return (imported("torch") and self._reduce_torch_type(obj, kind)) or super().reducer_override(obj)
 
     def _reduce_torch_type(self, obj: Any, kind: type) -> Any:
@@ -399,6 +401,8 @@ def _is_ordinary(kind: type) -> bool:
     special: tuple[type, ...] = (type, types.ModuleType, OrderedDict, np.ndarray, *definitions.FUNCTIONS)
     if imported("torch"):
         special += (torch.Tensor, torch.nn.Module, torch.utils.hooks.RemovableHandle)
+    if (pyarrow := imported("pyarrow")) is not None:
+        special += (pyarrow.Array, pyarrow.Buffer)
     return kind.__module__ != "builtins" and not issubclass(kind, special)
 
 

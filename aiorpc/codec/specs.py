@@ -93,6 +93,11 @@ def _torch_dtype(spec: pb.TensorSpec) -> torch.dtype:
     return dtype
 
 
+def fits_numpy(row: bytes) -> bool:
+    spec = pb.TensorSpec.FromString(row)
+    return not spec.form and spec.dtype in NUMPY_DTYPES
+
+
 def _numpy_dtype(spec: pb.TensorSpec) -> np.dtype:
     if spec.form or spec.dtype not in NUMPY_DTYPES:
         what = "that is not dense" if spec.form else f"of dtype {spec.dtype[:40]!r}"

@@ -10,11 +10,11 @@ import dataclasses
 import functools
 from typing import Any
 
-from aiorpc.codec.specs import LONGEST_SHORT_ROW, Spec, parse_row, parse_short_row
+from aiorpc.codec.specs import LONGEST_SHORT_ROW, Spec, fits_numpy, parse_row, parse_short_row
 from aiorpc.codec.tree import Tree
 from aiorpc.codec.types import Options
 from aiorpc.errors import LimitExceeded
-from aiorpc.lazy import has_torch
+from aiorpc.lazy import has_torch, want_torch
 from aiorpc.limits import Limits
 from aiorpc.v1 import payload_pb2 as pb
 
@@ -77,6 +77,8 @@ def _parse(data: bytes, max_tensors: int, max_depth: int) -> Structure:
     tree = Tree(parsed, max_depth)
     if (count := len(rows) + tree.arrays_in_columns) > max_tensors:
         raise LimitExceeded(f"the value has {count} tensors (max_tensors={max_tensors})")
+    if not has_torch() and (pb.NODE_DTYPE in nodes or not all(map(fits_numpy, rows))):
+        want_torch()
     has_tensors = (pb.NODE_TENSOR in nodes or (pickle_row > 0 and len(rows) > 1)) and has_torch()
     specs, is_copied = [], parsed.packed_buffer > 0 or pb.NODE_LONG_BYTES in nodes
     for number, row in enumerate(rows[:], 1):

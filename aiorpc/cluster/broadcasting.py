@@ -16,6 +16,8 @@ from aiorpc.runtime.creation import Creation
 
 T = TypeVar("T")
 
+_SENT_DIRECTLY_BYTES = 1 << 20  # So much leaves this process sooner than workers can pass it on.
+
 
 class _FirstCopy(Creation):
     """Notes the script's code in the value, and what in it needs gradients."""
@@ -23,10 +25,12 @@ class _FirstCopy(Creation):
     definitions: Sequence[Any] = ()
 
     has_modules = has_inputs = False
+    value_size = 0
 
     def start(self, timeout: float | None = None, inherited: Modes | None = None) -> Future[Any]:
-        self.definitions = () if self.encoded is None else self.encoded.definitions
-        if (encoded := self.encoded) is not None and self.grad:
+        if (encoded := self.encoded) is not None:
+            self.definitions, self.value_size = encoded.definitions, encoded.size
+        if encoded is not None and self.grad:
             self.has_modules = bool(encoded.module_parameters)
             self.has_inputs = len(encoded.differentiable) > len(encoded.module_parameters)
         return super().start(timeout, inherited)
@@ -35,7 +39,7 @@ class _FirstCopy(Creation):
 def broadcast(clients: Iterable[Client] | Group, value: T) -> Future[list[RRef[T]]]:
     """Leaves a copy of `value` on each worker, as `remote` would. The refs are in the order of the clients.
 
-    Workers that are peers pass it on, so this process sends it once.
+    Workers that are peers pass it on, so this process sends a large value once.
     """
     targets = [clients[name] for name in clients] if isinstance(clients, Group) else list(clients)
     if strangers := [each for each in targets if not isinstance(each, Client)]:
@@ -52,7 +56,8 @@ def _start_copies(clients: list[Client], value: Any) -> list[RRef[Any]]:
     # Between workers, tensors would miss their devices, and a module's copy would feed its gradients to the
     # original. Without gradients it does not, but then neither do the other tensors.
     has_devices = any(dialer_of(each).connection().sending.device_map for each in clients)
-    is_direct = has_devices or (first.has_modules and first.has_inputs)
+    is_small = first.value_size * (len(clients) - 1) <= _SENT_DIRECTLY_BYTES
+    is_direct = is_small or has_devices or (first.has_modules and first.has_inputs)
     for index, client in enumerate(clients[1:]):
         if first.has_modules and not is_direct:
             client = client.with_options(grad=False)

@@ -39,6 +39,7 @@ class Inference:
     def __init__(self, worker: Endpoint, gateway: Gateway) -> None:
         self._worker, self._gateway = worker, gateway
         self._signatures: dict[str, inspect.Signature] = {}
+        self._outputs: dict[str, dict[str, Any]] = {}
 
     def handler(self) -> Any:
         answers = {
@@ -96,9 +97,9 @@ class Inference:
             args, kwargs = _arguments(request, signature)
             if request.id:
                 admission.metadata = ((REQUEST_ID, request.id), *admission.metadata)
-            return _response(
-                request, _outputs_of(signature), await admission.call(request.model_name, args, kwargs)
-            )
+            if (outputs := self._outputs.get(request.model_name)) is None:
+                outputs = self._outputs[request.model_name] = _outputs_of(signature)
+            return _response(request, outputs, await admission.call(request.model_name, args, kwargs))
 
     def _signature_of(self, name: str, version: str) -> inspect.Signature:
         exposed, method = self._worker.service.find(name)

@@ -53,7 +53,7 @@ def read(message: pb.InferenceTensor, raw: bytes | None, annotation: Any) -> Any
         data = (
             raw if raw is not None else _as_bytes(getattr(message.contents, field), dtype) if field else b""
         )
-        value: Any = tensors.read(call_pb2.Tensor(dtype=dtype, shape=shape, data=data))
+        value: Any = tensors.read(call_pb2.Tensor(dtype=dtype, shape=shape), data)
         if leaf not in _SCALARS:
             return value.numpy() if leaf is np.ndarray and dtype != "bfloat16" else value
         _check_count(shape)
@@ -137,10 +137,9 @@ def write(value: Any, message: pb.InferenceTensor, annotation: Any) -> bytes:
     values.check_size(tensors.size_of(value, as_numbers=False))
     if (datatype := _DATATYPE_OF.get(torch_private.DTYPE_NAMES[value.dtype])) is None:
         raise ValueError(f"the protocol has no datatype for {value.dtype}")
-    tensors.write(value, plain := call_pb2.Tensor(), as_numbers=False)
     message.datatype = datatype
     message.shape.extend(value.shape)
-    return plain.data
+    return tensors.bytes_of(value)
 
 
 def _as_declared(value: Any, declared: pb.InferenceTensor) -> Any:

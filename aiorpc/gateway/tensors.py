@@ -12,8 +12,9 @@ from aiorpc.v1 import call_pb2 as pb
 _MAX_DIMENSIONS = 64
 
 
-def read(message: pb.Tensor) -> torch.Tensor:
-    data, floats, ints, shape = message.data, message.floats, message.ints, list(message.shape)
+def read(message: pb.Tensor, data: bytes = b"") -> torch.Tensor:
+    """`data`, if it is given, stands for the message's."""
+    data, floats, ints, shape = data or message.data, message.floats, message.ints, list(message.shape)
     if sum(map(bool, (data, floats, ints))) > 1:
         raise ValueError("a tensor has more than one of data, floats and ints")
     name = message.dtype or ("float32" if floats else "int64" if ints else "")
@@ -38,7 +39,7 @@ def read(message: pb.Tensor) -> torch.Tensor:
 
 
 def _of_bytes(data: bytes, dtype: torch.dtype) -> torch.Tensor:
-    raw = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+    raw = torch.from_numpy(np.frombuffer(data, np.uint8).copy())  # NumPy asks for huge pages.
     if dtype is torch.bool and raw.max() > 1:
         raise ValueError("the bytes of a bool tensor are 0 or 1")
     return raw.view(dtype)
@@ -79,12 +80,10 @@ def write(tensor: torch.Tensor, message: pb.Tensor, *, as_numbers: bool) -> None
     message.shape.extend(tensor.shape)
     if not tensor.numel():
         return
-    flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1)
-    if flat.stride(0) != 1:
-        flat = flat.clone(memory_format=torch.contiguous_format)
     if not as_numbers:
-        message.data = flat.view(torch.uint8).numpy().tobytes()
+        message.data = bytes_of(tensor)
         return
+    flat = _flat(tensor)
     try:
         if flat.is_complex():
             message.floats.extend(flat.to(torch.complex128).view(torch.float64).tolist())
@@ -94,6 +93,15 @@ def write(tensor: torch.Tensor, message: pb.Tensor, *, as_numbers: bool) -> None
             message.ints.extend((flat.long() if flat.dtype is torch.bool else flat).tolist())
     except (RuntimeError, ValueError):
         raise ValueError(f"this {message.dtype} tensor can be returned only as data") from None
+
+
+def bytes_of(tensor: torch.Tensor) -> bytes:
+    return _flat(tensor).view(torch.uint8).numpy().tobytes() if tensor.numel() else b""
+
+
+def _flat(tensor: torch.Tensor) -> torch.Tensor:
+    flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1)
+    return flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)
 
 
 def _is_inexact(dtype: torch.dtype) -> bool:

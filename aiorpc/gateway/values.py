@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,6 +22,9 @@ MAX_DEPTH = 32  # Protobuf's parsers stop at 100 messages, and a dict takes thre
 
 _ADVICE = "use the Exchange method"
 _SCALAR_TYPES: dict[str, Any] = {"b": bool, "i": int, "u": int, "f": float, "c": complex}
+_kind_of = operator.methodcaller("WhichOneof", "kind")
+_SCALAR_KINDS = {"boolean", "integer", "number", "text", "blob"}
+_NUMBER_HEAD = pb.List(items=[{"number": 1.0}]).SerializeToString()[:-8]
 
 
 class Request:
@@ -27,7 +32,7 @@ class Request:
         self._values = 0
         try:
             message = pb.CallRequest.FromString(data)
-            self.args = tuple(self._read(each) for each in message.args)
+            self.args = tuple(self._read_all(message.args))
             self.kwargs = self._read_entries(message.kwargs)
         except DecodeError:
             raise SerializationError(
@@ -39,23 +44,33 @@ class Request:
         self.tensors_as_numbers = message.tensors_as_numbers
 
     def _read(self, message: pb.Value) -> Any:
-        self._values += 1
-        if self._values > MAX_VALUES:
-            raise LimitExceeded(f"the request has more than {MAX_VALUES} values; send tensors, or {_ADVICE}")
         match message.WhichOneof("kind"):
             case None:
                 return None
             case "tensor":
                 return tensors.read(message.tensor)
             case "list":
-                return [self._read(each) for each in message.list.items]
+                return self._read_all(message.list.items)
             case "dict":
                 return self._read_entries(message.dict.entries)
             case scalar:
                 return getattr(message, scalar)
 
     def _read_entries(self, entries: Mapping[str, pb.Value]) -> dict[str, Any]:
+        self._count(len(entries))
         return {key: self._read(entries[key]) for key in sorted(entries)}
+
+    def _read_all(self, repeated: Any) -> list[Any]:
+        self._count(len(repeated))
+        messages = repeated[:]
+        if len(messages) > 4 and len(kinds := set(map(_kind_of, messages))) == 1 and kinds <= _SCALAR_KINDS:
+            return list(map(operator.attrgetter(*kinds), messages))
+        return list(map(self._read, messages))
+
+    def _count(self, values: int) -> None:
+        self._values += values
+        if self._values > MAX_VALUES:
+            raise LimitExceeded(f"the request has more than {MAX_VALUES} values; send tensors, or {_ADVICE}")
 
 
 def response(result: Any, *, tensors_as_numbers: bool) -> bytes:
@@ -81,13 +96,16 @@ class _Writer:
         self._values = 0
         self._tensor_bytes = 0
 
-    def write(self, value: Any, message: pb.Value, depth: int) -> None:
-        self._values += 1
+    def _count(self, values: int, depth: int) -> None:
+        self._values += values
         if self._values > MAX_VALUES or depth > MAX_DEPTH:
             raise LimitExceeded(
                 f"the result has more than {MAX_VALUES} values or {MAX_DEPTH} levels; {_ADVICE}",
                 maybe_ran=True,
             )
+
+    def write(self, value: Any, message: pb.Value, depth: int) -> None:
+        self._count(1, depth)
         match value:
             case None:
                 message.SetInParent()
@@ -109,6 +127,10 @@ class _Writer:
                 tensors.write(value, message.tensor, as_numbers=self._as_numbers)
             case list() | tuple() | set() | frozenset():
                 message.list.SetInParent()
+                if len(value) > 4 and depth < MAX_DEPTH and (packed := _as_items(value)):
+                    self._count(len(value), depth)
+                    message.list.MergeFromString(packed)
+                    return
                 for item in value:
                     self.write(item, message.list.items.add(), depth + 1)
             case dict():
@@ -126,6 +148,22 @@ class _Writer:
             if text in message.entries:
                 raise ValueError(f"a dict has the key {text:.80} as both a string and an int")
             self.write(item, message.entries[text], depth)
+
+
+def _as_items(values: Any) -> bytes:
+    """A serialized `List` of floats or of ints, or else nothing. A message for each would take longer."""
+    kinds = set(map(type, values))
+    if kinds == {float}:
+        items = np.empty(len(values), [("head", "S3"), ("number", "<f8")])
+        items["head"], items["number"] = _NUMBER_HEAD, list(values)
+        return items.tobytes()
+    is_small = kinds == {int} and min(values) >= -(1 << 63) and max(values) < 1 << 63
+    return b"".join(map(_int_item, values)) if is_small else b""
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _int_item(value: int) -> bytes:
+    return pb.List(items=[{"integer": value}]).SerializeToString()
 
 
 def _simpler(value: Any) -> Any:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import functools
+import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +20,7 @@ from aiorpc.runtime.messages import has_history, to_message
 from aiorpc.v1 import exchange_pb2 as pb
 
 _END: Any = object()
+_QUICK_SECONDS, _SMALL_BYTES = 100e-6, 4096
 
 
 class StreamRequest(HandlerRequest):
@@ -29,6 +32,7 @@ class StreamRequest(HandlerRequest):
         super().__init__(connection, envelope, fields)
         self._credit = fields.credit
         self._credited = asyncio.Event()
+        self._made: deque[Message] = deque()
         self._unread = 0  # Items with a history. The reader may step the weights before it asks for more.
 
     def on_credit(self, items: int) -> None:
@@ -71,18 +75,33 @@ class StreamRequest(HandlerRequest):
     async def _pump(self, iterator: Any) -> None:
         try:
             while await self._has_credit():
-                message = await self._step(functools.partial(self._next_message, iterator))
-                if message is None:
-                    return
-                self._send(message)
-                del message
+                try:
+                    if not await self._step(functools.partial(self._produce, iterator, self._credit)):
+                        return
+                finally:
+                    self._send_made()
         finally:
             if hasattr(iterator, "close"):
                 await self._step(functools.partial(self._guarded, type(iterator).close, iterator))
 
-    def _next_message(self, iterator: Any) -> Message | None:
-        item = self._guarded(next, iterator, _END)
-        return None if item is _END else self._encode(item)
+    def _produce(self, iterator: Any, credit: int) -> bool:
+        """Small items that come at once share a turn on the thread. Returns False after the last."""
+        for _ in range(credit):
+            began = time.monotonic()
+            if (item := self._guarded(next, iterator, _END)) is _END:
+                return False
+            is_quick = time.monotonic() - began < _QUICK_SECONDS
+            self._made.append(message := self._encode(item))
+            del item
+            if self.replied or not is_quick or message.refs or message.size > _SMALL_BYTES:
+                break
+            if len(self._made) == 1:  # The next one may be long in coming.
+                self.connection.loop.post(self._send_made)
+        return True
+
+    def _send_made(self) -> None:
+        while self._made:
+            self._send(self._made.popleft())
 
     async def _has_credit(self) -> bool:
         while self._credit <= 0 or self._unread > 0:

@@ -65,6 +65,18 @@ def medians(entries, rounds, seconds):
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
+def in_turns(functions, rounds, seconds):
+    """The median time of each function, for contenders that need no process of their own."""
+    samples = [[] for _ in functions]
+    for index in range(rounds + 1):
+        for function, kept in zip(functions, samples, strict=True):
+            end = time.perf_counter() + seconds
+            while (start := time.perf_counter()) < end or len(kept) < index:
+                function()
+                kept += [time.perf_counter() - start] if index else []
+    return list(map(statistics.median, samples))
+
+
 def requests():
     """In a contender: yields each row to time, a time limit, and the list to put the times in."""
     print("[]", flush=True)

@@ -1,4 +1,4 @@
-"""Writes the values that programs send again and again: small trees of plain things and small dense tensors.
+"""Writes the values that programs send again and again: small trees of plain things and dense tensors.
 
 Such a value is reduced to a key, and the bytes around its data are remembered under that key. Any other
 value, and anything that deserves an error or a warning, is left to the encoder, which writes the same format.
@@ -10,7 +10,7 @@ import functools
 import itertools
 from typing import Any
 
-from aiorpc.codec import definitions, pickling
+from aiorpc.codec import definitions, memory, pickling
 from aiorpc.codec.memory import MEMORY
 from aiorpc.codec.specs import dense_row
 from aiorpc.codec.structure import REMEMBERED, serialize
@@ -30,6 +30,7 @@ def fill(value: Any, options: Options, keeps_code: bool = False) -> Encoded | No
     key: list[Any] = []  # For each part, its node and what the node needs.
     pieces: list[Any] = [b""]
     extents: list[tuple[int, int]] = []
+    large: list[tuple[int, int]] = []  # Where those start that get a buffer, and their sizes.
     floats: list[float] = []
     storages = []  # They have to last until they are copied, whatever other threads do to the value.
     encoded, pending, room, pickled = Encoded(), [value], _MAX_PARTS, b""
@@ -58,7 +59,10 @@ def fill(value: Any, options: Options, keeps_code: bool = False) -> Encoded | No
                 encoded.differentiable.append(part)
             storages.append(storage)
             tensors.append(part)
-            pieces.append(MEMORY[start : start + size])
+            if size < options.large:
+                pieces.append(MEMORY[start : start + size])
+            else:
+                large.append((start, size))
             extents.append((start, start + size) if size else (id(part), id(part) + 1))
         elif kind in _SEQUENCES or kind is dict:
             if (room := room - len(part)) < 0:
@@ -99,7 +103,15 @@ def fill(value: Any, options: Options, keeps_code: bool = False) -> Encoded | No
     pieces.append(tail + pb.Payload(floats=floats).SerializeToString() if floats else tail)
     encoded.payload = b"".join(pieces)
     encoded.size = len(encoded.payload)
-    return encoded if encoded.size <= limits.max_message_bytes else None
+    for _, size in large:
+        encoded.size += size
+    if encoded.size > limits.max_message_bytes:
+        return None
+    if large:
+        encoded.buffers = [options.allocate(size) for _, size in large]
+        for buffer, (start, size) in zip(encoded.buffers, large, strict=True):
+            memory.copy(buffer.address, start, size)
+    return encoded
 
 
 @functools.lru_cache(maxsize=REMEMBERED)
@@ -109,14 +121,18 @@ def _template(
     """What comes before the tensors' data, and what comes after it."""
     nodes, ints, blobs, size = bytes(key[::2]), [], [], len(pickled)
     rows: list[bytes] = []
+    buffers = 0
     for node, detail in zip(nodes, key[1::2], strict=True):
         if node == pb.NODE_TENSOR:
             dtype, shape, requires_grad = detail
             if dtype in torch_private.QUANTIZED_DTYPES:
                 return None
             ints.append(len(rows))
-            rows.append(dense_row(dtype, shape, (), requires_grad, 0, "", 0, 0))
-            size += shape.numel() * dtype.itemsize
+            if (own := shape.numel() * dtype.itemsize) < large:
+                size += own
+            else:
+                buffers += 1
+            rows.append(dense_row(dtype, shape, (), requires_grad, 0, "", 0 if own < large else buffers, 0))
         elif node == pb.NODE_STR:
             blobs.append(detail.encode("utf-8", "surrogatepass"))
         elif detail is not None:

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 import aiorpc
 from aiorpc.cli import main, status
 from tests.cli import app
-from tests.support import TOKEN, free_port
+from tests.support import TOKEN, free_port, run_python
 
 
 @pytest.fixture
@@ -167,3 +167,14 @@ def test_the_token_comes_from_the_environment(cli, complaint, monkeypatch):
         assert "needs a token" in complaint(1, "status", server.address)
         monkeypatch.setenv("AIORPC_TOKEN", TOKEN)
         assert cli("call", server.address, "echo", "1") == (0, "1\n", "")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_call_imports_torch_only_for_a_result_that_needs_it(dtype, tmp_path):
+    service = aiorpc.Service()
+    service.expose(lambda x, name: {"doubled": 2 * x.to(getattr(torch, name))}, name="double")
+    np.save(tmp_path / "x.npy", np.arange(2.0))
+    script = "import sys; from aiorpc.cli import main; main(sys.argv[1:]); print(bool(sys.modules['torch']))"
+    with aiorpc.serve(service) as server:
+        printed = run_python(script, "call", server.address, "double", f"@{tmp_path / 'x.npy'}", dtype)
+    assert printed.splitlines() == ['{"doubled": [0.0, 2.0]}', str(dtype == "bfloat16")]

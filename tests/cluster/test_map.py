@@ -180,7 +180,8 @@ async def test_a_broadcast_sends_the_value_once(workers):
 
 
 @pytest.mark.parametrize("parts", ["x", "m", "xm"])
-async def test_a_broadcast_trains_as_a_remote_on_each_worker_would(workers, parts):
+async def test_a_broadcast_trains_as_a_remote_on_each_worker_would(workers, parts, monkeypatch):
+    monkeypatch.setattr("aiorpc.cluster.broadcasting._SENT_DIRECTLY_BYTES", 0)
     x, layer = torch.ones(1, requires_grad="x" in parts), torch.nn.Linear(1, 1, bias=False)
     refs = await aiorpc.broadcast(workers, (x, layer if "m" in parts else torch.neg))
     await aiorpc.backward(sum([await ref.call(lambda pair: pair[1](pair[0]).sum()) for ref in refs]))
@@ -203,3 +204,8 @@ async def test_clients_do_not_keep_a_closed_pool_alive(workers):
         balancer = weakref.ref(pool._balancer)
     del pool
     await eventually(lambda: (gc.collect(), balancer() is None)[1], "the end of the pool")
+
+
+async def test_a_long_sequence_keeps_its_order_around_items_that_are_not_plain(pool):
+    items = [*range(20_000), [1, 2], "x" * 2000, torch.ones(1), *map(str, range(20_000))]
+    assert [each async for each in pool.map(repr, items)] == list(map(repr, items))

@@ -356,3 +356,30 @@ async def test_data_loader_workers_are_harmless_on_both_sides():
             assert torch.equal(ref.to_here().wait(), fetched)
         assert workers.exit_codes == [0]
     """)
+
+
+async def test_workers_of_one_template_are_children_with_their_own_devices_and_numbers():
+    def look():
+        import random
+
+        import numpy
+        import torch
+
+        drawn = random.random(), numpy.random.rand(), torch.rand(()).item()
+        where = os.getppid(), os.environ["CUDA_VISIBLE_DEVICES"], torch.get_num_threads()
+        return where, drawn, hash("inherited")
+
+    env = [{"OMP_NUM_THREADS": "2", "CUDA_VISIBLE_DEVICES": each} for each in "01"]
+    async with aiorpc.spawn(2, env=env) as fleet:
+        (first, drawn, key), (second, other, same_key) = [await each.call(look) for each in fleet]
+        assert (first, second) == ((os.getpid(), "0", 2), (os.getpid(), "1", 2))
+        assert len({*drawn, *other}) == 6 and key == same_key
+        with pytest.raises(aiorpc.Disconnected, match="exited with code 7"):
+            await fleet[0].call(os._exit, 7)
+    assert fleet.exit_codes == [7, 0]
+
+
+async def test_a_template_that_cannot_import_says_so(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import os; os._exit(3)")
+    with pytest.raises(aiorpc.Disconnected, match="status 3"):
+        await aiorpc.spawn(2, env={"PYTHONPATH": str(tmp_path)})

@@ -35,7 +35,7 @@ def random_value(random, depth=3):
             [random.randrange(3) for _ in range(random.randrange(3))],
             dtype=random.choice([torch.int8, torch.bfloat16]),
         ),
-        torch.rand(2, requires_grad=random.random() < 0.5),
+        torch.rand(random.choice([2, 1 << 14]), requires_grad=random.random() < 0.5),
     ]
     if not depth or random.random() < 0.3:
         return random.choice(leaves)
@@ -49,7 +49,8 @@ def test_a_template_writes_what_the_encoder_does():
         if (quick := templates.fill(value, OPTIONS)) is not None:
             full = encoder._Encoder(OPTIONS).encode(value)
             assert str(pb.Payload.FromString(quick.payload)) == str(pb.Payload.FromString(full.payload))
-            assert (quick.size, quick.refs) == (len(quick.payload), full.refs)
+            assert [each.view() for each in quick.buffers] == [each.view() for each in full.buffers]
+            assert (quick.size, quick.refs) == (len(quick.payload) + full.size - len(full.payload), full.refs)
             assert list(map(id, quick.differentiable)) == list(map(id, full.differentiable))
             filled += 1
     assert filled > 1000
@@ -78,7 +79,6 @@ def test_what_a_key_does_not_show_is_left_to_the_encoder():
             dense.view(2, 2).t(),
             dense.cfloat().conj(),
             torch.ones(1).cfloat().conj().imag,
-            torch.ones(1 << 14),
         ),
         *(
             torch.nn.Parameter(dense),

@@ -25,6 +25,7 @@ from aiorpc.scripting.stateless import FunctionGraph
 T = TypeVar("T")
 
 _MOST_IN_A_CALL = 128
+_GROWTH = 8  # A call that turns out too long gives its other items back.
 _AHEAD_FOR_EACH_REPLICA = 256  # Items that have been read, and whose results have not been taken.
 _MOST_OF_A_SEQUENCE = 4096  # Reading one runs no code, so quick items may be read further ahead.
 _BYTES_AHEAD = 256 << 20
@@ -309,7 +310,9 @@ class Results(Generic[T]):
     def _adapt(self, chunk: _Chunk, left: list[Any], has_time_left: bool) -> None:
         """The items that the worker had no time for are shared out again."""
         chunk.count -= len(left)
-        size = self._chunk_size = min(2 * chunk.count, self._most_in_a_call) if has_time_left else chunk.count
+        size = self._chunk_size = (
+            min(_GROWTH * chunk.count, self._most_in_a_call) if has_time_left else chunk.count
+        )
         pieces = [left[start : start + size] for start in range(0, len(left), size)]
         for place, piece in enumerate(pieces, self._chunks.index(chunk) + 1 if left else 0):
             self._chunks.insert(place, again := _Chunk(piece, len(piece), True))

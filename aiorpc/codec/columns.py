@@ -187,7 +187,7 @@ def counts_in(data: bytes) -> np.ndarray:
     return np.frombuffer(data, f"<i{data[0]}", offset=1) if data else np.empty(0, np.int8)
 
 
-def put_together(kind: str, counts: np.ndarray, data: bytes, parts: Sequence[Any]) -> Any:
+def put_together(kind: str, counts: np.ndarray, data: memoryview, parts: Sequence[Any]) -> Any:
     if any(type(each) is not list for each in parts):
         raise ValueError("a part of a column is not a list")
     if kind in _SEQUENCES:
@@ -207,9 +207,9 @@ def put_together(kind: str, counts: np.ndarray, data: bytes, parts: Sequence[Any
         case ["floats"]:
             return np.frombuffer(data, "<f8").tolist()
         case ["strings"]:
-            return data.decode("utf-8", "surrogatepass").split("\0")
+            return str(data, "utf-8", "surrogatepass").split("\0")
         case ["bytes"]:
-            return list(_cut(data, counts))
+            return list(_cut(bytes(data), counts))
         case ["scalars"]:
             return list(_typed(data))
         case ["arrays", lengths]:
@@ -249,8 +249,8 @@ def _cut(flat: Any, lengths: np.ndarray | list[int]) -> Iterator[Any]:
     return map(flat.__getitem__, map(slice, edges, edges[1:]))
 
 
-def _typed(data: bytes) -> np.ndarray:
-    name = data[:8].partition(b" ")[0]
+def _typed(data: memoryview) -> np.ndarray:
+    name = bytes(data[:8]).partition(b" ")[0]
     if name[1:2] not in (b"b", b"i", b"u", b"f", b"c") or not name[2:].isdigit():
         raise ValueError("a column's dtype is not that of a number")
     return np.frombuffer(data, name.decode(), offset=len(name) + 1)

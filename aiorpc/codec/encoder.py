@@ -217,8 +217,7 @@ class _Encoder:
         if depth < 1:
             raise _TooDeep
         if self._options.allow_code and (data := pickling.of_numbers(container, depth, self._check_room)):
-            row = self._table.add_array(np.frombuffer(data, np.uint8))
-            self._write_object(Reduced(pickle.loads, Reduced(pickling.bytes_at, row)))
+            self._write_object(Reduced(pickle.loads, Reduced(pickling.bytes_at, self._add_data(data))))
             return True
         with collector.Pause():
             return self._write_column(container, depth)
@@ -251,9 +250,15 @@ class _Encoder:
 
     def _start_column(self, column: columns.Column) -> None:
         self._check_room(size := len(column.counts) + len(column.data))
+        is_large = len(column.data) >= self._options.large
         self._room -= size
-        self._indexed(pb.NODE_COLUMN, len(column.parts))
-        self._blobs += column.kind.encode(), column.counts, column.data
+        self._indexed(pb.NODE_COLUMN, 1 + self._add_data(column.data) if is_large else 0)
+        self._ints.append(len(column.parts))
+        self._blobs += column.kind.encode(), column.counts, b"" if is_large else column.data
+
+    def _add_data(self, data: bytes) -> int:
+        """Unlike long bytes, it is read where it arrives."""
+        return self._table.add_array(np.frombuffer(data, np.uint8))
 
     def _check_room(self, size: int) -> None:
         if size > self._room:

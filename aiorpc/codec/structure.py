@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 from aiorpc.codec.specs import LONGEST_SHORT_ROW, Spec, fits_numpy, parse_row, parse_short_row
@@ -33,7 +34,9 @@ class Structure:
     packed_buffer: int
     pickle_row: int
     has_tensors: bool  # As opposed to rows that arrive as NumPy arrays.
-    is_copied: bool  # Whether large data in it may have to be copied.
+    quick_bytes: (
+        float  # Up to which size of its message it is quick to read. Large data may have to be copied.
+    )
 
 
 Parsed = tuple[Structure, memoryview]  # The second is the packed data.
@@ -85,7 +88,10 @@ def _parse(data: bytes, max_tensors: int, max_depth: int) -> Structure:
         read = parse_short_row if len(row) <= LONGEST_SHORT_ROW else parse_row
         specs.append(spec := read(row, has_tensors and number != pickle_row))
         is_copied |= spec.form is not None
-    return Structure(tree, specs, parsed.packed, parsed.packed_buffer, pickle_row, has_tensors, is_copied)
+    quick_bytes = (
+        _QUICK_PAYLOAD_BYTES if pb.NODE_COLUMN in nodes else _QUICK_COPY_BYTES if is_copied else math.inf
+    )
+    return Structure(tree, specs, parsed.packed, parsed.packed_buffer, pickle_row, has_tensors, quick_bytes)
 
 
 _parse_short = functools.lru_cache(maxsize=REMEMBERED)(_parse)
@@ -105,4 +111,4 @@ def parse_if_quick(payload: bytes, size: int, options: Options) -> Parsed | None
         return None  # The decoder says what is wrong.
     if structure.pickle_row or (structure.has_tensors and options.device_map):
         return None
-    return None if structure.is_copied and size > _QUICK_COPY_BYTES else parsed
+    return None if size > structure.quick_bytes else parsed

@@ -108,7 +108,7 @@ class Tree:
                 self.arrays_in_columns += len(counts) if kind == "arrays" else 0
                 # The items are one level down, and each part is a list of what is in them.
                 depth += 1 - columns.LEVELS.get(kind, 1)
-                return (kind, counts, data), self._read(next(ints), depth, *lists)
+                return (kind, counts, data, next(ints)), self._read(next(ints), depth, *lists)
         raise ValueError(f"unknown node {node}")
 
     def build(self, table: Any, objects: Sequence[Any], refs: Sequence[Any]) -> Any:
@@ -135,7 +135,8 @@ class Tree:
 def _build_rare(node: int, first: Any, second: Any, get: Callable[[int], Any], table: Any) -> Any:
     match node:
         case pb.NODE_COLUMN:
-            kind, counts, data = first
+            kind, counts, data, row = first
+            data = table.to_copy(table.raw(row - 1)).data if row else memoryview(data)
             return columns.put_together(kind, counts, data, list(map(get, second)))
         case pb.NODE_LONG_BYTES:
             return table.copy_bytes(first)

@@ -6,23 +6,26 @@ import asyncio
 import contextlib
 import hashlib
 import logging
+import math
+import time
 import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple, cast
 
 from aiorpc.client import add_peer
-from aiorpc.concurrency import loops
+from aiorpc.concurrency import loops, task_modes
 from aiorpc.concurrency.executor import Executor
 from aiorpc.concurrency.future import Future, add_listener, end_of
 from aiorpc.concurrency.gathering import all_done
 from aiorpc.concurrency.opening import Lifetime, Opening
+from aiorpc.concurrency.task_modes import WithModes
 from aiorpc.config import DEFAULT_GRACE, DEFAULT_THREADS, ServeOptions, check_seconds, takes
 from aiorpc.config.addresses import Address
 from aiorpc.errors import Disconnected, Unauthorized
 from aiorpc.gateway import INFERENCE_SERVICE, Gateway, Health, Inference, Starting, add_reflection
 from aiorpc.limits import Limits
 from aiorpc.rref import RRef
-from aiorpc.runtime import hooks, logs
+from aiorpc.runtime import devices, hooks, logs
 from aiorpc.runtime.catalog import Catalog
 from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.endpoint import Endpoint
@@ -32,6 +35,7 @@ from aiorpc.transport import grpc_server, grpc_setup, tcp_sockets
 from aiorpc.transport.descriptors import OUT_OF_DESCRIPTORS, DescriptorWatch
 from aiorpc.transport.drivers import SESSION_KEY, WorkerDriver
 from aiorpc.transport.grpc_setup import grpc
+from aiorpc.transport.listeners import stop_listening
 from aiorpc.transport.tcp_handshake import TcpListener
 
 logger = logging.getLogger("aiorpc")
@@ -39,6 +43,7 @@ logger = logging.getLogger("aiorpc")
 _STOP_SECONDS = 3.0
 _LAST_CALLS_SECONDS = 1.0
 _TICK_SECONDS = 1.0
+_LEAVING_SECONDS, _QUIET_SECONDS, _LOOK_SECONDS = 4.0, 0.5, 0.02
 
 
 class _Session(NamedTuple):
@@ -95,16 +100,22 @@ class Server:
             if self._endpoint.service.lifespans:
                 with contextlib.closing(Starting(self._options)) as starting:
                     address = starting.address
-                    await self._lifespans.enter()
+                    await self._enter_lifespans()
             await self._listen(address)
         except BaseException:
             await self._lifespans.leave()
             raise
 
+    async def _enter_lifespans(self) -> None:
+        choice = self._endpoint.device_choice
+        await WithModes(
+            self._lifespans.enter(), task_modes.inherited(), [] if choice is None else [choice.around]
+        )
+
     async def _listen(self, address: Address) -> None:
         endpoint, options = self._endpoint, self._options
         self._grpc, bound = grpc_server.bind(address, tls=options.tls, limits=endpoint.limits)
-        self.address, self._port = str(bound), bound.port
+        self.address, self._bound = str(bound), bound
         endpoint.identity.address = str(options.advertised(bound))
         endpoint.identity.name = options.name or endpoint.identity.address
         methods = {
@@ -116,7 +127,7 @@ class Server:
         )
         if options.open_inference:
             self._grpc.add_generic_rpc_handlers([Inference(endpoint, self._gateway).handler()])
-        add_reflection(self._grpc, self._tokens)
+        add_reflection(self._grpc, self._tokens, with_inference=options.open_inference)
         self._health.start(self._grpc, [INFERENCE_SERVICE] if options.open_inference else [])
         await self._grpc.start()
         if "tcp" in endpoint.lanes and tcp_sockets.AVAILABLE and not bound.path:
@@ -126,8 +137,26 @@ class Server:
                 await self._grpc.stop(None)
                 raise
         self._lifetime = Lifetime(self._shut_down)
+        endpoint.on_broken_device = self._give_up_on_device
         self._tick()
         logger.info("worker %s is listening on %s", self.name, self.address)
+
+    def _give_up_on_device(self, reason: str) -> None:
+        """Only a new process can use it again, so this one says that it needs to be replaced."""
+        endpoint = self._endpoint
+        endpoint.on_broken_device = None
+        endpoint.refusal = f"has to be restarted, since its device is broken ({reason})"
+        logger.error("worker %s %s", self.name, endpoint.refusal)
+        self._health.drain(is_alive=False)
+        self._gateway.takes_calls = False
+        if not endpoint.draining:
+            endpoint.draining = True
+            self._announce_draining()
+
+    def _announce_draining(self) -> None:
+        for connection in self._endpoint.connections:
+            if not connection.is_client and not connection.is_gateway:
+                connection.announce_draining()
 
     def _tick(self) -> None:
         self._timer = self._endpoint.loop.call_later(_TICK_SECONDS, self._tick)
@@ -171,7 +200,7 @@ class Server:
     def _begin_session(self, label: str, caller: grpc_server.Caller) -> WorkerDriver:
         loop, connection = self._endpoint.loop, Connection(self._endpoint, is_client=False, label=label)
         connection.caller = caller.name
-        driver = WorkerDriver(connection.link, self._port, self._tcp, self._options.max_connection_age)
+        driver = WorkerDriver(connection.link, self._bound.port, self._tcp, self._options.max_connection_age)
         silent = Disconnected("the client sent no hello")
         timer = loop.call_later(max(connection.limits.peer_timeout, 60), connection.close, silent)
         add_listener(connection.opened, lambda _: timer.cancel())
@@ -195,6 +224,7 @@ class Server:
                 for task in tasks:
                     task.cancel()
         finally:
+            self._gateway.takes_calls, endpoint.on_broken_device = False, None
             await endpoint.close(f"worker {self.name} has shut down")
             self._timer.cancel()
             if self._tcp is not None:
@@ -210,9 +240,8 @@ class Server:
 
     async def _drain(self) -> None:
         endpoint = self._endpoint
-        for connection in endpoint.connections:
-            if not connection.is_client:
-                connection.announce_draining()
+        self._announce_draining()
+        await self._turn_stock_callers_away()
         await self._finish_calls()
         while followers := [each for each in endpoint.connections if each.expects_last_calls]:
             for connection in followers:
@@ -220,6 +249,33 @@ class Server:
             ended = end_of(all_done([each.ended for each in followers]))
             await asyncio.wait([ended], timeout=_LAST_CALLS_SECONDS)  # type: ignore[type-var]
             await self._finish_calls()
+
+    async def _turn_stock_callers_away(self) -> None:
+        """Their proxies pass a refusal on to them, and only avoid a worker that takes no connections.
+
+        So they are served until the earlier calls are over, and then for as long as they take to go.
+        """
+        endpoint, gateway, began = self._endpoint, self._gateway, time.monotonic()
+        earlier, patience = (
+            set(endpoint.active),
+            math.inf if self._grace is None else self._grace - _LEAVING_SECONDS,
+        )
+        while not earlier.isdisjoint(endpoint.active) and time.monotonic() - began < patience:
+            earlier &= endpoint.active
+            await asyncio.sleep(_LOOK_SECONDS)
+        if (
+            gateway.takes_calls
+            and time.monotonic() - gateway.last_call < _LEAVING_SECONDS
+            and not self._bound.path
+        ):
+            await stop_listening(self._bound.host, self._bound.port)
+            closed = time.monotonic()
+            quiet = _QUIET_SECONDS if gateway.last_call > began else _LOOK_SECONDS
+            while time.monotonic() < min(
+                max(gateway.last_call, closed) + quiet, closed + _LEAVING_SECONDS / 2
+            ):
+                await asyncio.sleep(_LOOK_SECONDS)
+        gateway.takes_calls = False
 
     async def _finish_calls(self) -> None:
         endpoint = self._endpoint
@@ -257,18 +313,22 @@ def serve(service: Service | None, options: ServeOptions) -> Opening[Server]:
     return serve_catalog(catalog_of(service), options)
 
 
-def serve_catalog(catalog: Catalog, options: ServeOptions) -> Opening[Server]:
+def serve_catalog(
+    catalog: Catalog, options: ServeOptions, device_choice: devices.Choice | None = None
+) -> Opening[Server]:
     if options.token and options.tls is None and not Address.parse(options.listen).is_loopback:
         warnings.warn(
             f"the worker on {Address.parse(options.listen)} takes its token unencrypted; give it TLS",
             stacklevel=4,
         )
     hooks.load()
+    device_choice = device_choice or devices.Choice.here()
 
     async def open_server() -> Server:
         executor = Executor(options.threads or DEFAULT_THREADS, (options.limits or Limits()).max_threads)
         endpoint = Endpoint(loops.nearest(), RRef, options, service=catalog, executor=executor)
         endpoint.profile_operators = bool(options.profile_operators)
+        endpoint.device_choice = device_choice
         endpoint.tracebacks = bool(options.tracebacks)
         if options.access_log:
             endpoint.on_answered.append(logs.AccessLog(as_json=options.access_log == "json"))

@@ -14,13 +14,15 @@ except ImportError as error:
 
 from aiorpc.concurrency.future import Future, add_listener, failure_of
 from aiorpc.config.addresses import Address
-from aiorpc.errors import RemoteError
+from aiorpc.errors import RemoteError, RpcError
+from aiorpc.gateway.statuses import code_of
 from aiorpc.runtime import hooks
 from aiorpc.runtime.scope import Current, current_request
 
 __all__ = ["instrument", "uninstrument"]
 
-_SYSTEM = {"rpc.system.name": "aiorpc", "rpc.system": "aiorpc"}  # The second is the older convention.
+_SYSTEM = "aiorpc"
+_UNNAMED = "_OTHER"  # The conventions' method for one that the worker does not offer.
 
 _tracer: trace.Tracer | None = None
 
@@ -49,7 +51,7 @@ def _on_call(call: Any) -> None:
         members = getattr(call.parent, "members", None)
         given = call.fields.get("scope", {}).get("metadata", {})
         parent = getattr(members[0], "span_context", parent) if members else propagate.extract(given, parent)
-    attributes = {**_SYSTEM, "rpc.method": call.name, **_server_at(call.connection.address)}
+    attributes = {"rpc.system.name": _SYSTEM, "rpc.method": call.name, **_server_at(call.connection.address)}
     span = _tracer.start_span(call.name, parent, trace.SpanKind.CLIENT, attributes)
     propagate.inject(call.scope.setdefault("metadata", {}), trace.set_span_in_context(span, parent))
     add_listener(call.future, lambda done: _end(span, done))
@@ -68,36 +70,51 @@ def _server_at(text: str | None) -> dict[str, Any]:
 
 
 def _end(span: trace.Span, done: Future[Any]) -> None:
-    if (error := failure_of(done)) is not None:
-        _mark_failed(span, error)
+    _note_outcome(span, asyncio.CancelledError() if done.cancelled() else failure_of(done))
     span.end()
 
 
-def _mark_failed(span: trace.Span, error: BaseException) -> None:
-    span.set_attribute(
-        "error.type", error.remote_type if isinstance(error, RemoteError) else type(error).__name__
-    )
-    span.set_status(trace.StatusCode.ERROR)
+def _note_outcome(span: trace.Span, error: BaseException | None) -> None:
+    """The status is the one that a stock gRPC caller would get."""
+    status, kind = "OK", type(error)
+    if isinstance(error, asyncio.CancelledError):
+        status = "CANCELLED"
+    elif error is not None:
+        is_foreign = isinstance(error.__cause__, RemoteError) or not isinstance(error, RpcError)
+        status = "UNKNOWN" if is_foreign else code_of(error).name  # type: ignore[arg-type]
+    span.set_attribute("rpc.status_code", status)
+    if error is not None:
+        name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
+        name = error.remote_type if isinstance(error, RemoteError) else name
+        span.set_attribute("error.type", name if status == "UNKNOWN" else status)
+        span.set_status(trace.StatusCode.ERROR)
 
 
 async def _around_handler(call: Current, proceed: Callable[[], Awaitable[Any]]) -> Any:
     assert _tracer is not None
-    name = call.function or "(code)"
-    attributes = {**_SYSTEM, "rpc.method": name, "aiorpc.request_id": call.request_id}
+    request: Any = current_request.get()
+    attributes = {
+        "rpc.system.name": _SYSTEM,
+        "rpc.method": call.function or _UNNAMED,
+        "aiorpc.request_id": call.request_id,
+        **_server_at(request.connection.endpoint.identity.address),
+    }
     if call.caller is not None:
         attributes["aiorpc.caller"] = call.caller
     parent = propagate.extract(call.metadata, context.Context())
-    span = _tracer.start_span(name, parent, trace.SpanKind.SERVER, attributes)
-    request: Any = current_request.get()
+    span = _tracer.start_span(call.function or _SYSTEM, parent, trace.SpanKind.SERVER, attributes)
     request.span_context = trace.set_span_in_context(span, parent)
     token = context.attach(request.span_context)
     try:
-        return await proceed()
+        result = await proceed()
     except BaseException as error:
         if not isinstance(error, asyncio.CancelledError):
             span.record_exception(error)
-        _mark_failed(span, request.aborted or error)
+        _note_outcome(span, request.aborted or error)
         raise
+    else:
+        _note_outcome(span, None)
+        return result
     finally:
         context.detach(token)
         span.end()

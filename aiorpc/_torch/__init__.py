@@ -156,6 +156,37 @@ def current_device_if_started() -> torch.device | None:
     return torch.device(kind.type, torch.accelerator.current_device_index())
 
 
+def index_on_accelerator(device: torch.device | None) -> int | None:
+    kind = accelerator()
+    return device.index if device is not None and kind is not None and device.type == kind.type else None
+
+
+def started_gpus() -> list[int]:
+    return list(filter(vars(torch._C)["_cuda_hasPrimaryContext"], range(torch.cuda.device_count())))
+
+
+def device_of_module(module: torch.nn.Module) -> torch.device | None:
+    """The one that it was placed on."""
+    return vars(module).get("_aiorpc_device")
+
+
+def place_module_on(module: torch.nn.Module, device: torch.device) -> None:
+    vars(module)["_aiorpc_device"] = device
+
+
+@contextlib.contextmanager
+def computing_on(device: torch.device, callers_type: str = "cpu") -> Iterator[None]:
+    """Makes the device current. A caller's autocast is for the type of device that it computes on itself."""
+    is_lent = torch.is_autocast_enabled(callers_type) and not torch.is_autocast_enabled(device.type)
+    casting = (
+        torch.autocast(device.type, torch.get_autocast_dtype(callers_type))
+        if is_lent
+        else contextlib.nullcontext()
+    )
+    with on_device(index_on_accelerator(device)), casting:
+        yield
+
+
 def has_one_user(storage: torch.UntypedStorage) -> bool:
     """Whether one tensor alone is known to use the storage. An older torch counts only with CUDA."""
     count = getattr(torch._C, "_storage_Use_Count", None)

@@ -51,11 +51,11 @@ class Balancer:
     def choose(
         self, tried: Collection[Connection] = (), among: Sequence[Replica] | None = None
     ) -> Replica | None:
-        """The live replica with the fewest unanswered calls from this pool. Equals take turns."""
+        """The live replica with the least `load` from this pool. Equals take turns."""
         live = [each for each in among or self.replicas if each.is_live and each.connection not in tried]
         if not live:
             return None
-        chosen = min(live, key=lambda each: (len(each.calls), each.last_turn))
+        chosen = min(live, key=lambda each: (each.load, each.last_turn))
         chosen.last_turn = next(self._turns)
         return chosen
 
@@ -172,7 +172,7 @@ class Balancer:
 def _no_replica(replicas: Sequence[Replica]) -> RpcError:
     errors = [
         each.error
-        or Disconnected(f"{each.address} {'is shutting down' if each.connection else 'has not answered'}")
+        or Disconnected(f"{each.address} {'takes no more calls' if each.connection else 'has not answered'}")
         for each in replicas
     ]
     kinds = {type(error) for error in errors}

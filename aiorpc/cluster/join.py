@@ -29,6 +29,7 @@ from aiorpc.config import (
 )
 from aiorpc.config.tokens import resolve_token
 from aiorpc.errors import DeadlineExceeded, Disconnected
+from aiorpc.runtime import devices, hooks
 from aiorpc.runtime.endpoint import Endpoint
 from aiorpc.server import Server, endpoint_of, serve_catalog
 from aiorpc.serving.service import Service
@@ -209,6 +210,9 @@ def join_at(
     trust = Trust(token, is_private=not is_guarded and "listen" not in options)
     place = dataclasses.replace(place, is_private=trust.is_private)
 
+    hooks.load()
+    device_choice = devices.Choice.here()
+
     async def open_group() -> Group:
         async with contextlib.AsyncExitStack() as cleanup:
             if trust.is_private:
@@ -222,7 +226,9 @@ def join_at(
                 listen, advertise = await in_thread(place.default_addresses)
                 where = {"listen": listen, "advertise": options.get("advertise") or advertise}
             control = ControlService(service)
-            server = await serve_catalog(control.catalog, ServeOptions(name=name, **options | where))
+            server = await serve_catalog(
+                control.catalog, ServeOptions(name=name, **options | where), device_choice
+            )
             cleanup.push_async_callback(server.close, 0)
             prepare(endpoint_of(server))
             address = endpoint_of(server).identity.address

@@ -79,6 +79,7 @@ async def _finish(results: list[Any], last: Any) -> Any:
 def _failure(error: BaseException) -> bytes:
     request: Any = current_request.get()
     failure = request.describe(error)
+    request.connection.loop.post(request.check_device, failure)
     is_shown = request.connection.endpoint.tracebacks
     return (failure if is_shown else failures.without_traceback(failure)).SerializeToString()
 

@@ -26,6 +26,8 @@ logger = logging.getLogger("aiorpc")
 
 _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 1.0
+_FORGIVEN_FAILURES = 2
+_SHUNNED_SECONDS = 1.0
 
 
 class Replica:
@@ -39,6 +41,7 @@ class Replica:
         self.error: RpcError | None = None  # Why there is none now.
         self.calls: set[Future[Any]] = set()
         self.last_turn = -1
+        self._failures, self._failed_at = 0, -math.inf  # Of calls, in a row.
         self._dialer = dialer
         self._dialling: Connection | None = None
         self._is_retiring = False
@@ -62,6 +65,20 @@ class Replica:
         return connection is not None and not (
             connection.closed or connection.peer_is_draining or connection.is_superseded
         )
+
+    @property
+    def load(self) -> int:
+        """A replica that fails at once has no calls in flight, so its latest failures count as some."""
+        is_failing = (
+            self._failures > _FORGIVEN_FAILURES and time.monotonic() - self._failed_at < _SHUNNED_SECONDS
+        )
+        return len(self.calls) + (self._failures if is_failing else 0)
+
+    def note_outcome(self, call: Future[Any]) -> None:
+        if not has_failed(call):
+            self._failures = 0
+        elif not call.cancelled():
+            self._failures, self._failed_at = self._failures + 1, time.monotonic()
 
     def is_known_since(self, moment: float) -> bool:
         """Whether what is known of it is no older than `moment`."""

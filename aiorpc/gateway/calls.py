@@ -10,6 +10,8 @@ import asyncio
 import contextlib
 import contextvars
 import functools
+import math
+import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any, TypeVar
 
@@ -69,6 +71,8 @@ class Admission:
 class Gateway:
     def __init__(self, worker: Endpoint, tokens: Tokens) -> None:
         self.in_flight = 0
+        self.takes_calls = True  # It outlasts the start of a drain.
+        self.last_call = -math.inf
         self.idle = asyncio.Event()
         self._bytes_in_flight = 0
         self._worker = worker
@@ -158,8 +162,11 @@ class Gateway:
                 self.idle.set()
 
     def _refuse_if_draining(self, is_exempt: bool) -> None:
-        if self._worker.draining and not is_exempt:
-            raise Disconnected(f"worker {self._worker.identity.name} is shutting down")
+        if is_exempt:
+            return
+        if not self.takes_calls:
+            raise Disconnected(f"worker {self._worker.identity.name} {self._worker.refusal}")
+        self.last_call = time.monotonic()
 
     def _connection(self, caller: str | None) -> Connection:
         if (near := self._connections.get(caller)) is None or near.closed:
@@ -167,7 +174,7 @@ class Gateway:
             far = Connection(
                 self._worker, is_client=False, label="the gateway", allow_code=False, lanes=_LANES
             )
-            self._connections[caller], far.caller = near, caller
+            self._connections[caller], far.caller, far.is_gateway = near, caller, True
             self._tasks = [task for task in self._tasks if not task.done()]
             for connection, stream in zip((near, far), MemoryStream.pair(), strict=True):
                 self._tasks.append(contextvars.Context().run(near.loop.start_task, connection.run(stream)))

@@ -29,8 +29,9 @@ class Health(health_pb2_grpc.HealthServicer):
         self._statuses = dict.fromkeys([LIVENESS, *READINESS, *other_services], _Response.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(self, server)
 
-    def drain(self) -> None:
-        self._statuses = dict.fromkeys(self._statuses, _Response.NOT_SERVING) | {LIVENESS: _Response.SERVING}
+    def drain(self, *, is_alive: bool = True) -> None:
+        kept = {LIVENESS: self._statuses[LIVENESS]} if is_alive else {}
+        self._statuses = dict.fromkeys(self._statuses, _Response.NOT_SERVING) | kept
         self._wake()
 
     def stop(self) -> None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import importlib.metadata
 import inspect
+import itertools
+import re
 import typing
 from collections.abc import Mapping
 from typing import Any
@@ -24,6 +26,8 @@ SERVICE = "inference.GRPCInferenceService"
 
 _VERSION = "1"
 _OUTPUT = "output"
+# Triton's clients set these parameters for the server, in units of their own.
+_RESERVED = re.compile(r"sequence_(id|start|end)|priority|timeout|headers|triton_.*")
 _YES, _NO = (pb.InferenceVerdict(holds=holds).SerializeToString() for holds in (True, False))
 _ANY_INPUTS = inspect.Signature([inspect.Parameter("inputs", inspect.Parameter.VAR_KEYWORD)])
 
@@ -56,7 +60,7 @@ class Inference:
     # Like `grpc.health.v1`, these two need no token.
 
     async def _is_live(self, _requests: object, _context: Any) -> bytes:
-        return _YES
+        return _YES if self._worker.on_broken_device else _NO
 
     async def _is_ready(self, _requests: object, _context: Any) -> bytes:
         return _NO if self._worker.draining else _YES
@@ -154,8 +158,7 @@ def _arguments(request: pb.InferenceRequest, signature: inspect.Signature) -> tu
             given[tensor.name] = inference_tensors.read(tensor, raw[index] if raw else None, annotation)
         except ValueError as error:
             raise Rejected(f"input {tensor.name!r:.80}: {error}") from None
-    # Other parameters are for the server, such as Triton's priority.
-    for name in parameters.keys() & request.parameters.keys():
+    for name in itertools.filterfalse(_RESERVED.fullmatch, parameters.keys() & request.parameters.keys()):
         kind = request.parameters[name].WhichOneof("kind")
         given.setdefault(name, getattr(request.parameters[name], kind) if kind else None)
     by_position = [name for name, each in parameters.items() if each.kind is each.POSITIONAL_ONLY]

@@ -43,7 +43,10 @@ async def abort(context: Any, error: Exception) -> None:
         end = cause.remote_traceback.encode(errors="replace")[-_TRACEBACK_BYTES:]
         trailers.append(("aiorpc-traceback-bin", end.decode(errors="ignore").encode()))
     message = str(cause.args[0]).encode(errors="replace")[:_MESSAGE_BYTES].decode(errors="ignore")
-    code = _CODES.get(type(cause), (_Code.INTERNAL, _Code.INTERNAL))[cause.maybe_ran]
-    if isinstance(cause, errors.Rejected):
-        code = _Code[cause.status]
-    await context.abort(code, message.replace("\0", " "), tuple(trailers))
+    await context.abort(code_of(cause), message.replace("\0", " "), tuple(trailers))
+
+
+def code_of(error: RpcError) -> Any:
+    if isinstance(error, errors.Rejected):
+        return _Code[error.status]
+    return _CODES.get(type(error), (_Code.INTERNAL, _Code.INTERNAL))[error.maybe_ran]

@@ -182,20 +182,13 @@ def repoint_parameters(module: RRef[Any]) -> None:
 # On the worker.
 
 
-def device_of_module(module: torch.nn.Module) -> torch.device | None:
-    """The one that `to` has named."""
-    return vars(module).get("_aiorpc_device")
-
-
-def move_inputs_to(module: torch.nn.Module, device: torch.device) -> None:
-    vars(module)["_aiorpc_device"] = device
-
-
 def forward_on_device(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    device = device_of_module(module)
-    if device is not None:
-        args, kwargs = batches.map_tensors(lambda tensor: tensor.to(device), (args, kwargs))
-    return module(*args, **kwargs)
+    device = _torch.device_of_module(module)
+    if device is None:
+        return module(*args, **kwargs)
+    args, kwargs = batches.map_tensors(lambda tensor: tensor.to(device), (args, kwargs))
+    with _torch.computing_on(device):
+        return module(*args, **kwargs)
 
 
 # By name where possible, which a worker that allows no code accepts too.
@@ -215,7 +208,7 @@ def _change(module: torch.nn.Module, method: str, /, *args: Any, **kwargs: Any) 
     """These methods return the module, which has to stay here."""
     getattr(module, method)(*args, **kwargs)
     if method == "to" and (device := _torch.device_named_by_to(*args, **kwargs)) is not None:
-        move_inputs_to(module, device)
+        _torch.place_module_on(module, device)
 
 
 def _parameter_refs(module: torch.nn.Module) -> list[tuple[str, RRef[Any]]]:

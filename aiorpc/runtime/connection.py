@@ -47,6 +47,9 @@ class Host(Protocol):
     keeps_strides: bool
     profile_operators: bool
     draining: bool
+    refusal: str
+    device_choice: Any
+    on_broken_device: Callable[[str], None] | None
     closed: bool
     service: Catalog
     executor: Executor
@@ -74,6 +77,7 @@ class Connection(Session):
     """It can be made, and called on, from any thread before `run`: calls wait for the greeting."""
 
     link: Link
+    is_gateway = False  # That decides for itself which stock calls a draining worker takes.
     address = ""  # If this side has dialled one.
     dialer: Any = None  # A weak reference to the `Dialer` that has.
     caller: str | None = None  # The name of the client's token or certificate.
@@ -116,7 +120,7 @@ class Connection(Session):
         self.endpoint.connections.add(self)
         if not self.is_client:
             self.greet()
-            if self.endpoint.draining:
+            if self.endpoint.draining and not self.is_gateway:
                 self.announce_draining()
         try:
             await self.link.run(awaits_hang_up=stream is None)
@@ -184,9 +188,9 @@ class Connection(Session):
     def offered_service(self, *, while_draining: bool = False) -> Catalog:
         if self.is_client and self.twin is None:
             raise Unauthorized("a client serves only the refs that it has sent")
-        if self.endpoint.draining and not while_draining:
+        if self.endpoint.draining and not (while_draining or self.is_gateway):
             if not self.takes_last_calls:
-                raise Disconnected(f"worker {self.endpoint.identity.name} is shutting down")
+                raise Disconnected(f"worker {self.endpoint.identity.name} {self.endpoint.refusal}")
             self.expects_last_calls = True
         return self.endpoint.service
 

@@ -21,7 +21,7 @@ from aiorpc.limits import Limits
 from aiorpc.protocol.owned import OwnedValue, owned
 from aiorpc.protocol.refs import RemoteRef
 from aiorpc.protocol.releases import REVISION
-from aiorpc.runtime import hooks, mail, operations
+from aiorpc.runtime import devices, hooks, mail, operations
 from aiorpc.runtime.catalog import Catalog
 from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.dialer import Dialer
@@ -90,7 +90,10 @@ class Endpoint:
         self.tracebacks = True  # Whether callers get them.
         self.gates: dict[int, Gate] = {}  # By the id of what is exposed.
         self.shares_main = self.keeps_strides = False  # See `codec.Options`.
+        self.device_choice: devices.Choice | None = None
+        self.on_broken_device: Callable[[str], None] | None = None
         self.draining = False
+        self.refusal = "is shutting down"  # What callers are told while it drains.
         self.closed = False
         self.idle_watchers: list[Future[None]] = []
         self._loopback: Connection | None = None

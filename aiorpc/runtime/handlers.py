@@ -394,7 +394,8 @@ class HandlerRequest(IncomingRequest):
         return Modes(grad, dict(scope.autocast), not scope.autocast_uncached)
 
     def step_guards(self) -> list[Callable[[], Any]]:
-        return hooks.step_guards(self)
+        guards, choice = hooks.step_guards(self), self.connection.endpoint.device_choice
+        return guards if choice is None else [*guards, functools.partial(choice.around, self.subject)]
 
     def decode(self) -> Bound:
         message, refs = self.message, [] if self.refs is None else self.refs.items()
@@ -448,6 +449,8 @@ class HandlerRequest(IncomingRequest):
         for hook in self.hooks:
             if (guard := hook.on_start(self, args)) is not None:
                 function = functools.partial(call_inside, guard, function)
+        if (choice := self.connection.endpoint.device_choice) is not None:
+            function = functools.partial(call_inside, choice.around(self.subject), function)
         try:
             validators = self.exposed and self.exposed.validators
             if validators and self.fields.name and self.method in validators:

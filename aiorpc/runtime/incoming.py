@@ -18,7 +18,7 @@ from aiorpc.errors import DeadlineExceeded, Disconnected, LimitExceeded, RpcErro
 from aiorpc.protocol import releases
 from aiorpc.protocol.message import NOTHING, Message
 from aiorpc.protocol.owned import OwnedValue, owned
-from aiorpc.runtime import hooks, metadata
+from aiorpc.runtime import devices, hooks, metadata
 from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.hooks import HandlerHook
 from aiorpc.runtime.messages import IncomingMessage
@@ -226,11 +226,18 @@ class IncomingRequest:
             hook.on_reply(reply)
         self.connection.received.reply(self, reply)
         self._end(failure.kind)
+        self.check_device(failure)
         # Last, because settling a future may run posted work, and so this request's own outcome.
         if result_ref is not None:
             result_ref.fail(failure)
         if message is not None:
             message.abandon()
+
+    def check_device(self, failure: pb.Failure) -> None:
+        endpoint = self.connection.endpoint
+        is_own = self.ran and failure.worker in ("", endpoint.identity.name)
+        if is_own and endpoint.on_broken_device is not None and devices.shows_breakage(failure):
+            endpoint.on_broken_device(failure.message.partition("\n")[0][:200])
 
     def _end(self, failure_kind: int | None) -> None:
         self.replied = True

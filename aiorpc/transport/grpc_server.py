@@ -20,6 +20,7 @@ from aiorpc.transport import grpc_setup
 from aiorpc.transport.grpc_setup import grpc
 
 MAX_CALL_BYTES = 64 << 20
+_METADATA_BYTES = 96 << 10  # Ours counts characters, of up to four bytes, and has room for tracing.
 """The largest request or response of `Call` and `Stream`, which cannot be cut into chunks."""
 
 _EOF = grpc.aio.EOF
@@ -54,6 +55,9 @@ def bind(
         "grpc.http2.min_ping_interval_without_data_ms": 50,
         "grpc.http2.max_ping_strikes": 0,
         "grpc.max_receive_message_length": MAX_CALL_BYTES,
+        # Between the two, gRPC refuses at random. Our own limit gives an error that names it.
+        "grpc.max_metadata_size": _METADATA_BYTES,
+        "grpc.absolute_max_metadata_size": _METADATA_BYTES + 1,
         # By default gRPC cancels calls at random once a thousand wait for the loop to accept them.
         "grpc.server.max_pending_requests": waiting,
         "grpc.server.max_pending_requests_hard_limit": waiting,

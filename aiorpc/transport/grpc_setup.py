@@ -162,12 +162,15 @@ def ssl_context(tls: Tls, *, is_client: bool) -> ssl.SSLContext:
     """A context for the TCP socket, with the same certificates and checks as gRPC's credentials."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT if is_client else ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # The authority may be an intermediate one.
     if tls.cert is not None:
         context.load_cert_chain(tls.cert, tls.key, password=b"")
     if tls.ca is not None:
         context.load_verify_locations(tls.ca)
     elif is_client:
         context.load_default_certs()
+        if roots := os.environ.get("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH"):
+            context.load_verify_locations(roots)
     if not is_client:
         context.num_tickets = 0
         context.verify_mode = ssl.CERT_REQUIRED if tls.verify_clients else ssl.CERT_NONE

@@ -13,6 +13,7 @@ import subprocess
 import pytest
 
 import aiorpc
+from tests.gateway.conftest import Stub, open_channel
 from tests.runtime.handlers import client_of
 from tests.runtime.processes import lone_worker
 from tests.support import ROOT, eventually, free_port
@@ -139,3 +140,30 @@ async def test_a_frozen_worker_is_noticed_and_a_busy_one_is_not(tmp_path):
         worker.freeze()
         with pytest.raises(aiorpc.Disconnected, match="stopped answering"):
             await client.call(abs, -1)
+
+
+@both_proxies
+@pytest.mark.parametrize("has_slow_call", [False, True])
+async def test_no_stock_call_fails_while_a_replica_drains_or_after(kind, tmp_path, has_slow_call):
+    gate, answered = asyncio.Event(), []
+
+    async def call_steadily(stub):
+        while len(answered) < 100 or "a" in answered[-100:] or not closed.done():
+            answered.append((await stub.result("who")).text)
+
+    async with (
+        replica("a", gate) as a,
+        replica("b") as b,
+        proxy(kind, tmp_path, a.address, b.address) as front,
+        open_channel(front) as channel,
+        aiorpc.connect(a.address) as client,
+    ):
+        slow, closed = client.call("who", has_slow_call), a.wait_closed()
+        calling = asyncio.gather(*(call_steadily(Stub(a, channel)) for _ in range(8)))
+        await eventually(lambda: answered.count("a") > 20)
+        a.close()
+        served = answered.count("a")
+        await eventually(lambda: not has_slow_call or calling.done() or answered.count("a") > served + 20)
+        gate.set()
+        await calling
+        assert await slow == "a"

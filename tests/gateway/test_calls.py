@@ -205,13 +205,12 @@ async def test_the_workers_message_limit_holds_both_ways(serving):
         assert error.code() == Code.RESOURCE_EXHAUSTED and "max_message_bytes" in error.details()
 
 
-async def test_draining_finishes_running_calls_and_refuses_new_ones(serving):
+async def test_draining_finishes_running_calls_and_serves_those_that_come_meanwhile(serving):
     stub = await serving(gate=(gate := Gate()), echo=echo)
     running = stub.Call(request("gate.wait"))
     await gate.entered.wait()
     closed = stub.server.close()
-    error = await failure(stub.result("echo"))
-    assert (error.code(), error.trailing_metadata()["aiorpc-maybe-ran"]) == (Code.UNAVAILABLE, "false")
+    assert (await stub.result("echo", {"integer": 1})).integer == 1
     gate.opened.set()
     assert (await running).result.text == "done"
     await closed

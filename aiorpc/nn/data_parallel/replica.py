@@ -190,7 +190,7 @@ class Replica:
         rows = [row for row, wants_gradient in enumerate(differentiable or ()) if wants_gradient]
         kept = [each.requires_grad_() for each in without_own_parameters(self._module, list(leaves))]
         graph = autograd.record(tensors, rows, kept)
-        with torch.set_grad_enabled(differentiable is not None):
+        with torch.set_grad_enabled(differentiable is not None), _torch.computing_on(device):
             args, kwargs = batches.with_tensors(shard, [each.to(device) for each in tensors])
             output = self._module(*args, **kwargs)
         detached = batches.map_tensors(torch.Tensor.detach, output)

@@ -16,7 +16,7 @@ from aiorpc.nn.pipeline.channels import Station
 from aiorpc.nn.pipeline.feeds import Payload, payload_of
 from aiorpc.nn.pipeline.probe import Probe
 from aiorpc.nn.pipeline.stage import Finish, Handover
-from aiorpc.nn.remote_module import device_of_module, forward_on_device
+from aiorpc.nn.remote_module import forward_on_device
 from aiorpc.nn.splitting import seeds
 from aiorpc.rref import RRef, leaves_of_code
 from aiorpc.scripting.kept_code import without_own_parameters
@@ -45,7 +45,7 @@ class Chain:
 def run_stage(module: torch.nn.Module, given: Any, kwargs: dict[str, Any]) -> Any:
     args = given if isinstance(given, tuple) else (given,)
     forward = functools.partial(forward_on_device, module, *args, **kwargs)
-    return seeds.run_on(device_of_module(module) or _torch.CPU, forward)
+    return seeds.run_on(_torch.device_of_module(module) or _torch.CPU, forward)
 
 
 class Link:

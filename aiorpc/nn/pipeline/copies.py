@@ -137,7 +137,7 @@ class Copy:
         given = given[0], packets.on_device(given[1], self.device)
         baton = Baton(self, seed, given if route else None)
         run = functools.partial(baton.run, functools.partial(packets.unpack, given), self._forward)
-        with ambient.autocast_as_for(self._device_type, self.device):
+        with _torch.computing_on(self.device, self._device_type):
             outcome = seeds.run_on(self.device, functools.partial(contextvars.copy_context().run, run))
         state.note(state.changes(self._model))
         self._is_final = isinstance(outcome, Finish)

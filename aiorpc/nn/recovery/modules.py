@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from aiorpc import _torch
 from aiorpc._torch import modules as insides
 from aiorpc.client import Client
 from aiorpc.codec.definitions import goes_by_value
@@ -31,9 +32,7 @@ from aiorpc.nn.recovery.ring import Share, Worker
 from aiorpc.nn.recovery.vault import Row, Vault, kept_in, looking_at
 from aiorpc.nn.remote_module import (
     RemoteModule,
-    device_of_module,
     last_mode,
-    move_inputs_to,
     repoint_parameters,
 )
 from aiorpc.nn.splitting import host, placed, repair
@@ -228,7 +227,7 @@ def _build(vault: Vault, saved: Saved, onto: str | None) -> nn.Module:
         vars(tensor).update(attributes)
         for method, each in ((method, each) for method, own in hooks.items() for each in own):
             getattr(tensor, method)(each)
-    if onto and (named := device_of_module(modules[0])) and named.type != "cpu":
-        move_inputs_to(modules[0], torch.device(onto))
+    if onto and (named := _torch.device_of_module(modules[0])) and named.type != "cpu":
+        _torch.place_module_on(modules[0], torch.device(onto))
     _note(vault, saved.note, modules[0], live)
     return modules[0]

@@ -110,7 +110,7 @@ def lend(
 def run_in(caller: Ambient, device: torch.device, function: Callable[[], T]) -> tuple[T, Generators]:
     """Runs `function` with the caller's settings and generators. Also returns their new states."""
     device_type, wanted, (state, others) = caller
-    with under(wanted, keeps_generators=bool(others)), autocast_as_for(device_type, device):
+    with under(wanted, keeps_generators=bool(others)), _torch.computing_on(device, device_type):
         if others:
             _set_other_generators(others)
         result, after = seeds.run_from(_as_state(state), function)
@@ -128,13 +128,6 @@ def under(wanted: bytes, *, keeps_generators: bool) -> Iterator[None]:
     finally:
         if own is not None:
             _set_other_generators(own)
-
-
-def autocast_as_for(callers_type: str, device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """The caller's autocast is for the device that it computes on."""
-    if callers_type != device.type and torch.is_autocast_enabled(callers_type):
-        return torch.autocast(device.type, torch.get_autocast_dtype(callers_type))
-    return contextlib.nullcontext()
 
 
 def extend_to_backward(caller: Ambient, nodes: Callable[[], set[Any]]) -> None:

@@ -67,6 +67,7 @@ class Host(nn.Module):
         super().__init__()
         self.part_id = part_id
         self.device = _torch.CPU if device is None else torch.empty(0, device=device).device
+        _torch.place_module_on(self, self.device)
         self._tensors: list[torch.Tensor] = []
         self._placed: list[nn.Module] = []
         self._tied: dict[int, torch.Tensor] = {}  # By row, those that have copies elsewhere.

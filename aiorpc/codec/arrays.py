@@ -58,15 +58,11 @@ def rebuild(data: np.ndarray, description: Any, shape: Any) -> np.ndarray:
     dtype = npy.descr_to_dtype(description)
     if not is_plain(dtype) or dtype.shape:
         raise ValueError(f"an array cannot have dtype {dtype}")
-    check_shape(shape)
+    if type(shape) is not tuple or len(shape) > 64 or not all(map(_is_length, shape)):
+        raise ValueError("an array's shape is not a tuple of lengths")
     if math.prod(shape) * dtype.itemsize != data.nbytes:
         raise ValueError(f"an array of {dtype} and shape {shape} came with {data.nbytes} bytes")
     return np.ndarray(shape, dtype, data)
-
-
-def check_shape(shape: Any) -> None:
-    if type(shape) is not tuple or len(shape) > 64 or not all(map(_is_length, shape)):
-        raise ValueError("an array's shape is not a tuple of lengths")
 
 
 def _is_length(value: object) -> bool:

@@ -23,11 +23,14 @@ def reduce(obj: Any) -> Any:
         return None
     try:
         if str(obj.type) in ("string_view", "binary_view"):  # A copy would still point into all the text.
+            lengths = np.frombuffer(obj.buffers()[1], np.int32)[4 * obj.offset :: 4][: len(obj)]
+            if 2 * lengths.sum() >= obj.get_total_buffer_size():  # Views may share their text.
+                return None
             compact = obj.cast(arrow.large_binary()).cast(obj.type)
         elif obj.offset or obj.get_total_buffer_size() > obj.nbytes + _SLACK_BYTES * len(obj.buffers()):
             compact = arrow.concat_arrays([obj])
         else:
             return None
-    except arrow.ArrowException:  # Not every type can be measured or copied.
+    except (arrow.ArrowException, TypeError):  # Not every type can be measured or copied.
         return None
     return compact.__reduce__()

@@ -19,10 +19,12 @@ import numpy as np
 
 from aiorpc.codec import arrays
 from aiorpc.codec.keys import MAX_COLLISIONS, as_keys
+from aiorpc.utils.objects import ATOMS
 
 SHORTEST = 24  # Fewer items are written sooner one by one.
 _MOST_FIELDS = 256
-_LARGEST_MEAN_BYTES = 16 << 10  # Larger arrays and bytes gain more from a buffer of their own.
+_LARGEST_MEAN_BYTES = 16 << 10  # Larger arrays gain more from a buffer of their own.
+_LONGEST_MEAN_TEXT = 1 << 10  # Longer strings and bytes take more time to join than to visit.
 _SEQUENCES = {"lists": list, "tuples": tuple, "sets": set, "frozen_sets": frozenset}
 _CONTAINERS = frozenset({dict, *_SEQUENCES.values()})
 
@@ -85,7 +87,7 @@ def _ints(items: list[int], _: Reserve) -> Column | None:
 
 def _strings(items: list[str], reserve: Reserve) -> Column | None:
     reserve(size := sum(map(len, items)))
-    if size > len(items) * _LARGEST_MEAN_BYTES:
+    if size > len(items) * _LONGEST_MEAN_TEXT:
         return None
     data = "\0".join(items).encode("utf-8", "surrogatepass")
     return Column("strings", data=data) if data.count(0) == len(items) - 1 else None
@@ -93,11 +95,8 @@ def _strings(items: list[str], reserve: Reserve) -> Column | None:
 
 def _bytes(items: list[bytes], reserve: Reserve) -> Column | None:
     reserve(size := sum(lengths := list(map(len, items))))
-    return (
-        None
-        if size > len(items) * _LARGEST_MEAN_BYTES
-        else Column("bytes", _numbers(lengths), b"".join(items))
-    )
+    is_short = size <= len(items) * _LONGEST_MEAN_TEXT
+    return Column("bytes", _numbers(lengths), b"".join(items)) if is_short else None
 
 
 def _scalars(items: list[Any]) -> Column | None:
@@ -117,17 +116,23 @@ def _arrays(items: list[np.ndarray], reserve: Reserve) -> Column | None:
     size = sum(map(math.prod, shapes)) * dtype.itemsize
     if dtype.kind not in "biufc" or not arrays.is_plain(dtype) or size > len(items) * _LARGEST_MEAN_BYTES:
         return None
+    if has_repeats(items):  # They have to stay one.
+        return None
     reserve(size)
     dimensions = list(map(len, shapes))
     data = b"".join([dtype.str.encode() + b" ", *map(np.ndarray.tobytes, items)])
     return Column("arrays", _numbers(dimensions), data, [list(_flatten(shapes))])
 
 
-def _check_untangled(items: list[Any], kind: type) -> None:
+def has_repeats(items: list[Any]) -> bool:
     ids = np.sort(np.fromiter(map(id, items), np.intp, len(items)))
-    if (ids[1:] == ids[:-1]).any():
+    return bool((ids[1:] == ids[:-1]).any())
+
+
+def _check_untangled(items: list[Any], kind: type) -> None:
+    if has_repeats(items):
         distinct = dict(zip(map(id, items), items, strict=True)).values()
-        if not _CONTAINERS.isdisjoint(
+        if not ATOMS.issuperset(
             map(type, _flatten(map(dict.values, distinct) if kind is dict else distinct))
         ):
             raise Tangled
@@ -212,7 +217,7 @@ def put_together(kind: str, counts: np.ndarray, data: memoryview, parts: Sequenc
             return list(_cut(bytes(data), counts))
         case ["scalars"]:
             return list(_typed(data))
-        case ["arrays", lengths]:
+        case ["arrays", lengths] if _are_shapes(lengths, counts):
             return _read_arrays(list(map(tuple, _cut(lengths, counts))), _typed(data))
         case ["only", [value]]:
             return value
@@ -236,6 +241,11 @@ def _fit(fields: Sequence[list[Any]], counts: np.ndarray) -> bool:
     return set(map(len, fields)) == {len(counts)}
 
 
+def _are_shapes(lengths: list[Any], dimensions: np.ndarray) -> bool:
+    are_ints = set(map(type, lengths)) <= {int} and dimensions.max(initial=0) <= 64
+    return bool(are_ints) and min(lengths, default=0) >= 0 and max(lengths, default=0) < 1 << 63
+
+
 def _are_tags(tags: np.ndarray, parts: Sequence[list[Any]]) -> bool:
     is_in_range = tags.min(initial=0) >= 0 and tags.max(initial=0) < len(parts)
     return bool(is_in_range) and np.bincount(tags, minlength=len(parts)).tolist() == list(map(len, parts))
@@ -257,7 +267,5 @@ def _typed(data: memoryview) -> np.ndarray:
 
 
 def _read_arrays(shapes: list[tuple[int, ...]], flat: np.ndarray) -> list[np.ndarray]:
-    for shape in set(shapes):
-        arrays.check_shape(shape)
     pieces = _cut(flat, list(map(math.prod, shapes)))
     return list(map(np.ndarray.copy, map(np.ndarray.reshape, pieces, shapes)))

@@ -230,6 +230,8 @@ class _Encoder:
             if self._options.allow_code:
                 self._write_object(items)
                 return True
+            if columns.has_repeats(items):  # Once simplified they would look distinct, even in a cycle.
+                return False
             kind = columns.kind_of(items := list(map(_simplified, items)))
         if kind is np.ndarray and not has_torch():  # They arrive as tensors.
             return False

@@ -96,7 +96,7 @@ def of_numbers(value: Any, depth: int, reserve: Callable[[int], None]) -> bytes:
     if type(first) is list and len(first) >= _SHORTEST_ROW and depth > 1:
         rows = value = value.copy()
         first = next(iter(first), None) if set(map(type, rows)) == {list} else None
-    if type(first) is not int or (count := sum(map(len, rows))) < _MANY_NUMBERS:
+    if type(first) is not int or _ends_otherwise(rows[-1]) or (count := sum(map(len, rows))) < _MANY_NUMBERS:
         return b""
     reserve(count)
     pickler = _NumbersPickler(file := io.BytesIO(), 5)
@@ -110,6 +110,10 @@ def of_numbers(value: Any, depth: int, reserve: Callable[[int], None]) -> bytes:
         if len(lists) == len(rows) and pickler.memo.copy().keys() == lists | {id(value)}
         else b""
     )
+
+
+def _ends_otherwise(row: list[Any]) -> bool:
+    return type(next(reversed(row), 0)) is not int
 
 
 class _NumbersPickler(pickle.Pickler):

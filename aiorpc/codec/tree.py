@@ -99,6 +99,8 @@ class Tree:
                     raise ValueError("a value is of a type that this release does not know")
                 parts = self._read(1, depth, *lists)
                 if read is stdlib_types.READERS["decimal"]:
+                    if parts[0] < self._rows or type(self.constants[parts[0] - self._rows]) is not str:
+                        raise ValueError("a decimal is not given as text")
                     self._decimals += parts
                 return read, parts
             case pb.NODE_ARRAY | pb.NODE_ARRAY_SCALAR:

@@ -21,6 +21,9 @@ from aiorpc.v1 import exchange_pb2 as pb
 
 _END: Any = object()
 _QUICK_SECONDS, _SMALL_BYTES = 100e-6, 4096
+_PROVEN_STREAK = (
+    32  # An item waits if the next step keeps the GIL, so a few words before long work go singly.
+)
 
 
 class StreamRequest(HandlerRequest):
@@ -32,6 +35,7 @@ class StreamRequest(HandlerRequest):
         super().__init__(connection, envelope, fields)
         self._credit = fields.credit
         self._credited = asyncio.Event()
+        self._streak = 0  # Of items that came at once.
         self._made: deque[Message] = deque()
         self._unread = 0  # Items with a history. The reader may step the weights before it asks for more.
 
@@ -90,10 +94,10 @@ class StreamRequest(HandlerRequest):
             began = time.monotonic()
             if (item := self._guarded(next, iterator, _END)) is _END:
                 return False
-            is_quick = time.monotonic() - began < _QUICK_SECONDS
+            self._streak = self._streak + 1 if time.monotonic() - began < _QUICK_SECONDS else 0
             self._made.append(message := self._encode(item))
             del item
-            if self.replied or not is_quick or message.refs or message.size > _SMALL_BYTES:
+            if self.replied or self._streak < _PROVEN_STREAK or message.refs or message.size > _SMALL_BYTES:
                 break
             if len(self._made) == 1:  # The next one may be long in coming.
                 self.connection.loop.post(self._send_made)

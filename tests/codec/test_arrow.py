@@ -37,3 +37,8 @@ def test_a_whole_table_arrives_beside_its_pickle():
     encoded = encode(table := pa.table(COLUMNS, metadata={"source": "test"}), allow_code=True)
     assert decode(encoded, allow_code=True).equals(table, check_metadata=True)
     assert max(len(each) for each in encoded.rows if type(each) is bytes) < 6000
+
+
+def test_views_of_one_text_are_not_written_out():
+    views = pa.concat_arrays([pa.array(["x" * 100_000], pa.string_view())] * 300)
+    assert encode(views, allow_code=True).size < 200_000

@@ -13,7 +13,7 @@ import torch
 
 import aiorpc
 from aiorpc import LimitExceeded, Limits, SerializationError
-from aiorpc.codec import memory
+from aiorpc.codec import decode_plain, memory
 from aiorpc.v1 import payload_pb2 as pb
 from tests.codec import samples
 from tests.codec.support import assert_same, decode, encode, round_trip
@@ -129,7 +129,9 @@ def test_a_long_value_that_contains_itself_needs_code():
     nodes = [{"id": n} for n in range(50)]
     for node in nodes:
         node["others"] = nodes[:3]
-    for value in (wide, nodes):
+    family = Sample("", [])
+    family.tags += [Sample(family, []) for _ in range(30)]
+    for value in (wide, nodes, family):
         with pytest.raises(LimitExceeded, match="contains itself"):
             in_columns(value)
     found = in_columns(nodes, allow_code=True)
@@ -158,6 +160,23 @@ def test_keys_that_were_chosen_to_collide_are_refused(kind):
     keys = [n * (2**61 - 1) for n in range(1500)]
     with pytest.raises(SerializationError, match="hashes"):
         in_columns([kind(keys), *(kind([n]) for n in range(30))])
+
+
+def test_a_column_hides_no_slow_number_and_no_bad_shape():
+    decimal = pb.Payload(
+        nodes=bytes([pb.NODE_EVERYDAY, pb.NODE_COLUMN, pb.NODE_LIST, pb.NODE_STR]),
+        ints=[0, 1, 1],
+        blobs=[b"decimal", b"only", b"", b"", b"1e10000000"],
+    )
+    colliding = [(n * (2**61 - 1)).to_bytes(12, "little") for n in range(200_000)]
+    shapes = pb.Payload(
+        nodes=bytes([pb.NODE_COLUMN, pb.NODE_LIST, *[pb.NODE_BIG_INT] * len(colliding)]),
+        ints=[0, 1, len(colliding)],
+        blobs=[b"arrays", b"\1" * (1 + len(colliding)), b"<f4 ", *colliding],
+    )
+    for payload in (decimal, shapes):
+        with pytest.raises(SerializationError):
+            decode_plain(payload.SerializeToString())
 
 
 def test_the_collector_is_left_as_it_was():

@@ -412,12 +412,12 @@ async def test_a_timeout_does_not_wait_for_an_item_that_is_half_sent(lane, monke
 
 async def test_a_quick_item_does_not_wait_for_a_slow_one(workers, tmp_path):
     def items(path):
-        yield from range(3)
+        yield from range(100)
         while not path.exists():
             threading.Event().wait(0.005)
         yield 3
 
     stream = workers[0].stream(items, tmp_path / "go")
-    assert [await anext(stream) for _ in range(3)] == [0, 1, 2]
+    assert [await anext(stream) for _ in range(100)] == list(range(100))
     (tmp_path / "go").touch()
     assert await collect(stream) == [3]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from aiorpc.client import Client, with_call_options
@@ -80,6 +81,27 @@ def id_of_owner(ref: Ref) -> bytes:
 def watch_calls(is_wanted: Callable[[], object], see: Callable[[bytes, Call], None]) -> None:
     """While it `is_wanted`, `see` gets each new call, with the id of its worker."""
     hooks.on_call.append((is_wanted, lambda call: see(call.connection.refs.peer.id, call)))
+
+
+class _Guarding(hooks.HandlerHook):
+    def __init__(self, make_guard: Callable[[], Any]) -> None:
+        self._make_guard = make_guard
+
+    def on_start(self, request: Any, args: Any) -> Any:
+        return self._make_guard()
+
+    def attach(self, request: Any) -> None:
+        request.hooks = (*request.hooks, self)
+
+
+@contextlib.contextmanager
+def around_handlers(make_guard: Callable[[], Any]) -> Iterator[None]:
+    """In the block, each handler of this process is called inside a context manager of `make_guard`."""
+    hooks.on_request.append(attach := _Guarding(make_guard).attach)
+    try:
+        yield
+    finally:
+        hooks.on_request.remove(attach)
 
 
 def under_lock_of(subject: RRef[Any], receiver: RRef[Any]) -> RRef[Any]:

@@ -13,12 +13,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, cast
 
 from aiorpc.client import add_peer
-from aiorpc.concurrency import loops, task_modes
+from aiorpc.concurrency import loops
 from aiorpc.concurrency.executor import Executor
 from aiorpc.concurrency.future import Future, add_listener, end_of
 from aiorpc.concurrency.gathering import all_done
 from aiorpc.concurrency.opening import Lifetime, Opening
-from aiorpc.concurrency.task_modes import WithModes
 from aiorpc.config import DEFAULT_GRACE, DEFAULT_THREADS, ServeOptions, check_seconds, takes
 from aiorpc.config.addresses import Address
 from aiorpc.errors import Disconnected, Unauthorized
@@ -100,17 +99,11 @@ class Server:
             if self._endpoint.service.lifespans:
                 with contextlib.closing(Starting(self._options)) as starting:
                     address = starting.address
-                    await self._enter_lifespans()
+                    await self._lifespans.enter(self._endpoint.device_choice)
             await self._listen(address)
         except BaseException:
             await self._lifespans.leave()
             raise
-
-    async def _enter_lifespans(self) -> None:
-        choice = self._endpoint.device_choice
-        await WithModes(
-            self._lifespans.enter(), task_modes.inherited(), [] if choice is None else [choice.around]
-        )
 
     async def _listen(self, address: Address) -> None:
         endpoint, options = self._endpoint, self._options

@@ -6,6 +6,7 @@ They are apart from `_torch` because some builds of torch have no `torch.distrib
 from __future__ import annotations
 
 import dis
+import functools
 import json
 import socket
 import sys
@@ -19,7 +20,7 @@ import torch.distributed as dist
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNormBase
 from torch.nn.parallel import DistributedDataParallel
 
-from aiorpc.lazy import environment_defaults
+from aiorpc._torch import nccl
 
 if TYPE_CHECKING or dist.is_available():
     from torch.distributed import GradBucket, Work
@@ -34,11 +35,7 @@ never_compiled = torch._disable_dynamo
 # torch 2.6 does not keep the `Work` of a Python group alive, and its C++ then waits for ever on what is left.
 WORKS_TO_KEEP = 8 if torch.__version__ < "2.7" else 0
 
-_NCCL_SETTINGS = {
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",  # Abort the group after an error, and do not end the process.
-    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100",  # Before it does, the watchdog waits four times this.
-    "TORCH_NCCL_TRACE_BUFFER_SIZE": "2000",  # For `is_in_collective`. An older torch records nothing.
-}
+_recorders: dict[dist.ProcessGroup, Any] = {}  # A hook records for as long as it is held.
 
 
 def require(feature: str) -> None:
@@ -60,12 +57,12 @@ def private_group(
     host: str | None,
     timeouts: tuple[timedelta, timedelta],
     *,
-    with_nccl: bool,
+    gpu: torch.device | None,
 ) -> dist.ProcessGroup:
     """A group that stands by itself, where `new_group` would need the default one.
 
     Gloo listens on `host`, or without one where `GLOO_SOCKET_IFNAME` says. The `timeouts` are for connecting
-    and for each collective. An older torch has only one, and takes the second.
+    and for each collective. An older torch has only one, and takes the second. With a `gpu`, it has NCCL too.
     """
     has_both = hasattr(dist.ProcessGroup, "set_timeout")
     timeout = timeouts[not has_both]
@@ -80,30 +77,18 @@ def private_group(
         options._timeout = timeout
         gloo = gloo_class(store, rank, size, options)
     group._register_backend(torch.device("cpu"), kinds.GLOO, gloo)
-    if with_nccl:
-        nccl_class: Any = dist.ProcessGroupNCCL
-        with environment_defaults(_NCCL_SETTINGS):
-            nccl = nccl_class(dist.PrefixStore("nccl", store), rank, size, nccl_class.Options())
-        group._register_backend(torch.device("cuda"), kinds.NCCL, nccl)
-    group._set_default_backend(kinds.NCCL if with_nccl else kinds.GLOO)
-    group._set_group_name(f"aiorpc-{uuid.uuid4()}")
+    name = f"aiorpc-{uuid.uuid4()}"
+    if gpu is not None:
+        nccl.add_to(group, store, gpu, name)
+    group._set_default_backend(kinds.GLOO if gpu is None else kinds.NCCL)
+    group._set_group_name(name)
     if has_both:
         group.set_timeout(timeouts[1])
     return group
 
 
-def abort(group: Any) -> None:
-    if hasattr(group, "abort"):
-        group.abort()
-    else:  # In an older torch only NCCL's backend has it.
-        for backend in map(group._get_backend, group._device_types):
-            getattr(backend, "abort", lambda: None)()
-
-
-def has_nccl_failed(group: Any) -> bool:
-    """Whether its watchdog has seen an error. torch 2.6 does not say."""
-    error = getattr(group._get_backend(torch.device("cuda")), "get_error", lambda: None)()
-    return error is not None and error.name != "SUCCESS"
+def has_gloo(group: Any) -> bool:
+    return any(group._get_backend(device).name() == "gloo" for device in group._device_types)
 
 
 def finished_work(result: Any) -> dist.Work:
@@ -116,10 +101,15 @@ def finished_work(result: Any) -> dist.Work:
 def remember(group: dist.ProcessGroup) -> None:
     """Registers the group's ranks for functions such as `broadcast`. `forget` the group after use."""
     dist.distributed_c10d._world.pg_group_ranks[group] = {each: each for each in range(group.size())}
+    hook = getattr(torch._C._distributed_c10d, "FlightRecorderHook", None)
+    if hook is not None and nccl.backend_of(group) is not None:  # The new backend records nothing by itself.
+        _recorders[group] = hook.attach(group, list(range(group.size())))
 
 
 def forget(group: dist.ProcessGroup) -> None:
     dist.distributed_c10d._world.pg_group_ranks.pop(group, None)
+    if (hook := _recorders.pop(group, None)) is not None:
+        hook.remove()
 
 
 def registered_groups() -> dict[dist.ProcessGroup, str]:
@@ -158,7 +148,11 @@ def operations_started(group: Any) -> int:
 def is_in_collective(group: dist.ProcessGroup) -> bool:
     """Whether torch's flight recorder has one of the group's as started and not finished."""
     c10d: Any = torch._C._distributed_c10d
-    dumps = [getattr(c10d, name, None) for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json")]
+    dumps: list[Any] = [
+        getattr(c10d, name, None) for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json")
+    ]
+    if (backend := nccl.backend_of(group)) is not None and dumps[0] and "backend:" in dumps[0].__doc__:
+        dumps.append(functools.partial(dumps[0], backend=backend.name()))  # Each has a recorder of its own.
     traces = [json.loads(dump(includeCollectives=True, onlyActive=True)) for dump in dumps if dump]
     return any(
         entry["process_group"][0] == group.group_name and not entry["retired"]

@@ -11,6 +11,7 @@ import gc
 import io
 import os
 import pickle
+import re
 import signal
 import sys
 import time
@@ -32,6 +33,18 @@ from aiorpc.utils.forking import on_fork
 GRACE = 2.0
 _WATCH_SECONDS = 0.2
 _ORPHAN_SECONDS = 3.0
+_OF_A_RANK = re.compile(
+    r"(LOCAL_|GROUP_|ROLE_|NODE_)?(RANK|WORLD_SIZE)|(PMI_|OMPI_COMM_WORLD_(LOCAL_)?)(RANK|SIZE)"
+)
+_OF_TORCHRUN = re.compile(r"MASTER_(ADDR|PORT)|ROLE_NAME|TORCHELASTIC_.*|TORCH_NCCL_ASYNC_ERROR_HANDLING")
+
+
+def launchers_variables() -> set[str]:
+    """Those that give this process its rank. A worker that had them would take itself for that rank."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        return {name for name in os.environ if _OF_A_RANK.fullmatch(name) or _OF_TORCHRUN.fullmatch(name)}
+    found = set(filter(_OF_A_RANK.fullmatch, os.environ))
+    return found if any(name.endswith("RANK") for name in found) else set()
 
 
 def main(fd: int, line: int, parent: int) -> None:
@@ -85,6 +98,8 @@ def forked(
         os.close(end)
         raw = io.FileIO(number, "w", closefd=False)
         setattr(sys, name, io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True))
+    for name in launchers_variables():
+        del os.environ[name]
     os.environ.update(env)
     if (threads := env.get("OMP_NUM_THREADS", "")).isdigit():  # The library has read it long ago.
         torch.set_num_threads(int(threads))

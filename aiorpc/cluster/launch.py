@@ -59,6 +59,8 @@ class Launcher:
         # OpenMP's threads spin while they wait, so too many of them slow everything.
         threads = max(torch.get_num_threads() // workers, 1)
         self.environment = {"OMP_NUM_THREADS": str(threads), **QUIET_GRPC, **os.environ}
+        for name in child.launchers_variables():
+            del self.environment[name]
         if self.relays_output:
             self.environment |= {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8:backslashreplace"}
         self._pickled = b""

@@ -27,15 +27,13 @@ from aiorpc.runtime import hooks, logs, ordering
 from aiorpc.runtime.catalog import Exposed, is_async
 from aiorpc.runtime.gates import Gate
 from aiorpc.runtime.guarding import Guard, Raised
-from aiorpc.runtime.incoming import NO_SCOPE, IncomingRequest
+from aiorpc.runtime.incoming import NO_SCOPE, NO_SUBJECT, IncomingRequest
 from aiorpc.runtime.messages import IncomingMessage, to_message
 from aiorpc.runtime.ordering import ObjectLock
 from aiorpc.runtime.outgoing import Fetch
 from aiorpc.runtime.resolving import ResolvedRefs
 from aiorpc.runtime.scope import current_request
 from aiorpc.v1 import exchange_pb2 as pb
-
-NO_SUBJECT: Any = object()
 
 _GENERATORS = (types.GeneratorType, types.AsyncGeneratorType)
 
@@ -59,7 +57,6 @@ class HandlerRequest(IncomingRequest):
     awaits_result = True
     is_guarded = True  # Whether middleware sees it.
     target: OwnedValue | None = None
-    subject = NO_SUBJECT  # The object whose lock it takes.
     receiver = NO_SUBJECT  # The object whose method runs; see `Request.receiver`.
     method: str | None = None
     exposed: Exposed | None = None
@@ -392,10 +389,6 @@ class HandlerRequest(IncomingRequest):
         if scope is NO_SCOPE or not (scope.autocast or scope.autocast_uncached):
             return GRAD if grad else NO_GRAD
         return Modes(grad, dict(scope.autocast), not scope.autocast_uncached)
-
-    def step_guards(self) -> list[Callable[[], Any]]:
-        guards, choice = hooks.step_guards(self), self.connection.endpoint.device_choice
-        return guards if choice is None else [*guards, functools.partial(choice.around, self.subject)]
 
     def decode(self) -> Bound:
         message, refs = self.message, [] if self.refs is None else self.refs.items()

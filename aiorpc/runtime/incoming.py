@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import logging
 import os
 import time
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -30,6 +31,7 @@ logger = logging.getLogger("aiorpc")
 _MAX_TOKENS = 1024
 _MAX_DEPTH = 1 << 20
 NO_SCOPE = pb.Scope()
+NO_SUBJECT: Any = object()
 
 
 class IncomingRequest:
@@ -37,6 +39,7 @@ class IncomingRequest:
 
     runs_code = is_stream = False
     scope = NO_SCOPE
+    subject = NO_SUBJECT  # The object whose lock it takes.
     result_ref: OwnedValue | None = None  # Where the result goes, if it stays here.
     deadline: float | None = None
     depth = 0
@@ -86,6 +89,11 @@ class IncomingRequest:
     @property
     def function(self) -> str | None:
         return None
+
+    def step_guards(self) -> list[Callable[[], Any]]:
+        """Make what surrounds each stretch of the user's code."""
+        guards, choice = hooks.step_guards(self), self.connection.endpoint.device_choice
+        return guards if choice is None else [*guards, functools.partial(choice.around, self.subject)]
 
     def prepare(self, message: IncomingMessage) -> Hashable:
         """Runs at once. Returns the key of the line that the request keeps its order in, if any."""

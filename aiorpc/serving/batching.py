@@ -248,7 +248,7 @@ class _BatchRequest(IncomingRequest):
 
     async def _call(self, batched: Batched) -> Any:
         work, inherited = batched.bind(self._callers), self._callers[0].modes
-        guards = hooks.step_guards(self)
+        guards = self.step_guards()
         if inspect.iscoroutinefunction(batched.function):
             return await WithModes(work(), inherited, guards)
         self.busy = True  # A thread cannot be interrupted, and the next batch must not overlap it.

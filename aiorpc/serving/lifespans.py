@@ -8,7 +8,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from aiorpc.concurrency.task_modes import WithModes, inherited
 from aiorpc.runtime.catalog import Catalog
+from aiorpc.runtime.devices import Choice
 
 
 class Lifespans:
@@ -19,8 +21,11 @@ class Lifespans:
         self._started, self._ending = asyncio.Event(), asyncio.Event()
         self._task: asyncio.Task[Exception | None] | None = None
 
-    async def enter(self) -> None:
-        task = self._task = asyncio.create_task(self._live())
+    async def enter(self, choice: Choice | None) -> None:
+        async def live() -> Exception | None:
+            return await WithModes(self._live(), inherited(), [] if choice is None else [choice.around])
+
+        task = self._task = asyncio.create_task(live())
         task.add_done_callback(lambda _: self._started.set())
         try:
             await self._started.wait()

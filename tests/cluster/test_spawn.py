@@ -383,3 +383,17 @@ async def test_a_template_that_cannot_import_says_so(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import os; os._exit(3)")
     with pytest.raises(aiorpc.Disconnected, match="status 3"):
         await aiorpc.spawn(2, env={"PYTHONPATH": str(tmp_path)})
+
+
+async def test_workers_do_not_take_the_rank_of_their_launcher(monkeypatch):
+    given = {
+        "LOCAL_RANK": "3",
+        "WORLD_SIZE": "8",
+        "TORCHELASTIC_RUN_ID": "x",
+        "MASTER_PORT": "1",
+        "RANKING": "a",
+    }
+    for name, value in given.items():
+        monkeypatch.setenv(name, value)
+    async with aiorpc.spawn(1, env={"WORLD_SIZE": "1"}) as (worker,):
+        assert [await worker.call(os.getenv, name) for name in given] == [None, "1", None, None, "a"]

@@ -1,12 +1,13 @@
 """Programs that import torch's own names, and are started by torch's own launchers."""
 
+import os
 import subprocess
 import sys
 import textwrap
 
 import pytest
 
-from tests.support import child_environment, free_port
+from tests.support import ROOT, child_environment, free_port, run_python
 
 UNMODIFIED = """
     import sys
@@ -132,3 +133,87 @@ def test_a_rank_serves_until_its_own_exit_handler_shuts_it_down(tmp_path):
     command = [sys.executable, tmp_path / "program.py", tmp_path / "store"]
     done = subprocess.run(command, env=child_environment(), capture_output=True, text=True, timeout=100)
     assert (done.returncode, done.stdout, done.stderr) == (0, "42\n", "")
+
+
+def test_compat_needs_nothing_of_torchs_own_rpc(tmp_path):
+    printed = run_python(
+        """
+        import sys, torch
+
+        gone = tuple(f"torch.distributed.{name}" for name in ("rpc", "autograd", "nn", "optim.optimizer"))
+
+        class Gone:
+            def find_spec(self, name, *_):
+                if name.startswith(gone):
+                    raise ModuleNotFoundError(name, name=name)
+
+        sys.meta_path.insert(0, Gone())
+        for name in [each for each in sys.modules if each.startswith((*gone, "torch._C._distributed_rpc"))]:
+            del sys.modules[name]
+        del torch.distributed.rpc, torch._C._rpc_init, torch._C._distributed_rpc
+
+        import aiorpc.compat
+        aiorpc.compat.install()
+        from torch.distributed import autograd, rpc
+        from torch.distributed.nn import RemoteModule
+        from torch.distributed.nn.api.remote_module import RemoteModule as same
+        from torch.distributed.optim import DistributedOptimizer
+
+        options = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{sys.argv[1]}")
+        rpc.init_rpc("only", rank=0, world_size=1, rpc_backend_options=options)
+        model, x = RemoteModule("only/cpu", torch.nn.Linear, args=(1, 1)), torch.ones(1)
+        optimizer, before = DistributedOptimizer(torch.optim.SGD, model.remote_parameters(), lr=1), model(x)
+        with autograd.context() as context:
+            autograd.backward(context, [model(x).sum()])
+            optimizer.step(context)
+        print(round((before - model(x)).item()), same is RemoteModule)
+        rpc.shutdown()
+        """,
+        str(tmp_path / "store"),
+    )
+    assert printed == "2 True\n"
+
+
+COLLECTING = """
+    import sys, torch
+    from tensordict.nn import TensorDictModule
+    from torchrl.collectors.distributed import RPCCollector
+    from torchrl.testing.mocking_classes import ContinuousActionVecMockEnv
+
+    class Constant(torch.nn.Linear):
+        def forward(self, observation):
+            return self.bias.expand_as(observation).clone()
+
+    if __name__ == "__main__":
+        torch.nn.init.zeros_((layer := Constant(1, 1)).bias)
+        policy = TensorDictModule(layer, ["observation"], ["action"])
+        settings = {"frames_per_batch": 20, "total_frames": 60, "tcp_port": int(sys.argv[1])}
+        makers = [ContinuousActionVecMockEnv] * 2
+        collector = RPCCollector(makers, policy, sync=True, launcher="mp", **settings)
+        for batch in collector:
+            print("batch", batch.numel(), batch["action"].unique().item())
+            layer.bias.data += 1
+            collector.update_policy_weights_()
+        collector.shutdown()
+        print("batch by", torch.distributed.rpc.__name__)
+"""
+
+
+@pytest.mark.heavy
+def test_torchrls_collector_gets_batches_and_sends_weights(tmp_path):
+    if not (library := ROOT / ".tools" / "torchrl").exists() and not os.environ.get("REQUIRE_TOOLCHAINS"):
+        pytest.skip("TorchRL is missing; scripts/toolchains installs it")
+    (script := tmp_path / "collect.py").write_text(textwrap.dedent(COLLECTING))
+    done = subprocess.run(
+        [sys.executable, "-m", "aiorpc.compat", script, str(free_port())],
+        env=child_environment(
+            PYTHONPATH=f"{ROOT}:{library}", MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo"
+        ),
+        capture_output=True,
+        text=True,
+        timeout=100,
+    )
+    printed = [line for line in done.stdout.splitlines() if line.startswith("batch")]
+    assert printed == ["batch 20 0.0", "batch 20 1.0", "batch 20 2.0", "batch by aiorpc.compat.rpc"], (
+        done.stderr
+    )

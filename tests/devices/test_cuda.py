@@ -89,10 +89,11 @@ async def test_a_compiled_module_trains(workers, device):
 
 @pytest.mark.parametrize("autocast", [False, True])
 async def test_a_split_transformer_trains_and_generates(workers, device, autocast):
-    from transformers import GPT2Config, GPT2LMHeadModel
-
-    config = GPT2Config(vocab_size=64, n_embd=32, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
-    local, ids = GPT2LMHeadModel(config).eval(), torch.randint(1, 64, (2, 8), device=device)
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(
+        vocab_size=64, n_embd=32, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0
+    )
+    local, ids = transformers.GPT2LMHeadModel(config).eval(), torch.randint(1, 64, (2, 8), device=device)
     placement = {"transformer.h.0": (workers[0], device), "transformer.h.1": (workers[1], device)}
     model = await split(copy.deepcopy(local.to(device)), placement)
     with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
@@ -147,7 +148,8 @@ async def test_a_kernel_that_fails_after_its_handler_returned_fails_the_call(dev
     async with aiorpc.spawn(1) as (worker,):
         with pytest.raises(Exception, match="device-side assert"):
             await asyncio.wait_for(worker.call(out_of_range_on_the_loop if on_the_loop else out_of_range), 60)
-        assert await worker.call(abs, -1) == 1
+        with pytest.raises(aiorpc.Disconnected, match="device is broken"):
+            await worker.call(abs, -1)
 
 
 async def test_a_profile_has_the_operators_of_a_handler(mapped, device):

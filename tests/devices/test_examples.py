@@ -5,13 +5,11 @@ import torch
 from torch import nn
 
 import aiorpc
-from docs.examples import finetune_gpt2, split_training
-from tests.examples import oracles
+from docs.examples import split_training
 
 
 async def test_the_demo(workers, device):
-    from sklearn.datasets import load_digits
-
+    load_digits = pytest.importorskip("sklearn.datasets").load_digits
     losses, _ = await split_training.train(workers, 1, str(device))
 
     digits, generator = load_digits(), torch.Generator().manual_seed(0)
@@ -34,6 +32,9 @@ async def test_the_demo(workers, device):
 @pytest.mark.timeout(600)
 @pytest.mark.heavy
 async def test_distilgpt2(worker_service, device):
+    from docs.examples import finetune_gpt2
+    from tests.examples import oracles
+
     batches = oracles.gpt2_batches()
     async with aiorpc.spawn(2, worker_service) as workers:  # Not the shared ones, which would stay large.
         losses = await finetune_gpt2.finetune(workers, finetune_gpt2.MODEL, batches, 2, device=str(device))

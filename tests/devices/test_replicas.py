@@ -95,3 +95,17 @@ async def test_the_default_group_reduces_with_nccl_and_rescues_a_stranded_rank(c
                 for call in [each.call(total, 1) for each in workers]:
                     await failure_of(call, ValueError, "bad sample")
     assert workers.exit_codes == [0, 0]
+
+
+async def test_a_timeout_of_nccl_raises_and_leaves_the_worker_running(cuda):
+    def total():
+        dist.all_reduce(value := torch.ones(1, device=cuda))
+        return value.item()
+
+    as_torchrun_sets = [{**each, "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"} for each in TWO_HOSTS]
+    async with aiorpc.spawn(2, env=as_torchrun_sets) as workers:
+        async with aiorpc.process_group(workers, devices=[cuda] * 2, backend="nccl", timeout=10):
+            assert await asyncio.gather(*(each.call(total) for each in workers)) == [2, 2]
+            with pytest.raises(RuntimeError, match=r"(?i)time(d )?out"):
+                await workers[0].call(total)
+        assert await workers[0].call(abs, -1) == 1

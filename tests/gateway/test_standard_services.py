@@ -71,3 +71,50 @@ async def test_reflection_describes_the_worker_to_those_with_the_token(serving, 
         "CallWithInput",
         "StreamWithInput",
     ]
+
+
+async def test_reflection_lists_and_describes_every_service(serving):
+    stub = await serving({"open_inference": True})
+    reflect = stub.channel.unary_stream(
+        "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo",
+        reflection_pb2.ServerReflectionRequest.SerializeToString,
+        reflection_pb2.ServerReflectionResponse.FromString,
+    )
+    listed = await reflect(reflection_pb2.ServerReflectionRequest(list_services="")).read()
+    names = {each.name for each in listed.list_services_response.service}
+    assert len(names) == 5 and "inference.GRPCInferenceService" in names
+    for name in names:
+        answer = await reflect(reflection_pb2.ServerReflectionRequest(file_containing_symbol=name)).read()
+        file = FileDescriptorProto.FromString(answer.file_descriptor_response.file_descriptor_proto[0])
+        assert name in [f"{file.package}.{each.name}" for each in file.service]
+
+
+async def test_metadata_within_the_limit_is_never_refused(serving):
+    stub = await serving(count=lambda: len(aiorpc.current().metadata))
+    metadata = [(f"k{n:03}", "v" * 124) for n in range(64)]
+    for _ in range(50):
+        assert (await stub.Call(request("count"), metadata=metadata)).result.integer == 64
+
+
+def break_the_device():
+    raise RuntimeError("CUDA error: device-side assert triggered")
+
+
+async def test_a_worker_whose_device_is_broken_says_so_and_the_one_that_called_it_does_not(
+    serving, logged_errors
+):
+    broken = await serving(use=break_the_device, one=lambda: 1)
+    front = await serving(
+        {"peers": {"far": broken.server.address}},
+        use=lambda: aiorpc.current().peers["far"].call("use").wait(),
+    )
+    assert "device-side assert" in (await failure(front.result("use"))).details()
+    for stub, status in ((front, Health.SERVING), (broken, Health.NOT_SERVING)):
+        for name in ("", "liveness"):
+            question = health_pb2.HealthCheckRequest(service=name)
+            assert (await health_pb2_grpc.HealthStub(stub.channel).Check(question)).status == status
+    assert (await failure(broken.result("one"))).code() == grpc.StatusCode.UNAVAILABLE
+    async with aiorpc.connect(broken.server.address) as client:
+        with pytest.raises(aiorpc.Disconnected, match="device is broken") as raised:
+            await client.call("one")
+    assert not raised.value.maybe_ran and "has to be restarted" in logged_errors.pop()

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import aiorpc
+from aiorpc._torch import nccl
 from tests.nn.models import batch
 from tests.support import TOKEN, eventually, needs_fsdp_on_cpu
 
@@ -191,3 +193,36 @@ async def test_a_rank_that_fails_to_join_holds_up_nobody(workers):
     with pytest.raises(ValueError, match="this rank failed"):
         await aiorpc.process_group(workers)
     await assert_a_new_group_works(workers)
+
+
+def pretend_that_nccl_has_timed_out():
+    """Gloo stands in for it, with the same count of operations."""
+    patcher = pytest.MonkeyPatch()
+    patcher.setattr(nccl, "backend_of", lambda group: True)
+    patcher.setattr(nccl, "has_failed", lambda group: True)
+    return patcher
+
+
+async def test_a_call_whose_collective_has_timed_out_raises_and_other_calls_do_not(workers):
+    (worker,), name = workers[:1], "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+    async with aiorpc.process_group([worker], backend="gloo"):
+        assert await worker.call(os.getenv, name) == "2"
+        await (patcher := worker.remote(pretend_that_nccl_has_timed_out)).call("__repr__")
+        try:
+            with pytest.raises(RuntimeError, match="timed out"):
+                await worker.call(dist.all_reduce, torch.ones(1))
+            assert await worker.call(abs, -1) == 1
+        finally:
+            await patcher.call("undo")
+    assert await worker.call(os.getenv, name) is None
+
+
+@pytest.mark.parametrize("pair", [("_group_start", "_group_end"), ("_start_coalescing", "_end_coalescing")])
+def test_several_communicators_are_aborted_as_one_group(pair, monkeypatch):
+    backends = mock.Mock()
+    first, second = backends.first, backends.second
+    first.mock_add_spec([*pair, "abort"])
+    monkeypatch.setattr(nccl, "backend_of", lambda group: group)
+    nccl.abort([first, None, second])
+    expected = [f"first.{pair[0]}", "second.abort", "first.abort", f"first.{pair[1]}"]
+    assert [name for name, *_ in backends.mock_calls] == expected

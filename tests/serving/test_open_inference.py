@@ -155,3 +155,9 @@ def test_outputs_are_as_the_metadata_says(client):
     outputs = client.infer("measure", [], headers=HEADERS).get_response().outputs
     assert [each.datatype for each in outputs] == [each.datatype for each in model.outputs]
     assert [each.shape for each in outputs] == [[1], [0], [1], [1]]
+
+
+def test_tritons_own_parameters_are_not_arguments(client):
+    reserved = {"sequence_id": 7, "sequence_start": True, "sequence_end": True, "timeout": 10**7}
+    result = client.infer("echo", inputs(x=np.ones(1)), headers=HEADERS, priority=2, **reserved)
+    assert result.as_numpy("output") == [1]

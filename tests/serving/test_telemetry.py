@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 from opentelemetry.instrumentation.grpc import GrpcAioInstrumentorClient, GrpcAioInstrumentorServer
 from opentelemetry.sdk.trace import TracerProvider
@@ -64,3 +66,25 @@ async def test_grpcs_own_instrumentation_does_no_harm(service):
     finally:
         for each in instrumentors:
             each.uninstrument()
+
+
+async def test_spans_have_the_attributes_of_the_conventions(service, tracing):
+    service.expose(lambda x: 1 / x, name="inverse")
+    async with (
+        aiorpc.serve(service, allow_code=True, token="t") as server,
+        aiorpc.connect(server.address, token="t") as client,
+    ):
+        for call in (("inverse", 1), ("inverse", 0), ("absent",), (abs, 1)):
+            await asyncio.gather(client.call(*call), return_exceptions=True)
+    keys = "rpc.method", "rpc.status_code", "error.type"
+    spans = tracing[1].get_finished_spans()
+    assert {(each.kind.name, each.name, *map(each.attributes.get, keys)) for each in spans} == {
+        *((kind, "inverse", "inverse", "OK", None) for kind in ("CLIENT", "SERVER")),
+        *((kind, "inverse", "inverse", "UNKNOWN", "ZeroDivisionError") for kind in ("CLIENT", "SERVER")),
+        ("CLIENT", "absent", "absent", "NOT_FOUND", "NOT_FOUND"),
+        ("CLIENT", "abs", "abs", "OK", None),
+        ("SERVER", "aiorpc", "_OTHER", "OK", None),
+    }
+    assert {(each.attributes["rpc.system.name"], each.attributes["server.address"]) for each in spans} == {
+        ("aiorpc", "127.0.0.1")
+    }

@@ -111,3 +111,12 @@ async def test_a_client_that_is_busy_right_after_connecting_still_gets_the_lane(
                 await asyncio.sleep(0)
             time.sleep(1.3)
             await has_moved(client)
+
+
+async def test_the_lane_accepts_an_intermediate_authority_as_grpc_does(tmp_path):
+    authority = Authority(tmp_path)
+    authority._ca = authority._ca.create_child_ca()
+    authority._ca.cert_pem.write_to_path(authority.ca)
+    tls = aiorpc.Tls(**authority.issue(), ca=authority.ca, verify_clients=True)
+    async with local_worker(tls=tls, lanes=LANES["tcp"]) as client:
+        await has_moved(client)

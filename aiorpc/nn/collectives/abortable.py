@@ -17,7 +17,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -25,7 +25,7 @@ import torch
 import torch.distributed as dist
 
 from aiorpc._torch import distributed as torch_distributed
-from aiorpc._torch import patches
+from aiorpc._torch import nccl, patches
 from aiorpc._torch.distributed import Work, finished_work, never_compiled
 from aiorpc.nn import batches
 from aiorpc.utils.forking import on_fork
@@ -47,12 +47,15 @@ def abort(group: dist.ProcessGroup) -> None:
         group.abort()
     elif group not in _aborted_nccl:
         _aborted_nccl.add(group)
-        start_thread(_abort_nccl, group)
+        start_thread(abort_plain, [group])
 
 
-def _abort_nccl(group: dist.ProcessGroup) -> None:
-    torch_distributed.abort(group)
-    close_gloo_connections(group)
+def abort_plain(groups: Sequence[dist.ProcessGroup]) -> None:
+    """For groups of torch's own class. Gloo's part comes first, since NCCL's may block."""
+    for group in groups:
+        if torch_distributed.has_gloo(group):
+            close_gloo_connections(group)
+    nccl.abort(groups)
 
 
 def check_not_aborted(group: dist.ProcessGroup) -> None:
@@ -64,9 +67,16 @@ def check_not_aborted(group: dist.ProcessGroup) -> None:
 def wait_for_queued(group: dist.ProcessGroup) -> None:
     """NCCL's operations return once they are queued, whether or not the other members ever come."""
     if not isinstance(group, AbortableGroup):
-        torch.cuda.current_stream().synchronize()
+        wait_for_nccl([group])
         check_not_aborted(group)
-        if torch_distributed.has_nccl_failed(group):
+
+
+def wait_for_nccl(groups: Iterable[dist.ProcessGroup]) -> None:
+    """After a timeout, torch's watchdog ends the kernels as if they had succeeded."""
+    if with_nccl := list(filter(nccl.backend_of, groups)):
+        if torch.cuda.is_initialized():
+            torch.cuda.current_stream().synchronize()
+        if any(map(nccl.has_failed, with_nccl)):
             raise RuntimeError("a collective of NCCL has failed or timed out")
 
 
@@ -84,9 +94,6 @@ def checking_steps(check: Callable[[], None]) -> Iterator[None]:
 def _check_step(*_: object) -> None:
     for check in _step_checks.copy():
         check()
-
-
-# Once and for good, since torch's list of hooks must not change while another thread steps.
 
 
 def is_in_collective(group: dist.ProcessGroup) -> bool:

@@ -12,6 +12,8 @@ from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
+import torch
+
 from aiorpc.client import Client
 from aiorpc.concurrency import loops
 from aiorpc.concurrency.future import Future, add_listener, failure_of, ignore_failure, reject, run_on
@@ -30,11 +32,16 @@ _group_of: dict[bytes, ProcessGroup] = {}  # By the id of each worker.
 
 
 def process_group(
-    clients: Iterable[Client], *, backend: str | None = None, timeout: float | timedelta | None = None
+    clients: Iterable[Client],
+    *,
+    devices: Iterable[torch.device | str | int] | None = None,
+    backend: str | None = None,
+    timeout: float | timedelta | None = None,
 ) -> Opening[ProcessGroup]:
     """Sets up torch's default process group on these workers, ranked in order, until it is closed.
 
-    `backend` is torch's. `timeout` is for each collective, in seconds or as a `timedelta`.
+    `devices` has one for each rank, which becomes its worker's current device. `backend` is torch's.
+    `timeout` is for each collective, in seconds or as a `timedelta`.
     """
     workers = list(clients)
     for worker in workers:
@@ -43,12 +50,24 @@ def process_group(
     addresses = [worker.address for worker in workers]
     if not workers or len(set(addresses)) < len(workers):
         raise ValueError(f"a process group takes one or more different workers, not {addresses}")
+    if isinstance(devices, str | torch.device):
+        raise TypeError(f"devices is a list with one for each rank, not {devices!r}")
+    # A number is left for the worker to read, since this process may have no accelerator.
+    places: list[Any] = (
+        [None] * len(workers)
+        if devices is None
+        else [each if type(each) is int else torch.device(each) for each in devices]
+    )
+    if len(places) != len(workers):
+        raise ValueError(f"there are {len(places)} devices for {len(workers)} ranks")
     seconds = check_seconds("timeout", timeout.total_seconds() if isinstance(timeout, timedelta) else timeout)
     limit = None if seconds is None else timedelta(seconds=seconds)
 
     async def form() -> ProcessGroup:
         plain = [worker.with_options(grad=False) for worker in workers]
-        ranks = [worker.remote(Rank, rank, addresses, backend) for rank, worker in enumerate(plain)]
+        ranks = [
+            worker.remote(Rank, rank, addresses, backend, places[rank]) for rank, worker in enumerate(plain)
+        ]
         group = ProcessGroup([worker.name for worker in workers], ranks)
         try:
             await gather([when_created(rank) for rank in ranks])

@@ -65,9 +65,11 @@ class Membership:
         with_nccl = gpu != _NO_GPU and _suit_nccl([store.get(key).decode() for key in arrivals])
         if with_nccl:
             choose_nccl_interface(self._host)
-        group = torch_distributed.private_group(
-            store, self.rank, self.size, host, (MEETING_TIMEOUT, _COLLECTIVE_TIMEOUT), with_nccl=with_nccl
+        timeouts, bound = (
+            (MEETING_TIMEOUT, _COLLECTIVE_TIMEOUT),
+            with_index(self._device) if with_nccl else None,
         )
+        group = torch_distributed.private_group(store, self.rank, self.size, host, timeouts, gpu=bound)
         if not with_nccl:  # torch batches NCCL's sends and receives only in a group of its own class.
             group = abortable.AbortableGroup(group)
         torch_distributed.remember(group)
@@ -102,6 +104,11 @@ class Membership:
     def is_in_collective(self) -> bool:
         group = self.group
         return group is not None and abortable.is_in_collective(group)
+
+
+def with_index(device: torch.device) -> torch.device:
+    is_complete = device.type == "cpu" or device.index is not None
+    return device if is_complete else torch.device(device.type, torch.accelerator.current_device_index())
 
 
 def _gpu_of(device: torch.device) -> str:

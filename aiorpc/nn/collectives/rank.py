@@ -11,15 +11,18 @@ import struct
 import sys
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from aiorpc import _torch
 from aiorpc._torch import distributed as torch_distributed
-from aiorpc.concurrency.executor import blocking
+from aiorpc._torch import nccl
+from aiorpc.concurrency.executor import blocking, is_on_its_thread
+from aiorpc.lowlevel import around_handlers
 from aiorpc.nn.collectives import abortable
 from aiorpc.nn.collectives.private_group import (
     LOOPBACK,
@@ -27,6 +30,7 @@ from aiorpc.nn.collectives.private_group import (
     choose_nccl_interface,
     reachable_host,
     serve_store,
+    with_index,
 )
 
 _INTERFACE = "GLOO_SOCKET_IFNAME"
@@ -39,11 +43,21 @@ _taken = threading.Lock()  # A process has one default group.
 class Rank:
     """The group ends with this object, and so with the caller that holds it."""
 
-    def __init__(self, rank: int, addresses: Sequence[str], backend: str | None) -> None:
+    def __init__(
+        self, rank: int, addresses: Sequence[str], backend: str | None, device: torch.device | int | None
+    ) -> None:
         torch_distributed.require("process_group")
         if backend is not None and not dist.is_backend_available(backend):
             raise ValueError(f"the torch of rank {rank} has no backend {backend!r}")
         self._rank, self._size, self._backend = rank, len(addresses), backend
+        device = None if device is None else torch.device(device)
+        self._device = device and with_index(device)
+        if (
+            device is not None
+            and device.type != "cpu"
+            and _torch.index_on_accelerator(self._device) not in range(torch.accelerator.device_count())
+        ):
+            raise ValueError(f"rank {rank} has no device {device}")
         self._host = reachable_host(rank, addresses)
         with blocking():
             if not _taken.acquire(timeout=_HANDOVER_SECONDS):
@@ -78,10 +92,25 @@ class Rank:
         self._undo.callback(setattr, sys, "excepthook", sys.excepthook)  # torch wraps it each time.
         self._undo.callback(_end_groups)
         store, self._store = self._store, None
+        if (index := _torch.index_on_accelerator(self._device)) is not None:
+            torch.accelerator.set_device_index(index)  # Later handlers start on it too.
+        # For as long as the group lasts, since those that FSDP makes read the settings again.
+        self._undo.enter_context(
+            nccl.settings(torch.cuda.current_device() if torch.cuda.is_initialized() else None)
+        )
+        has_nccl = (
+            self._device is not None and self._device.type == "cuda" and "nccl" in (self._backend or "nccl")
+        )
         with blocking():
             dist.init_process_group(
-                self._backend, store=store, rank=self._rank, world_size=self._size, timeout=timeout
+                self._backend,
+                store=store,
+                rank=self._rank,
+                world_size=self._size,
+                timeout=timeout,
+                device_id=self._device if has_nccl else None,
             )
+        self._undo.enter_context(around_handlers(_checking_collectives))
         self._undo.enter_context(abortable.checking_steps(functools.partial(_check_step, self._aborted)))
         store.set_timeout(timeout or torch_distributed.default_timeout(dist.get_backend()))
 
@@ -107,19 +136,27 @@ class Rank:
 
 def _check_step(aborted: threading.Event) -> None:
     """NCCL's operations return once they are queued, and one that is aborted leaves garbage."""
-    if torch.cuda.is_initialized() and any(
-        "nccl" in each for each in torch_distributed.registered_groups().values()
-    ):
-        torch.cuda.current_stream().synchronize()
+    abortable.wait_for_nccl(torch_distributed.registered_groups())
     if aborted.is_set():
         raise RuntimeError("the process group was aborted, so the gradients may not have been reduced")
 
 
+@contextlib.contextmanager
+def _checking_collectives() -> Iterator[None]:
+    """A handler whose collective has timed out must not answer with what that has left in its tensors."""
+
+    def counts() -> dict[dist.ProcessGroup, int]:
+        groups = filter(nccl.backend_of, torch_distributed.registered_groups())
+        return {group: torch_distributed.operations_started(group) for group in groups}
+
+    before = counts()
+    yield
+    if is_on_its_thread():
+        abortable.wait_for_nccl(group for group, count in counts().items() if count != before.get(group, 0))
+
+
 def _abort_groups() -> None:
-    for group, backends in torch_distributed.registered_groups().items():
-        if "gloo" in backends:
-            abortable.close_gloo_connections(group)
-        torch_distributed.abort(group)
+    abortable.abort_plain(list(torch_distributed.registered_groups()))
 
 
 def _end_groups() -> None:

@@ -77,6 +77,7 @@ else:
 
 hooks.pending |= {
     "aiorpc.scripting.attach": False,
+    "aiorpc.debugging.attach": False,
     "aiorpc.profiler.attach": True,
     "aiorpc.autograd.attach": True,
 }

@@ -101,6 +101,13 @@ class Client:
         """The worker's counters."""
         return self._ask(pb.OPERATION_STATS)
 
+    def inspect(self) -> Future[dict[str, Any]]:
+        """The worker's `calls` with their stacks, its largest `refs` and `graphs`, and its `memory`.
+
+        It needs a worker that allows code, and answers even while all handler threads are busy.
+        """
+        return self._ask(pb.OPERATION_INSPECT)
+
     def describe(self) -> Future[list[dict[str, Any]]]:
         """The worker's exposed names, each with its kind, signature, docstring and methods."""
         return self._ask(pb.OPERATION_DESCRIBE)

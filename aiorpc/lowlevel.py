@@ -15,9 +15,11 @@ from aiorpc.rref import RRef, target_of, when_created
 from aiorpc.runtime import hooks, watching
 from aiorpc.runtime.endpoint import Endpoint
 from aiorpc.runtime.handles import NO_ORIGINAL, Handle, Ref, copy_ref, make_ref
+from aiorpc.runtime.hooks import HandlerHook
 from aiorpc.runtime.mail import Mailbox, Post
 from aiorpc.runtime.outgoing import Call
 from aiorpc.runtime.scope import CallOptions, current_request
+from aiorpc.runtime.sections import Section, add_note
 
 __all__ = [
     "NO_ORIGINAL",
@@ -25,11 +27,14 @@ __all__ = [
     "CallOptions",
     "Endpoint",
     "Handle",
+    "HandlerHook",
     "Mailbox",
     "OwnedValue",
     "Post",
     "Ref",
     "RemoteRef",
+    "Section",
+    "add_note",
     "current_request",
     "make_ref",
     "owned",
@@ -83,21 +88,14 @@ def watch_calls(is_wanted: Callable[[], object], see: Callable[[bytes, Call], No
     hooks.on_call.append((is_wanted, lambda call: see(call.connection.refs.peer.id, call)))
 
 
-class _Guarding(hooks.HandlerHook):
-    def __init__(self, make_guard: Callable[[], Any]) -> None:
-        self._make_guard = make_guard
-
-    def on_start(self, request: Any, args: Any) -> Any:
-        return self._make_guard()
-
-    def attach(self, request: Any) -> None:
-        request.hooks = (*request.hooks, self)
-
-
 @contextlib.contextmanager
-def around_handlers(make_guard: Callable[[], Any]) -> Iterator[None]:
-    """In the block, each handler of this process is called inside a context manager of `make_guard`."""
-    hooks.on_request.append(attach := _Guarding(make_guard).attach)
+def hooking_handlers(make_hook: Callable[[], HandlerHook]) -> Iterator[None]:
+    """In the block, each request to this process gets a hook."""
+
+    def attach(request: Any) -> None:
+        request.hooks = (*request.hooks, make_hook())
+
+    hooks.on_request.append(attach)
     try:
         yield
     finally:

@@ -42,7 +42,7 @@ logger = logging.getLogger("aiorpc")
 _STOP_SECONDS = 3.0
 _LAST_CALLS_SECONDS = 1.0
 _TICK_SECONDS = 1.0
-_LEAVING_SECONDS, _QUIET_SECONDS, _LOOK_SECONDS = 4.0, 0.5, 0.02
+_LEAVING_SECONDS, _QUIET_SECONDS, _LOOK_SECONDS = 2.0, 0.5, 0.02
 
 
 class _Session(NamedTuple):
@@ -249,23 +249,31 @@ class Server:
         So they are served until the earlier calls are over, and then for as long as they take to go.
         """
         endpoint, gateway, began = self._endpoint, self._gateway, time.monotonic()
-        earlier, patience = (
-            set(endpoint.active),
-            math.inf if self._grace is None else self._grace - _LEAVING_SECONDS,
-        )
-        while not earlier.isdisjoint(endpoint.active) and time.monotonic() - began < patience:
-            earlier &= endpoint.active
+        earlier, longest = set(endpoint.active), _LOOK_SECONDS
+        grace = math.inf if self._grace is None else self._grace
+
+        def time_to_admit() -> float:
+            """A call that the end of the grace would cut is better refused. One may take twice as long."""
+            nonlocal longest
+            now = time.monotonic()
+            calls = (each for each in endpoint.active if each.connection.is_gateway and not each.is_stream)
+            longest = max(longest, now - min((each.began for each in calls), default=now))
+            return began + min(grace * 0.75, grace - 2 * longest) - now
+
+        def needs_port() -> bool:
+            """A Python client that is cut off comes back for its results."""
+            return any(not each.connection.is_gateway for each in earlier)
+
+        while earlier and time_to_admit() > (0 if needs_port() else min(_LEAVING_SECONDS, grace / 4)):
             await asyncio.sleep(_LOOK_SECONDS)
-        if (
-            gateway.takes_calls
-            and time.monotonic() - gateway.last_call < _LEAVING_SECONDS
-            and not self._bound.path
-        ):
+            earlier &= endpoint.active
+        is_in_use = gateway.takes_calls and time.monotonic() - gateway.last_call < 2 * _LEAVING_SECONDS
+        if is_in_use and not needs_port() and not self._bound.path:
             await stop_listening(self._bound.host, self._bound.port)
             closed = time.monotonic()
             quiet = _QUIET_SECONDS if gateway.last_call > began else _LOOK_SECONDS
-            while time.monotonic() < min(
-                max(gateway.last_call, closed) + quiet, closed + _LEAVING_SECONDS / 2
+            while time_to_admit() > 0 and time.monotonic() < min(
+                max(gateway.last_call, closed) + quiet, closed + _LEAVING_SECONDS
             ):
                 await asyncio.sleep(_LOOK_SECONDS)
         gateway.takes_calls = False

@@ -22,7 +22,7 @@ LAYERS = [
     "gateway lowlevel",
     "server order",
     "autograd profiler metrics telemetry",
-    "cluster nn",
+    "cluster debugging nn",
     "optim",
     "__init__",
     "compat cli",
@@ -32,7 +32,14 @@ HEIGHT = {name: height for height, layer in enumerate(LAYERS) for name in layer.
 # Its name for the package is for type checkers. At run time it imports on first use.
 LAZY = ("aiorpc.lazy", "aiorpc._torch")
 # Python gives these an underscore, but documents them.
-DOCUMENTED = {"_replace", "_exit", "_run_exitfuncs", "_get_running_loop", "_set_running_loop"}
+DOCUMENTED = {
+    "_current_frames",
+    "_replace",
+    "_exit",
+    "_run_exitfuncs",
+    "_get_running_loop",
+    "_set_running_loop",
+}
 # torch RPC has these, so compat exports them.
 EXPORTED = {"_get_current_rpc_agent", "_is_current_rpc_agent_set", "_set_rpc_timeout"}
 

@@ -171,6 +171,9 @@ def device_of_module(module: torch.nn.Module) -> torch.device | None:
 
 
 def place_module_on(module: torch.nn.Module, device: torch.device) -> None:
+    """A device without an index is the one that is current now, where the module's tensors have gone."""
+    if device.index is None and (now := current_device_if_started()) is not None and now.type == device.type:
+        device = now
     vars(module)["_aiorpc_device"] = device
 
 

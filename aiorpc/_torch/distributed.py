@@ -79,7 +79,7 @@ def private_group(
     group._register_backend(torch.device("cpu"), kinds.GLOO, gloo)
     name = f"aiorpc-{uuid.uuid4()}"
     if gpu is not None:
-        nccl.add_to(group, store, gpu, name)
+        nccl.add_to(group, store, gpu, name, timeout)
     group._set_default_backend(kinds.GLOO if gpu is None else kinds.NCCL)
     group._set_group_name(name)
     if has_both:

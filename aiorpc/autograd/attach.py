@@ -1,7 +1,9 @@
 """Importing this attaches autograd to the runtime's hooks."""
 
+import torch
+
 from aiorpc._torch import compiled
-from aiorpc.autograd import callee, caller, checkpoint, contexts, linked, passes, refs, roots
+from aiorpc.autograd import anomalies, callee, caller, checkpoint, contexts, linked, passes, refs, roots
 from aiorpc.autograd.planned import stages
 from aiorpc.autograd.recording import live_graphs
 from aiorpc.autograd.requests import BackwardHandler
@@ -21,6 +23,8 @@ compiled.keep_out_of(RemoteRef.__del__, Buffer.__del__)  # Finalizers run inside
 hooks.on_call.append((caller.is_thread_new, caller.outrank_finishes))
 hooks.on_call.append((passes.ambient_context.get, contexts.enter))
 hooks.on_call.append((linked.delivered.__len__, lambda call: linked.refuse_delivered(call.encoded)))
+hooks.on_call.append((torch.is_anomaly_enabled, anomalies.on_call))
+hooks.on_scope.append(anomalies.on_scope)
 hooks.on_history.append(caller.on_history)
 hooks.on_recorded.append(caller.on_recorded)
 hooks.on_share.append(refs.on_share)

@@ -10,10 +10,16 @@ import aiorpc
 from aiorpc import lazy
 from aiorpc.cli import credentials
 from aiorpc.cli.parser import Parser, checking_settings, explained, seconds
+from aiorpc.cluster import directory
 
 
-def configure(parser: Parser, *, timeout: float | None) -> None:
-    parser.add_argument("address", metavar="ADDRESS", help="HOST:PORT, :PORT, [IPV6]:PORT or unix:PATH")
+def configure(parser: Parser, *, timeout: float | None, needs_address: bool = True) -> None:
+    parser.add_argument(
+        "address",
+        metavar="ADDRESS",
+        nargs=None if needs_address else "?",
+        help="HOST:PORT, :PORT, [IPV6]:PORT or unix:PATH",
+    )
     parser.add_argument(
         "--timeout",
         type=explained(seconds),
@@ -28,11 +34,12 @@ def configure(parser: Parser, *, timeout: float | None) -> None:
 
 
 @contextlib.contextmanager
-def connected(options: argparse.Namespace) -> Iterator[aiorpc.Client]:
+def connected(options: argparse.Namespace, spawned: directory.Entry | None = None) -> Iterator[aiorpc.Client]:
     lazy.put_off_torch()  # It would take seconds to import.
     with checking_settings():
-        opening = aiorpc.connect(
-            options.address, connect_timeout=options.wait or None, **credentials.read(options)
-        )
+        address, settings = options.address, credentials.read(options)
+        if spawned is not None:
+            address, settings["token"] = spawned.address, spawned.token
+        opening = aiorpc.connect(address, connect_timeout=options.wait or None, **settings)
     with opening as client:
         yield client.with_options(timeout=options.timeout, grad=False)

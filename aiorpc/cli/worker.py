@@ -16,6 +16,7 @@ import argparse
 import ast
 import contextlib
 import dataclasses
+import faulthandler
 import functools
 import inspect
 import itertools
@@ -126,6 +127,7 @@ def run(options: argparse.Namespace) -> None:
     with checking_settings():  # Before a model spends minutes loading.
         ServeOptions(**settings)
     output.write_promptly()
+    faulthandler.enable(2)
     malloc.limit_to_one_for_each_core()
     serve_metrics = _import_metrics() if options.metrics else None
 

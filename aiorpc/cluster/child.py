@@ -7,6 +7,7 @@ serves until the pipe closes or its parent dies.
 from __future__ import annotations
 
 import contextlib
+import faulthandler
 import gc
 import io
 import os
@@ -16,10 +17,10 @@ import signal
 import sys
 import time
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 from aiorpc.client import add_peer
-from aiorpc.cluster import lifeline, output
+from aiorpc.cluster import directory, lifeline, output, records, terminal
 from aiorpc.cluster.process import Sleeper, load_service, prepare_to_exit
 from aiorpc.codec import classes, failures
 from aiorpc.concurrency.future import run_on
@@ -39,6 +40,16 @@ _OF_A_RANK = re.compile(
 _OF_TORCHRUN = re.compile(r"MASTER_(ADDR|PORT)|ROLE_NAME|TORCHELASTIC_.*|TORCH_NCCL_ASYNC_ERROR_HANDLING")
 
 
+class Surroundings(NamedTuple):
+    """The parent's, as they were when the fleet began."""
+
+    logging: records.Setup
+    has_terminal: bool
+
+
+Settings = tuple[Any, dict[str, Any], Surroundings]  # With the service, and the options of `serve`.
+
+
 def launchers_variables() -> set[str]:
     """Those that give this process its rank. A worker that had them would take itself for that rank."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
@@ -47,33 +58,33 @@ def launchers_variables() -> set[str]:
     return found if any(name.endswith("RANK") for name in found) else set()
 
 
-def main(fd: int, line: int, parent: int) -> None:
+def main(fd: int, line: int, log: int, parent: int) -> None:
     lifeline.hang_on(line)
     hooks.load()
     gc.freeze()
     gc.enable()
     os.set_inheritable(fd, False)
     pipe = Connection(fd)
-    run(pipe, parent, None)
+    run(pipe, parent, log, None)
 
 
 def fork_all(fd: int, parent: int, ends: list[list[int]], envs: list[dict[str, str]]) -> None:
-    """Runs in a `Template`. The `ends` of each worker are its pipe, its lifeline and its outputs."""
+    """Runs in a `Template`. The `ends` of each worker are its pipe, lifeline, log and outputs."""
     hooks.load()
     template, pids = os.getpid(), []
     for own, env in zip(ends, envs, strict=True):
         if pid := os.fork():
             pids.append(pid)
             continue
-        for number, end in enumerate(own[2:], 1):
+        for number, end in enumerate(own[3:], 1):
             os.dup2(end, number)
-        for other in {fd}.union(*ends) - set(own[:2]):
+        for other in {fd}.union(*ends) - set(own[:3]):
             os.close(other)
         os.environ.update(env)
         _seed_afresh()
         while os.getppid() == template:
             time.sleep(0.001)
-        return main(own[0], own[1], parent)
+        return main(own[0], own[1], own[2], parent)
     with contextlib.suppress(EOFError, OSError):
         (pipe := Connection(fd)).send(pids)
         pipe.recv()
@@ -84,12 +95,12 @@ def forked(
     pipe: Connection,
     parents_ends: list[Connection],
     parent: int,
-    line: int,
-    settings: tuple[Any, dict[str, Any]],
+    ends: list[int],
+    settings: Settings,
     env: dict[str, str],
-    outputs: list[int],
 ) -> None:
-    """Runs a forked worker. `outputs` are pipes for stdout and stderr, if they are relayed."""
+    """Runs a forked worker. The last `ends` are pipes for stdout and stderr, if those are relayed."""
+    line, log, *outputs = ends
     lifeline.hang_on(line)
     for inherited in parents_ends:
         inherited.close()
@@ -107,7 +118,7 @@ def forked(
         if issubclass(type(value), type) and value.__module__ == "__main__":
             classes.is_original[value] = False  # It is a copy, and follows the parent's.
     _seed_afresh()
-    run(pipe, parent, settings)
+    run(pipe, parent, log, settings)
 
 
 def _seed_afresh() -> None:
@@ -116,21 +127,24 @@ def _seed_afresh() -> None:
     numpy.random.seed()
 
 
-def _read_settings(pipe: Connection) -> tuple[Any, dict[str, Any]]:
-    service, options = pipe.recv()
-    return pickle.loads(service), options
+def _read_settings(pipe: Connection) -> Settings:
+    service, options, surroundings = pipe.recv()
+    return pickle.loads(service), options, surroundings
 
 
-def run(pipe: Connection, parent: int, settings: tuple[Any, dict[str, Any]] | None) -> None:
+def run(pipe: Connection, parent: int, log: int, settings: Settings | None) -> None:
     # Ctrl-C reaches the whole process group. It is the parent's to handle, and the parent closes us.
     signal.signal(signal.SIGINT, lambda *_: None)
     signal.set_wakeup_fd(-1)
     output.write_promptly()
+    faulthandler.enable(2)
     malloc.limit_to_one_for_each_core()
     hooks.load()
     gc.freeze()  # Every full collection, and the exit, would otherwise walk all of torch's objects.
     try:
-        service, options = settings or _read_settings(pipe)
+        service, options, surroundings = settings or _read_settings(pipe)
+        records.forward(log, options["name"], surroundings.logging)
+        terminal.lend(parent, options["name"], has_terminal=surroundings.has_terminal)
         server = serve(load_service(service) if isinstance(service, str) else service, **options).wait()
     except EOFError:
         return
@@ -140,6 +154,8 @@ def run(pipe: Connection, parent: int, settings: tuple[Any, dict[str, Any]] | No
             pipe.send(failure.SerializeToString())
         return
     endpoint = endpoint_of(server)
+    token = endpoint.options.own_token()
+    directory.announce(directory.Entry(parent, options["name"], os.getpid(), server.address, token))
     signal.signal(signal.SIGTERM, lambda *_: endpoint.loop.post_later(server.close))
     # A process that a handler forks would inherit that, and so outlive its `terminate()`.
     on_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))

@@ -69,7 +69,7 @@ class FailoverCall(Call):
     # On any thread.
 
     def _on_end(self, future: Future[Any]) -> None:
-        self._replica.note_outcome(future)
+        self._replica.note_outcome(future, self.fields.get("name"))
         self._replica.forget(future)
         self._snapshot, self._code_snapshot = NOTHING, None
         if self._search is not None:

@@ -19,7 +19,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from aiorpc.cluster import child, output, template
+from aiorpc.cluster import child, output, records, template
 from aiorpc.cluster.lifeline import Lifeline
 from aiorpc.codec import failures
 from aiorpc.concurrency import loops
@@ -56,6 +56,7 @@ class Launcher:
         self.service = service
         self.relays_output = output.needs_relay()
         self.path = list(sys.path)
+        self.surroundings = child.Surroundings(records.Setup.here(), not self.relays_output)
         # OpenMP's threads spin while they wait, so too many of them slow everything.
         threads = max(torch.get_num_threads() // workers, 1)
         self.environment = {"OMP_NUM_THREADS": str(threads), **QUIET_GRPC, **os.environ}
@@ -91,17 +92,18 @@ class Process:
         self._role = role
         self._is_watched = False
         self._sending: Future[None] | None = None
-        self._relay = output.Relay(self.name) if launcher.relays_output else None
+        self._surroundings = launcher.surroundings
+        self._relay = output.Relay(self.name, with_prints=launcher.relays_output)
         self.pipe, self._theirs = multiprocessing.Pipe()
         self._lifeline = Lifeline()
         self._line = self._lifeline.childs_end
-        self._outputs = self._relay.childs_ends if self._relay else []
+        self._records, *self._outputs = self._relay.childs_ends
 
     @classmethod
     def start(cls, launcher: Launcher, role: Role) -> Process:
         service = launcher.pickled_service()
         with (self := cls(launcher, role))._starting(service):
-            fds = self._theirs.fileno(), self._line
+            fds = self._theirs.fileno(), self._line, self._records
             self._child = _python(launcher, role.env, "main", [*fds, os.getpid()], fds, self._outputs)
         return self
 
@@ -110,8 +112,9 @@ class Process:
         """It would inherit the pipes of the `siblings`."""
         with (self := cls(launcher, role))._starting(None):
             ours = [self.pipe, *(sibling.pipe for sibling in siblings)]
-            settings = launcher.service, role.options
-            arguments = self._theirs, ours, os.getpid(), self._line, settings, role.env, self._outputs
+            settings = launcher.service, role.options, launcher.surroundings
+            ends = [self._line, self._records, *self._outputs]
+            arguments = self._theirs, ours, os.getpid(), ends, settings, role.env
             self._child = multiprocessing.get_context("fork").Process(target=child.forked, args=arguments)
             self._child.start()
         return self
@@ -130,7 +133,7 @@ class Process:
             made = [stack.enter_context(cls(launcher, role)._starting(service)) for role in roles]
             # Other variables may be secrets, which a command line would show.
             devices = [{name: each.env[name] for name in each.env.keys() - common[0]} for each in roles]
-            ends = [[each._theirs.fileno(), each._line, *each._outputs] for each in made]
+            ends = [[each._theirs.fileno(), each._line, each._records, *each._outputs] for each in made]
             fds = [theirs.fileno(), *(fd for own in ends for fd in own)]
             arguments = [theirs.fileno(), os.getpid(), ends, devices]
             source = template.Template(
@@ -149,12 +152,14 @@ class Process:
             raise
         finally:
             self._theirs.close()
-            for end in (self._line, *self._outputs):
+            for end in (self._line, self._records, *self._outputs):
                 os.close(end)
         # At exit, multiprocessing waits for its children, though the loop that dismisses them may be idle.
         self._hang_up = multiprocessing.util.Finalize(None, _hang_up, [self.pipe], exitpriority=0)
         if service is not None:  # A large one would fill the pipe before the child reads it.
-            self._sending = in_thread(lambda: self.pipe.send((service, self._role.options)))
+            self._sending = in_thread(
+                lambda: self.pipe.send((service, self._role.options, self._surroundings))
+            )
 
     def exit_code(self) -> int | None:
         return self._child.exitcode if isinstance(self._child, BaseProcess) else self._child.poll()
@@ -191,8 +196,7 @@ class Process:
         """
         if not self._is_watched:
             self._is_watched = True
-            if self._relay is not None:
-                self._relay.start()
+            self._relay.start()
             threading.Thread(
                 target=self._wait, args=[on_exit], name=f"aiorpc-{self.name}", daemon=True
             ).start()
@@ -200,8 +204,7 @@ class Process:
     def _wait(self, on_exit: Callable[[Process, str], object]) -> None:
         self._child.join() if isinstance(self._child, BaseProcess) else self._child.wait()
         self._lifeline.close()
-        if self._relay is not None:
-            self._relay.drain()
+        self._relay.drain()
         fate = f"{self.name} {_in_words(self.exit_code())}"
         on_exit(self, fate)
         resolve(self.fate, fate)

@@ -1,4 +1,4 @@
-"""Brings a spawned worker's prints to a parent whose `sys.stdout` is not its file, as a notebook's is not."""
+"""Brings a spawned worker's log records to its parent, and in a notebook its prints too."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import sys
 import threading
 from typing import Any
 
+from aiorpc.cluster import records
 from aiorpc.runtime import hooks
 
 _PIECE_BYTES = 64 << 10
@@ -19,6 +20,7 @@ _relays: set[Relay] = set()
 
 
 def needs_relay() -> bool:
+    """Whether `sys.stdout` is not this process's file, which a worker would write to."""
     try:
         return sys.stdout is not None and not os.path.sameopenfile(sys.stdout.fileno(), 1)
     except (AttributeError, OSError, ValueError):
@@ -35,20 +37,22 @@ def write_promptly() -> None:
 class Relay(hooks.CallHook):
     """Shows a worker's output here. As a hook it does so before a call ends, so in the cell that waits."""
 
-    def __init__(self, name: str) -> None:
-        self.worker = name
+    def __init__(self, name: str, *, with_prints: bool) -> None:
+        self.worker, self._with_prints = name, with_prints
+        self._records = records.Receiver()
         self.context = contextvars.copy_context()  # Jupyter keeps the current cell in a context variable.
         self._lock = threading.Lock()
         self._pipes: dict[int, tuple[str, codecs.IncrementalDecoder]] = {}
-        self.childs_ends: list[int] = []
-        for stream in ("stdout", "stderr"):
+        self.childs_ends: list[int] = []  # For records first.
+        for stream in ("", "stdout", "stderr") if with_prints else ("",):
             ours, theirs = os.pipe()
             os.set_blocking(ours, False)
             self._pipes[ours] = stream, codecs.getincrementaldecoder("utf-8")("replace")
             self.childs_ends.append(theirs)
 
     def start(self) -> None:
-        _relays.add(self)
+        if self._with_prints:
+            _relays.add(self)
         threading.Thread(target=self._follow, name=f"aiorpc-{self.worker}-output", daemon=True).start()
 
     def _follow(self) -> None:
@@ -68,7 +72,8 @@ class Relay(hooks.CallHook):
                 with contextlib.suppress(BlockingIOError):
                     if not (data := os.read(pipe, _PIECE_BYTES)):
                         ended.append(pipe)
-                    self.context.copy().run(_show, getattr(sys, stream), decoder.decode(data))
+                    into = getattr(sys, stream) if stream else self._records
+                    self.context.copy().run(_show, into, decoder.decode(data))
         return ended
 
     def on_reply(self, reply: Any, size: int) -> None:

@@ -41,7 +41,8 @@ class Replica:
         self.error: RpcError | None = None  # Why there is none now.
         self.calls: set[Future[Any]] = set()
         self.last_turn = -1
-        self._failures, self._failed_at = 0, -math.inf  # Of calls, in a row.
+        self._failures, self._failed_at = 0, -math.inf  # Since the function that failed last has worked.
+        self._failing: str | None = None
         self._dialer = dialer
         self._dialling: Connection | None = None
         self._is_retiring = False
@@ -74,11 +75,12 @@ class Replica:
         )
         return len(self.calls) + (self._failures if is_failing else 0)
 
-    def note_outcome(self, call: Future[Any]) -> None:
+    def note_outcome(self, call: Future[Any], name: str | None) -> None:
+        """A cheap function that works says nothing of another."""
         if not has_failed(call):
-            self._failures = 0
+            self._failures *= name != self._failing
         elif not call.cancelled():
-            self._failures, self._failed_at = self._failures + 1, time.monotonic()
+            self._failures, self._failed_at, self._failing = self._failures + 1, time.monotonic(), name
 
     def is_known_since(self, moment: float) -> bool:
         """Whether what is known of it is no older than `moment`."""

@@ -20,6 +20,16 @@ class Operator:
     duration: float
 
 
+@dataclasses.dataclass(frozen=True)
+class Section:
+    """A placed module's forward, or a stage's work on one microbatch."""
+
+    name: str
+    row: str
+    start: float
+    duration: float
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Event:
     """One request. Times are seconds, and moments count from the start of the profile."""
@@ -48,6 +58,7 @@ class Event:
     """When the callee took the request from its queue; None if it never said."""
     handler_duration: float | None
     operators: tuple[Operator, ...]
+    sections: tuple[Section, ...] = ()
 
 
 class _Node(NamedTuple):
@@ -55,6 +66,7 @@ class _Node(NamedTuple):
     children: list[_Node]
     operators: list[tuple[str, int, int]]
     dropped: int
+    sections: list[tuple[str, str, int, int]]
 
 
 def build(records: Iterable[Record], origin: int) -> tuple[list[Event], int]:
@@ -69,11 +81,11 @@ def build(records: Iterable[Record], origin: int) -> tuple[list[Event], int]:
 def _unpack(record: Record) -> _Node:
     if record.details:
         try:
-            nested, operators, dropped = decode_plain(record.details)
-            return _Node(record, [_unpack(Record(*each)) for each in nested], operators, dropped)
+            nested, operators, dropped, *sections = decode_plain(record.details)
+            return _Node(record, [_unpack(Record(*each)) for each in nested], operators, dropped, sections)
         except (RuntimeError, TypeError, ValueError):
             pass  # A worker of another version; the call's own times still stand.
-    return _Node(record, [], [], 0)
+    return _Node(record, [], [], 0, [])
 
 
 def _walk(nodes: list[_Node]) -> Iterator[_Node]:
@@ -120,6 +132,10 @@ class _Builder:
             (name, _clamp(first + shift, decoded, ran), _clamp(last + shift, decoded, ran))
             for name, first, last in node.operators
         ]
+        sections = [
+            (name, row, _clamp(first + shift, decoded, ran), _clamp(last + shift, decoded, ran))
+            for name, row, first, last in node.sections
+        ]
         self.events.append(
             Event(
                 id=event_id,
@@ -143,6 +159,10 @@ class _Builder:
                 operators=tuple(
                     Operator(name, first / 1e9, (last - first) / 1e9)
                     for name, first, last in sorted(spans, key=lambda span: (span[1], -span[2]))
+                ),
+                sections=tuple(
+                    Section(name, row, first / 1e9, (last - first) / 1e9)
+                    for name, row, first, last in sections
                 ),
             )
         )

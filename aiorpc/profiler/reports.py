@@ -76,6 +76,12 @@ def chrome_trace(events: Sequence[Event]) -> dict[str, Any]:
     handled = [event for event in events if event.handler_start is not None]
     for event in sorted(handled, key=lambda event: event.handler_start or 0.0):
         entries += _handler(event, calls[event.id], tracks)
+    sections = [(section, event.callee) for event in events for section in event.sections]
+    for section, worker in sorted(sections, key=lambda pair: pair[0].start):
+        interval = _interval(section.start, section.duration)
+        entries.append(
+            _slice(section.name, "section", interval, tracks.place(worker, section.row, *interval), {})
+        )
     return {"traceEvents": tracks.metadata + entries, "displayTimeUnit": "ms"}
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from aiorpc.codec import encode_plain
 from aiorpc.concurrency.future import Future, add_listener, failure_of
 from aiorpc.lazy import imported, module
-from aiorpc.runtime import hooks
+from aiorpc.runtime import hooks, sections
 from aiorpc.runtime.hooks import CallHook, HandlerHook
 from aiorpc.runtime.incoming import IncomingRequest
 from aiorpc.runtime.outgoing import Call
@@ -158,6 +158,7 @@ class Stopwatch(HandlerHook):
         self._with_operators = with_operators
         self._arrived, self._dequeued, self._decoded, self._ran = monotonic_ns(), 0, 0, 0
         self._operators: list[tuple[str, int, int]] = []
+        self._sections: list[tuple[str, str, int, int]] = []
 
     def on_arrival(self, _: object) -> None:
         self._arrived = monotonic_ns()
@@ -165,6 +166,7 @@ class Stopwatch(HandlerHook):
     def enter(self) -> None:
         self._dequeued = monotonic_ns()
         active_recorder.set(self.recorder)
+        sections.timed.set(self._sections)
 
     def around_steps(self, request: Any) -> Any:
         return self._step if self._with_operators else None
@@ -191,12 +193,13 @@ class Stopwatch(HandlerHook):
         dequeued = self._dequeued or self._ran or now
         times = [self._arrived, dequeued, self._decoded or dequeued, self._ran or now, now]
         trace: dict[str, Any] = reply.setdefault("trace", {"times": times})
-        if recorder.spans or self._operators:
+        if recorder.spans or self._operators or self._sections:
             records = [tuple(span.record()) for span in list(recorder.spans)]
             longest = sorted(self._operators, key=lambda operator: operator[1] - operator[2])[:_MAX_OPERATORS]
             bare = [(*record[:-1], b"") for record in records]
             for details in ((records, longest), (records, []), (bare, []), ([], [])):
-                trace["details"] = encode_plain((*details, recorder.dropped + len(records) - len(details[0])))
+                dropped = recorder.dropped + len(records) - len(details[0])
+                trace["details"] = encode_plain((*details, dropped, *self._sections))
                 if len(trace["details"]) <= _MAX_DETAILS_BYTES:
                     break
 

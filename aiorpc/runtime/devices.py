@@ -35,15 +35,32 @@ class Choice:
         """None without an accelerator, so that handlers pay nothing."""
         return Choice(current_index()) if imported("torch") and torch_private.accelerator() else None
 
+
+class Use:
+    """One handler's current device. A `with` block around an `await` or a `yield` is its own business."""
+
+    def __init__(self, choice: Choice, subject: Any = None) -> None:
+        """A module's methods get its device."""
+        own, self._is_in_step = _index_of(subject), False
+        self._choice = choice if own is None else None
+        self._first = self._index = choice.index if own is None else own
+
     @contextlib.contextmanager
-    def around(self, subject: Any = None) -> Iterator[None]:
-        """A module's methods get its device. What other code chooses lasts, as it would in one process."""
-        own = _index_of(subject)
-        with torch_private.on_device(self.index if own is None else own):
-            before = current_index()
-            yield
-            if own is None and (after := current_index()) is not None and after != (before or 0):
-                self.index = after
+    def step(self) -> Iterator[None]:
+        if self._index is None and current_index() is not None:
+            self._index = 0
+        with torch_private.on_device(self._index):
+            self._is_in_step = True
+            try:
+                yield
+            finally:
+                self._index, self._is_in_step = current_index(), False
+
+    def make_lasting(self) -> None:
+        """What it has chosen by its end is for later handlers too, as it would be in one process."""
+        index = current_index() if self._is_in_step else self._index
+        if self._choice is not None and (index or 0) != (self._first or 0):
+            self._choice.index = index
 
 
 def _index_of(subject: Any) -> int | None:
@@ -57,15 +74,14 @@ def _index_of(subject: Any) -> int | None:
 
 def shows_breakage(failure: pb.Failure) -> bool:
     """Whether a request's failure means that this process has lost its device."""
-    is_ours = failure.type_module in ("builtins", "torch") and not failure.HasField("cause")
-    is_from_torch = failure.type_name in ("RuntimeError", "AcceleratorError")
-    if is_ours and is_from_torch and _LASTING.match(failure.message):
-        return True
-    if not _ABOUT_CUDA.search(failure.message) or not imported("torch") or not torch.cuda.is_initialized():
+    if not _ABOUT_CUDA.search(failure.message) or not imported("torch"):
         return False
+    if not torch.cuda.is_initialized():  # Another accelerator, which cannot be asked.
+        is_torchs = (failure.type_module, failure.type_name) == ("torch", "AcceleratorError")
+        return is_torchs and not failure.HasField("cause") and bool(_LASTING.match(failure.message))
     try:
         for index in torch_private.started_gpus():
             torch.cuda.default_stream(index).query()
-    except RuntimeError:
-        return True
+    except RuntimeError as error:  # It also fails while a graph is being captured.
+        return bool(_LASTING.match(str(error)))
     return False

@@ -53,7 +53,10 @@ _OPERATIONS: dict[int, type[IncomingRequest]] = {
     pb.OPERATION_DESCRIBE: operations.Report,
     pb.OPERATION_POST: mail.Delivering,
 }
-_NEVER_RELAYED = (pb.OPERATION_LOOKUP, pb.OPERATION_ACQUIRE, pb.OPERATION_STATS, pb.OPERATION_DESCRIBE)
+_NEVER_RELAYED = (
+    *(pb.OPERATION_LOOKUP, pb.OPERATION_ACQUIRE),
+    *(pb.OPERATION_STATS, pb.OPERATION_DESCRIBE, pb.OPERATION_INSPECT),
+)
 
 
 def process_name() -> str:

@@ -12,7 +12,6 @@ from typing import Any
 
 from aiorpc import codec
 from aiorpc.concurrency import task_modes
-from aiorpc.concurrency.modes import guarded
 from aiorpc.protocol.message import Message
 from aiorpc.runtime.connection import Connection
 from aiorpc.runtime.handlers import HandlerRequest, Outcome
@@ -61,8 +60,7 @@ class StreamRequest(HandlerRequest):
                     return
                 message = self._encode(item, later=True)
                 del item
-                if message.filled is not None:
-                    await message.filled
+                await self.until_sendable(message)
                 self._send(message)
                 del message
                 await asyncio.sleep(0)  # A generator that never waits must not hold the loop.
@@ -130,7 +128,7 @@ class StreamRequest(HandlerRequest):
         """A `with` block around a `yield` must follow the generator, and leave each thread as it was."""
         outer = self._step_modes.install()
         try:
-            return guarded(self.step_guards(), work)()
+            return self.take_step(work)
         finally:
             self._step_modes = outer.install()
 

@@ -250,9 +250,16 @@ class HandlerRequest(IncomingRequest):
 
     async def complete(self, result: Any) -> Outcome:
         outcome = self.pack(await self.awaited(result) if self.awaits_result else result, later=True)
-        if outcome.message.filled is not None:
-            await outcome.message.filled
+        if outcome.message.filled is not None or self.hooks:
+            await self.until_sendable(outcome.message)
         return outcome
+
+    async def until_sendable(self, message: Message) -> None:
+        if message.filled is not None:
+            await message.filled
+        for hook in self.hooks:
+            if (check := hook.before_sending()) is not None:
+                await self.awaited(check)
 
     async def awaited(self, result: Any) -> Any:
         try:
@@ -264,8 +271,7 @@ class HandlerRequest(IncomingRequest):
 
     async def run_locked(self, work: Callable[[], Any]) -> Any:
         """For a handler's coroutine: runs `work` as a plain handler would be, under the subject's lock."""
-        run = modes.guarded(self.step_guards(), work)
-        return await self.take_turn(functools.partial(contextvars.copy_context().run, run))
+        return await self.take_turn(functools.partial(contextvars.copy_context().run, self.take_step, work))
 
     async def take_turn(self, work: Callable[[], Any]) -> Any:
         """Runs `work` on a thread. It waits even if cancelled, since a thread cannot be interrupted."""
@@ -442,8 +448,8 @@ class HandlerRequest(IncomingRequest):
         for hook in self.hooks:
             if (guard := hook.on_start(self, args)) is not None:
                 function = functools.partial(call_inside, guard, function)
-        if (choice := self.connection.endpoint.device_choice) is not None:
-            function = functools.partial(call_inside, choice.around(self.subject), function)
+        if self.connection.endpoint.device_choice is not None and not self.is_async:
+            function = functools.partial(call_inside, self.on_own_device(), function)
         try:
             validators = self.exposed and self.exposed.validators
             if validators and self.fields.name and self.method in validators:
@@ -474,6 +480,8 @@ class HandlerRequest(IncomingRequest):
         """With `later`, the message's copies from devices may still be under way."""
         for hook in self.hooks:
             hook.on_return()
+        if self.device_use is not None:
+            self.device_use.make_lasting()
         outcome, encoded = Outcome(), None
         if self.result_ref is not None:
             outcome.value, outcome.allows_grad = result, self.allows_grad

@@ -122,6 +122,10 @@ class HandlerHook:
     def on_outcome(self, request: Any, outcome: Any, encoded: Any) -> None:
         """May change the `Outcome`. `encoded` is None if no result is sent."""
 
+    def before_sending(self) -> Any:
+        """May return a future that a coroutine's result or item has to wait for, and fails with."""
+        return None
+
     def on_reply(self, reply: dict[str, Any]) -> None:
         """May add fields to the reply, which may be a failure."""
 

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 import logging
 import os
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from types import MappingProxyType
 from typing import Any
 
 from aiorpc.codec import failures
 from aiorpc.codec.failures import Failed
+from aiorpc.concurrency import modes
 from aiorpc.concurrency.future import Future, add_listener, ignore_failure, reject, resolve
 from aiorpc.concurrency.loops import Alarm
 from aiorpc.errors import DeadlineExceeded, Disconnected, LimitExceeded, RpcError, without_frames
@@ -49,6 +50,7 @@ class IncomingRequest:
     line: Hashable = None  # That it is waiting in.
     on_behalf_of: Any = None  # The request whose handler has made it, within this worker.
     members: Sequence[Any] = ()  # If it is a batch.
+    device_use: devices.Use | None = None
     _request_id = ""
     aborted: BaseException | None = None
     busy = False  # A thread or a task has it, and will hand it back.
@@ -92,8 +94,17 @@ class IncomingRequest:
 
     def step_guards(self) -> list[Callable[[], Any]]:
         """Make what surrounds each stretch of the user's code."""
-        guards, choice = hooks.step_guards(self), self.connection.endpoint.device_choice
-        return guards if choice is None else [*guards, functools.partial(choice.around, self.subject)]
+        guards = hooks.step_guards(self)
+        return guards if self.connection.endpoint.device_choice is None else [*guards, self.on_own_device]
+
+    def on_own_device(self) -> AbstractContextManager[None]:
+        if self.device_use is None:
+            self.device_use = devices.Use(self.connection.endpoint.device_choice, self.subject)
+        return self.device_use.step()
+
+    def take_step(self, work: Callable[[], Any]) -> Any:
+        """Runs such a stretch on a thread."""
+        return modes.guarded(self.step_guards(), work)()
 
     def prepare(self, message: IncomingMessage) -> Hashable:
         """Runs at once. Returns the key of the line that the request keeps its order in, if any."""

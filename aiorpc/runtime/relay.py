@@ -133,6 +133,7 @@ class Relaying(IncomingRequest):
                 "autocast": dict(scope.autocast),
                 "autocast_uncached": scope.autocast_uncached,
                 "context": scope.context,
+                "anomalies": scope.anomalies,
                 "metadata": dict(scope.metadata),
                 "relayed": True,
                 "origin": abs(hash((id(self.connection), scope.origin))) or 1,

@@ -252,7 +252,7 @@ class _BatchRequest(IncomingRequest):
         if inspect.iscoroutinefunction(batched.function):
             return await WithModes(work(), inherited, guards)
         self.busy = True  # A thread cannot be interrupted, and the next batch must not overlap it.
-        result = await self._on_thread(lambda: modes.guarded(guards, work)(), inherited)
+        result = await self._on_thread(lambda: self.take_step(work), inherited)
         self.busy = False
         return await WithModes(result, inherited, guards) if inspect.isawaitable(result) else result
 

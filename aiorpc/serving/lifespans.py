@@ -10,7 +10,7 @@ from typing import Any
 
 from aiorpc.concurrency.task_modes import WithModes, inherited
 from aiorpc.runtime.catalog import Catalog
-from aiorpc.runtime.devices import Choice
+from aiorpc.runtime.devices import Choice, Use
 
 
 class Lifespans:
@@ -22,8 +22,10 @@ class Lifespans:
         self._task: asyncio.Task[Exception | None] | None = None
 
     async def enter(self, choice: Choice | None) -> None:
+        use = choice and Use(choice)
+
         async def live() -> Exception | None:
-            return await WithModes(self._live(), inherited(), [] if choice is None else [choice.around])
+            return await WithModes(self._live(), inherited(), [use.step] if use else [])
 
         task = self._task = asyncio.create_task(live())
         task.add_done_callback(lambda _: self._started.set())
@@ -33,6 +35,8 @@ class Lifespans:
             task.cancel()
             await asyncio.wait([task])
             raise
+        if use:
+            use.make_lasting()
         if task.done():
             await self.leave()
 

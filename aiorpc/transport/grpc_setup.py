@@ -167,10 +167,10 @@ def ssl_context(tls: Tls, *, is_client: bool) -> ssl.SSLContext:
         context.load_cert_chain(tls.cert, tls.key, password=b"")
     if tls.ca is not None:
         context.load_verify_locations(tls.ca)
+    elif is_client and os.path.isfile(roots := os.environ.get("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", "")):
+        context.load_verify_locations(roots)
     elif is_client:
         context.load_default_certs()
-        if roots := os.environ.get("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH"):
-            context.load_verify_locations(roots)
     if not is_client:
         context.num_tickets = 0
         context.verify_mode = ssl.CERT_REQUIRED if tls.verify_clients else ssl.CERT_NONE

@@ -20,12 +20,19 @@ class Operation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     OPERATION_STATS: _ClassVar[Operation]
     OPERATION_DESCRIBE: _ClassVar[Operation]
     OPERATION_POST: _ClassVar[Operation]
+    OPERATION_INSPECT: _ClassVar[Operation]
 
 class GradMode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     GRAD_MODE_UNSPECIFIED: _ClassVar[GradMode]
     GRAD_MODE_RECORD: _ClassVar[GradMode]
     GRAD_MODE_UNLINKED: _ClassVar[GradMode]
+
+class Anomalies(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ANOMALIES_UNSPECIFIED: _ClassVar[Anomalies]
+    ANOMALIES_TRACED: _ClassVar[Anomalies]
+    ANOMALIES_NAN: _ClassVar[Anomalies]
 
 class Stage(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -68,9 +75,13 @@ OPERATION_BACKWARD: Operation
 OPERATION_STATS: Operation
 OPERATION_DESCRIBE: Operation
 OPERATION_POST: Operation
+OPERATION_INSPECT: Operation
 GRAD_MODE_UNSPECIFIED: GradMode
 GRAD_MODE_RECORD: GradMode
 GRAD_MODE_UNLINKED: GradMode
+ANOMALIES_UNSPECIFIED: Anomalies
+ANOMALIES_TRACED: Anomalies
+ANOMALIES_NAN: Anomalies
 STAGE_UNSPECIFIED: Stage
 STAGE_ANNOUNCE: Stage
 STAGE_RUN: Stage
@@ -278,7 +289,7 @@ class Lesson(_message.Message):
     def __init__(self, sender: _Optional[bytes] = ..., numbers: _Optional[_Iterable[int]] = ..., uses: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Scope(_message.Message):
-    __slots__ = ("timeout", "turns", "autocast", "context", "restricted", "trace", "origin", "autocast_uncached", "depth", "record_draws", "replay_draws", "metadata", "request_id", "watch", "relayed")
+    __slots__ = ("timeout", "turns", "autocast", "context", "restricted", "trace", "origin", "autocast_uncached", "depth", "record_draws", "replay_draws", "metadata", "request_id", "watch", "relayed", "anomalies")
     class AutocastEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -308,6 +319,7 @@ class Scope(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     WATCH_FIELD_NUMBER: _ClassVar[int]
     RELAYED_FIELD_NUMBER: _ClassVar[int]
+    ANOMALIES_FIELD_NUMBER: _ClassVar[int]
     timeout: float
     turns: _containers.RepeatedScalarFieldContainer[bytes]
     autocast: _containers.ScalarMap[str, str]
@@ -323,7 +335,8 @@ class Scope(_message.Message):
     request_id: str
     watch: bytes
     relayed: bool
-    def __init__(self, timeout: _Optional[float] = ..., turns: _Optional[_Iterable[bytes]] = ..., autocast: _Optional[_Mapping[str, str]] = ..., context: _Optional[int] = ..., restricted: bool = ..., trace: _Optional[_Union[TraceLevel, str]] = ..., origin: _Optional[int] = ..., autocast_uncached: bool = ..., depth: _Optional[int] = ..., record_draws: _Optional[int] = ..., replay_draws: _Optional[int] = ..., metadata: _Optional[_Mapping[str, str]] = ..., request_id: _Optional[str] = ..., watch: _Optional[bytes] = ..., relayed: bool = ...) -> None: ...
+    anomalies: Anomalies
+    def __init__(self, timeout: _Optional[float] = ..., turns: _Optional[_Iterable[bytes]] = ..., autocast: _Optional[_Mapping[str, str]] = ..., context: _Optional[int] = ..., restricted: bool = ..., trace: _Optional[_Union[TraceLevel, str]] = ..., origin: _Optional[int] = ..., autocast_uncached: bool = ..., depth: _Optional[int] = ..., record_draws: _Optional[int] = ..., replay_draws: _Optional[int] = ..., metadata: _Optional[_Mapping[str, str]] = ..., request_id: _Optional[str] = ..., watch: _Optional[bytes] = ..., relayed: bool = ..., anomalies: _Optional[_Union[Anomalies, str]] = ...) -> None: ...
 
 class Backward(_message.Message):
     __slots__ = ("pass_id", "accumulate", "retain_graph", "context", "parameters", "stage", "create_graph", "finishes")

@@ -16,10 +16,16 @@ async def test_a_pool_avoids_a_replica_that_fails_at_once_and_returns_to_it():
             await asyncio.sleep(0.005)
             return name
 
+        service.expose(lambda: None, name="ping")
         return aiorpc.serve(service)
 
     async def calls():
-        return [(await asyncio.gather(pool.call("who"), return_exceptions=True))[0] for _ in range(30)]
+        outcomes = []
+        for _ in range(30):
+            outcomes += await asyncio.gather(pool.call("who"), return_exceptions=True)
+            if broken:
+                await pool.call("ping")
+        return outcomes
 
     async with replica("quick") as a, replica("slow") as b, aiorpc.pool([a.address, b.address]) as pool:
         outcomes = [each for own in await asyncio.gather(*(calls() for _ in range(4))) for each in own]

@@ -69,6 +69,38 @@ async def test_every_kind_of_handler_starts_on_the_workers_device(second, choose
     assert found == [second.index] * 7 and current() == 0
 
 
+async def test_a_block_around_an_await_is_its_handlers_own(second):
+    service, entered, opened = aiorpc.Service(), asyncio.Semaphore(0), asyncio.Event()
+    service.expose(current, name="current")
+
+    @service.expose
+    async def inside(index):
+        with torch.accelerator.device_index(index):
+            entered.release()
+            await opened.wait()
+            return current()
+
+    torch.empty(1, device=second)
+    async with aiorpc.serve(service) as server, aiorpc.connect(server.address) as client:
+        calls = [client.call("inside", index) for index in (second.index, 0, second.index)]
+        for _ in calls:
+            await entered.acquire()
+        meanwhile = await client.call("current")
+        opened.set()
+        assert await asyncio.gather(*calls) == [second.index, 0, second.index]
+        assert (meanwhile, await client.call("current")) == (0, 0)
+
+
+async def test_a_module_stays_on_the_device_that_was_current_for_it(workers, second):
+    module = await RemoteModule.create(workers[0], Telling, (2, 2), device=second.type)
+    await workers[0].call(torch.accelerator.set_device_index, second.index)
+    try:
+        with torch.no_grad():
+            assert (await module(torch.ones(1, 2)))[0, 0] == 0
+    finally:
+        await workers[0].call(torch.accelerator.set_device_index, 0)
+
+
 async def test_a_process_group_gives_each_rank_its_device(workers, device, second):
     def look():
         dist.barrier()

@@ -1,4 +1,7 @@
+import asyncio
+
 import pytest
+import torch
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2
@@ -97,9 +100,33 @@ async def test_metadata_within_the_limit_is_never_refused(serving):
 
 
 def break_the_device():
+    raise torch.AcceleratorError("CUDA error: device-side assert triggered")
+
+
+def repeat():
     raise RuntimeError("CUDA error: device-side assert triggered")
 
 
+async def test_words_about_a_device_take_no_worker_out(serving):
+    stub = await serving(repeat=repeat, one=lambda: 1)
+    await failure(stub.result("repeat"))
+    assert (await stub.result("one")).integer == 1
+
+
+async def test_a_drain_admits_no_call_that_its_end_would_cut(serving):
+    async def work():
+        await asyncio.sleep(0.3)
+
+    stub, calls = await serving(work=work), []
+    closed = None
+    while closed is None or not closed.done():
+        calls.append(stub.Call(request("work")))
+        await asyncio.sleep(0.05)
+        closed = closed or (stub.server.close(2) if len(calls) == 10 else None)
+    assert {await each.code() for each in calls} == {grpc.StatusCode.OK, grpc.StatusCode.UNAVAILABLE}
+
+
+@pytest.mark.skipif(not hasattr(torch, "AcceleratorError"), reason="needs a newer torch, or a GPU")
 async def test_a_worker_whose_device_is_broken_says_so_and_the_one_that_called_it_does_not(
     serving, logged_errors
 ):

@@ -203,14 +203,35 @@ def pretend_that_nccl_has_timed_out():
     return patcher
 
 
+def reduce_plainly():
+    dist.all_reduce(torch.ones(1))
+
+
+async def reduce_on_the_loop():
+    reduce_plainly()
+    await asyncio.sleep(0)
+
+
+def reduce_and_yield():
+    yield reduce_plainly()
+
+
+async def reduce_and_yield_on_the_loop():
+    yield reduce_plainly()
+
+
 async def test_a_call_whose_collective_has_timed_out_raises_and_other_calls_do_not(workers):
     (worker,), name = workers[:1], "TORCH_NCCL_ASYNC_ERROR_HANDLING"
     async with aiorpc.process_group([worker], backend="gloo"):
         assert await worker.call(os.getenv, name) == "2"
         await (patcher := worker.remote(pretend_that_nccl_has_timed_out)).call("__repr__")
         try:
-            with pytest.raises(RuntimeError, match="timed out"):
-                await worker.call(dist.all_reduce, torch.ones(1))
+            for function in (reduce_plainly, reduce_on_the_loop):
+                with pytest.raises(RuntimeError, match="timed out"):
+                    await worker.call(function)
+            for function in (reduce_and_yield, reduce_and_yield_on_the_loop):
+                with pytest.raises(RuntimeError, match="timed out"):
+                    await anext(aiter(worker.stream(function)))
             assert await worker.call(abs, -1) == 1
         finally:
             await patcher.call("undo")
@@ -226,3 +247,13 @@ def test_several_communicators_are_aborted_as_one_group(pair, monkeypatch):
     nccl.abort([first, None, second])
     expected = [f"first.{pair[0]}", "second.abort", "first.abort", f"first.{pair[1]}"]
     assert [name for name, *_ in backends.mock_calls] == expected
+
+
+def test_nccls_settings_last_until_the_last_block_ends(monkeypatch):
+    monkeypatch.setenv(name := "TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+    before, first, second = dict(os.environ), nccl.settings(), nccl.settings()
+    first.__enter__()
+    with second:
+        first.__exit__(None, None, None)
+        assert (os.environ[name], os.environ["TORCH_NCCL_ENABLE_MONITORING"]) == ("2", "0")
+    assert dict(os.environ) == before

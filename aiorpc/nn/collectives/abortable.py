@@ -55,6 +55,9 @@ def abort_plain(groups: Sequence[dist.ProcessGroup]) -> None:
     for group in groups:
         if torch_distributed.has_gloo(group):
             close_gloo_connections(group)
+        elif nccl.backend_of(group) is None:
+            with contextlib.suppress(AttributeError, RuntimeError):  # Not every backend can.
+                group.abort()
     nccl.abort(groups)
 
 
@@ -71,11 +74,11 @@ def wait_for_queued(group: dist.ProcessGroup) -> None:
         check_not_aborted(group)
 
 
-def wait_for_nccl(groups: Iterable[dist.ProcessGroup]) -> None:
+def wait_for_nccl(groups: Iterable[dist.ProcessGroup], stream: torch.cuda.Stream | None = None) -> None:
     """After a timeout, torch's watchdog ends the kernels as if they had succeeded."""
     if with_nccl := list(filter(nccl.backend_of, groups)):
         if torch.cuda.is_initialized():
-            torch.cuda.current_stream().synchronize()
+            (stream or torch.cuda.current_stream()).synchronize()
         if any(map(nccl.has_failed, with_nccl)):
             raise RuntimeError("a collective of NCCL has failed or timed out")
 

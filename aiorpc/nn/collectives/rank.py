@@ -11,7 +11,7 @@ import struct
 import sys
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -21,9 +21,10 @@ import torch.distributed as dist
 from aiorpc import _torch
 from aiorpc._torch import distributed as torch_distributed
 from aiorpc._torch import nccl
-from aiorpc.concurrency.executor import blocking, is_on_its_thread
-from aiorpc.lowlevel import around_handlers
+from aiorpc.concurrency.executor import blocking
+from aiorpc.lowlevel import hooking_handlers
 from aiorpc.nn.collectives import abortable
+from aiorpc.nn.collectives.checking import CheckingCollectives
 from aiorpc.nn.collectives.private_group import (
     LOOPBACK,
     MEETING_TIMEOUT,
@@ -95,9 +96,11 @@ class Rank:
         if (index := _torch.index_on_accelerator(self._device)) is not None:
             torch.accelerator.set_device_index(index)  # Later handlers start on it too.
         # For as long as the group lasts, since those that FSDP makes read the settings again.
-        self._undo.enter_context(
-            nccl.settings(torch.cuda.current_device() if torch.cuda.is_initialized() else None)
-        )
+        current = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+        is_chosen = index is not None or (
+            current and "LOCAL_RANK" not in os.environ
+        )  # 0 is just the default.
+        self._undo.enter_context(nccl.settings(current if is_chosen else None))
         has_nccl = (
             self._device is not None and self._device.type == "cuda" and "nccl" in (self._backend or "nccl")
         )
@@ -110,7 +113,7 @@ class Rank:
                 timeout=timeout,
                 device_id=self._device if has_nccl else None,
             )
-        self._undo.enter_context(around_handlers(_checking_collectives))
+        self._undo.enter_context(hooking_handlers(CheckingCollectives))
         self._undo.enter_context(abortable.checking_steps(functools.partial(_check_step, self._aborted)))
         store.set_timeout(timeout or torch_distributed.default_timeout(dist.get_backend()))
 
@@ -139,20 +142,6 @@ def _check_step(aborted: threading.Event) -> None:
     abortable.wait_for_nccl(torch_distributed.registered_groups())
     if aborted.is_set():
         raise RuntimeError("the process group was aborted, so the gradients may not have been reduced")
-
-
-@contextlib.contextmanager
-def _checking_collectives() -> Iterator[None]:
-    """A handler whose collective has timed out must not answer with what that has left in its tensors."""
-
-    def counts() -> dict[dist.ProcessGroup, int]:
-        groups = filter(nccl.backend_of, torch_distributed.registered_groups())
-        return {group: torch_distributed.operations_started(group) for group in groups}
-
-    before = counts()
-    yield
-    if is_on_its_thread():
-        abortable.wait_for_nccl(group for group, count in counts().items() if count != before.get(group, 0))
 
 
 def _abort_groups() -> None:

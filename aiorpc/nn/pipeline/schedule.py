@@ -16,11 +16,12 @@ from typing import Any, NamedTuple
 
 from aiorpc import autograd
 from aiorpc.autograd import Grads
-from aiorpc.lowlevel import current_request
+from aiorpc.lowlevel import Section, add_note, current_request
 from aiorpc.nn.pipeline.channels import Channel, Station
 from aiorpc.nn.pipeline.feeds import Feed, Payload
 from aiorpc.nn.pipeline.stage import Onward, Scalars, Stage
 from aiorpc.nn.pipeline.weights import Expected, Weigher
+from aiorpc.nn.splitting.paths import name_culprit
 from aiorpc.rref import RRef
 
 # After so long without work, a stage lets go of its module: another trainer's step may be waiting for that,
@@ -179,10 +180,21 @@ class _Schedule:
         is_last = self._unended <= 1 and note.kind != _FORWARD
         self._channel.send(stage, marshal.dumps((head, data, rows, scalars)), tuple(leaves), is_last=is_last)
 
+    def _compute(self, direction: str, note: _Note, work: Callable[..., Any], *args: Any) -> Any:
+        began, row = time.monotonic(), f"stage {self._station.index}"
+        try:
+            with Section(f"{direction} {note.microbatch}", row):
+                return work(note.microbatch, *args)
+        except Exception as error:
+            name_culprit(error)
+            add_note(error, f"in the {direction} of microbatch {note.microbatch}, on {row}")
+            raise
+        finally:
+            self._busy += time.monotonic() - began
+
     def _forward(self, note: _Note, given: Payload, scalars: Scalars) -> None:
-        began, here = time.monotonic(), self._station.index
-        result = self._stage.forward(note.microbatch, note.route, given, scalars)
-        self._busy += time.monotonic() - began
+        here = self._station.index
+        result = self._compute("forward", note, self._stage.forward, note.route, given, scalars)
         note = _Note(_FORWARD, note.microbatch, [*note.route, here], note.seconds)
         if isinstance(result, Onward):
             self._send(result.stage, note, result.payload, result.scalars)
@@ -199,10 +211,9 @@ class _Schedule:
             self._backward(note, result.seeds)
 
     def _backward(self, note: _Note, seeds: Grads) -> None:
-        began, before = time.monotonic(), note.route[:-1]
+        before = note.route[:-1]
         self._hold_gradients()
-        grads = self._stage.backward(note.microbatch, len(before), seeds, keeps_graph=self._keeps_graphs)
-        self._busy += time.monotonic() - began
+        grads = self._compute("backward", note, self._stage.backward, len(before), seeds, self._keeps_graphs)
         if before:
             self._send(before[-1], _Note(_BACKWARD, note.microbatch, before, *note[3:]), (b"", grads, ()))
         elif self._started:

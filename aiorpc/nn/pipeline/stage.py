@@ -178,7 +178,7 @@ class Stage:
         self._losses.append((loss.detach(), seed))
         return Scored([torch.full_like(loss, seed) if is_defined and loss.requires_grad else None], share)
 
-    def backward(self, index: int, depth: int, seeds: Grads, *, keeps_graph: bool = False) -> Grads:
+    def backward(self, index: int, depth: int, seeds: Grads, keeps_graph: bool) -> Grads:
         """Returns the gradients for the stage before."""
         assert self.held is not None
         graph, given = self.graphs[index, depth] if keeps_graph else self.graphs.pop((index, depth))

@@ -12,6 +12,7 @@ from aiorpc.nn.splitting.contents import PLACE
 from aiorpc.nn.splitting.exchange import Location, spec_of
 from aiorpc.nn.splitting.host import Host
 from aiorpc.nn.splitting.part import Part, parts_of
+from aiorpc.nn.splitting.paths import paths
 from aiorpc.nn.splitting.stand_ins import StandIn
 from aiorpc.order import fence
 
@@ -27,8 +28,8 @@ def place_added(part: Part) -> bool:
         load = loads.Load(part_id=part.id)
         load.host = part.host
         for root in part.roots:
-            for path, module in root.named_modules():
-                load.modules.setdefault(module, path)
+            for path, module in root.named_modules(prefix=paths.get(root, "")):
+                paths[module] = load.modules.setdefault(module, path)
         known, own = set(part.modules), set(map(id, part.tensors))
         modules = [each for each in load.modules if each not in known]
         held = (each for module in load.modules for each in insides.own_tensors(module).values())

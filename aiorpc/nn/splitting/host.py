@@ -16,6 +16,7 @@ from aiorpc import _torch
 from aiorpc._torch import modules as insides
 from aiorpc._torch import transformers
 from aiorpc.client import Client, twin_in_background
+from aiorpc.lowlevel import Section
 from aiorpc.nn.packets import Packet
 from aiorpc.nn.splitting import (
     ambient,
@@ -39,6 +40,7 @@ from aiorpc.nn.splitting.exchange import (
     Reply,
     Request,
 )
+from aiorpc.nn.splitting.paths import name_culprit
 from aiorpc.nn.splitting.snapshots import Change, Snapshot
 from aiorpc.nn.splitting.stand_ins import StandIn
 
@@ -70,6 +72,7 @@ class Host(nn.Module):
         _torch.place_module_on(self, self.device)
         self._tensors: list[torch.Tensor] = []
         self._placed: list[nn.Module] = []
+        self._paths: list[str] = []
         self._tied: dict[int, torch.Tensor] = {}  # By row, those that have copies elsewhere.
         self._variables = variables.Receiver()
         self._before_backward: Snapshot | None = None
@@ -115,8 +118,8 @@ class Host(nn.Module):
     def take_captures(self, described: Any) -> None:
         captures.install(self._placed, described)
 
-    def take_modules(self, classes: Sequence[type[nn.Module]], packet: Packet) -> None:
-        modules = blank_modules(classes)
+    def take_modules(self, classes: Sequence[type[nn.Module]], names: list[str], packet: Packet) -> None:
+        modules, self._paths = blank_modules(classes), names
         fill_modules(modules, self._reader({MODULES: modules, ARGUMENTS: self._tensors}).request(packet))
         self._placed, self._module_ids = modules, set(map(id, modules))
         self._attributes = Snapshot(modules, exchange.exempting(lambda _: False))  # As the caller has them.
@@ -153,7 +156,9 @@ class Host(nn.Module):
         globals_ = globals_ or self._variables.install(script_classes)
         if not steps:
             self._before_backward = None if is_after_backward else globals_
-        progress = _Progress(self._placed, self.device, attributes, lambda: self._variables.changes(globals_))
+        progress = _Progress(
+            self._placed, self._paths, self.device, attributes, lambda: self._variables.changes(globals_)
+        )
         with ties.noting_writes(self._tied) as written, captures.collecting(collector) as collected:
             result, drawn = ambient.run_in(caller, self.device, lambda: progress.run(steps, ends))
         self._error, progress.error = progress.error, None
@@ -211,6 +216,7 @@ class _Progress:
     """Runs the steps of one request, and records how far it came."""
 
     modules: Sequence[nn.Module]
+    paths: Sequence[str]
     device: torch.device
     attributes: Snapshot
     changes_in_variables: Callable[[], list[Change]]
@@ -230,8 +236,10 @@ class _Progress:
                 results = {
                     earlier: each for earlier, each in results.items() if last_use.get(earlier, 0) > at
                 }
-                results[at] = seeds.run_on(self.device, functools.partial(module, *args, **kwargs))
+                with Section(self.paths[index], "modules"):
+                    results[at] = seeds.run_on(self.device, functools.partial(module, *args, **kwargs))
             except Exception as error:
+                name_culprit(error, self.paths[index])
                 self.error = error
             if self.attributes.may_differ(module) or self.changes_in_variables():
                 self.changed.append(module)

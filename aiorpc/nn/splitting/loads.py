@@ -18,6 +18,7 @@ from aiorpc.nn.splitting import placed, unread
 from aiorpc.nn.splitting.contents import STAYS_AT_HOME
 from aiorpc.nn.splitting.exchange import ARGUMENTS, MODULES, Writer
 from aiorpc.nn.splitting.host import Host, class_to_send
+from aiorpc.nn.splitting.paths import paths
 from aiorpc.nn.splitting.snapshots import Snapshot
 from aiorpc.nn.splitting.stand_ins import StandIn
 from aiorpc.nn.splitting.unread import Unread
@@ -82,8 +83,8 @@ class Load:
                 sent, batch, size, reader, given = size, [], 0, unread.Reader(), None
                 yield call, sent
 
-    def skeleton(self, tree: set[nn.Module]) -> tuple[list[type[nn.Module]], Packet]:
-        """The modules' classes and attributes, in which modules and tensors are only named."""
+    def skeleton(self, tree: set[nn.Module]) -> tuple[list[type[nn.Module]], list[str], Packet]:
+        """The modules' classes, paths and attributes, in which modules and tensors are only named."""
 
         def pack(value: Any) -> Packet:
             known = {
@@ -97,7 +98,11 @@ class Load:
             for module in self.modules
         ]
         try:
-            return list(map(class_to_send, self.modules)), pack(states)
+            return (
+                list(map(class_to_send, self.modules)),
+                [paths.get(each, "") for each in self.modules],
+                pack(states),
+            )
         except SerializationError:
             for path, state in zip(self.modules.values(), states, strict=True):
                 for name, value in state.items():

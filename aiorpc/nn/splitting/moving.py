@@ -38,6 +38,7 @@ from aiorpc.nn.splitting.exchange import Location, spec_of
 from aiorpc.nn.splitting.host import Host, for_blocking
 from aiorpc.nn.splitting.loads import Load, why_not_placed
 from aiorpc.nn.splitting.part import Part
+from aiorpc.nn.splitting.paths import paths
 from aiorpc.nn.splitting.patterns import Destination
 from aiorpc.nn.splitting.stand_ins import StandIn
 from aiorpc.nn.splitting.unread import Unread
@@ -118,6 +119,7 @@ class Move:
             for inner, module in model.get_submodule(path).named_modules(prefix=path):
                 _check_module(inner, module)
                 self._loads[destination].modules.setdefault(module, inner)
+                paths[module] = self._loads[destination].modules[module]
         self._tree = set(model.modules())
         for load in self._loads.values():
             self._add_what_is_held(load)
@@ -213,12 +215,12 @@ class Move:
             ):
                 module.register_state_dict_post_hook(state_dicts.fetch_state)
         for destination, load in self._loads.items():
-            paths = (path for path, each in self._destinations.items() if each == destination)
+            own = (path for path, each in self._destinations.items() if each == destination)
             part = Part(
                 load.host,
                 load.part_id,
                 destination.device,
-                list(map(self._model.get_submodule, paths)),
+                list(map(self._model.get_submodule, own)),
                 self._tree,
                 additions.place_added,
             )

@@ -1,0 +1,1 @@
+"""What a user can see of a worker when something goes wrong."""

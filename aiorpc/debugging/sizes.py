@@ -1,0 +1,79 @@
+"""How much memory a value keeps alive. None of the value's own code runs, since a handler may be using it."""
+
+from __future__ import annotations
+
+import gc
+import sys
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from aiorpc.lazy import imported, module, torch
+
+graphs = module("aiorpc.autograd.graphs")
+saved = module("aiorpc._torch.saved")
+
+_MAX_OBJECTS = 1_000_000  # For one report. After that, each value is looked at only as far as `_MIN_OBJECTS`.
+_MIN_OBJECTS = 100
+# These lead to everything else in the process.
+_SHARED_TYPES = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.FrameType)
+_SHARED_MODULES = (
+    *("aiorpc.client", "aiorpc.concurrency", "aiorpc.protocol", "aiorpc.rref", "aiorpc.runtime"),
+    *("aiorpc.server", "asyncio", "_asyncio", "logging", "threading"),
+)
+
+
+class Scales:
+    def __init__(self) -> None:
+        self._left = _MAX_OBJECTS
+
+    def of(self, value: object) -> int:
+        """Tensors count with their whole storages and their gradients, and what is shared counts once."""
+        pending, seen, total = [value], {id(value)}, 0
+        storages: dict[Any, int] = {}
+        for count, each in enumerate(pending):
+            if count > max(self._left, _MIN_OBJECTS):
+                break
+            kind = type(each)
+            if imported("torch") and kind in (torch.Tensor, torch.nn.Parameter):
+                inside = _look_into(each, storages)
+            elif kind is np.ndarray:
+                inside = [] if (array := np.asarray(each)).base is None else [array.base]
+                total += 0 if inside else array.nbytes
+            elif issubclass(kind, _SHARED_TYPES) or str(kind.__module__).startswith(_SHARED_MODULES):
+                continue
+            else:
+                is_builtin = kind.__module__ in ("builtins", "collections")
+                total += sys.getsizeof(each) if is_builtin else object.__sizeof__(each)
+                inside = gc.get_referents(each)
+            for found in inside:
+                if id(found) not in seen:
+                    seen.add(id(found))
+                    pending.append(found)
+        self._left -= count
+        return total + sum(storages.values())
+
+    def of_graph(self, roots: Sequence[Any]) -> tuple[str, int]:
+        """The name of its last operator, and the bytes that it has saved for backward, without parameters."""
+        nodes = graphs.nodes_under(roots)
+        tensors = (each.tensor for node in nodes for each in saved.saved_tensors(node))
+        storages: dict[Any, int] = {}
+        for tensor in tensors:
+            if type(tensor) is torch.Tensor:
+                _look_into(tensor, storages)
+        weights: dict[Any, int] = {}
+        for leaf in graphs.leaves_under(roots):
+            if type(leaf) is torch.nn.Parameter:
+                _look_into(leaf, weights)
+        last = next((node.next_functions[0][0] for node in nodes[:1] if node.next_functions), None)
+        size = sum(size for key, size in storages.items() if key not in weights)
+        return "a leaf" if last is None else last.name(), size
+
+
+def _look_into(tensor: Any, storages: dict[Any, int]) -> list[Any]:
+    if tensor.layout is torch.strided and not tensor.is_meta:
+        storage = tensor.untyped_storage()
+        storages[tensor.device, storage.data_ptr()] = storage.nbytes()
+    return [tensor.grad] if tensor.is_leaf and tensor.grad is not None else []

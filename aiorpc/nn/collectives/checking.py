@@ -45,10 +45,9 @@ class CheckingCollectives(HandlerHook):
     def _step(self) -> Iterator[None]:
         """Other handlers' collectives, between its steps, are not its concern."""
         with self._lock:
-            self._counts, self._steps = (
-                self._counts if self._steps else _operations_started(),
-                self._steps + 1,
-            )
+            if not self._steps:
+                self._counts = _operations_started()
+            self._steps += 1
         try:
             yield
         finally:

@@ -196,6 +196,11 @@ def has_one_user(storage: torch.UntypedStorage) -> bool:
     return count is not None and count(storage._cdata) == 2  # `storage` itself is the other.
 
 
+def parts_of_sparse(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Its values, and its indices if it has the usual layout. It need not be coalesced."""
+    return [tensor._values(), tensor._indices()] if tensor.is_sparse else [tensor.detach().values()]
+
+
 def private_edge(tensor: torch.Tensor) -> GradientEdge:
     """An edge to a new node above the tensor, which keeps its history alive and not its data."""
     with ignoring_subclasses():

@@ -117,6 +117,7 @@ def forked(
     for value in list(vars(sys.modules["__main__"]).values()):
         if issubclass(type(value), type) and value.__module__ == "__main__":
             classes.is_original[value] = False  # It is a copy, and follows the parent's.
+    torch.set_anomaly_enabled(False)  # Each call brings its own.
     _seed_afresh()
     run(pipe, parent, log, settings)
 

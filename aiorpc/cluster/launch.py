@@ -89,15 +89,18 @@ class Process:
     def __init__(self, launcher: Launcher, role: Role) -> None:
         self.name: str = role.options["name"]
         self.fate: Future[str] = Future()  # How it has ended.
+        self._last_record: Future[None] = Future()
         self._role = role
         self._is_watched = False
         self._sending: Future[None] | None = None
         self._surroundings = launcher.surroundings
-        self._relay = output.Relay(self.name, with_prints=launcher.relays_output)
+        self._relay = output.Relay(self.name) if launcher.relays_output else None
+        self._log = output.Relay(self.name, records.Receiver())
         self.pipe, self._theirs = multiprocessing.Pipe()
         self._lifeline = Lifeline()
         self._line = self._lifeline.childs_end
-        self._records, *self._outputs = self._relay.childs_ends
+        (self._records,) = self._log.childs_ends
+        self._outputs = self._relay.childs_ends if self._relay else []
 
     @classmethod
     def start(cls, launcher: Launcher, role: Role) -> Process:
@@ -196,7 +199,9 @@ class Process:
         """
         if not self._is_watched:
             self._is_watched = True
-            self._relay.start()
+            self._log.start()
+            if self._relay is not None:
+                self._relay.start()
             threading.Thread(
                 target=self._wait, args=[on_exit], name=f"aiorpc-{self.name}", daemon=True
             ).start()
@@ -204,10 +209,13 @@ class Process:
     def _wait(self, on_exit: Callable[[Process, str], object]) -> None:
         self._child.join() if isinstance(self._child, BaseProcess) else self._child.wait()
         self._lifeline.close()
-        self._relay.drain()
+        if self._relay is not None:
+            self._relay.drain()
         fate = f"{self.name} {_in_words(self.exit_code())}"
         on_exit(self, fate)
         resolve(self.fate, fate)
+        self._log.drain()
+        resolve(self._last_record)
 
     async def ended(self, patience: float = _EXIT_SECONDS, *, is_silent: bool = False) -> None:
         """Kills it after `patience`, or sooner if it has stopped answering or a signal has stopped it."""
@@ -224,6 +232,7 @@ class Process:
         finally:
             for timer in timers:
                 timer.cancel()
+        await end_of(self._last_record)
 
     def _is_stopped(self) -> bool:
         try:

@@ -11,7 +11,6 @@ import sys
 import threading
 from typing import Any
 
-from aiorpc.cluster import records
 from aiorpc.runtime import hooks
 
 _PIECE_BYTES = 64 << 10
@@ -37,21 +36,21 @@ def write_promptly() -> None:
 class Relay(hooks.CallHook):
     """Shows a worker's output here. As a hook it does so before a call ends, so in the cell that waits."""
 
-    def __init__(self, name: str, *, with_prints: bool) -> None:
-        self.worker, self._with_prints = name, with_prints
-        self._records = records.Receiver()
+    def __init__(self, name: str, into: Any = None) -> None:
+        """With `into`, it has one pipe for that, and no call waits for it: the user's code may be slow."""
+        self.worker, self._into = name, into
         self.context = contextvars.copy_context()  # Jupyter keeps the current cell in a context variable.
         self._lock = threading.Lock()
         self._pipes: dict[int, tuple[str, codecs.IncrementalDecoder]] = {}
-        self.childs_ends: list[int] = []  # For records first.
-        for stream in ("", "stdout", "stderr") if with_prints else ("",):
+        self.childs_ends: list[int] = []
+        for stream in ("stdout", "stderr") if into is None else ("",):
             ours, theirs = os.pipe()
             os.set_blocking(ours, False)
             self._pipes[ours] = stream, codecs.getincrementaldecoder("utf-8")("replace")
             self.childs_ends.append(theirs)
 
     def start(self) -> None:
-        if self._with_prints:
+        if self._into is None:
             _relays.add(self)
         threading.Thread(target=self._follow, name=f"aiorpc-{self.worker}-output", daemon=True).start()
 
@@ -72,7 +71,7 @@ class Relay(hooks.CallHook):
                 with contextlib.suppress(BlockingIOError):
                     if not (data := os.read(pipe, _PIECE_BYTES)):
                         ended.append(pipe)
-                    into = getattr(sys, stream) if stream else self._records
+                    into = getattr(sys, stream) if stream else self._into
                     self.context.copy().run(_show, into, decoder.decode(data))
         return ended
 

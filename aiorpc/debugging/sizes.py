@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import sys
 import types
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from aiorpc.lazy import imported, module, torch
+from aiorpc.lazy import imported, module, torch, torch_private
 
 graphs = module("aiorpc.autograd.graphs")
 saved = module("aiorpc._torch.saved")
@@ -37,8 +38,10 @@ class Scales:
             if count > max(self._left, _MIN_OBJECTS):
                 break
             kind = type(each)
-            if imported("torch") and kind in (torch.Tensor, torch.nn.Parameter):
+            if imported("torch") and issubclass(kind, torch.Tensor):
                 inside = _look_into(each, storages)
+            elif imported("torch") and kind is torch.UntypedStorage:
+                inside = _count(each, storages)
             elif kind is np.ndarray:
                 inside = [] if (array := np.asarray(each)).base is None else [array.base]
                 total += 0 if inside else array.nbytes
@@ -73,7 +76,19 @@ class Scales:
 
 
 def _look_into(tensor: Any, storages: dict[Any, int]) -> list[Any]:
-    if tensor.layout is torch.strided and not tensor.is_meta:
-        storage = tensor.untyped_storage()
-        storages[tensor.device, storage.data_ptr()] = storage.nbytes()
-    return [tensor.grad] if tensor.is_leaf and tensor.grad is not None else []
+    """Counts its storage, and returns what else it holds. Some have none to be seen, as under `vmap`."""
+    inside = list(vars(tensor).values())
+    with contextlib.suppress(RuntimeError), torch_private.ignoring_subclasses():
+        if tensor.is_leaf:
+            inside.append(tensor.grad)
+        if tensor.layout is torch.strided:
+            _count(tensor.untyped_storage(), storages)
+        else:
+            inside += torch_private.parts_of_sparse(tensor)
+    return inside
+
+
+def _count(storage: Any, storages: dict[Any, int]) -> list[Any]:
+    if storage.device.type != "meta" and storage.data_ptr():
+        storages[storage.device, storage.data_ptr()] = storage.nbytes()
+    return []

@@ -90,6 +90,24 @@ async def test_refs_and_graphs_are_listed_by_size_and_not_kept(workers):
     assert seen["memory"]["resident_bytes"] > 13 << 20
 
 
+class Marked(torch.Tensor):
+    pass
+
+
+def odd_tensors():
+    escaped = []
+    torch.func.vmap(lambda x: escaped.append(x) or x)(torch.ones(2, 2))
+    (scalar := torch.ones(())).kept = torch.ones(1 << 18)
+    sparse = torch.ones(1 << 18).to_sparse()  # With 2 MiB of indices.
+    return [escaped, scalar, sparse, torch.ones(1 << 18).as_subclass(Marked), torch.UntypedStorage(1 << 20)]
+
+
+async def test_odd_tensors_are_weighed_or_passed_over(workers):
+    await (ref := workers[0].remote(odd_tensors)).call(id)
+    assert [each["bytes"] >> 20 for each in (await workers[0].inspect())["refs"]] == [6]
+    del ref
+
+
 async def test_a_worker_without_code_shows_nothing():
     async with aiorpc.serve(aiorpc.Service()) as server, aiorpc.connect(server.address) as client:
         with pytest.raises(aiorpc.Unauthorized, match="does not allow code"):

@@ -68,7 +68,32 @@ def test_a_worker_may_set_up_its_own_logging_and_a_crash_shows_its_stack(tmp_pat
             worker.call(read_nothing).wait()
     """
     said = run(tmp_path, source).stderr
-    assert "[worker0] for the script\n" in said and "own line\n" in said and "in read_nothing" in said
+    assert "[worker0] for the script\n" in said and "[worker0] line\n" in said
+    assert "own line\n" in said and "in read_nothing" in said
+
+
+def test_a_stuck_handler_holds_up_no_call_and_no_news_of_a_death(tmp_path):
+    source = """
+        import io, logging, os, sys, threading, numpy, aiorpc
+        released, losses, sys.stdout = threading.Event(), [], io.StringIO()
+
+        class Stuck(logging.Handler):
+            def emit(self, record):
+                released.wait()
+                losses.append(record.loss)
+
+        logging.getLogger("job").addHandler(Stuck())
+        with aiorpc.spawn(1) as (worker,):
+            for _ in range(2):
+                worker.call(lambda: logging.getLogger("job").error("", extra={"loss": numpy.float32(2)})).wait()
+            try:
+                worker.call(os._exit, 3).wait()
+            except aiorpc.Disconnected as error:
+                print(error, file=sys.stderr)
+            released.set()
+        assert losses == [2.0, 2.0], losses
+    """
+    assert "exited with code 3" in run(tmp_path, source).stderr
 
 
 def test_breakpoints_take_turns_at_the_callers_terminal_and_are_not_frozen_peers(tmp_path):

@@ -42,7 +42,7 @@ def test_an_error_names_the_innermost_module_and_the_microbatch(plain_workers):
     with pytest.raises(ValueError) as raised:
         Pipeline(model, microbatches=4).forward_backward(x, target=x, loss_fn=mean).wait()
     assert raised.value.__notes__ == [
-        "in the module 1.1 (Picky)",
+        "in the module 1.1 (Picky) of Sequential",
         "in the forward of microbatch 2, on stage 1",
     ]
 

@@ -22,4 +22,5 @@ def name_culprit(error: BaseException, prefix: str = "") -> None:
         inside = {id(module): path for path, module in modules[0].named_modules(prefix=prefix)}
         culprit = next(each for each in reversed(modules) if id(each) in inside)
         if path := inside[id(culprit)]:
-            add_note(error, f"in the module {path} ({type(culprit).__name__})")
+            owner = "" if prefix else f" of {type(modules[0]).__name__}"  # It may be a loss function.
+            add_note(error, f"in the module {path} ({type(culprit).__name__}){owner}")

@@ -120,7 +120,8 @@ class _Errors(logging.Handler):
         self.messages = []
 
     def emit(self, record):
-        self.messages.append(self.format(record))
+        if not hasattr(record, "worker"):  # A shared worker's may come during a later test.
+            self.messages.append(self.format(record))
 
 
 @pytest.fixture

@@ -100,10 +100,10 @@ def test_forked_workers_have_their_own_numbers_environment_and_output():
                     b.call(last_words).wait()
                 except aiorpc.Disconnected as error:
                     assert "worker1 was killed by SIGSEGV" in str(error), error
-                    said = cell.getvalue()[-4:], errors.getvalue()
+                    said = cell.getvalue()[-4:], errors.getvalue()[:25]
         print(len(drawn), ascii(said))
     """)
-    assert printed.strip() == r"12 ('caf\xe9', 'oh\n')"
+    assert printed.strip() == r"12 ('caf\xe9', 'oh\nFatal Python error: Se')"
 
 
 def raise_group():

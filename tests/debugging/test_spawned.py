@@ -85,7 +85,7 @@ def test_a_stuck_handler_holds_up_no_call_and_no_news_of_a_death(tmp_path):
         logging.getLogger("job").addHandler(Stuck())
         with aiorpc.spawn(1) as (worker,):
             for _ in range(2):
-                worker.call(lambda: logging.getLogger("job").error("", extra={"loss": numpy.float32(2)})).wait()
+                worker.call(logging.getLogger("job").error, "", extra={"loss": numpy.float32(2)}).wait()
             try:
                 worker.call(os._exit, 3).wait()
             except aiorpc.Disconnected as error:

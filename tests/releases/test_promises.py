@@ -55,6 +55,7 @@ for name, parser in cli._parsers()[1].items():
 
 def test_every_flag_is_still_there(latest):
     old, new = (set(output_of(tree, "-c", _FLAGS).split()) for tree in (latest, ROOT))
+    new |= {each.replace(":?", ":None") for each in new}  # What was required may be optional.
     assert "worker:--listen:None" in old and old - new == set()
 
 

@@ -79,7 +79,7 @@ def _look_into(tensor: Any, storages: dict[Any, int]) -> list[Any]:
     """Counts its storage, and returns what else it holds. Some have none to be seen, as under `vmap`."""
     inside = list(vars(tensor).values())
     with contextlib.suppress(RuntimeError), torch_private.ignoring_subclasses():
-        if tensor.is_leaf:
+        if tensor.is_leaf and tensor.grad is not None:
             inside.append(tensor.grad)
         if tensor.layout is torch.strided:
             _count(tensor.untyped_storage(), storages)

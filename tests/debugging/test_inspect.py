@@ -84,6 +84,7 @@ async def test_refs_and_graphs_are_listed_by_size_and_not_kept(workers):
     assert [(each["type"].split(".")[-1], each["bytes"] >> 20) for each in seen["refs"]] == [
         *(("Linear", 8), ("Tensor", 4), ("Holder", 1))
     ]
+    assert seen["refs"][1]["bytes"] == 4 << 20
     (graph,) = seen["graphs"]
     assert (graph["type"], graph["bytes"]) == ("ExpBackward0", 2 * result.nbytes)
     assert len(graph["holders"]) == 1 and graph["holders"] == seen["refs"][0]["holders"]

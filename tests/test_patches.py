@@ -40,7 +40,7 @@ with aiorpc.serve(service) as server, aiorpc.connect(server.address) as client:
 """
 
 _PRIVATE = [name for name in patches.TARGETS if "._" in name and not re.search(r"__$|\.ops\.", name)]
-_STEPWISE = "torch.utils.checkpoint._checkpoint_without_reentrant_generator"
+_STEPWISE = f"torch.utils.checkpoint.{patches._stepwise_checkpoint()}"
 _CALL_IN_CHECKPOINT = (
     "torch.utils.checkpoint.checkpoint(lambda x: client.call('neg', x).wait(), x, use_reentrant=True)"
 )

@@ -149,6 +149,13 @@ def divert_checkpoints(find_block: Callable[[], Any]) -> None:
     setattr(torch.utils.checkpoint, name, run_stepwise)
 
 
+def _pass_apply_through_bases() -> None:
+    """From torch 2.16 on `Function.apply` is written in C, and asks no base class."""
+    kind: Any = torch.autograd.Function
+    if not isinstance(vars(kind)["apply"], classmethod):
+        kind.apply = classmethod(lambda cls, /, *args, **kwargs: super(kind, cls).apply(*args, **kwargs))
+
+
 @_patch("torch.autograd.Function.apply", needed_by="the pipeline of a split model")
 def catch_opaque_calls(call: Callable[..., Any]) -> None:
     """Custom Functions, `vmap` and TorchScript's functions become `call(owner, run, args, kwargs)`."""
@@ -156,6 +163,7 @@ def catch_opaque_calls(call: Callable[..., Any]) -> None:
     mapping: Any = pkgutil.resolve_name("torch._functorch.vmap")
     script: Any = torch.jit.ScriptFunction
     run_mapped, run_script = mapping._flat_vmap, script.__call__
+    _pass_apply_through_bases()
     base.apply = classmethod(lambda cls, /, *args, **kwargs: call(cls, super(base, cls).apply, args, kwargs))
     mapping._flat_vmap = lambda *args, **kwargs: call(torch.vmap, run_mapped, args, kwargs)
     script.__call__ = lambda self, /, *args, **kwargs: call(
@@ -379,6 +387,7 @@ def profiler_stop_wrapper(stop: Callable[..., Any]) -> Callable[[], None]:
 @_patch("torch.autograd.Function.apply", needed_by="a split model")
 def replace_function_inputs(kind: type, replace: Callable[[Any], Any]) -> None:
     """In grad mode, a custom Function gets `replace(each)` for its inputs of exactly that class."""
+    _pass_apply_through_bases()
     original = vars(torch.autograd.Function)["apply"].__func__
 
     @functools.wraps(original)

@@ -12,9 +12,17 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from aiorpc import autograd
-from aiorpc.concurrency.future import Future, add_listener, copy_outcome, has_failed, ignore_failure, loop_of
+from aiorpc.concurrency.future import (
+    Future,
+    add_listener,
+    copy_outcome,
+    failure_of,
+    has_failed,
+    ignore_failure,
+    loop_of,
+)
 from aiorpc.concurrency.gathering import gather
-from aiorpc.lowlevel import is_cut_off
+from aiorpc.lowlevel import is_cut_off, loop_of_ref
 from aiorpc.nn import batches, packets
 from aiorpc.nn.pipeline import channels, feeds, schedule
 from aiorpc.nn.splitting import seeds
@@ -22,6 +30,7 @@ from aiorpc.order import early_reads, fence, operations
 from aiorpc.rref import RRef
 
 _IGNORED = -100  # The target that torch's losses leave out.
+_HEARSAY_SECONDS = 0.5
 
 _sending = threading.Lock()  # Two steps that reached the stages in different orders would have to take turns.
 
@@ -79,8 +88,10 @@ class Stages:
         gathered = gather(calls)
         ignore_failure(gathered)
         for each in calls:
-            add_listener(each, lambda call: copy_outcome(call, whole) if has_failed(call) else None)
-        add_listener(gathered, lambda done: copy_outcome(done, whole))
+            add_listener(each, functools.partial(_fail_with, whole, loop_of_ref(self.modules[0])))
+        add_listener(
+            gathered, lambda done: None if any(map(has_failed, calls)) else copy_outcome(done, whole)
+        )
         add_listener(whole, functools.partial(self._stop_if_failed, calls, stations, pass_id))
         return whole
 
@@ -92,6 +103,15 @@ class Stages:
                 autograd.give_up(pass_id)
             for each in calls:
                 each.cancel()
+
+
+def _fail_with(whole: Future[Any], loop: Any, call: Future[Any]) -> None:
+    """A stage may notice its neighbour's death first. That one's own error is due, and says it better."""
+    if getattr(failure_of(call), "remote_type", "").endswith((".RefLost", ".Disconnected")):
+        loop.post(loop.call_later, _HEARSAY_SECONDS, copy_outcome, call, whole)
+        ignore_failure(call)
+    elif has_failed(call):
+        copy_outcome(call, whole)
 
 
 class Step:

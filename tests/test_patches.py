@@ -14,11 +14,12 @@ from tests.support import PATIENCE, ROOT, run_python
 
 # Runs `change(owner, name)` on every private name that is patched, or that a patch is made with.
 _WITH_ANOTHER_TORCH = """
-import pkgutil, pytest, torch, torch._dynamo, torch.utils.checkpoint, aiorpc
+import inspect, pkgutil, pytest, torch, torch._dynamo, torch.utils.checkpoint, aiorpc
 
 def rename_parameters(owner, name):
     original = getattr(owner, name)
     setattr(owner, name, lambda *args, **kwargs: original(*args, **kwargs))
+    getattr(owner, name).__signature__ = inspect.signature(lambda *others: None)
 
 for path in {paths}:
     owner, _, name = path.rpartition(".")
@@ -40,6 +41,7 @@ with aiorpc.serve(service) as server, aiorpc.connect(server.address) as client:
 """
 
 _PRIVATE = [name for name in patches.TARGETS if "._" in name and not re.search(r"__$|\.ops\.", name)]
+_OLD_STEPWISE = "torch.utils.checkpoint._checkpoint_without_reentrant_generator"
 _STEPWISE = f"torch.utils.checkpoint.{patches._stepwise_checkpoint()}"
 _CALL_IN_CHECKPOINT = (
     "torch.utils.checkpoint.checkpoint(lambda x: client.call('neg', x).wait(), x, use_reentrant=True)"
@@ -53,7 +55,7 @@ def run_with(change, paths, uses):
 
 @pytest.mark.parametrize("change", ["delattr", "rename_parameters"])
 def test_plain_calls_work_where_no_patch_fits(change):
-    paths = [*_PRIVATE, _STEPWISE, "torch._C._dynamo.eval_frame._FrameExecStrategy"]
+    paths = [*_PRIVATE, *{_OLD_STEPWISE, _STEPWISE}, "torch._C._dynamo.eval_frame._FrameExecStrategy"]
     paths = paths if torch.__version__ >= "2.7" else paths[:-1]
     errors = run_with(change, paths, [_CALL_IN_CHECKPOINT, _CONTEXT, "client.call('neg', x).wait()"])
     assert errors[:2] == errors[3:5] == ["UnsupportedTorch"] * 2

@@ -98,15 +98,14 @@ class Process:
         self._log = output.Relay(self.name, records.Receiver())
         self.pipe, self._theirs = multiprocessing.Pipe()
         self._lifeline = Lifeline()
-        self._line = self._lifeline.childs_end
-        (self._records,) = self._log.childs_ends
+        self._ends = [self._lifeline.childs_end, *self._log.childs_ends]
         self._outputs = self._relay.childs_ends if self._relay else []
 
     @classmethod
     def start(cls, launcher: Launcher, role: Role) -> Process:
         service = launcher.pickled_service()
         with (self := cls(launcher, role))._starting(service):
-            fds = self._theirs.fileno(), self._line, self._records
+            fds = self._theirs.fileno(), *self._ends
             self._child = _python(launcher, role.env, "main", [*fds, os.getpid()], fds, self._outputs)
         return self
 
@@ -116,7 +115,7 @@ class Process:
         with (self := cls(launcher, role))._starting(None):
             ours = [self.pipe, *(sibling.pipe for sibling in siblings)]
             settings = launcher.service, role.options, launcher.surroundings
-            ends = [self._line, self._records, *self._outputs]
+            ends = [*self._ends, *self._outputs]
             arguments = self._theirs, ours, os.getpid(), ends, settings, role.env
             self._child = multiprocessing.get_context("fork").Process(target=child.forked, args=arguments)
             self._child.start()
@@ -136,7 +135,7 @@ class Process:
             made = [stack.enter_context(cls(launcher, role)._starting(service)) for role in roles]
             # Other variables may be secrets, which a command line would show.
             devices = [{name: each.env[name] for name in each.env.keys() - common[0]} for each in roles]
-            ends = [[each._theirs.fileno(), each._line, each._records, *each._outputs] for each in made]
+            ends = [[each._theirs.fileno(), *each._ends, *each._outputs] for each in made]
             fds = [theirs.fileno(), *(fd for own in ends for fd in own)]
             arguments = [theirs.fileno(), os.getpid(), ends, devices]
             source = template.Template(
@@ -155,7 +154,7 @@ class Process:
             raise
         finally:
             self._theirs.close()
-            for end in (self._line, self._records, *self._outputs):
+            for end in (*self._ends, *self._outputs):
                 os.close(end)
         # At exit, multiprocessing waits for its children, though the loop that dismisses them may be idle.
         self._hang_up = multiprocessing.util.Finalize(None, _hang_up, [self.pipe], exitpriority=0)

@@ -9,7 +9,7 @@ import dataclasses
 import os
 import sys
 import traceback
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any
 
 from aiorpc import errors
@@ -54,6 +54,10 @@ class Failed(Exception):
         self.failure = failure
 
 
+def is_our_frame(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_PACKAGE)
+
+
 def of_runtime(error: BaseException, *, maybe_ran: bool = False) -> pb.Failure:
     """Describes an error that aiorpc itself raised."""
     if isinstance(error, Failed):
@@ -77,7 +81,7 @@ def of_handler(
             maybe_ran=error.maybe_ran,
         )
     frames = error.__traceback__
-    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_PACKAGE):
+    while frames and frames.tb_next and is_our_frame(frames.tb_frame):
         frames = frames.tb_next
     options = dataclasses.replace(_WITH_CODE, shares_main=shares_main) if with_pickle else None
     failure = _Writer(worker, options).describe(error, ())

@@ -41,7 +41,8 @@ class Scales:
             if imported("torch") and issubclass(kind, torch.Tensor):
                 inside = _look_into(each, storages)
             elif imported("torch") and kind is torch.UntypedStorage:
-                inside = _count(each, storages)
+                _count(each, storages)
+                continue
             elif kind is np.ndarray:
                 inside = [] if (array := np.asarray(each)).base is None else [array.base]
                 total += 0 if inside else array.nbytes
@@ -88,7 +89,6 @@ def _look_into(tensor: Any, storages: dict[Any, int]) -> list[Any]:
     return inside
 
 
-def _count(storage: Any, storages: dict[Any, int]) -> list[Any]:
+def _count(storage: Any, storages: dict[Any, int]) -> None:
     if storage.device.type != "meta" and storage.data_ptr():
         storages[storage.device, storage.data_ptr()] = storage.nbytes()
-    return []

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import gc
-import os
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
 
+from aiorpc.codec.failures import is_our_frame
 from aiorpc.runtime import logs
 from aiorpc.runtime.handlers import HandlerRequest
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LONGEST_NAME = 256
 _WRAPPERS = ("anext_awaitable", "async_generator_asend")  # They have no attribute for what they wrap.
 # Reading a frame's variables copies them for as long as it lasts, so only these brief ones are read.
 _ENTRIES = {HandlerRequest.call_handler.__code__, HandlerRequest.take_step.__code__}
@@ -32,13 +30,13 @@ def describe(requests: Sequence[Any], now: float, limit: int) -> list[dict[str, 
 def _entry(request: Any, on_thread: list[FrameType] | None, now: float) -> dict[str, Any]:
     task = getattr(request, "task", None)
     frames = on_thread or ([] if task is None else list(_awaited(task.get_coro())))
-    first = next((at for at, each in enumerate(frames) if not _is_ours(each)), None)
+    first = next((at for at, each in enumerate(frames) if not is_our_frame(each)), None)
     if on_thread is None and not request.ran:
         state, frames = "queued" if request.ready else "waiting", []
     else:
         state = "running"
     frames = frames[first:]
-    name = request.function or request.fields.name[:_LONGEST_NAME]
+    name = logs.name_of(request)
     if not name and frames and first is not None:
         name = frames[0].f_code.co_name
     return {
@@ -48,10 +46,6 @@ def _entry(request: Any, on_thread: list[FrameType] | None, now: float) -> dict[
         "seconds": now - request.began,
         "stack": "".join(traceback.StackSummary.extract((each, each.f_lineno) for each in frames).format()),
     }
-
-
-def _is_ours(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(_PACKAGE)
 
 
 def _requests_on_threads() -> Iterator[tuple[Any, list[FrameType]]]:

@@ -32,6 +32,11 @@ def operation_of(fields: pb.Request) -> str:
     return _OPERATIONS.get(fields.operation, "remote" if fields.hold else "call")
 
 
+def name_of(request: Any) -> str:
+    """Empty for code that the caller has sent."""
+    return request.function or request.fields.name[:_LONGEST_NAME]
+
+
 def log_error(request: Any, failure: pb.Failure) -> None:
     """A warning, since the worker itself is well."""
     logger = errors if request.connection.endpoint.tracebacks else logging.getLogger("aiorpc")
@@ -57,7 +62,7 @@ class AccessLog:
             "request_id": request.request_id,
             "caller": request.caller,
             "operation": operation_of(request.fields),
-            "function": request.function or request.fields.name[:_LONGEST_NAME] or None,
+            "function": name_of(request) or None,
             "outcome": OUTCOMES.get(failure_kind, "internal"),
             "seconds": round(seconds, 6),
             "bytes": request.size,

@@ -31,6 +31,6 @@ class Section:
     def __enter__(self) -> None:
         self._began = monotonic_ns()
 
-    def __exit__(self, kind: object, error: BaseException | None, frames: object) -> None:
+    def __exit__(self, *_: object) -> None:
         if (into := timed.get()) is not None and len(into) < _MAX_TIMED:
             into.append((self._name, self._row, self._began, monotonic_ns()))

@@ -20,8 +20,8 @@ from aiorpc.transport import grpc_setup
 from aiorpc.transport.grpc_setup import grpc
 
 MAX_CALL_BYTES = 64 << 20
-_METADATA_BYTES = 96 << 10  # Ours counts characters, of up to four bytes, and has room for tracing.
 """The largest request or response of `Call` and `Stream`, which cannot be cut into chunks."""
+_METADATA_BYTES = 96 << 10  # Ours counts characters, of up to four bytes, and has room for tracing.
 
 _EOF = grpc.aio.EOF
 _OWN_METHODS = (f"[/{grpc_setup.SERVICE}/", "[/grpc.health.", "[/grpc.reflection.", "[/inference.")

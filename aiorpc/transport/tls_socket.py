@@ -66,7 +66,7 @@ class TlsSocket(socket.socket):
         return self._read(len(buffer), buffer)
 
     def _read(self, size: int, buffer: Any) -> Any:
-        while self._incoming.pending or self._tls.pending() or self._take_in():
+        while self.has_unread() or self._take_in():
             try:
                 return self._tls.read(size, buffer)
             except ssl.SSLWantReadError:

@@ -18,6 +18,7 @@ from aiorpc.errors import RemoteError, RpcError
 from aiorpc.gateway.statuses import code_of
 from aiorpc.runtime import hooks
 from aiorpc.runtime.scope import Current, current_request
+from aiorpc.utils.objects import type_name
 
 __all__ = ["instrument", "uninstrument"]
 
@@ -76,7 +77,7 @@ def _end(span: trace.Span, done: Future[Any]) -> None:
 
 def _note_outcome(span: trace.Span, error: BaseException | None) -> None:
     """The status is the one that a stock gRPC caller would get."""
-    status, kind = "OK", type(error)
+    status = "OK"
     if isinstance(error, asyncio.CancelledError):
         status = "CANCELLED"
     elif error is not None:
@@ -84,8 +85,7 @@ def _note_outcome(span: trace.Span, error: BaseException | None) -> None:
         status = "UNKNOWN" if is_foreign else code_of(error).name  # type: ignore[arg-type]
     span.set_attribute("rpc.status_code", status)
     if error is not None:
-        name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
-        name = error.remote_type if isinstance(error, RemoteError) else name
+        name = error.remote_type if isinstance(error, RemoteError) else type_name(error)
         span.set_attribute("error.type", name if status == "UNKNOWN" else status)
         span.set_status(trace.StatusCode.ERROR)
 

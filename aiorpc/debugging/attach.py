@@ -21,6 +21,7 @@ from aiorpc.protocol.owned import OwnedValue
 from aiorpc.runtime import hooks
 from aiorpc.runtime.incoming import IncomingRequest
 from aiorpc.runtime.messages import to_message
+from aiorpc.utils.objects import type_name
 from aiorpc.v1 import exchange_pb2 as pb
 
 _LISTED = 100
@@ -61,7 +62,7 @@ def _weighed(refs: dict[Any, set[str]], graphs: dict[Any, set[str]]) -> dict[str
     scales = Scales()
     try:
         return {
-            "refs": _largest([(_type_name(each.value), scales.of(each.value), refs[each]) for each in refs]),
+            "refs": _largest([(type_name(each.value), scales.of(each.value), refs[each]) for each in refs]),
             "graphs": _largest([(*scales.of_graph(each.roots or ()), graphs[each]) for each in graphs]),
             "memory": _memory(),
         }
@@ -73,11 +74,6 @@ def _weighed(refs: dict[Any, set[str]], graphs: dict[Any, set[str]]) -> dict[str
 def _largest(rows: list[tuple[str, int, set[str]]]) -> list[dict[str, Any]]:
     rows.sort(key=lambda row: -row[1])
     return [{"type": kind, "bytes": size, "holders": sorted(names)} for kind, size, names in rows[:_LISTED]]
-
-
-def _type_name(value: object) -> str:
-    kind = type(value)
-    return f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
 
 
 def _memory() -> dict[str, Any]:

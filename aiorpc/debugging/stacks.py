@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import sys
+import threading
 import traceback
 from collections.abc import Iterator, Sequence
 from types import FrameType
@@ -50,7 +51,9 @@ def _entry(request: Any, on_thread: list[FrameType] | None, now: float) -> dict[
 
 def _requests_on_threads() -> Iterator[tuple[Any, list[FrameType]]]:
     """Each with its thread's frames, from the outermost that acts for it."""
-    for innermost in sys._current_frames().values():
+    threads = sys._current_frames()
+    del threads[threading.get_ident()]  # A frame that held itself would keep its callers' variables.
+    for innermost in threads.values():
         frames = [frame for frame, _ in traceback.walk_stack(innermost)][::-1]
         for at, frame in enumerate(frames):
             if frame.f_code in _ENTRIES and (request := frame.f_locals.get("self")) is not None:

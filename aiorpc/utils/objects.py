@@ -134,3 +134,8 @@ def _held_by(function: Any, in_globals: bool) -> list[Any]:
 def can_hold_data(kind: Any) -> bool:
     is_machinery = str(kind.__module__).partition(".")[0] in _MACHINERY
     return not is_machinery and not issubclass(kind, type | types.ModuleType | types.FrameType)
+
+
+def type_name(value: object) -> str:
+    kind = type(value)
+    return f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")

@@ -1,6 +1,7 @@
 """`Client.inspect()`, and `aiorpc status` on top of it."""
 
 import asyncio
+import gc
 import json
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import pytest
 import torch
 
 import aiorpc
+from aiorpc.protocol.owned import owned
 from tests.support import TOKEN, child_environment, eventually
 
 OPEN = {"token": TOKEN, "allow_code": True}
@@ -136,3 +138,16 @@ async def test_another_terminal_reaches_spawned_workers_without_their_token(work
     assert "wait_for_a_file for " in text and "4 MiB  torch.Tensor, held by " in text
     assert [each["function"] for each in json.loads(data)["inspect"]["calls"]] == ["wait_for_a_file"]
     del ref
+
+
+async def test_an_inspection_keeps_no_value_until_the_collector_runs():
+    async with aiorpc.serve(None, **OPEN) as server, aiorpc.connect(server.address, **OPEN) as client:
+        gc.disable()
+        try:
+            ref = client.remote(torch.ones, 2)
+            await ref.to_here()
+            assert len((await client.inspect())["refs"]) == 1
+            del ref
+            await eventually(lambda: not len(owned))
+        finally:
+            gc.enable()

@@ -112,9 +112,9 @@ def forget(group: dist.ProcessGroup) -> None:
         hook.remove()
 
 
-def registered_groups() -> dict[dist.ProcessGroup, str]:
-    """The default group and those made from it, each with its backends."""
-    return dict(dist.distributed_c10d._world.pg_backend_config)
+def registered_groups() -> list[dist.ProcessGroup]:
+    """The default group and those made from it."""
+    return list(dist.distributed_c10d._world.pg_backend_config)
 
 
 def forget_groups() -> None:

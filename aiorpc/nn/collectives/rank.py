@@ -145,14 +145,14 @@ def _check_step(aborted: threading.Event) -> None:
 
 
 def _abort_groups() -> None:
-    abortable.abort_plain(list(torch_distributed.registered_groups()))
+    abortable.abort_plain(torch_distributed.registered_groups())
 
 
 def _end_groups() -> None:
     if not dist.is_initialized():
         torch_distributed.forget_groups()
         return
-    groups = list(torch_distributed.registered_groups())
+    groups = torch_distributed.registered_groups()
     if any(map(torch_distributed.is_in_collective, groups)):
         _abort_groups()
     dist.destroy_process_group()

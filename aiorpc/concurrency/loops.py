@@ -227,6 +227,10 @@ def background() -> Loop:
         return _background
 
 
+def is_background(raw: asyncio.AbstractEventLoop) -> bool:
+    return _background is not None and _background.raw is raw
+
+
 def stop_background() -> None:
     """A daemon thread that is inside torch or gRPC when the interpreter ends can abort the process."""
     global _background

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from aiorpc.concurrency.loops import FORKED
+from aiorpc.concurrency import loops
 from aiorpc.config.tls import PathLike, Tls
 from aiorpc.lazy import environment_defaults
 from aiorpc.limits import Limits
@@ -50,7 +50,7 @@ def claim() -> None:
     """Starts gRPC for this process. Raises if a parent had done so before a fork, since gRPC would hang."""
     global _used_by
     if _used_by not in (None, os.getpid()):
-        raise RuntimeError(FORKED)
+        raise RuntimeError(loops.FORKED)
     if _used_by is None:
         _used_by = os.getpid()
         with environment_defaults(_WITHOUT_FORK_SUPPORT):
@@ -63,11 +63,20 @@ def has_been_used() -> bool:
 
 def forget_closed_loops() -> None:
     """Removes closed loops from gRPC's table, which would keep them. Call it for a new channel or server."""
+    running = asyncio.get_running_loop()
+    if loops.is_background(running):
+        running.set_exception_handler(_unless_for_a_closed_loop)
     with _loops_lock:
-        _loops.add(asyncio.get_running_loop())
+        _loops.add(running)
         for loop in [each for each in _loops if each.is_closed()]:
             _loops.discard(loop)
             _grpc_loop_table().pop(loop, None)
+
+
+def _unless_for_a_closed_loop(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """Any loop may get gRPC's news for another, such as the end of a call that a closed one had cancelled."""
+    if "PollerCompletionQueue" not in context["message"] or "is closed" not in str(context.get("exception")):
+        loop.default_exception_handler(context)
 
 
 def _grpc_loop_table() -> dict[Any, Any]:

@@ -20,6 +20,9 @@ PATIENCE = 30.0
 LANES = {"shm": None, "grpc": ("grpc",), "unix": ("grpc", "unix"), "tcp": ("grpc", "tcp")}
 
 # For a test, or as a module's `pytestmark`.
+needs_use_counts = pytest.mark.skipif(
+    not hasattr(torch._C, "_storage_Use_Count"), reason="this torch cannot tell who shares a storage"
+)
 needs_fsdp_on_cpu = pytest.mark.skipif(
     not hasattr(torch.cpu.Stream, "record_event"), reason="this torch runs FSDP2 only on accelerators"
 )

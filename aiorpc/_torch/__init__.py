@@ -413,8 +413,10 @@ def version(tensor: torch.Tensor) -> int:
 
 def set_versions(versions: Mapping[torch.Tensor, int]) -> None:
     """For tensors that have the values of those versions again."""
-    if changed := {each: old for each, old in versions.items() if version(each) != old}:
-        torch._C._autograd._unsafe_set_version_counter(tuple(changed), tuple(changed.values()))
+    for tensor, old in versions.items():
+        if version(tensor) != old:
+            arguments: Any = (tensor, old) if torch.__version__ < "2.7" else ((tensor,), (old,))
+            torch._C._autograd._unsafe_set_version_counter(*arguments)
 
 
 def is_unshared(tensor: Any) -> bool:

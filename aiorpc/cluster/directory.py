@@ -13,6 +13,8 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from aiorpc.transport import memfd
+
 _LABEL = "aiorpc-worker"
 
 
@@ -25,8 +27,10 @@ class Entry(NamedTuple):
 
 
 def announce(entry: Entry) -> None:
-    with contextlib.suppress(AttributeError, OSError):
-        fd = os.memfd_create(_LABEL)
+    if not memfd.AVAILABLE:
+        return
+    with contextlib.suppress(OSError):
+        fd = memfd.empty(_LABEL)
         os.fchmod(fd, 0o600)
         os.write(fd, json.dumps(entry).encode())
 

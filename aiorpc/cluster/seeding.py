@@ -106,7 +106,7 @@ class Seeding:
         for part in everything_in(item, kinds(), limit=_PARTS_OF_AN_ITEM):
             if is_generator(part):
                 if (key := (id(generator := core_of(part)), digest_of(generator))) in self._in_items:
-                    yield generator, key[1]
+                    yield part, key[1]
                 self._in_items[key] = generator
                 self._in_items.move_to_end(key)
                 if len(self._in_items) > _ITEMS_REMEMBERED:
@@ -133,8 +133,11 @@ class _ReachedGenerators:
             imported = [constant for node in nodes for constant in node.constants]
         found = [each for each in targets if is_generator(each) or type(each) is np.random.SeedSequence]
         inner = {id(part) for each in found for part in parts_of(core_of(each))}
+        found.sort(
+            key=lambda each: each is not core_of(each)
+        )  # NumPy 1 pickles a core apart from its wrapper.
         self.sources: list[Source] = list(
-            {id(core): core for core in map(core_of, found) if id(core) not in inner}.values()
+            {id(core_of(each)): each for each in found if id(core_of(each)) not in inner}.values()
         )
         self.sets_seeds = False
         self._functions = [each for each in targets if type(each) is types.FunctionType]
@@ -175,8 +178,9 @@ def _is_followed(module: str | None) -> bool:
 
 
 def _generator_at(source: Source) -> Any:
-    is_named = type(source) is tuple
-    return core_of(getattr(importlib.import_module(source[0]), source[1])) if is_named else source
+    return core_of(
+        getattr(importlib.import_module(source[0]), source[1]) if type(source) is tuple else source
+    )
 
 
 # On the worker.
@@ -193,7 +197,7 @@ def run(fn: Any, fields: tuple[Any, ...], seeded: Iterable[Any] = (), watched: I
         for source, seed in (*seeded, *task.repeated):
             generator = _generator_at(source)
             if (view := current_view.get(None)) is not None:
-                view.client.objects.disown([generator, *parts_of(generator)])
+                view.client.objects.disown([source, generator, *parts_of(generator)])
             reseed(generator, seed + task.number)
         before = list(map(digest_of, generators))
         result = map_chunks.run(fn, task.item) if task.is_packed else fn(task.item)

@@ -61,8 +61,12 @@ class Mapping:
             _libc.madvise(self.address + offset, size, _MADV_REMOVE)
 
 
+def empty(name: str) -> int:
+    return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING))
+
+
 def create(name: str, size: int) -> tuple[int, Mapping]:
-    fd = _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING))
+    fd = empty(name)
     try:
         os.ftruncate(fd, size)
         fcntl.fcntl(fd, _F_ADD_SEALS, _SEAL_SEAL | _SEAL_SHRINK | _SEAL_GROW)

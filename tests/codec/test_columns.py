@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import aiorpc
-from aiorpc import LimitExceeded, Limits, SerializationError
+from aiorpc import LimitExceeded, Limits, SerializationError, trees
 from aiorpc.codec import decode_plain, memory
 from aiorpc.v1 import payload_pb2 as pb
 from tests.codec import samples
@@ -114,9 +114,7 @@ def test_depth_counts_as_it_does_item_by_item(allow_code):
             return False
         return True
 
-    values = [
-        each for each in samples.long_values() if "array(" not in repr(each) and "np." not in repr(each)
-    ]
+    values = [each for each in samples.long_values() if not trees.leaves(each, np.ndarray | np.generic)]
     for value, depth, reads in itertools.product(
         [*values, [*range(5000), [[1]]]], range(1, 5), [False, True]
     ):

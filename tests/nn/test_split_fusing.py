@@ -17,6 +17,7 @@ from aiorpc.nn.splitting.part import Part
 from tests.nn import split_programs
 from tests.nn.models import assert_trains_alike, batch, stack, twins
 from tests.nn.test_pipeline import traffic
+from tests.support import needs_use_counts
 
 
 @pytest.fixture
@@ -261,6 +262,7 @@ class Replacing(nn.Module):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@needs_use_counts
 def test_large_activations_go_from_worker_to_worker(plain_workers, mode):
     placement = {str(at): worker for at, worker in enumerate(plain_workers)}
     (ours, theirs), x = twins(stack(3), placement), batch(0, 1 << 16)

@@ -11,6 +11,7 @@ import aiorpc
 from aiorpc.nn import split
 from aiorpc.optim import DistributedOptimizer
 from tests.nn.models import assert_same_split_gradients, twins
+from tests.support import needs_use_counts
 
 IDS = torch.arange(24).reshape(2, 12) * 7 % 96 + 3
 MASK = torch.ones_like(IDS).index_put((torch.tensor(0), torch.arange(3)), torch.tensor(0))
@@ -125,6 +126,7 @@ def test_a_model_that_is_sent_collects_its_hidden_states():
         assert_close(worker.call(hidden_states_of, model).wait(), expected)
 
 
+@needs_use_counts
 def test_adapters_added_after_the_split_move_to_the_workers(everything):
     from peft import LoraConfig, get_peft_model
 

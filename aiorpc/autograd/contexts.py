@@ -106,7 +106,8 @@ def note_plain_backward(context_id: int, filled: Sequence[torch.Tensor]) -> None
     """Notes the leaves whose `.grad` a backward without calls is about to fill, though in a context."""
     for leaf in filled:
         earlier = _filled_in.get(leaf, frozenset()) if leaf.grad is not None else frozenset()
-        _filled_in[leaf] = earlier | {context_id}
+        # All that have ended count as one.
+        _filled_in[leaf] = frozenset(each if each in context_holds else 0 for each in earlier) | {context_id}
 
 
 def _collect_from_grad(context_id: int, parameters: Sequence[torch.Tensor]) -> None:

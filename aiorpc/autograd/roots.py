@@ -32,8 +32,9 @@ from aiorpc.autograd.passes import (
 from aiorpc.autograd.planned import plan
 from aiorpc.autograd.recording import Graph, any_is_in_a_result, callers_leaves, live_graphs
 from aiorpc.concurrency import device_streams, loops
-from aiorpc.concurrency.future import Future
+from aiorpc.concurrency.future import Future, add_listener
 from aiorpc.concurrency.jobs import in_thread
+from aiorpc.errors import Overloaded
 from aiorpc.order import early_reads, fence, operations
 from aiorpc.runtime.scope import current_request
 
@@ -45,6 +46,9 @@ _HOOKS_ON_PARTS = (
     "hook would see each by itself. Use backward() without inputs, or pass the module as an argument."
 )
 _ANYWHERE = operations.Extent()
+_MAX_UNDER_WAY = 10_000  # Each keeps its graph.
+
+_under_way: set[bytes] = set()
 
 
 def backward(
@@ -101,6 +105,7 @@ class Context:
         contexts.has_lost_pass.set(self._gradients.awaits_step and not self._gradients.was_read)
         self._gradients = None
         del context_holds[self.id]
+        fence.end_context(self.id)
         ambient_context.reset(self._entered)
 
     async def __aenter__(self) -> Context:
@@ -182,6 +187,10 @@ class BackwardPass:
 
     def start(self) -> Future[Any]:
         """It keeps program order. Once the future is cancelled, it adds no more gradients."""
+        if len(_under_way) >= _MAX_UNDER_WAY:
+            raise Overloaded(
+                f"{_MAX_UNDER_WAY} backward passes are under way; await some before you start more"
+            )
         seeds = self._seeds or []
         for at, seed in enumerate(seeds):  # The task goes on, and may write to them.
             if isinstance(seed, torch.Tensor) and not seed.requires_grad:
@@ -190,6 +199,8 @@ class BackwardPass:
         operation.awaited = self._awaited
         operation.on_cancel = functools.partial(give_up, self._pass.id)
         future = fence.follow(operation, in_thread(device_streams.bind(device_streams.current(), self.run)))
+        _under_way.add(key := self._pass.id)
+        add_listener(future, lambda _: _under_way.discard(key))
         if self._pass.context or self.kind is operations.GRAD:
             return future
         return early_reads.hold_off(future, functools.partial(graphs.leaves_under, self._roots))

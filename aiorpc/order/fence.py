@@ -75,9 +75,14 @@ def unfinished() -> Program:
             kept[each] = each
         elif each.sent is not None and not each.sent.done():
             kept[frozenset(each.extent.workers)] = each  # It comes after the one that it replaces.
-        elif each.failure is not None and each.failure.error is not None:
+        elif each.failure is not None and each.failure.error is not None and not (age < 0 and each.is_moot):
             kept[each.failure, each.kind, each.context_id, frozenset(each.extent.values)] = each
     return tuple(kept.values())
+
+
+def end_context(context_id: int) -> None:
+    for each in _program.get():
+        each.is_moot |= each.kind.is_pass and each.context_id == context_id
 
 
 def follow(operation: Operation, future: Future[T], earlier: Program | None = None) -> Future[T]:

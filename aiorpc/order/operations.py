@@ -117,6 +117,7 @@ class Operation:
     # What goes on if it is cancelled.
     remainder: Callable[[], Future[Any]] | None = None
     is_needed = False  # By a later one, which will pass its failure on.
+    is_moot = False  # Its context has ended, so nothing can come to depend on it.
     _needs: Sequence[tuple[Operation, Future[Any]]] = ()
 
     def __init__(self, kind: Kind, extent: Extent, context_id: int = 0) -> None:

@@ -61,6 +61,7 @@ class SentRequests:
         self._in_flight: dict[int, Request] = {}
         self._backlog: OrderedDict[int, Request] = OrderedDict()
         self._backlog_by_rank: dict[int, OrderedDict[int, Request]] = {}
+        self._delayed: set[int] = set()  # Those that are yet to be added. They count as held back.
         self._unmade: set[RemoteRef] = set()  # The refs that the backlog is to make.
         self._ranks_in_flight: Counter[int] = Counter()
         self._barriers = self._bytes_in_flight = self._bytes_held_back = 0
@@ -86,6 +87,8 @@ class SentRequests:
     def add(self, request: Request) -> None:
         """If its message is not filled yet, call `send_backlog` when it is."""
         is_first = not self._in_flight and self._max_calls > 0
+        if self._delayed:
+            self._end_delay(request)
         if self._end is not None:
             request.answered = True
             request.on_lost(self._end, False)
@@ -93,12 +96,7 @@ class SentRequests:
             pass
         elif not self._backlog and request.message.filled is None and (is_first or self._has_credit(request)):
             self._send(request)
-        elif len(self._backlog) >= _BACKLOG_WINDOWS * (window := self._limits.max_calls_in_flight):
-            _refuse(
-                request,
-                Overloaded(f"{len(self._backlog)} calls wait to be sent (max_calls_in_flight={window})"),
-            )
-        else:
+        elif not self._refuse_if_too_many(request):
             of_rank = self._backlog_by_rank.setdefault(request.rank, OrderedDict())
             self._backlog[request.number] = of_rank[request.number] = request
             if request.new_ref is not None:
@@ -108,6 +106,27 @@ class SentRequests:
             self.send_backlog()
             if request.size and request.number in self._backlog:
                 self._refuse_if_too_large(request)
+
+    def delay(self, request: Request) -> None:
+        """Counts a request that will be added later, or refuses it."""
+        if not request.is_withdrawn and not self._refuse_if_too_many(request):
+            self._delayed.add(request.number)
+            request.size = request.message.size
+            self._bytes_held_back += request.size
+            if request.size:
+                self._refuse_if_too_large(request)
+
+    def _end_delay(self, request: Request) -> None:
+        if request.number in self._delayed:
+            self._delayed.remove(request.number)
+            self._bytes_held_back -= request.size
+
+    def _refuse_if_too_many(self, request: Request) -> bool:
+        count, window = len(self._backlog) + len(self._delayed), self._limits.max_calls_in_flight
+        if is_full := count >= _BACKLOG_WINDOWS * window:
+            request.message = NOTHING
+            _refuse(request, Overloaded(f"{count} calls wait to be sent (max_calls_in_flight={window})"))
+        return is_full
 
     def _refuse_if_too_large(self, request: Request) -> None:
         """Bounds the bytes that are held back. One request may be of any size."""
@@ -124,6 +143,9 @@ class SentRequests:
         if request.number in self._backlog:
             self._take_from_backlog(request)
             self.send_backlog()
+        elif request.number in self._delayed:
+            self._end_delay(request)
+            request.message = NOTHING
         elif request.number in self._in_flight:
             self._outbox.writer.drop_borrowed(request.number)
             self._outbox.put({"id": request.number, "cancel": {}})

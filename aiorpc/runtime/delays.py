@@ -93,5 +93,6 @@ def take(call: Any) -> bool:
     delay, call.delay = call.delay, None
     if delay is None and not creations:
         return False
+    call.connection.loop.post(call.connection.sent.delay, call)
     (delay or Delay()).add(call, creations)
     return True

@@ -11,6 +11,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from aiorpc.codec import bytecode, definitions
+from aiorpc.errors import LimitExceeded
 from aiorpc.lazy import torch
 from aiorpc.scripting.bundles import CodeSnapshot
 from aiorpc.scripting.object_graph import ObjectGraph, ObjectNode
@@ -19,6 +20,7 @@ from aiorpc.utils.objects import everything_in
 
 _RUN_AT_ONCE = ("<listcomp>", "<setcomp>", "<dictcomp>")
 _PARTS_OF_A_SUBJECT = 100_000
+_MAX_HELD = 10_000
 
 _stand_ins: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 
@@ -27,7 +29,7 @@ class KeptCode:
     """The functions and classes that a worker's object may hold. It keeps no captured data alive."""
 
     def __init__(self, held: dict[int, Any], watched: dict[Hashable, weakref.ref[Any]]) -> None:
-        """`held` are classes, and functions that capture nothing. `watched` are closures and their leaves."""
+        """`watched` are closures, their leaves and local classes. `held` is the rest."""
         self._held, self._watched = held, watched
         self._shortcut: Shortcut | None = None
 
@@ -47,15 +49,20 @@ class KeptCode:
 
     def classes(self) -> KeptCode | None:
         found = {key: each for key, each in self._held.items() if isinstance(each, type)}
-        return KeptCode(found, {}) if found else None
+        watched = {key: weak for key, weak in self._watched.items() if isinstance(weak(), type)}
+        return KeptCode(found, watched) if found or watched else None
 
     def joined_to(self, other: KeptCode | None) -> KeptCode:
         if other is None or other is self or self._covers(other):
             return self
         if other._covers(self):
             return other
+        if len(held := other._held | self._held) > _MAX_HELD:
+            raise LimitExceeded(
+                f"one ref has been given over {_MAX_HELD} different functions and classes; define them once"
+            )
         watched = {key: weak for key, weak in (other._watched | self._watched).items() if weak() is not None}
-        return KeptCode(other._held | self._held, watched)
+        return KeptCode(held, watched)
 
     def _covers(self, other: KeptCode) -> bool:
         return other._held.keys() <= self._held.keys() and all(
@@ -81,10 +88,12 @@ def _left_behind(
 ) -> tuple[dict[int, Any], dict[Hashable, Any]]:
     """Returns the arguments of a `KeptCode`."""
     nodes = graph.nodes
-    held: list[Any] = [
+    classes = [
         each.target for each in nodes.values() if type(each) is ObjectNode and isinstance(each.target, type)
     ]
-    watched: list[Any] = []
+    # Those that a function makes anew at each step would pile up. Their methods get stand-ins below.
+    held: list[Any] = [each for each in classes if "<" not in each.__qualname__]
+    watched: list[Any] = [each for each in classes if "<" in each.__qualname__]
     leaves = {each.key for each in graph.differentiable if each.target.is_leaf}
     pending: list[tuple[Hashable, bool]] = [(id(each), False) for each in named]
     seen = set(pending)

@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import copy
+import gc
 import logging
 import os
 import signal
 import threading
+import time
 
 import pytest
 import torch
@@ -528,6 +530,26 @@ async def test_a_cancelled_step_stops_and_the_next_runs(workers):
         await has_begun.wait()
         first.cancel()
         assert await recovery.step(lambda: module(torch.ones(1))) == 1
+
+
+async def test_a_step_that_is_cancelled_before_its_coroutine_starts_leaves_no_warning(workers, recwarn):
+    module = await RemoteModule.create(workers[0], nn.Identity)
+    made, cancelled = threading.Event(), threading.Event()
+
+    def make():
+        made.set()
+        cancelled.wait(60)
+        return asyncio.sleep(0)
+
+    async with Recovery(module) as recovery:
+        first = recovery.step(make)
+        await asyncio.to_thread(made.wait, 60)
+        first.cancel()
+        cancelled.set()
+        time.sleep(0.2)  # The loop then gets the start and the cancellation together.
+    del first
+    gc.collect()
+    assert not [each for each in recwarn if "never awaited" in str(each.message)]
 
 
 SCRIPT = """

@@ -6,7 +6,7 @@ import contextlib
 import inspect
 import logging
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from aiorpc.client import dialer_of
@@ -77,7 +77,6 @@ class Driver:
         failures: list[Failure],
     ) -> None:
         self._every, self._timeout, self._failures = every, timeout, failures
-        self._flags: set[Hashable] = set()
         self._unsaved: str | None = None  # A change that the log does not have.
         self._slow_steps = 0
         self._gave_up: str | None = None
@@ -195,7 +194,7 @@ class Driver:
     def _run(self, step: Step) -> Any:
         self._ring.raise_if_cut_off()
         with self.watch.running():
-            result = step.run(self._flags)
+            result = step.run(self._history.flags)
             self._ring.raise_if_cut_off()  # The step may have caught the error, and gone on without a part.
         return result
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -12,10 +13,11 @@ from typing import Any, TypeVar
 from aiorpc.concurrency.future import Future, end_of, ignore_failure
 from aiorpc.concurrency.gathering import gather
 from aiorpc.concurrency.jobs import in_thread
+from aiorpc.errors import RpcError
 from aiorpc.nn.recovery.inventory import Inventory
 from aiorpc.nn.recovery.keepers import Action, Keeper
 from aiorpc.nn.recovery.ring import Ring, Share
-from aiorpc.nn.recovery.steps import Step
+from aiorpc.nn.recovery.steps import Bindings, Step
 
 T = TypeVar("T")
 
@@ -32,6 +34,7 @@ class History:
         self._inventory, self._ring = inventory, ring
         self._numbers = itertools.count()
         self.log: list[Step] = []
+        self.flags: Bindings = {}
         self._pending: tuple[Snapshot, Future[None]] | None = None
         self.whole = self._save(0)
         ring.copy(self.whole.share)
@@ -47,7 +50,12 @@ class History:
     def begin_snapshot(self) -> None:
         """Each worker copies its own state now, and gives it to its neighbour while training goes on."""
         self.promote(waits=True)
-        snapshot = self._save(self.steps)
+        try:
+            snapshot = self._save(self.steps)
+        except Exception:
+            with contextlib.suppress(RpcError):
+                self._ring.keep_only(self.whole.share)
+            raise
         ignore_failure(copied := in_thread(functools.partial(self._ring.copy, snapshot.share)))
         self._pending = snapshot, copied
 
@@ -60,6 +68,9 @@ class History:
         copied.value()
         del self.log[: snapshot.steps - self.whole.steps]
         self.whole = snapshot
+        self.flags = {
+            key: each for key, each in self.flags.items() if any(key in step.bindings for step in self.log)
+        }
         self._ring.keep_only(snapshot.share)
 
     def stop_copying(self) -> None:

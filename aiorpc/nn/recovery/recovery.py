@@ -23,12 +23,15 @@ from aiorpc.concurrency.future import (
     shielded,
 )
 from aiorpc.concurrency.jobs import in_thread
+from aiorpc.errors import Overloaded
 from aiorpc.nn.recovery import inventory
 from aiorpc.nn.recovery.driver import Driver, Failure
 from aiorpc.nn.recovery.steps import Step
 from aiorpc.nn.splitting import patterns
 
 T = TypeVar("T")
+
+_MAX_WAITING = 1024  # Each has a copy of its batch.
 
 
 class Recovery:
@@ -60,6 +63,7 @@ class Recovery:
         self._driver: Driver | None = None
         self._lock = threading.Lock()
         self._latest: Future[Any] = finished(None)  # Of the steps that were started on a loop.
+        self._waiting: set[int] = set()
 
     def step(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         """A future of `fn(*args, **kwargs)`, which is plain or async, and may run again after a loss.
@@ -72,6 +76,8 @@ class Recovery:
             raise RuntimeError("this Recovery is not open; use it in `with` or `async with`")
         if driver.watch.is_in_a_step:
             raise RuntimeError("a step cannot start another")
+        if len(self._waiting) >= _MAX_WAITING:
+            raise Overloaded(f"{_MAX_WAITING} steps wait for their turn; await some before you start more")
         step = Step(fn, args, kwargs)
         if loops.running() is None:
             end_of(self._latest).wait()
@@ -81,6 +87,8 @@ class Recovery:
                 return failed(error)
         future: Future[Any] = Future(driver.loop_needed_for(fn))
         job = self._latest = _after(self._latest, lambda: self._take(driver, step))
+        self._waiting.add(key := id(job))
+        add_listener(job, lambda _: self._waiting.discard(key))
         add_listener(job, lambda done: copy_outcome(done, future))
         add_listener(future, lambda done: step.cancel() if done.cancelled() else None)
         return future

@@ -10,7 +10,8 @@ import dataclasses
 import functools
 import inspect
 import types
-from collections.abc import Awaitable, Callable, Hashable, Iterator
+import weakref
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -46,18 +47,18 @@ class Step:
         self._arguments: Any = args, kwargs  # Until the first run.
         self._modes = task_modes.current()
         self._loop = loops.nearest() if loops.running() else None
-        self._bindings: Bindings = {}
+        self.bindings: Bindings = {}
         self._numbers: list[torch.Tensor] | None = None  # Until it has finished.
         self._awaited: Future[Any] | None = None
         self.edits: list[Action] = []  # What the caller changed since the step before.
         self.is_cancelled = False
 
-    def run(self, flags: set[Hashable]) -> Any:
+    def run(self, flags: Bindings) -> Any:
         """`flags` collects the variables that steps assign to, but for counters. They are never set back."""
         arguments, self._arguments = self._arguments, None
         if arguments is not None:
-            self._bindings = _bindings_of(self._fn)
-        bindings = {key: each for key, each in self._bindings.items() if key not in flags}
+            self.bindings = _bindings_of(self._fn)
+        bindings = {key: each for key, each in self.bindings.items() if key not in flags}
         present = {key: _read(variable) for key, (variable, _) in bindings.items()}
         for key, (variable, then) in bindings.items():
             if present[key] is not then:
@@ -69,7 +70,7 @@ class Step:
             for key, (variable, then) in bindings.items():
                 is_written = (now := _read(variable)) is not then
                 if is_written and not (_is_number(then) and _is_number(now) and key[0] != _ENTRY):
-                    flags.add(key)
+                    flags[key] = variable, None
                 elif now is not present[key] and (self._numbers is not None or not is_written):
                     _write(variable, present[key])
 
@@ -87,10 +88,13 @@ class Step:
             outer.install()
         if not inspect.isawaitable(result):
             return result
-        work = task_modes.WithModes(_with_its_operations(result), self._modes._replace(autocast_depth=0))
+        whole = _with_its_operations(result)
+        work = task_modes.WithModes(whole, self._modes._replace(autocast_depth=0))
         if self._loop is None:
             return loops.run(_awaiting(work))
         start = functools.partial(contextvars.copy_context().run, asyncio.ensure_future, work)
+        for each in filter(inspect.iscoroutine, (whole, result)):
+            weakref.finalize(start, each.close)  # A cancelled step may never start them.
         self._awaited = run_on(self._loop, start)
         try:
             if self.is_cancelled:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests import test_api, test_docs
-from tests.releases.trees import python_of
+from tests.releases.trees import RELEASES, python_of
 from tests.support import ROOT, TOKEN, child_environment
 
 _TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=3"]
@@ -60,14 +60,15 @@ def test_every_flag_is_still_there(latest):
 
 
 @pytest.mark.heavy
-def test_its_checkpoints_train_on_to_the_same_losses(released, tmp_path):
-    program = Path(__file__).with_name("checkpoints.py")
+@pytest.mark.parametrize(("version", "release"), list(enumerate(RELEASES, 1)))
+def test_its_checkpoints_train_on_to_the_same_losses(version, release, tree_of, tmp_path):
+    program, released = Path(__file__).with_name("checkpoints.py"), tree_of(release)
     for tree in released, ROOT:
-        *losses, package = map(json.loads, output_of(tree, program, tmp_path).splitlines())
+        *losses, package = map(json.loads, output_of(tree, program, tmp_path, str(version)).splitlines())
         assert Path(package).parent.parent == tree
         if tree is released:
             expected = [pytest.approx(each, rel=1e-6) for each in losses]
-    assert len(losses) == 2 and losses == expected
+    assert len(losses) == 2 * version and losses == expected
 
 
 @pytest.mark.heavy

@@ -162,3 +162,17 @@ def stage(seed):
     layer = torch.nn.Linear(16, 16, bias=False)
     layer.weight = torch.nn.Parameter(initial_weight(seed, 16))
     return torch.nn.Sequential(layer, torch.nn.Tanh())
+
+
+class Residual(torch.nn.Module):
+    """Its input skips across the stages."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.ModuleList(map(stage, range(3)))
+
+    def forward(self, x):
+        hidden = x
+        for layer in self.layers:
+            hidden = layer(hidden)
+        return hidden + x

@@ -174,6 +174,7 @@ class Client(_Role):
         """Lets the scenarios in progress end. Returns how many had each outcome since the last rest."""
         self._resting = True
         await self._finish(self._tasks, "hung")
+        self._outcomes["workers replaced"], self._player.recoveries = self._player.recoveries, 0
         outcomes, self._outcomes = self._outcomes, collections.Counter()
         return outcomes
 

@@ -9,9 +9,11 @@ import random
 import torch
 
 import aiorpc
-from aiorpc.nn import Pipeline, RemoteModule
+from aiorpc.nn import Pipeline, Recovery, RemoteModule, split
 from aiorpc.optim import DistributedOptimizer
-from tests.chaos.handlers import descend, initial_weight, pattern, stage
+from tests.chaos.handlers import Residual, descend, initial_weight, pattern, stage
+from tests.codec.samples import random_long_value
+from tests.codec.support import assert_same
 
 # In elements of 8 bytes: from what rides in the envelope to what takes many chunks.
 _SIZES = (1, 1, 100, 5_000, 40_000, 300_000)
@@ -25,7 +27,8 @@ class Player:
         self.random = random.Random(f"{seed}/{serial}")
         self.kept_refs = collections.deque(maxlen=8)
         self.kept_tensors = collections.deque(maxlen=8)
-        self.undisturbed = None  # The weights that `one_forward_one_backward` ended with at first.
+        self.undisturbed = {}  # The weights that each kind of model ended with at first.
+        self.recoveries = 0
         self._journal = journal
         # The gaps are for the nested calls and the backward of each call.
         self._tickets = itertools.count(serial << 40, 8)
@@ -86,6 +89,20 @@ async def burst(player):
     await asyncio.wait(futures)
     for index, future in enumerate(futures):
         expect(future.value(), index + 1, 4)
+
+
+async def long_values(player):
+    value = [random_long_value(player.random, 2), list(range(player.random.choice(_SIZES[:-1])))]
+    assert_same(await player.call(player.workers()[0], "pass_on", player.route(), value), value)
+
+
+async def inspecting(player):
+    worker = player.workers()[0]
+    ref = player.remote(worker, "make", 0, _SIZES[-1])
+    await ref.to_here()
+    found = await worker.inspect()
+    await ref.to_here()  # So it was there meanwhile.
+    assert any(each["bytes"] >= 8 * _SIZES[-1] for each in found["refs"]), "a large ref is not listed"
 
 
 async def nested(player):
@@ -269,21 +286,48 @@ async def recurrence(player):
 
 async def one_forward_one_backward(player):
     stages = [await RemoteModule.create(worker, stage, (at,)) for at, worker in enumerate(player.workers())]
-    model, local = Pipeline(stages, microbatches=4), torch.nn.Sequential(*map(stage, range(3)))
-    ours = await DistributedOptimizer.create(torch.optim.SGD, [model], lr=0.1, momentum=0.5)
+    await _train(player, stages, torch.nn.Sequential(*map(stage, range(3))))
+
+
+async def split_model(player):
+    placement = {f"layers.{at}": worker for at, worker in enumerate(player.workers())}
+    await _train(player, await split(Residual(), placement), Residual())
+
+
+async def recovering(player):
+    """Several of these, and all the other scenarios, share the workers that it rolls back."""
+    placement = {f"layers.{at}": worker for at, worker in enumerate(player.workers())}
+    await _train(player, await split(Residual(), placement), Residual(), recovers=True)
+
+
+async def _train(player, model, local, *, recovers=False):
+    pipeline, criterion = Pipeline(model, microbatches=4), torch.nn.functional.mse_loss
+    ours = await DistributedOptimizer.create(torch.optim.SGD, [pipeline], lr=0.1, momentum=0.5)
     theirs = torch.optim.SGD(local.parameters(), lr=0.1, momentum=0.5)
-    for step in range(3):
-        x, target = (initial_weight(10 * step + at, 16).detach() for at in (3, 4))
+
+    async def step(x, target):
         await ours.zero_grad()
-        await model.forward_backward(x, target=target, loss_fn=torch.nn.functional.mse_loss)
+        loss = await pipeline.forward_backward(x, target=target, loss_fn=criterion)
         await ours.step()
-        theirs.zero_grad()
-        torch.nn.functional.mse_loss(local(x), target).backward()
-        theirs.step()
-    weights = await model.state_dict()
+        return loss
+
+    async def fetch():
+        return {name: each.clone() for name, each in (await pipeline.state_dict()).items()}
+
+    async with (
+        Recovery(pipeline, ours, every=2, timeout=5) if recovers else contextlib.nullcontext() as guard
+    ):
+        run = guard.step if recovers else lambda fn, *args: fn(*args)
+        for number in range(3):
+            x, target = (initial_weight(10 * number + at, 16).detach() for at in (3, 4))
+            await run(step, x, target)
+            theirs.zero_grad()
+            criterion(local(x), target).backward()
+            theirs.step()
+        weights = await run(fetch)
     torch.testing.assert_close(weights, local.state_dict(), rtol=0, atol=1e-10)
-    player.undisturbed = player.undisturbed or weights
-    torch.testing.assert_close(weights, player.undisturbed, rtol=0, atol=0)
+    torch.testing.assert_close(weights, player.undisturbed.setdefault(type(local), weights), rtol=0, atol=0)
+    player.recoveries += len(guard.failures) if recovers else 0
 
 
 SCENARIOS = [
@@ -306,4 +350,8 @@ SCENARIOS = [
     closure,
     recurrence,
     one_forward_one_backward,
+    split_model,
+    recovering,
+    long_values,
+    inspecting,
 ]

@@ -1,4 +1,4 @@
-"""A worker that allows code, fed the frames by which a script's code is sent, named and released.
+"""A worker that allows code, fed the frames of a script's code, of a pipeline's posts and of `inspect()`.
 
 The pickles stay whole, though they may move: a damaged one is Python's to read, and may run anything.
 """
@@ -8,6 +8,8 @@ import gc
 import torch
 
 import aiorpc
+from aiorpc.lowlevel import Mailbox, Post
+from aiorpc.rref import target_of
 from aiorpc.v1 import exchange_pb2 as pb
 from tests.fuzzing import frames
 
@@ -33,10 +35,18 @@ async def _script(client):
         gc.collect()
 
 
+async def _posts(client):
+    mailbox = client.remote(Mailbox)
+    for value in torch.ones(2), [aiorpc.RRef(1)]:
+        await Post.to(target_of(mailbox), "step", b"head", value, is_awaited=True)
+    await client.inspect()
+    await mailbox.call("close", "step")
+
+
 async def seeds():
-    sent, _ = await frames.record(_script, ("grpc",), allow_code=True)
-    _pickles.update(each.payload for each in frames.envelopes_of(sent))
-    return [[b"\0\0", *sent]]
+    found = [(await frames.record(each, ("grpc",), allow_code=True))[0] for each in (_script, _posts)]
+    _pickles.update(each.payload for sent in found for each in frames.envelopes_of(sent))
+    return [[b"\0\0", *sent] for sent in found]
 
 
 async def check(parts):

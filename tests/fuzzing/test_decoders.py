@@ -37,9 +37,10 @@ async def test_damaged_frames_end_in_replies_or_a_goodbye_and_leave_nothing():
 
 async def test_damaged_lessons_end_in_replies_or_a_goodbye_and_leave_nothing():
     seeds = await lessons.seeds()
-    replies = [each.reply for each in await lessons.check(seeds[0]) if each.HasField("reply")]
-    assert len(replies) == 7 and not any(each.HasField("failure") for each in replies)
-    ends = [(await lessons.check(parts))[-1] for parts in damaged(lessons, seeds, 40)]
+    for seed, count in zip(seeds, (7, 5), strict=True):
+        replies = [each.reply for each in await lessons.check(seed) if each.HasField("reply")]
+        assert len(replies) == count and not any(each.HasField("failure") for each in replies)
+    ends = [(await lessons.check(parts))[-1] for parts in damaged(lessons, seeds, 80)]
     assert any("no bundle has brought" in each.goodbye.failure.message for each in ends)
 
 

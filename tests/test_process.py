@@ -140,6 +140,7 @@ def test_a_context_finds_a_replica_that_was_made_and_frozen_before_it(tmp_path):
             context.backward(model(torch.ones(1)).sum()).wait()
             print(context.gradients()[model.module.bias].item())
         dist.destroy_process_group()
+        gc.unfreeze()  # Or triton, where it is installed, reports leaks.
     """
     assert float(run_python(script)) == 2
 

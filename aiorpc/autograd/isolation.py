@@ -166,12 +166,15 @@ class updating:
         try:
             if not self._has_turn:
                 with blocking(), _lock:
-                    while (left := _seconds_claimed()) > 0 or _is_updating:
+                    while (left := self._seconds_to_wait()) > 0 or _is_updating:
                         _changed.wait(left if 0 < left < math.inf else None)
                     _is_updating = self._has_turn = True
         except BaseException:
             self.__exit__()
             raise
+
+    def _seconds_to_wait(self) -> float:
+        return _seconds_claimed()
 
     def __exit__(self, *_: object) -> None:
         global _is_updating
@@ -184,6 +187,20 @@ class updating:
         if self._outer is not None:
             self._outer.acquire()
         leases.this_thread.lease = self._outer
+
+
+class between_passes(updating):
+    """For reading what nodes have saved, which a pass frees without the GIL. It may raise `TimeoutError`."""
+
+    def __init__(self) -> None:
+        self._deadline = time.monotonic() + _LAPSE_SECONDS
+
+    def _seconds_to_wait(self) -> float:
+        if not _is_updating and not any(isinstance(each, backward) for each in _readers.copy()):
+            return 0
+        if (left := self._deadline - time.monotonic()) <= 0:
+            raise TimeoutError
+        return left
 
 
 def _seconds_claimed() -> float:

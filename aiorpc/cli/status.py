@@ -93,9 +93,7 @@ def _table(reading: dict[str, Any]) -> str:
     for kind in ("refs", "graphs"):
         lines += ["", f"largest {kind}"] if inside.get(kind) else []
         for each in inside.get(kind, ()):
-            lines.append(
-                f"{format_size(each['bytes']):>10}  {each['type']}, held by {', '.join(each['holders'])}"
-            )
+            lines.append(f"{_size(each['bytes']):>10}  {each['type']}, held by {', '.join(each['holders'])}")
     return "\n".join(map(as_one_entry, lines))
 
 
@@ -107,3 +105,7 @@ def _rows(stats: dict[str, Any], prefix: str) -> Iterator[tuple[str, object]]:
             yield prefix + name, "yes" if value else "no"
         else:
             yield prefix + name, format_size(value) if "bytes" in name else value
+
+
+def _size(count: int | None) -> str:
+    return "?" if count is None else format_size(count)

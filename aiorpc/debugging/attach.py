@@ -14,7 +14,7 @@ from aiorpc import codec
 from aiorpc.concurrency.future import Future, add_listener, failure_of
 from aiorpc.concurrency.jobs import in_thread
 from aiorpc.debugging import stacks
-from aiorpc.debugging.sizes import Scales
+from aiorpc.debugging.sizes import Scales, of_graphs
 from aiorpc.errors import Unauthorized
 from aiorpc.lazy import imported, torch, torch_private
 from aiorpc.protocol.owned import OwnedValue
@@ -35,7 +35,8 @@ class Inspection(IncomingRequest):
             raise Unauthorized("a worker that does not allow code keeps its stacks and values to itself")
         endpoint: Any = self.connection.endpoint
         self.connection.offered_service(while_draining=True)
-        requests = sorted((each for each in endpoint.active if each is not self), key=lambda each: each.began)
+        others = (each for each in endpoint.active if not isinstance(each, Inspection))
+        requests = sorted(others, key=lambda each: each.began)
         calls = stacks.describe(requests, time.monotonic(), _LISTED)
         refs: dict[Any, set[str]] = defaultdict(set)
         graphs: dict[Any, set[str]] = defaultdict(set)
@@ -61,9 +62,10 @@ def _weighed(refs: dict[Any, set[str]], graphs: dict[Any, set[str]]) -> dict[str
     """Empties both, so that a caller who has the answer finds nothing kept for it."""
     scales = Scales()
     try:
+        sizes = of_graphs([each.roots or () for each in graphs])
         return {
             "refs": _largest([(type_name(each.value), scales.of(each.value), refs[each]) for each in refs]),
-            "graphs": _largest([(*scales.of_graph(each.roots or ()), graphs[each]) for each in graphs]),
+            "graphs": _largest([(*size, names) for size, names in zip(sizes, graphs.values(), strict=True)]),
             "memory": _memory(),
         }
     finally:
@@ -71,8 +73,8 @@ def _weighed(refs: dict[Any, set[str]], graphs: dict[Any, set[str]]) -> dict[str
         graphs.clear()
 
 
-def _largest(rows: list[tuple[str, int, set[str]]]) -> list[dict[str, Any]]:
-    rows.sort(key=lambda row: -row[1])
+def _largest(rows: list[tuple[str, int | None, set[str]]]) -> list[dict[str, Any]]:
+    rows.sort(key=lambda row: -(row[1] or 0))
     return [{"type": kind, "bytes": size, "holders": sorted(names)} for kind, size, names in rows[:_LISTED]]
 
 

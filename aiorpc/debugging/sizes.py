@@ -14,6 +14,7 @@ import numpy as np
 from aiorpc.lazy import imported, module, torch, torch_private
 
 graphs = module("aiorpc.autograd.graphs")
+isolation = module("aiorpc.autograd.isolation")
 saved = module("aiorpc._torch.saved")
 
 _MAX_OBJECTS = 1_000_000  # For one report. After that, each value is looked at only as far as `_MIN_OBJECTS`.
@@ -59,21 +60,33 @@ class Scales:
         self._left -= count
         return total + sum(storages.values())
 
-    def of_graph(self, roots: Sequence[Any]) -> tuple[str, int]:
-        """The name of its last operator, and the bytes that it has saved for backward, without parameters."""
-        nodes = graphs.nodes_under(roots)
-        tensors = (each.tensor for node in nodes for each in saved.saved_tensors(node))
-        storages: dict[Any, int] = {}
-        for tensor in tensors:
-            if type(tensor) is torch.Tensor:
-                _look_into(tensor, storages)
-        weights: dict[Any, int] = {}
-        for leaf in graphs.leaves_under(roots):
-            if type(leaf) is torch.nn.Parameter:
-                _look_into(leaf, weights)
-        last = next((node.next_functions[0][0] for node in nodes[:1] if node.next_functions), None)
-        size = sum(size for key, size in storages.items() if key not in weights)
-        return "a leaf" if last is None else last.name(), size
+
+def of_graphs(each_ones_roots: Sequence[Sequence[Any]]) -> list[tuple[str, int | None]]:
+    """Each one's last operator, and its size. That is unknown while a long backward pass or step runs."""
+    sizes: list[int | None] = [None] * len(each_ones_roots)
+    if each_ones_roots:
+        with contextlib.suppress(TimeoutError), isolation.between_passes():
+            sizes = list(map(_saved_bytes, each_ones_roots))
+    return list(zip(map(_last_operator, each_ones_roots), sizes, strict=True))
+
+
+def _last_operator(roots: Sequence[Any]) -> str:
+    nodes = filter(None, map(graphs.node_of, reversed(roots)))
+    last = next((node.next_functions[0][0] for node in nodes if node.next_functions), None)
+    return "a leaf" if last is None else last.name()
+
+
+def _saved_bytes(roots: Sequence[Any]) -> int:
+    """Without parameters."""
+    storages: dict[Any, int] = {}
+    for tensor in (each.tensor for node in graphs.nodes_under(roots) for each in saved.saved_tensors(node)):
+        if type(tensor) is torch.Tensor:
+            _look_into(tensor, storages)
+    weights: dict[Any, int] = {}
+    for leaf in graphs.leaves_under(roots):
+        if type(leaf) is torch.nn.Parameter:
+            _look_into(leaf, weights)
+    return sum(size for key, size in storages.items() if key not in weights)
 
 
 def _look_into(tensor: Any, storages: dict[Any, int]) -> list[Any]:

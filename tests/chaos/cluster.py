@@ -195,6 +195,8 @@ class Cluster:
     async def _print_stacks(self):
         """Through a signal, which a process obeys even if its loop is stuck."""
         alive = [each for each in self.members if each.process and each.process.exitcode is None]
+        for member in (each for each in self.members if each.process and each not in alive):
+            print(f"\n{member.name} has ended with exit code {member.process.exitcode}")
         for member in alive:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(member.process.pid, signal.SIGUSR1)

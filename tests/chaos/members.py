@@ -50,6 +50,7 @@ def main(role, settings, pipe):
     journal = Journal(settings.folder, settings.name)
     journal.note_logged_errors()
     faulthandler.register(signal.SIGUSR1, journal.stacks_file(os.getpid()))
+    faulthandler.enable()
     aiorpc.run(_obey(role(settings, journal), pipe))
 
 

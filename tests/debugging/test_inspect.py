@@ -93,6 +93,29 @@ async def test_refs_and_graphs_are_listed_by_size_and_not_kept(workers):
     assert seen["memory"]["resident_bytes"] > 13 << 20
 
 
+def held_up_in_backward(x, path):
+    (y := x.exp()).register_hook(lambda _: wait_for_a_file(path) and None)
+    return y
+
+
+async def test_graphs_are_not_weighed_while_a_pass_may_free_what_they_have_saved(workers, tmp_path):
+    x = torch.ones(4, requires_grad=True)
+    idle, busy = (
+        await workers[0].call(torch.exp, x),
+        await workers[0].call(held_up_in_backward, x, tmp_path / "go"),
+    )
+    passing = aiorpc.backward(busy.sum())
+    try:
+        await eventually((tmp_path / "go.begun").exists)
+        seen = await workers[0].inspect()
+    finally:
+        (tmp_path / "go").touch()
+    assert {each["bytes"] for each in seen["graphs"]} == {None}
+    assert "wait_for_a_file" in seen["calls"][0]["stack"]
+    await passing
+    assert max(each["bytes"] for each in (await workers[0].inspect())["graphs"]) == idle.nbytes
+
+
 class Marked(torch.Tensor):
     pass
 

@@ -40,6 +40,9 @@ def broadcast(clients: Iterable[Client] | Group, value: T) -> Future[list[RRef[T
     """Leaves a copy of `value` on each worker, as `remote` would. The refs are in the order of the clients.
 
     Workers that are peers pass it on, so this process sends a large value once.
+
+    It sends every copy itself if they come to under 1 MiB, or if passing it on would lose devices or
+    gradients.
     """
     targets = [clients[name] for name in clients] if isinstance(clients, Group) else list(clients)
     if strangers := [each for each in targets if not isinstance(each, Client)]:

@@ -34,6 +34,9 @@ class Pool:
     """Sends each call to the least-loaded live replica, from any thread. Get one from `pool`.
 
     A call moves to another replica only if it is certain not to have run.
+
+    For that it keeps a copy of the arguments until it ends, but none of a script's variables: if one has been
+    changed in place meanwhile, the call fails instead of moving. A timeout covers all attempts.
     """
 
     def __init__(
@@ -120,6 +123,9 @@ class Pool:
         """Makes these the pool's addresses. Replicas that are left out finish their calls first.
 
         If none of them is live, it fails and the pool stays as it was.
+
+        A replica's connection is closed after its last call, which ends the refs and graphs that were left
+        there.
         """
         wanted = Addresses("update", addresses, self._balancer.options)
         return contextvars.Context().run(run_on, self._lifetime.loop, lambda: self._discovery.use(wanted))

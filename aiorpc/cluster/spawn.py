@@ -59,6 +59,9 @@ class Workers(Sequence[Client]):
         """Ends a worker's process, if it still runs, and starts another. The old one's refs are lost.
 
         Its `Client` and its name among its peers then reach the new one. The client's calls wait for that.
+
+        The old one's calls get two seconds. The new one is never forked, so its `service` has to be
+        picklable.
         """
         return self._supervisors[operator.index(index)].restart()
 
@@ -82,6 +85,9 @@ def spawn(
     share a random token, end with this process, and survive each other.
 
     `env` adds to the environment of all, or of each. One that dies is started again, `max_restarts` times.
+
+    Ctrl-C is left to this process. If `sys.stdout` has been replaced, as in a notebook, their prints go
+    there. A worker that has closed waits two seconds for its handlers' threads and children.
     """
     if type(n) is not int or n < 1:
         raise ValueError(f"spawn() needs a positive number of workers, not {n!r}")

@@ -1,4 +1,8 @@
-"""Finds the tensors of a message that share memory."""
+"""Finds the tensors of a message that share memory.
+
+Those keep their distances, with zeros in between. A lazily conjugated or negated view, a tensor that is not
+dense, and an array that is not in C order arrive as separate copies.
+"""
 
 from __future__ import annotations
 

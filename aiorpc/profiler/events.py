@@ -38,7 +38,7 @@ class Event:
     parent: int | None
     """The id of the event whose handler made this request."""
     kind: str
-    """One of "call", "remote", "fetch", "stream" or "backward"."""
+    """One of "call", "remote", "fetch", "stream", "backward", or "post" between a pipeline's stages."""
     function: str
     caller: str
     callee: str

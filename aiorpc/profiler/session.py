@@ -73,5 +73,10 @@ class Profile:
 
 
 def profile(*, operators: bool = False) -> Profile:
-    """A profile, for `with` or `async with`. `operators` adds the torch operators that handlers run."""
+    """A profile, for `with` or `async with`. `operators` adds the torch operators that handlers run.
+
+    A process has room for one `torch.profiler` session. So a second handler at the same time, an `async def`
+    and a generator are timed in the dispatcher, which shows `aten::addmm` without the `aten::linear` around
+    it. A request on a relayed ref shows the relay as its callee, and all its time as `wire`.
+    """
     return Profile(operators=operators)

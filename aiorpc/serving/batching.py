@@ -37,6 +37,11 @@ class Batch:
     """For `Service.expose(batch=)`: the function gets a list for each parameter, and returns a list.
 
     One batch runs at a time, and the calls that arrive meanwhile make up the next.
+
+    A parameter that a caller leaves out has its default in the list. Callers that differ in autocast go in
+    separate batches. The batch is cancelled once all its callers have left, and has the latest of their
+    deadlines. A bound method does not wait for its object's other calls. The function must not wait for a
+    call to itself.
     """
 
     max_size: int = 32

@@ -44,6 +44,10 @@ class Service:
         """Runs `await function(call, next)` around every call. The first to be added is the outermost.
 
         `call` is `current()`. `await next()` runs the handler and gives its result, or a stream to its end.
+
+        It may return something else. Context variables that it sets reach the handler, unless that is
+        batched. An object stays locked until it returns. A handler's calls on a ref to an exposed object
+        count as those of the caller who gave it the ref, and such an object cannot be passed `by_value()`.
         """
         if not (is_async(function) or is_async(type(function).__call__)):
             raise TypeError(f"middleware is an `async def` of (call, next), unlike {function!r:.80}")

@@ -1,6 +1,9 @@
-"""Sentence embeddings for other teams. In this folder:
+"""Sentence embeddings for other teams. With the extras `examples`, `metrics` and `validate`, in this folder:
 
+printf '{"search": "%s", "ops": "%s"}' $(openssl rand -hex 32) $(openssl rand -hex 32) > tokens.json
 aiorpc worker embed_app:service --token-file tokens.json --metrics 127.0.0.1:9100 --open-inference
+
+A team calls it with `client.with_options(metadata={"tenant": "a"}).call("embed", "some text")`.
 """
 
 from typing import Annotated

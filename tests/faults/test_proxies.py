@@ -1,14 +1,14 @@
-"""Clients behind nginx and HAProxy, as docs/deploying.md configures them."""
+"""Clients behind nginx and HAProxy, as docs/examples/deploy configures them."""
 
 import asyncio
 import contextlib
 import ctypes
 import os
-import re
 import shutil
 import signal
 import socket
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -35,7 +35,7 @@ async def proxy(kind, folder, first, second=None):
     program = shutil.which(kind, path=f"{os.environ['PATH']}:/usr/sbin")
     if program is None and not os.environ.get("REQUIRE_TOOLCHAINS"):
         pytest.skip(f"{kind} is missing; scripts/toolchains installs it")
-    (config,) = re.findall(rf"```{kind}\n(.*?)```", (ROOT / "docs" / "deploying.md").read_text(), re.S)
+    (config,) = map(Path.read_text, (ROOT / "docs/examples/deploy").glob(f"{kind}.*"))
     port = free_port()
     for host, address in (("1", first), ("2", second or first), ("9", f"127.0.0.1:{port}")):
         config = config.replace(f"10.0.0.{host}:7070", address)

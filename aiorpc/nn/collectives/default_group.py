@@ -42,6 +42,9 @@ def process_group(
 
     `devices` has one for each rank, which becomes its worker's current device. `backend` is torch's.
     `timeout` is for each collective, in seconds or as a `timedelta`.
+
+    A worker can be in one group at a time, which also ends when its caller goes. If a rank dies just as Gloo
+    connects them, the others may stay in the half-made group until its `timeout`.
     """
     workers = list(clients)
     for worker in workers:

@@ -42,6 +42,10 @@ class DataParallel(RemoteModel):
     """Replicas of one model, with equal weights and gradients. Make one with `create`.
 
     `replicas` has a `RemoteModule` for each. Every method starts at once and keeps its order.
+
+    A replica without rows computes on a copy of the first, which counts for nothing, since all have to join
+    the all-reduce. A hook on a replica's parameter sees its shard's gradient. Freezing a layer or a failure
+    builds a new DDP wrapper, to which a communication hook moves; let that take its group from its state.
     """
 
     def __init__(self, replicas: list[RemoteModule], lockstep: Lockstep, recipe: Recipe) -> None:
@@ -71,6 +75,9 @@ class DataParallel(RemoteModel):
         `factory` may also be a module to be copied. `devices` has one for each client. A
         `gradient_predivide_factor` other than 1 divides gradients by it before the all-reduce, and by the
         rest of the number of replicas after. `ddp_kwargs` go to `DistributedDataParallel`.
+
+        In fp16, too small a factor lets the sum overflow, and too large a one flushes small gradients to
+        zero. The factor takes DDP's one communication hook.
         """
         clients = _checked_clients(clients)
         places = _checked_devices(devices, len(clients))
@@ -144,7 +151,10 @@ class DataParallel(RemoteModel):
         return self._lockstep.perform("forward", arguments, finish, operations.READ)
 
     def run(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[list[T]]:
-        """Calls `fn(ddp_module, rank, world_size, *args, **kwargs)` on every worker, with gradients on."""
+        """Calls `fn(ddp_module, rank, world_size, *args, **kwargs)` on every worker, with gradients on.
+
+        Returning, saving or copying `ddp_module` gives the plain model.
+        """
         if not callable(fn) or inspect.iscoroutinefunction(fn):
             raise TypeError(f"run() takes a plain function, since collectives block; not {fn!r}")
         task = "reduce_and_run" if self in unreduced else "run"

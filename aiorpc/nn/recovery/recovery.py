@@ -40,6 +40,10 @@ class Recovery:
     `stateful` are models, optimizers, and anything else with `state_dict` and `load_state_dict`. Their state
     is copied `every` so many steps. A lost worker's place goes to one of the `spares`, or to whoever answers
     at its address within `timeout` seconds.
+
+    A `state_dict()` that is still held at the next step is fetched then, so that it outlives the workers.
+    After Ctrl-C, the block's end waits for no replacement, and restores the last snapshot if a worker is
+    missing.
     """
 
     def __init__(

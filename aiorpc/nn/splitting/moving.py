@@ -58,6 +58,10 @@ def split(
     `placement` maps paths or `fnmatch` patterns to a client or to `(client, device)`. Given a sequence of
     those, this places the whole model. With a `checkpoint`, a safetensors file or a folder of them, each
     process reads its own tensors, so `model` may be on "meta".
+
+    A stand-in's `data_ptr()` only tells whether two are tied. A custom autograd Function at the caller that
+    takes one fetches a whole copy. Callers whose torch settings differ take turns on a worker. With a
+    `checkpoint`, tensors take the model's dtypes.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"split() takes a torch.nn.Module, not {type(model).__name__}")

@@ -74,6 +74,8 @@ def without_data(
     tensor: Any = torch.Tensor._make_wrapper_subclass(
         kind, shape, dtype=dtype, device=device, requires_grad=requires_grad
     )
+    # Or C code that asks for its memory, such as `to_dlpack`, would get a null pointer.
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
     if is_parameter:
         tensor._is_param = True
     return tensor

@@ -237,7 +237,8 @@ class Pickler(definitions.CodePickler):
 
     def reducer_override(self, obj: Any) -> Any:
         if (arguments := self._ordinary.get(type(obj))) is not None:
-            return (_NEW, arguments, obj.__dict__ or None) if arguments else obj.__reduce_ex__(5)
+            is_plain = arguments and _PICKLE_METHODS.isdisjoint(state := obj.__dict__)
+            return (_NEW, arguments, state or None) if is_plain else obj.__reduce_ex__(5)
         reduced = self.reduce(obj)
         if reduced is NotImplemented and _is_ordinary(kind := type(obj)) and kind not in self.dispatch_table:
             self._ordinary[kind] = (kind,) if _is_only_attributes(kind) else ()

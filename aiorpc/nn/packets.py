@@ -23,8 +23,8 @@ _ONE_TENSOR = b""
 
 
 class Packer(CodePickler):
-    def __init__(self) -> None:
-        self._file = io.BytesIO()
+    def __init__(self, *, with_attributes: bool = True) -> None:
+        self._file, self._with_attributes = io.BytesIO(), with_attributes
         super().__init__(self._file)
         self._leaves: list[Any] = []
 
@@ -42,13 +42,27 @@ class Packer(CodePickler):
     def reducer_override(self, obj: Any) -> Any:
         """Sets leaves and names aside. Unlike `persistent_id`, it never sees the built-in types."""
         if (name := self.name_of(obj)) is not None:
-            return _by_name, (name,)
+            return self._reduced(obj, name)
         if not issubclass(type(obj), _LEAVES) and type(obj) is not object:
             return super().reducer_override(obj)
         if issubclass(type(obj), torch.Tensor) and obj.layout is torch.jagged:
             return jagged.rebuild, jagged.reduce(obj)[1]
         self._leaves.append(obj)
-        return _by_name, (len(self._leaves) - 1,)
+        return self._reduced(obj, len(self._leaves) - 1)
+
+    def _reduced(self, obj: Any, name: Any) -> Any:
+        if self._with_attributes and (attributes := attributes_on(obj)):
+            return _by_name, (name,), attributes, None, None, _set_attributes
+        return _by_name, (name,)
+
+
+def attributes_on(value: Any) -> dict[str, Any]:
+    """Those that have been set on a plain tensor. The codec leaves them behind."""
+    return vars(value) if type(value) is torch.Tensor else {}
+
+
+def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
 
 
 def _by_name(name: Any) -> NoReturn:
@@ -56,7 +70,7 @@ def _by_name(name: Any) -> NoReturn:
 
 
 def pack(value: Any) -> Packet:
-    if type(value) is torch.Tensor:
+    if type(value) is torch.Tensor and not vars(value):
         return _ONE_TENSOR, [value]
     return Packer().pack(value)
 

@@ -270,3 +270,13 @@ def test_a_lazy_module_takes_its_shape_where_it_arrives():
 def test_a_module_that_torch_will_not_pickle_says_what_to_send():
     with pytest.raises(SerializationError, match="state_dict"):
         encode(nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)), allow_code=True)
+
+
+def test_an_instances_own_getstate_is_used_after_others_of_its_class():
+    first, second = OnlyAttributes(), OnlyAttributes()
+    second.secret, second.__getstate__ = 1, dict
+    assert [vars(each) for each in with_code([first, second])] == [{}, {}]
+
+
+class OnlyAttributes:
+    pass

@@ -407,3 +407,43 @@ def test_the_model_can_be_compiled(plain_workers):
     ours.compile(backend="eager")
     assert_trains_alike(ours, theirs)
     torch.compiler.reset()
+
+
+class Tagging(nn.Linear):
+    def forward(self, x):
+        result = super().forward(x) * x.scale
+        x.seen.append(x.scale)
+        x.done = True
+        del x.scale
+        result.scale, result.seen = 3, []
+        return result
+
+
+class Tagged(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = Tagging(4, 4), Tagging(4, 4)
+
+    def forward(self, x):
+        (x := x + 1).scale, x.seen = 2, []
+        hidden = self.first(x)
+        result = self.second(hidden)
+        assert (vars(x), vars(hidden)) == ({"seen": [2], "done": True}, {"seen": [3], "done": True})
+        return result * result.scale
+
+
+@pytest.mark.parametrize("second", [0, 1])
+def test_attributes_on_tensors_travel_both_ways(plain_workers, second):
+    ours, theirs = twins(Tagged(), {"first": plain_workers[0], "second": plain_workers[second]})
+    x = batch(0)
+    assert_close(ours(x), theirs(x))
+    pipeline = aiorpc.nn.Pipeline(ours, microbatches=2)
+    loss = pipeline.forward_backward(x, target=x, loss_fn=nn.functional.mse_loss).wait()
+    assert_close(loss, nn.functional.mse_loss(theirs(x), x))
+
+
+def test_c_code_gets_no_pointer_to_values_that_are_on_a_worker(plain_workers):
+    ours, _ = twins(nn.Linear(100, 100), {"": plain_workers[0]})
+    for tensor in ours.weight.detach(), ours.state_dict()["weight"]:
+        with pytest.raises(RuntimeError, match="data pointer"):
+            torch.utils.dlpack.to_dlpack(tensor)

@@ -159,7 +159,8 @@ class Baton(TorchFunctionMode):
             (each for each in now if now[each] is not earlier.get(each)), key=lambda each: each.name
         )
         hooks = [hook for table in call.hooks if table for hook in table.values()]
-        return [[*args, *kwargs.values()], [now[each] for each in names], hooks]
+        attributes = list(map(vars, trees.leaves((args, kwargs), torch.Tensor)))
+        return [[*args, *kwargs.values()], [now[each] for each in names], hooks, attributes]
 
     def _lead(
         self, mark: Any, call: Call | None, func: Any, args: Any, kwargs: Any, tensors: list[Any]
@@ -222,7 +223,8 @@ class Baton(TorchFunctionMode):
         return trees.replace(arguments, values.borrowed, torch.Tensor) if rows else arguments
 
     def _hand_over(self, stage: int) -> NoReturn:
-        self._handover = Handover(stage, packets.pack((self._log, self._values.to_carry())))
+        packer = packets.Packer(with_attributes=False)  # The next stage sets each at its moment.
+        self._handover = Handover(stage, packer.pack((self._log, self._values.to_carry())))
         raise _Unwind
 
     @contextlib.contextmanager

@@ -45,7 +45,8 @@ def write(mark: Mark, outcome: Outcome, values: Values, state: State, arguments:
             return mark, _PLAIN, result
         if type(result) is torch.Size:
             return mark, _SIZE, tuple(result)
-        if isinstance(result, torch.Tensor) and (name := _name_of(result, values, state))[0] == _TENSOR:
+        is_bare = isinstance(result, torch.Tensor) and not packets.attributes_on(result)
+        if is_bare and (name := _name_of(result, values, state))[0] == _TENSOR:
             return mark, *name
     try:
         return mark, _PACKED, _Writer(values, state, arguments).pack(outcome)

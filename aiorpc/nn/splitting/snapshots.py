@@ -20,6 +20,7 @@ import torch
 
 from aiorpc.codec import definitions
 from aiorpc.lowlevel import Ref
+from aiorpc.nn.packets import attributes_on
 from aiorpc.nn.splitting import contents
 from aiorpc.nn.splitting.contents import CONTAINERS, fields_of, items_of
 from aiorpc.nn.splitting.outputs import Output
@@ -109,8 +110,7 @@ class _Holder(_Node):
         self, old_items: list[Any], old: dict[str, Any], items: list[Any], new: dict[str, Any]
     ) -> Change | None:
         has_same_items = len(items) == len(old_items) and all(map(operator.is_, items, old_items))
-        changed = {name: value for name, value in new.items() if old.get(name, ABSENT) is not value}
-        removed = [name for name in old if name not in new]
+        changed, removed = _differences(old, new)
         if has_same_items and not changed and not removed:
             return None
         return Change(self.target, None if has_same_items else items, changed, removed)
@@ -134,24 +134,29 @@ class _Holder(_Node):
 class _Values(_Node):
     """A tensor. Its version is not enough: writes through `.data`, and batch norm's, leave that alone."""
 
-    __slots__ = ("history", "values")
+    __slots__ = ("history", "members", "values")
 
     def look(self) -> None:
         self.history, self.values = self.target.grad_fn, self.target.detach().clone()
+        self.members = {**attributes_on(self.target)}  # type: ignore[dict-item]
 
     def change(self) -> Change | None:
-        tensor = self.target
+        tensor, values = self.target, None
         # A view's `grad_fn` is made anew when its base changes.
         if tensor.grad_fn is not self.history and tensor.requires_grad:
-            return Change(tensor, tensor.clone(), {}, [])
-        return (
-            None
-            if contents.are_equal(tensor, self.values)
-            else Change(tensor, tensor.detach().clone(), {}, [])
-        )
+            values = tensor.clone()
+        elif not contents.are_equal(tensor, self.values):
+            values = tensor.detach().clone()
+        changed, removed = _differences(self.members, attributes_on(tensor))
+        return Change(tensor, values, changed, removed) if values is not None or changed or removed else None
 
     def undoing(self) -> Change | None:
-        return Change(self.target, self.values, {}, [])
+        return Change(self.target, self.values, *_differences(attributes_on(self.target), self.members))
+
+
+def _differences(old: dict[Any, Any], new: dict[Any, Any]) -> tuple[dict[str, Any], list[str]]:
+    changed = {name: value for name, value in new.items() if old.get(name, ABSENT) is not value}
+    return changed, [name for name in old if name not in new]
 
 
 class _Opaque(_Node):

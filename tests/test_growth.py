@@ -18,7 +18,6 @@ from aiorpc.nn import Recovery, RemoteModule
 from aiorpc.nn.recovery import recovery as recovery_module
 from aiorpc.optim import DistributedOptimizer
 from aiorpc.order import fence
-from aiorpc.rref import target_of
 from aiorpc.scripting import kept_code
 from tests.support import PATIENCE, TOKEN, eventually
 
@@ -147,22 +146,23 @@ async def test_snapshots_that_fail_leave_nothing_on_the_worker(workers):
         assert await vault.call(lambda each: len(each._tensors)) == before
 
 
-async def test_a_ref_remembers_no_classes_that_were_made_for_one_call(workers, monkeypatch):
+async def test_a_ref_follows_classes_that_only_its_value_still_has_up_to_a_limit(workers, monkeypatch):
+    settings = {"value": 1}
+
     def make():
         class Passing:
             def value(self):
-                return 1
+                return settings["value"]
 
         return Passing()
 
     shelf = workers[0].remote(list)
-    for _ in range(10):
-        await shelf.call("append", make())
+    await shelf.call("append", make())
     gc.collect()
-    assert await shelf.call(lambda items: sum(each.value() for each in items)) == 10
-    assert len(target_of(shelf).code.roots()) < 5
+    settings["value"] = 2
+    assert await shelf.call(lambda items: items[0].value()) == 2
 
     monkeypatch.setattr(kept_code, "_MAX_HELD", 5)
     with pytest.raises(aiorpc.LimitExceeded, match="define them once"):
-        for number in range(6):
-            await shelf.call("append", eval(f"lambda: {number}", {"__name__": "__main__"}))
+        for _ in range(6):
+            await shelf.call("append", make())

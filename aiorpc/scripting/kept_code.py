@@ -20,7 +20,7 @@ from aiorpc.utils.objects import everything_in
 
 _RUN_AT_ONCE = ("<listcomp>", "<setcomp>", "<dictcomp>")
 _PARTS_OF_A_SUBJECT = 100_000
-_MAX_HELD = 10_000
+_MAX_HELD = 2_000  # Each use of the ref looks at them all.
 
 _stand_ins: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 
@@ -29,7 +29,7 @@ class KeptCode:
     """The functions and classes that a worker's object may hold. It keeps no captured data alive."""
 
     def __init__(self, held: dict[int, Any], watched: dict[Hashable, weakref.ref[Any]]) -> None:
-        """`watched` are closures, their leaves and local classes. `held` is the rest."""
+        """`held` are classes, and functions that capture nothing. `watched` are closures and their leaves."""
         self._held, self._watched = held, watched
         self._shortcut: Shortcut | None = None
 
@@ -49,15 +49,14 @@ class KeptCode:
 
     def classes(self) -> KeptCode | None:
         found = {key: each for key, each in self._held.items() if isinstance(each, type)}
-        watched = {key: weak for key, weak in self._watched.items() if isinstance(weak(), type)}
-        return KeptCode(found, watched) if found or watched else None
+        return KeptCode(found, {}) if found else None
 
     def joined_to(self, other: KeptCode | None) -> KeptCode:
-        if other is None or other is self or self._covers(other):
+        if other is None or other is self:
             return self
         if other._covers(self):
             return other
-        if len(held := other._held | self._held) > _MAX_HELD:
+        if len(held := other._held | self._held) > max(_MAX_HELD, len(other._held)):
             raise LimitExceeded(
                 f"one ref has been given over {_MAX_HELD} different functions and classes; define them once"
             )
@@ -88,12 +87,10 @@ def _left_behind(
 ) -> tuple[dict[int, Any], dict[Hashable, Any]]:
     """Returns the arguments of a `KeptCode`."""
     nodes = graph.nodes
-    classes = [
+    held: list[Any] = [
         each.target for each in nodes.values() if type(each) is ObjectNode and isinstance(each.target, type)
     ]
-    # Those that a function makes anew at each step would pile up. Their methods get stand-ins below.
-    held: list[Any] = [each for each in classes if "<" not in each.__qualname__]
-    watched: list[Any] = [each for each in classes if "<" in each.__qualname__]
+    watched: list[Any] = []
     leaves = {each.key for each in graph.differentiable if each.target.is_leaf}
     pending: list[tuple[Hashable, bool]] = [(id(each), False) for each in named]
     seen = set(pending)

@@ -32,7 +32,10 @@ class Scales:
         self._left = _MAX_OBJECTS
 
     def of(self, value: object) -> int:
-        """Tensors count with their whole storages and their gradients, and what is shared counts once."""
+        """Tensors count with their whole storages, and what is shared counts once.
+
+        Gradients are left out: torch crashes if one is read while another thread drops it.
+        """
         pending, seen, total = [value], {id(value)}, 0
         storages: dict[Any, int] = {}
         for count, each in enumerate(pending):
@@ -93,8 +96,6 @@ def _look_into(tensor: Any, storages: dict[Any, int]) -> list[Any]:
     """Counts its storage, and returns what else it holds. Some have none to be seen, as under `vmap`."""
     inside = list(vars(tensor).values())
     with contextlib.suppress(RuntimeError), torch_private.ignoring_subclasses():
-        if tensor.is_leaf and tensor.grad is not None:
-            inside.append(tensor.grad)
         if tensor.layout is torch.strided:
             _count(tensor.untyped_storage(), storages)
         else:

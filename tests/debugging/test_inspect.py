@@ -84,7 +84,7 @@ async def test_refs_and_graphs_are_listed_by_size_and_not_kept(workers):
     result = await refs[1].call(lambda layer, x: layer(x).exp(), torch.ones(64, 1024))
     seen = await worker.inspect()
     assert [(each["type"].split(".")[-1], each["bytes"] >> 20) for each in seen["refs"]] == [
-        *(("Linear", 8), ("Tensor", 4), ("Holder", 1))
+        *(("Linear", 4), ("Tensor", 4), ("Holder", 1))
     ]
     assert seen["refs"][1]["bytes"] == 4 << 20
     (graph,) = seen["graphs"]

@@ -75,7 +75,7 @@ def _leftovers(endpoints, **counts):
     """The tables that are not empty."""
     counts = collections.Counter(counts, rrefs=len(owned), graphs=len(live_graphs))
     for endpoint in endpoints:
-        counts["calls being handled"] += len(endpoint.active)
+        counts.update(f"handlers of {each.fields.name or each.fields.operation}" for each in endpoint.active)
         for connection in endpoint.connections:
             counts["calls awaiting a reply"] += len(connection.sent)
             counts["holds"] += len(connection.refs.values) + len(connection.refs.graphs)

@@ -132,8 +132,11 @@ async def abandoned(player):
             raise AssertionError("a call that never returns gave a result")
     else:
         future = player.call(worker, name, player.route())
-        await asyncio.wait([future], timeout=seconds)
-        if not future.cancel():
+        try:
+            await asyncio.wait([future], timeout=seconds)
+        finally:  # `wait` does not pass on a cancellation of this scenario.
+            is_cancelled = future.cancel()
+        if not is_cancelled:
             future.value()
 
 

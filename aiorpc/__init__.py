@@ -82,7 +82,7 @@ hooks.pending |= {
     "aiorpc.autograd.attach": True,
 }
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Batch",

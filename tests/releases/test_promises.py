@@ -86,11 +86,13 @@ async def test_the_programs_in_its_manual_run(latest, tmp_path_factory):
 @pytest.mark.parametrize(
     "command",
     [
+        "batch_inference.py",
         "digits_data_parallel.py",
         "finetune_gpt2.py --steps 1",
         "learner_and_actors.py --rounds 4",
         "parameter_server.py --steps 20",
         "profile_pipeline.py trace.json",
+        "sharded_fsdp.py checkpoint",
         "split_training.py --epochs 1",
     ],
 )

@@ -237,6 +237,8 @@ def _kind_of_loss(error):
     """The name of the error, if it is one that a fault may cause, here or in a nested call."""
     if isinstance(error, _LOSSES):
         return type(error).__name__
+    if type(error) is RuntimeError and "changed outside recovery.step()" in str(error):
+        return "unrepeatable"  # By another scenario's step on the same worker.
     if isinstance(error, aiorpc.RemoteError):
         return next((f"nested {kind.__name__}" for kind in _LOSSES if kind.__name__ in error.args[0]), None)
     return None

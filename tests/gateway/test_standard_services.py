@@ -126,6 +126,26 @@ async def test_a_drain_admits_no_call_that_its_end_would_cut(serving):
     assert {await each.code() for each in calls} == {grpc.StatusCode.OK, grpc.StatusCode.UNAVAILABLE}
 
 
+async def test_a_call_that_a_drain_has_no_time_for_is_marked_as_not_having_run(serving):
+    begun, released = asyncio.Event(), asyncio.Event()
+
+    async def hold():
+        begun.set()
+        await released.wait()
+
+    stub = await serving(work=lambda: None, hold=hold)
+    holding = stub.Call(request("hold"))
+    await begun.wait()
+    await asyncio.sleep(1.5)  # Calls are now known to take half of the grace.
+    closed = stub.server.close(3)
+    await eventually(lambda: not stub.server._gateway.takes_calls)
+    refusal = await failure(stub.result("work"))
+    released.set()
+    await asyncio.gather(holding, closed)
+    assert refusal.code() == grpc.StatusCode.UNAVAILABLE
+    assert dict(refusal.trailing_metadata())["aiorpc-maybe-ran"] == "false"
+
+
 @pytest.mark.skipif(not hasattr(torch, "AcceleratorError"), reason="needs a newer torch, or a GPU")
 async def test_a_worker_whose_device_is_broken_says_so_and_the_one_that_called_it_does_not(
     serving, logged_errors

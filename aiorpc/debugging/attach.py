@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from aiorpc import codec
-from aiorpc.concurrency.future import Future, add_listener, failure_of
+from aiorpc.concurrency.future import Future, add_listener, failure_of, ignore_failure
 from aiorpc.concurrency.jobs import in_thread
 from aiorpc.debugging import stacks
 from aiorpc.debugging.sizes import Scales, of_graphs
@@ -48,14 +48,18 @@ class Inspection(IncomingRequest):
             for graph in list(table.graphs.values()):
                 if getattr(graph, "roots", None):
                     graphs[graph].add(holder)
-        report = in_thread(lambda: {"calls": calls, **_weighed(refs, graphs)}, "aiorpc-inspect")
+        options = self.connection.sending
+        report = in_thread(
+            lambda: codec.encode({"calls": calls, **_weighed(refs, graphs)}, options), "aiorpc-inspect"
+        )
+        ignore_failure(report)  # The caller gets it.
         add_listener(report, lambda _: endpoint.loop.post(self._answer, report))
 
-    def _answer(self, report: Future[dict[str, Any]]) -> None:
+    def _answer(self, report: Future[codec.Encoded]) -> None:
         if (error := failure_of(report)) is not None:
             self.fail(error)
         else:
-            self.succeed(to_message(codec.encode(report.value(), self.connection.sending)))
+            self.succeed(to_message(report.value()))
 
 
 def _weighed(refs: dict[Any, set[str]], graphs: dict[Any, set[str]]) -> dict[str, Any]:

@@ -174,3 +174,13 @@ async def test_an_inspection_keeps_no_value_until_the_collector_runs():
             await eventually(lambda: not len(owned))
         finally:
             gc.enable()
+
+
+async def test_a_report_that_is_too_large_for_the_client_is_an_error():
+    limits = aiorpc.Limits(max_message_bytes=10)
+    async with (
+        aiorpc.serve(None, **OPEN) as server,
+        aiorpc.connect(server.address, limits=limits, **OPEN) as client,
+    ):
+        with pytest.raises(aiorpc.LimitExceeded, match="max_message_bytes=10"):
+            await client.inspect()

@@ -14,7 +14,10 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import aiorpc
+from aiorpc.concurrency.future import block_on
+from aiorpc.lowlevel import connection_of
 from aiorpc.nn import split
+from aiorpc.nn.splitting import unfetched
 from aiorpc.optim import DistributedOptimizer
 from tests.nn.models import (
     assert_same_split_gradients,
@@ -440,6 +443,22 @@ def test_attributes_on_tensors_travel_both_ways(plain_workers, second):
     pipeline = aiorpc.nn.Pipeline(ours, microbatches=2)
     loss = pipeline.forward_backward(x, target=x, loss_fn=nn.functional.mse_loss).wait()
     assert_close(loss, nn.functional.mse_loss(theirs(x), x))
+
+
+def test_another_thread_may_fetch_what_is_held_while_a_state_dict_is_being_made(plain_workers, monkeypatch):
+    ours, theirs = twins(nn.Linear(4, 4), {"": plain_workers[0]})
+    connections, make, jobs = [connection_of(ours.weight.location.store)], unfetched.Unfetched.of, []
+
+    def make_while_another_fetches(value, like):
+        entry = make(value, like)
+        if not jobs:
+            jobs.append(unfetched.fetch_held(connections))
+            block_on(jobs[0], 0.2)
+        return entry
+
+    monkeypatch.setattr(unfetched.Unfetched, "of", make_while_another_fetches)
+    assert_close(ours.state_dict(), theirs.state_dict())
+    jobs[0].wait()
 
 
 def test_c_code_gets_no_pointer_to_values_that_are_on_a_worker(plain_workers):

@@ -76,15 +76,16 @@ def value_of(tensor: StandIn, finish: Finish) -> Unfetched:
     """It has the values of the next `close_groups`. `finish` gets them when they are fetched."""
     store, _, row, _ = tensor.location
     kind = id(store), tensor.requires_grad  # An adapter travels without the frozen weights.
-    if (group := _this_thread.open_groups.get(kind)) is None or not group.is_open:
-        if group is not None:
-            group.close()
-        group = _this_thread.open_groups[kind] = _Group(store)
-    entry = Unfetched.of(Value(group, len(group.rows), tensor.device, finish), tensor)
-    if (size := tensor.numel() * tensor.element_size()) <= _FETCHED_AT_ONCE_BYTES:
-        group.small.append((len(group.rows), weakref.ref(entry)))
-    group.rows.append(row)
-    group.size += size
+    with _fetching:  # Another thread may fetch what is held, which ends the group.
+        if (group := _this_thread.open_groups.get(kind)) is None or not group.is_open:
+            if group is not None:
+                group.close()
+            group = _this_thread.open_groups[kind] = _Group(store)
+        entry = Unfetched.of(Value(group, len(group.rows), tensor.device, finish), tensor)
+        if (size := tensor.numel() * tensor.element_size()) <= _FETCHED_AT_ONCE_BYTES:
+            group.small.append((len(group.rows), weakref.ref(entry)))
+        group.rows.append(row)
+        group.size += size
     return entry
 
 

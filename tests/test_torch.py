@@ -10,6 +10,7 @@ from torch.utils.hooks import unserializable_hook
 
 from aiorpc import _torch
 from aiorpc._torch import optimizers
+from tests.support import run_python
 
 
 def leaf():
@@ -155,3 +156,28 @@ def test_a_step_without_its_range_still_has_hooks_and_shows_in_a_profile():
         with register(lambda stepped, *_: seen.append(stepped)):
             optimizers.step(optimizer)
     assert seen == [optimizer] * 4 and weight.tolist() == [-5, -5]
+
+
+def test_a_gradient_may_be_read_while_another_thread_drops_it():
+    script = """
+        import sys, threading, torch
+        from aiorpc import _torch
+
+        leaf, is_over = torch.ones(1 << 16, requires_grad=True), threading.Event()
+
+        def read():
+            while not is_over.is_set():
+                if (grad := leaf.grad) is not None:
+                    assert grad.untyped_storage().nbytes() == leaf.nbytes
+                del grad
+
+        sys.setswitchinterval(1e-5)
+        (reader := threading.Thread(target=read)).start()
+        for _ in range(3000):
+            leaf.grad = torch.ones(1 << 16)
+            _torch.drop_gradient(leaf)
+        is_over.set()
+        reader.join()
+        print(leaf.grad)
+    """
+    assert run_python(script).strip() == "None"

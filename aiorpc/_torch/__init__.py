@@ -419,6 +419,11 @@ def set_versions(versions: Mapping[torch.Tensor, int]) -> None:
             torch._C._autograd._unsafe_set_version_counter(*arguments)
 
 
+def drop_gradient(tensor: torch.Tensor) -> None:
+    """torch frees the old one without the GIL, before it clears the field. A reader then would crash."""
+    _held, tensor.grad = tensor.grad, None
+
+
 def is_unshared(tensor: Any) -> bool:
     """Whether no graph refers to it, and no other tensor to its memory."""
     return tensor._use_count() == 1 and (

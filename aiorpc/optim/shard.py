@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from aiorpc import autograd
+from aiorpc import _torch, autograd
 from aiorpc._torch import optimizers
 from aiorpc._torch.hooks import leaves_with_hooks
 from aiorpc.optim import coupling
@@ -135,7 +135,7 @@ class Shard:
         with self._gradients_of(context_id):
             for parameter in self.parameters:
                 if set_to_none:
-                    parameter.grad = None
+                    _torch.drop_gradient(parameter)
                 elif parameter.grad is not None:
                     parameter.grad.zero_()
 

@@ -160,7 +160,7 @@ class ShardGradients:
         dist.all_reduce(users, group=self._ddp.process_group)
         for parameter, count in zip(self._parameters, users.tolist(), strict=True):
             if not count:
-                parameter.grad = None
+                _torch.drop_gradient(parameter)
 
 
 class _Reach(torch.autograd.Function):

@@ -40,7 +40,7 @@ def writing(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
 def put_back(
     tensor: torch.Tensor, values: torch.Tensor, grad: torch.Tensor | None, requires_grad: bool
 ) -> None:
-    tensor.grad = None
+    _torch.drop_gradient(tensor)
     if not _are_equal(tensor, values):
         insides.forget_gradient_shape(tensor, values)
         overwrite(tensor, values if _are_alike(tensor, values) else values.clone())

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from aiorpc import autograd
+from aiorpc import _torch, autograd
 from aiorpc._torch import patches
 from aiorpc.concurrency.gathering import gather
 from aiorpc.nn.splitting.stand_ins import StandIn
@@ -110,7 +110,7 @@ def _with_parameters(store: Any, rows: bytes, work: Callable[..., Any], *args: A
 def _clear(parameters: Sequence[torch.Tensor], set_to_none: bool) -> None:
     for each in parameters:
         if set_to_none:
-            each.grad = None
+            _torch.drop_gradient(each)
         elif each.grad is not None:
             each.grad = each.grad.detach().zero_()
 

@@ -104,14 +104,15 @@ def mutate(random, parts):
     return [header, *frames]
 
 
-async def check(parts, limits=_LIMITS, allow_code=False):
-    """Returns the envelopes that the connection wrote."""
+async def check(parts, limits=_LIMITS, allow_code=False, is_sound=False):
+    """Returns the envelopes that the connection wrote. If the input `is_sound`, each request may finish."""
     header, *frames = parts or [b""]
     role, script = (header + b"\0\0")[:2]
     tables = len(owned), len(live_graphs)
     with logged_errors() as errors:
         written = await asyncio.wait_for(
-            _feed(frames, bool(role % 2), SCRIPTS[script % len(SCRIPTS)], limits, allow_code), PATIENCE
+            _feed(frames, bool(role % 2), SCRIPTS[script % len(SCRIPTS)], limits, allow_code, is_sound),
+            PATIENCE,
         )
 
         def is_clean():
@@ -128,7 +129,7 @@ async def check(parts, limits=_LIMITS, allow_code=False):
     return envelopes
 
 
-async def _feed(frames, is_client, script, limits, allow_code):
+async def _feed(frames, is_client, script, limits, allow_code, is_sound):
     incoming = asyncio.Queue()
     side = _Side(incoming, asyncio.Queue(), is_client=is_client, limits=limits, allow_code=allow_code)
     calling = asyncio.create_task(side.run_script(script) if is_client else asyncio.sleep(0))
@@ -144,6 +145,10 @@ async def _feed(frames, is_client, script, limits, allow_code):
             if side.connection.closed:
                 break
             incoming.put_nowait(_offering_only(frame, descriptor))
+            if is_sound:
+                await eventually(incoming.empty)
+                await _settle(side)
+                await eventually(lambda: not side.endpoint.active, "the replies")
         await _settle(side)
         await side.close()
         # The script gets whatever the frames say, so it may fail in any way. But it has to end.

@@ -49,7 +49,7 @@ async def seeds():
     return [[b"\0\0", *sent] for sent in found]
 
 
-async def check(parts):
+async def check(parts, is_sound=False):
     header, kept = b"\0\0", []
     for data in parts[1:]:
         envelopes = frames.envelopes_of([data])
@@ -57,4 +57,4 @@ async def check(parts):
             each.ClearField("buffers")
             each.payload = each.payload if each.payload in _pickles else b""
         kept.append(pb.Frame(envelopes=envelopes).SerializeToString())
-    return await frames.check([header, *kept], allow_code=True)
+    return await frames.check([header, *kept], allow_code=True, is_sound=is_sound)

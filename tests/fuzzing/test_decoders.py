@@ -38,7 +38,7 @@ async def test_damaged_frames_end_in_replies_or_a_goodbye_and_leave_nothing():
 async def test_damaged_lessons_end_in_replies_or_a_goodbye_and_leave_nothing():
     seeds = await lessons.seeds()
     for seed, count in zip(seeds, (7, 5), strict=True):
-        replies = [each.reply for each in await lessons.check(seed) if each.HasField("reply")]
+        replies = [each.reply for each in await lessons.check(seed, is_sound=True) if each.HasField("reply")]
         assert len(replies) == count and not any(each.HasField("failure") for each in replies)
     ends = [(await lessons.check(parts))[-1] for parts in damaged(lessons, seeds, 80)]
     assert any("no bundle has brought" in each.goodbye.failure.message for each in ends)

@@ -133,9 +133,8 @@ class _ReachedGenerators:
             imported = [constant for node in nodes for constant in node.constants]
         found = [each for each in targets if is_generator(each) or type(each) is np.random.SeedSequence]
         inner = {id(part) for each in found for part in parts_of(core_of(each))}
-        found.sort(
-            key=lambda each: each is not core_of(each)
-        )  # NumPy 1 pickles a core apart from its wrapper.
+        # A wrapper wins over its core, since NumPy 1 pickles the two apart.
+        found.sort(key=lambda each: each is not core_of(each))
         self.sources: list[Source] = list(
             {id(core_of(each)): each for each in found if id(core_of(each)) not in inner}.values()
         )
@@ -178,9 +177,8 @@ def _is_followed(module: str | None) -> bool:
 
 
 def _generator_at(source: Source) -> Any:
-    return core_of(
-        getattr(importlib.import_module(source[0]), source[1]) if type(source) is tuple else source
-    )
+    is_named = type(source) is tuple
+    return core_of(getattr(importlib.import_module(source[0]), source[1]) if is_named else source)
 
 
 # On the worker.

@@ -21,7 +21,7 @@ from aiorpc.autograd.contexts import (
     updating as updating,
 )
 from aiorpc.autograd.isolation import add_updater as add_updater, forward as forward
-from aiorpc.autograd.leaves import add_to_leaf as add_to_leaf
+from aiorpc.autograd.leaves import STOPPED as STOPPED, add_to_leaf as add_to_leaf
 
 # The log of random numbers of the activation checkpoint that this code runs in.
 from aiorpc.autograd.checkpoint import current_checkpoint as current_checkpoint

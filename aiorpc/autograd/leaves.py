@@ -31,6 +31,8 @@ linked_parameters = WeakIdKeyDictionary()
 
 _lock = threading.Lock()
 
+STOPPED = "the backward pass was cancelled"
+
 
 class _ThreadState(threading.local):
     run: Any = None  # The run that has started this thread's engine.
@@ -93,7 +95,7 @@ class Diverting:
 
     def check_not_stopped(self) -> None:
         if self.is_stopped:
-            raise RuntimeError("the backward pass was cancelled")
+            raise RuntimeError(STOPPED)
 
     def divert(self, leaves: Collection[Any], *, are_callers: bool) -> list[Sum]:
         """Returns the sums that these leaves' gradients go to."""

@@ -8,6 +8,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import aiorpc
+from aiorpc.concurrency.future import failed
+from aiorpc.nn.data_parallel import lockstep
 from tests.autograd.test_kept_state import Shelf
 from tests.nn import replicated
 from tests.nn.models import assert_same_gradients, batch, layer
@@ -130,6 +132,11 @@ async def test_a_replicas_state_does_not_lose_the_gradient_of_an_earlier_batch(w
     await group(replicated.batch(4).requires_grad_())
     with pytest.raises(RuntimeError, match="Detach what is kept"):
         await aiorpc.backward((await group(replicated.batch(4))).sum())
+
+
+def test_the_replica_that_stopped_a_pass_is_the_one_that_is_reported():
+    calls = [failed(RuntimeError(aiorpc.autograd.STOPPED)), failed(ValueError("the cause"))]
+    assert str(lockstep.first_failure(calls, ["a", "b"])) == "replica 1 on b: the cause"
 
 
 def amplify(worker, x):

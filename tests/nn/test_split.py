@@ -461,6 +461,7 @@ def test_another_thread_may_fetch_what_is_held_while_a_state_dict_is_being_made(
     jobs[0].wait()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="its to_dlpack does not heed the refusal")
 def test_c_code_gets_no_pointer_to_values_that_are_on_a_worker(plain_workers):
     ours, _ = twins(nn.Linear(100, 100), {"": plain_workers[0]})
     for tensor in ours.weight.detach(), ours.state_dict()["weight"]:

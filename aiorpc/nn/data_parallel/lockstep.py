@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from aiorpc import autograd
 from aiorpc.concurrency import loops
 from aiorpc.concurrency.future import Future, add_listener, failed, ignore_failure, loop_of, run_on
 from aiorpc.errors import Disconnected, RefLost
@@ -18,6 +19,7 @@ from aiorpc.rref import RRef
 
 T = TypeVar("T")
 
+_CAUSE_SECONDS = 2.0
 _POLL_SECONDS = 1.0
 # Longer than a connection takes by default to notice a silent peer.
 _ABORT_SECONDS = 10.0
@@ -86,6 +88,8 @@ class Lockstep:
         failure = None
         while pending and failure is None:
             done, pending = await asyncio.wait(pending, timeout=_POLL_SECONDS, return_when="FIRST_COMPLETED")
+            if pending and any(map(_was_stopped, done)):
+                await asyncio.wait(pending, timeout=_CAUSE_SECONDS)
             failure = first_failure(calls, self.names)
             if failure is None and not done:
                 failure = await self._find_stranded(calls, number)
@@ -127,9 +131,14 @@ class Lockstep:
         return first
 
 
+def _was_stopped(call: Any) -> bool:
+    """A replica whose pass fails stops the others', and their replies may overtake its own."""
+    return call.done() and str(call.exception()) == autograd.STOPPED
+
+
 def first_failure(calls: Sequence[Future[Any]], names: list[str]) -> BaseException | None:
     """Among the calls that are done. The error keeps its type, and its message gains the replica."""
-    for rank, call in enumerate(calls):
+    for rank, call in sorted(enumerate(calls), key=lambda pair: _was_stopped(pair[1])):
         if call.done() and (error := call.exception()) is not None:
             if len(error.args) <= 1 and all(isinstance(each, str) for each in error.args):
                 error.args = (": ".join([f"replica {rank} on {names[rank]}", *error.args]),)

@@ -115,15 +115,18 @@ async def test_words_about_a_device_take_no_worker_out(serving):
 
 async def test_a_drain_admits_no_call_that_its_end_would_cut(serving):
     async def work():
+        admitted.append(None)
         await asyncio.sleep(0.3)
 
-    stub, calls = await serving(work=work), []
+    stub, calls, admitted = await serving(work=work), [], []
     closed = None
     while closed is None or not closed.done():
         calls.append(stub.Call(request("work")))
         await asyncio.sleep(0.05)
         closed = closed or (stub.server.close(2) if len(calls) == 10 else None)
-    assert {await each.code() for each in calls} == {grpc.StatusCode.OK, grpc.StatusCode.UNAVAILABLE}
+    codes = [(await each.code()).name for each in calls]
+    assert 10 <= len(admitted) == codes.count("OK") < len(codes)
+    assert set(codes) <= {"OK", "UNAVAILABLE", "CANCELLED"}  # gRPC cancels one that comes just as it stops.
 
 
 async def test_a_call_that_a_drain_has_no_time_for_is_marked_as_not_having_run(serving):

@@ -31,14 +31,21 @@ def leaves(value: Any, kind: Any = object) -> list[Any]:
     return _walk(value, kind, None)
 
 
-def replace(value: Any, function: Callable[[Any], Any], kind: Any = object, *, copy_all: bool = False) -> Any:
+def replace(
+    value: Any,
+    function: Callable[[Any], Any],
+    kind: Any = object,
+    *,
+    copy_all: bool = False,
+    skips: Callable[[Any], bool] | None = None,
+) -> Any:
     """Returns `value` with `function(leaf)` in place of each of `leaves(value, kind)`, called in that order.
 
     Without `copy_all`, only the containers that lead to a changed leaf are copied, so the result may be
-    `value` itself.
+    `value` itself. A leaf or container that it `skips` stays as it is.
     """
     opened: dict[int, tuple[Any, Collection[Any]]] = {}
-    found = _walk(value, kind, opened)
+    found = _walk(value, kind, opened, skips)
     copies = {id(leaf): new for leaf in found if (new := function(leaf)) is not leaf}
     if not (opened and (copies or copy_all)):
         return copies.get(id(value), value)
@@ -106,14 +113,16 @@ def fingerprint(value: Any, depth: int = _FINGERPRINT_DEPTH) -> Any:
     return [fingerprint(item, depth - 1) for pair in pairs for item in pair]
 
 
-def _walk(value: Any, wanted: Any, opened: dict[int, Any] | None) -> list[Any]:
+def _walk(
+    value: Any, wanted: Any, opened: dict[int, Any] | None, skips: Callable[[Any], bool] | None = None
+) -> list[Any]:
     """Returns the leaves. It notes in `opened` each container with its children."""
     found, pending = [], [value]
     seen = {}  # It keeps them alive: a pytree may make its children anew, and their ids would be reused.
     while pending:
         item = pending.pop()
         kind = type(item)
-        if kind in ATOMS or id(item) in seen:
+        if kind in ATOMS or id(item) in seen or (skips is not None and skips(item)):
             continue
         seen[id(item)] = item
         if kind is tuple or kind is list:

@@ -26,6 +26,10 @@ from aiorpc.autograd.leaves import STOPPED as STOPPED, add_to_leaf as add_to_lea
 # The log of random numbers of the activation checkpoint that this code runs in.
 from aiorpc.autograd.checkpoint import current_checkpoint as current_checkpoint
 
+# What the passes of a step start from.
+from aiorpc.autograd.losses import Losses as Losses, listing_losses as listing_losses
+from aiorpc.autograd.losses import note_losses as note_losses
+
 # Gradient contexts.
 from aiorpc.autograd.contexts import holds_of as holds_of, native_id as native_id
 from aiorpc.autograd.roots import Context, context, id_of_context as id_of_context

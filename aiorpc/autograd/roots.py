@@ -17,6 +17,7 @@ from aiorpc._torch import hooks as leaf_hooks
 from aiorpc.autograd import contexts, graphs, isolation
 from aiorpc.autograd.graphs import ANCHOR, Grads, Root, empty, loose_ends, with_grad
 from aiorpc.autograd.leaves import Gradients, Sum, linked_parameters, this_thread
+from aiorpc.autograd.losses import note_losses
 from aiorpc.autograd.passes import (
     FIRST_NATIVE_CONTEXT,
     ID_BYTES,
@@ -191,6 +192,7 @@ class BackwardPass:
             raise Overloaded(
                 f"{_MAX_UNDER_WAY} backward passes are under way; await some before you start more"
             )
+        note_losses(self._roots)
         seeds = self._seeds or []
         for at, seed in enumerate(seeds):  # The task goes on, and may write to them.
             if isinstance(seed, torch.Tensor) and not seed.requires_grad:
@@ -354,6 +356,8 @@ def run_engine(
         finally:
             run.engines -= 1
     contexts.has_lost_pass.set(False)
+    if accumulate_grad:  # A compiler runs `grad`, and only the first time.
+        note_losses(roots)
     if loops.running() is None:
         fence.wait(lambda each: each.kind.is_pass)  # One that nobody has awaited may need the same nodes.
     is_ours, _ = _needs_plan(roots, inputs, create_graph)

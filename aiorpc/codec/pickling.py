@@ -181,7 +181,7 @@ def _subclass(lookup: Callable[[int], torch.Tensor], row: int, cls: type[torch.T
     return tensor
 
 
-def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
+def set_tensor_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
     if not isinstance(tensor, np.ndarray):  # As it is in a process without torch.
         vars(tensor).update(attributes)
 
@@ -343,7 +343,7 @@ class Pickler(definitions.CodePickler):
         state = (
             tensor.__getstate__() if not plain and _overrides(kind, "__getstate__") else vars(tensor) or None
         )
-        setter = None if not plain and _overrides(kind, "__setstate__") else _set_attributes
+        setter = None if not plain and _overrides(kind, "__setstate__") else set_tensor_attributes
         if is_parameter and not (self.is_for_keeping or id(tensor) in self._module_parameters):
             self._without_hooks.update([id(tensor)] if hooks.has_any(tensor) else ())
         elif is_parameter and (tables := hooks.tables_to_send(tensor)):

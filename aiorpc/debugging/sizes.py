@@ -82,11 +82,12 @@ def _last_operator(roots: Sequence[Any]) -> str:
 def _saved_bytes(roots: Sequence[Any]) -> int:
     """Without parameters."""
     storages: dict[Any, int] = {}
-    for tensor in (each.tensor for node in graphs.nodes_under(roots) for each in saved.saved_tensors(node)):
+    nodes = graphs.nodes_under(roots)
+    for tensor in (each.tensor for node in nodes for each in saved.saved_tensors(node)):
         if type(tensor) is torch.Tensor:
             _look_into(tensor, storages)
     weights: dict[Any, int] = {}
-    for leaf in graphs.leaves_under(roots):
+    for leaf in (getattr(node, "variable", None) for node in nodes):
         if type(leaf) is torch.nn.Parameter:
             _look_into(leaf, weights)
     return sum(size for key, size in storages.items() if key not in weights)

@@ -12,6 +12,7 @@ import torch
 
 from aiorpc.codec import jagged
 from aiorpc.codec.definitions import CodePickler
+from aiorpc.codec.pickling import set_tensor_attributes
 from aiorpc.errors import SerializationError
 from aiorpc.lowlevel import Ref
 
@@ -52,17 +53,13 @@ class Packer(CodePickler):
 
     def _reduced(self, obj: Any, name: Any) -> Any:
         if self._with_attributes and (attributes := attributes_on(obj)):
-            return _by_name, (name,), attributes, None, None, _set_attributes
+            return _by_name, (name,), attributes, None, None, set_tensor_attributes
         return _by_name, (name,)
 
 
 def attributes_on(value: Any) -> dict[str, Any]:
     """Those that have been set on a plain tensor. The codec leaves them behind."""
     return vars(value) if type(value) is torch.Tensor else {}
-
-
-def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
-    vars(tensor).update(attributes)
 
 
 def _by_name(name: Any) -> NoReturn:

@@ -56,12 +56,19 @@ class KeptCode:
             return self
         if other._covers(self):
             return other
-        if len(held := other._held | self._held) > max(_MAX_HELD, len(other._held)):
+        if self._covers(other):
+            return self
+        watched = {key: weak for key, weak in (other._watched | self._watched).items() if weak() is not None}
+        return KeptCode(other._held | self._held, watched)
+
+    def added_to(self, other: KeptCode | None) -> KeptCode:
+        """Like `joined_to`, for a call that gives code to an object, and that can still be refused."""
+        joined = self.joined_to(other)
+        if other is not None and len(joined._held) > max(_MAX_HELD, len(other._held)):
             raise LimitExceeded(
                 f"one ref has been given over {_MAX_HELD} different functions and classes; define them once"
             )
-        watched = {key: weak for key, weak in (other._watched | self._watched).items() if weak() is not None}
-        return KeptCode(held, watched)
+        return joined
 
     def _covers(self, other: KeptCode) -> bool:
         return other._held.keys() <= self._held.keys() and all(

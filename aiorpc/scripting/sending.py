@@ -102,9 +102,9 @@ def _note_code(call: Call, snapshot: CodeSnapshot, named: Sequence[Any], value: 
         return
     called = getattr(value[1], "factory", value[1]) if is_internal and len(value) > 1 else call.function
     if (new := kept_code_of(snapshot, len(named), called is named[0])) is not None:
-        call.own_code, call.code = new, new.joined_to(call.code)
+        call.own_code, call.code = new, new.added_to(call.code)
         if call.target is not None:
-            call.target.code = new.joined_to(call.target.code)
+            call.target.code = new.added_to(call.target.code)
 
 
 def send_code(connection: Connection, snapshot: CodeSnapshot, message: Message) -> None:

@@ -367,7 +367,7 @@ def _merged_data(ours: Any, theirs: Any, in_place: bool, is_taken: bool, was_wri
             or ours.is_inference()
         ):
             return theirs
-        ours.grad = None  # It was for other values.
+        torch_private.drop_gradient(ours)  # It was for other values.
         try:
             if not _have_one_layout(ours, theirs, "device") or ours.is_quantized:
                 raise RuntimeError

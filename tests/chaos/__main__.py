@@ -39,7 +39,8 @@ async def inject(seed, total, kinds, cluster):
             for task in running:
                 task.cancel()
         await cluster.inspect()
-        print(f"{counts.total()} faults, {cluster.outcomes.total()} scenarios, all tables empty", flush=True)
+        succeeded = cluster.outcomes["succeeded"]
+        print(f"{counts.total()} faults, {succeeded} scenarios succeeded, all tables empty", flush=True)
     print("faults:", ", ".join(f"{count} {name}" for name, count in sorted(counts.items())))
 
 

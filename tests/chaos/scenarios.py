@@ -292,15 +292,14 @@ async def one_forward_one_backward(player):
     await _train(player, stages, torch.nn.Sequential(*map(stage, range(3))))
 
 
-async def split_model(player):
+async def split_model(player, *, recovers=False):
     placement = {f"layers.{at}": worker for at, worker in enumerate(player.workers())}
-    await _train(player, await split(Residual(), placement), Residual())
+    await _train(player, await split(Residual(), placement), Residual(), recovers=recovers)
 
 
 async def recovering(player):
     """Several of these, and all the other scenarios, share the workers that it rolls back."""
-    placement = {f"layers.{at}": worker for at, worker in enumerate(player.workers())}
-    await _train(player, await split(Residual(), placement), Residual(), recovers=True)
+    await split_model(player, recovers=True)
 
 
 async def _train(player, model, local, *, recovers=False):

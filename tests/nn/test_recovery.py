@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import copy
+import dataclasses
 import gc
+import itertools
 import logging
 import os
 import signal
@@ -17,6 +19,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import aiorpc
+from aiorpc import trees
 from aiorpc.client import dialer_of
 from aiorpc.concurrency.future import end_of
 from aiorpc.nn import DataParallel, Pipeline, Recovery, RemoteModule, split
@@ -657,3 +660,86 @@ def test_loading_state_rebuilds_a_lost_part_and_its_optimizer(plain_workers, is_
         waited(optimizer.step())
     waited(optimizer.load_state_dict(saved[1]))
     same(steps(), want)
+
+
+class Refilled:
+    """No container, so its tensor is not copied."""
+
+    def __init__(self):
+        self.x = torch.zeros(12, WIDTH)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_step_that_returns_nothing_raises_if_its_batch_has_changed(plain_workers, kind):
+    training, batch = kind(plain_workers, bool), Refilled()
+
+    def step(batch):
+        training.step(1, batch.x)
+
+    with Recovery(*training.stateful) as recovery:
+        before = training.state()
+        for x in batches(2):
+            batch.x.copy_(x)
+            recovery.step(step, batch).wait()
+        cut(plain_workers[0])
+        with pytest.raises(RuntimeError, match="step 0 gave another result, loss"):
+            recovery.step(step, batch).wait()
+    same(training.state(), before)
+
+
+def test_passes_that_run_again_in_another_order_are_the_same_step(plain_workers):
+    model = split(nn.Sequential(trainings.linear(0)), {"0": plain_workers[0]}).wait()
+    orders = itertools.chain([(1, 0)], itertools.repeat((0, 1)))
+
+    async def step(*batches):
+        for at in next(orders):
+            await aiorpc.backward(model(batches[at]).sum())
+
+    with Recovery(model) as recovery:
+        recovery.step(step, *batches(2)).wait()
+        cut(plain_workers[0])
+        recovery.step(step, *batches(2)).wait()
+    assert recovery.failures[0].steps_run_again == 1
+
+
+@dataclasses.dataclass
+class Total:
+    value: torch.Tensor
+
+    def state_dict(self):
+        return {"value": self.value}
+
+    def load_state_dict(self, state):
+        self.value.copy_(state["value"])
+
+
+@pytest.mark.parametrize("passed", [lambda x: x, lambda x: x[:], Total, lambda x: [x]])
+@pytest.mark.parametrize("kept", [lambda x: x, Total, lambda x: nn.ParameterList([x])])
+def test_kept_state_among_the_arguments_is_written_to_again(plain_workers, kept, passed):
+    simple, total = Simple(plain_workers), torch.zeros(1)
+
+    def step(x, argument):
+        trees.leaves(argument, torch.Tensor)[0].add_(1)
+        return simple.step(x)
+
+    with Recovery(simple.model, simple.optimizer, kept(total)) as recovery:
+        for number, x in enumerate(batches(4)):
+            if number == 3:
+                cut(plain_workers[0])
+            recovery.step(step, x, passed(total)).wait()
+    assert total.item() == 4
+
+
+def test_a_kept_dataclass_among_the_arguments_is_not_copied(plain_workers):
+    simple, total = Simple(plain_workers), Total(torch.zeros(1))
+
+    def step(x, total):
+        total.value = total.value + 1
+        return simple.step(x)
+
+    with Recovery(simple.model, simple.optimizer, total) as recovery:
+        for number, x in enumerate(batches(4)):
+            if number == 3:
+                cut(plain_workers[0])
+            recovery.step(step, x, total).wait()
+    assert total.value.item() == 4

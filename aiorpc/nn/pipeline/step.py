@@ -187,6 +187,7 @@ class Step:
         results = done.value()
         holds += [each["holds"] for each in results if pass_.context]
         loss = next(each["loss"] for each in results if "loss" in each)
+        autograd.note_losses([loss])
         rest = [self._take_changes(results, may_get_gradients=False)]
         if found := self._gradients_in(results):
             roots = [each for each in self._roots if id(each) in found]

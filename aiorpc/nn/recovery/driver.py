@@ -115,6 +115,9 @@ class Driver:
                 self._surviving(history.begin_snapshot, [])
             return result
 
+    def is_kept(self, value: Any) -> bool:
+        return any(each.has(value) for each in self._inventory.keepers)
+
     def loop_needed_for(self, fn: Any) -> loops.Loop | None:
         """The running loop, if a step cannot end without it."""
         loop, refs = loops.nearest(), (ref for each in self._ring.workers for ref in each.refs)
@@ -307,8 +310,9 @@ class Driver:
             if not step.gave(self._run(step), self._inventory.learning_rates(), tolerance):
                 self._give_up(
                     RuntimeError,
-                    f"step {number} gave another result or learning rate when it ran again, so it reads "
-                    "something that has changed since. Pass that to it as an argument, or to Recovery",
+                    f"step {number} gave another result, loss or learning rate when it ran again, so it "
+                    "reads something that has changed since. Pass that to Recovery, or to the step as "
+                    "tensors or containers, which are copied",
                 )
 
     def _give_up(self, kind: type[Exception], reason: str) -> NoReturn:

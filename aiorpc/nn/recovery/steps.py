@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from aiorpc import trees
+from aiorpc import autograd, trees
 from aiorpc._torch import modules as insides
 from aiorpc.codec import bytecode
 from aiorpc.concurrency import loops, task_modes
@@ -29,6 +29,7 @@ from aiorpc.utils.objects import ABSENT, set_entry
 
 Variable = types.CellType | tuple[dict[str, Any], str]
 Bindings = dict[tuple[Any, ...], tuple[Variable, Any]]
+IsKept = Callable[[Any], bool]
 
 _COMPARED = 4096  # The most numbers in a tensor of a result that is compared.
 _SETTINGS = (dict, argparse.Namespace, types.SimpleNamespace)
@@ -37,18 +38,22 @@ _ENTRY = "entry"  # Of a dict or an object. It is no counter, since a keeper may
 
 
 class Step:
-    def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], is_kept: IsKept
+    ) -> None:
         if used_up := trees.leaves((args, kwargs), Iterator):
             raise TypeError(
                 f"a step may run again, and would then get other items from the {type(used_up[0]).__name__}; "
                 "pass it the batch"
             )
-        self._fn, self._copied = fn, _copy((args, kwargs))
+        self._fn, self._copied = fn, _copy((args, kwargs), is_kept)
+        self._is_kept = is_kept
         self._arguments: Any = args, kwargs  # Until the first run.
         self._modes = task_modes.current()
         self._loop = loops.nearest() if loops.running() else None
         self.bindings: Bindings = {}
         self._numbers: list[torch.Tensor] | None = None  # Until it has finished.
+        self._losses: autograd.Losses  # Of its latest run. They tell even if it returns nothing.
         self._awaited: Future[Any] | None = None
         self.edits: list[Action] = []  # What the caller changed since the step before.
         self.is_cancelled = False
@@ -64,8 +69,9 @@ class Step:
             if present[key] is not then:
                 _write(variable, then)
         try:
-            args, kwargs = arguments or _copy(self._copied)
-            return self._call(args, kwargs)
+            args, kwargs = arguments or _copy(self._copied, self._is_kept)
+            with autograd.listing_losses() as self._losses:
+                return self._call(args, kwargs)
         finally:
             for key, (variable, then) in bindings.items():
                 is_written = (now := _read(variable)) is not then
@@ -110,11 +116,12 @@ class Step:
 
     def note(self, result: Any, rates: list[float]) -> None:
         """It has finished, and has left these learning rates."""
-        self._numbers, self._rates = _numbers_in(result), rates
+        self._numbers, self._rates, self._first_losses = _numbers_in(result), rates, self._losses
 
     def gave(self, result: Any, rates: list[float], tolerance: float) -> bool:
         """Whether the first run was like this one."""
-        first, now = self._numbers or [], _numbers_in(result)
+        first = [*(self._numbers or ()), self._first_losses.sorted()]
+        now = [*_numbers_in(result), self._losses.sorted()]
         if len(rates) != len(self._rates) or not np.allclose(rates, self._rates, tolerance, 0, True):
             return False
         return len(first) == len(now) and all(
@@ -124,8 +131,11 @@ class Step:
         )
 
 
-def _copy(arguments: Any) -> Any:
-    """A loader may fill the same memory again, and a step may write to its batch."""
+def _copy(arguments: Any, is_kept: IsKept) -> Any:
+    """A loader may fill the same memory again, and a step may write to its batch.
+
+    What `is_kept` goes back to the snapshot, so the step has to write to that very object again.
+    """
 
     def copy(value: Any) -> Any:
         if isinstance(value, np.ndarray):
@@ -135,7 +145,7 @@ def _copy(arguments: Any) -> Any:
         )
         return value.clone() if is_data else value
 
-    return trees.replace(arguments, copy, torch.Tensor | np.ndarray, copy_all=True)
+    return trees.replace(arguments, copy, torch.Tensor | np.ndarray, copy_all=True, skips=is_kept)
 
 
 def _numbers_in(result: Any) -> list[torch.Tensor]:

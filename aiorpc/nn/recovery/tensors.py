@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Iterator, Sequence
+import weakref
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 import xxhash
@@ -20,6 +22,20 @@ def is_state(value: object) -> bool:
     if not isinstance(value, torch.Tensor) or not insides.has_data(value):
         return False
     return value.is_leaf and not value.is_inference()
+
+
+class Memory:
+    """Contains some tensors and all their views, and keeps none alive."""
+
+    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+        self._storages = weakref.WeakSet(each.untyped_storage() for each in tensors if _has_storage(each))
+
+    def __contains__(self, value: Any) -> bool:
+        return _has_storage(value) and value.untyped_storage() in self._storages
+
+
+def _has_storage(value: Any) -> bool:
+    return is_state(value) and _torch.storage_of(value) is not None
 
 
 def copy_of(tensor: torch.Tensor, earlier: torch.Tensor | None = None) -> torch.Tensor:

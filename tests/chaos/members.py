@@ -5,6 +5,7 @@ import collections
 import dataclasses
 import faulthandler
 import gc
+import linecache
 import logging
 import os
 import signal
@@ -88,7 +89,10 @@ def _leftovers(endpoints, **counts):
 
 class _Role:
     async def count_objects(self):
-        return sys.getallocatedblocks()
+        """Without the lines of source files, which Python keeps for each file that a stack has shown."""
+        entries = [each for each in linecache.cache.copy().values() if len(each) > 1]
+        lines = sum(len(lines) for _, modified, lines, _ in entries if modified is not None)
+        return sys.getallocatedblocks() - lines
 
 
 class Worker(_Role):

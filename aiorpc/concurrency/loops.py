@@ -219,6 +219,7 @@ def background() -> Loop:
     with _lock:
         if _background is None:
             raw = new_loop()
+            raw.set_exception_handler(_unless_for_a_closed_loop)
             loop = _by_id[id(raw)] = Loop(raw, None)
             thread = threading.Thread(target=raw.run_forever, name="aiorpc-loop", daemon=True)
             thread.start()
@@ -227,8 +228,10 @@ def background() -> Loop:
         return _background
 
 
-def is_background(raw: asyncio.AbstractEventLoop) -> bool:
-    return _background is not None and _background.raw is raw
+def _unless_for_a_closed_loop(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """Any loop may get gRPC's news for another, such as the end of a call that a closed one had cancelled."""
+    if "PollerCompletionQueue" not in context["message"] or "is closed" not in str(context.get("exception")):
+        loop.default_exception_handler(context)
 
 
 def stop_background() -> None:

@@ -101,8 +101,7 @@ class SentRequests:
             self._backlog[request.number] = of_rank[request.number] = request
             if request.new_ref is not None:
                 self._unmade.add(request.new_ref)
-            request.size = request.message.size
-            self._bytes_held_back += request.size
+            self._count_as_held_back(request)
             self.send_backlog()
             if request.size and request.number in self._backlog:
                 self._refuse_if_too_large(request)
@@ -111,10 +110,13 @@ class SentRequests:
         """Counts a request that will be added later, or refuses it."""
         if not request.is_withdrawn and not self._refuse_if_too_many(request):
             self._delayed.add(request.number)
-            request.size = request.message.size
-            self._bytes_held_back += request.size
+            self._count_as_held_back(request)
             if request.size:
                 self._refuse_if_too_large(request)
+
+    def _count_as_held_back(self, request: Request) -> None:
+        request.size = request.message.size
+        self._bytes_held_back += request.size
 
     def _end_delay(self, request: Request) -> None:
         if request.number in self._delayed:

@@ -63,20 +63,11 @@ def has_been_used() -> bool:
 
 def forget_closed_loops() -> None:
     """Removes closed loops from gRPC's table, which would keep them. Call it for a new channel or server."""
-    running = asyncio.get_running_loop()
-    if loops.is_background(running):
-        running.set_exception_handler(_unless_for_a_closed_loop)
     with _loops_lock:
-        _loops.add(running)
+        _loops.add(asyncio.get_running_loop())
         for loop in [each for each in _loops if each.is_closed()]:
             _loops.discard(loop)
             _grpc_loop_table().pop(loop, None)
-
-
-def _unless_for_a_closed_loop(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """Any loop may get gRPC's news for another, such as the end of a call that a closed one had cancelled."""
-    if "PollerCompletionQueue" not in context["message"] or "is closed" not in str(context.get("exception")):
-        loop.default_exception_handler(context)
 
 
 def _grpc_loop_table() -> dict[Any, Any]:

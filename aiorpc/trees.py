@@ -31,21 +31,27 @@ def leaves(value: Any, kind: Any = object) -> list[Any]:
     return _walk(value, kind, None)
 
 
+def everything(value: Any) -> list[Any]:
+    """The containers and the leaves."""
+    opened: dict[int, Any] = {}
+    return _walk(value, object, opened) + [container for container, _ in opened.values()]
+
+
 def replace(
     value: Any,
     function: Callable[[Any], Any],
     kind: Any = object,
     *,
     copy_all: bool = False,
-    skips: Callable[[Any], bool] | None = None,
+    is_leaf: Callable[[Any], bool] | None = None,
 ) -> Any:
     """Returns `value` with `function(leaf)` in place of each of `leaves(value, kind)`, called in that order.
 
     Without `copy_all`, only the containers that lead to a changed leaf are copied, so the result may be
-    `value` itself. A leaf or container that it `skips` stays as it is.
+    `value` itself. `function` also gets whatever `is_leaf` accepts, even a container.
     """
     opened: dict[int, tuple[Any, Collection[Any]]] = {}
-    found = _walk(value, kind, opened, skips)
+    found = _walk(value, kind, opened, is_leaf)
     copies = {id(leaf): new for leaf in found if (new := function(leaf)) is not leaf}
     if not (opened and (copies or copy_all)):
         return copies.get(id(value), value)
@@ -114,7 +120,7 @@ def fingerprint(value: Any, depth: int = _FINGERPRINT_DEPTH) -> Any:
 
 
 def _walk(
-    value: Any, wanted: Any, opened: dict[int, Any] | None, skips: Callable[[Any], bool] | None = None
+    value: Any, wanted: Any, opened: dict[int, Any] | None, is_leaf: Callable[[Any], bool] | None = None
 ) -> list[Any]:
     """Returns the leaves. It notes in `opened` each container with its children."""
     found, pending = [], [value]
@@ -122,9 +128,12 @@ def _walk(
     while pending:
         item = pending.pop()
         kind = type(item)
-        if kind in ATOMS or id(item) in seen or (skips is not None and skips(item)):
+        if kind in ATOMS or id(item) in seen:
             continue
         seen[id(item)] = item
+        if is_leaf is not None and is_leaf(item):
+            found.append(item)
+            continue
         if kind is tuple or kind is list:
             inside = item
         elif wanted is not object and issubclass(kind, wanted):

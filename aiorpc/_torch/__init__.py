@@ -235,6 +235,12 @@ def storage_of(tensor: torch.Tensor | None) -> int | None:
         return None
 
 
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Whether it belongs to a compiler or a transform of `torch.func`, and has no values outside that."""
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return is_wrapped or torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+
+
 def is_lazy_zero(tensor: torch.Tensor) -> bool:
     return tensor._is_zerotensor()
 

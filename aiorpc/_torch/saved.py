@@ -26,6 +26,11 @@ class Saved:
         return self._raw.data if self._raw.unpack_hook is None else None
 
     @property
+    def held(self) -> Any:
+        """The tensor, or what a hook has made of it."""
+        return self._raw.data
+
+    @property
     def is_recomputed(self) -> bool:
         return getattr(self._raw.unpack_hook, "__module__", None) == _CHECKPOINT
 
@@ -80,6 +85,10 @@ class _OpaqueSaved(Saved):
     @property
     def tensor(self) -> torch.Tensor | None:
         return self._unpacked if isinstance(self._unpacked, torch.Tensor) else None
+
+    @property
+    def held(self) -> Any:
+        return self.tensor
 
     @property
     def is_recomputed(self) -> bool:

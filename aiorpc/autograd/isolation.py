@@ -326,6 +326,10 @@ class _Box:
         return self.tensor
 
 
+def unboxed(held: Any) -> Any:
+    return held.tensor if type(held) is _Box else held
+
+
 def _box(tensor: torch.Tensor) -> _Box:
     base, reader = _torch.view_base(tensor), leases.this_thread.lease
     if base.requires_grad and base.is_leaf and isinstance(reader, reading):

@@ -356,8 +356,7 @@ def run_engine(
         finally:
             run.engines -= 1
     contexts.has_lost_pass.set(False)
-    if accumulate_grad:  # A compiler runs `grad`, and only the first time.
-        note_losses(roots)
+    note_losses(roots)
     if loops.running() is None:
         fence.wait(lambda each: each.kind.is_pass)  # One that nobody has awaited may need the same nodes.
     is_ours, _ = _needs_plan(roots, inputs, create_graph)

@@ -83,7 +83,7 @@ def _saved_bytes(roots: Sequence[Any]) -> int:
     """Without parameters."""
     storages: dict[Any, int] = {}
     nodes = graphs.nodes_under(roots)
-    for tensor in (each.tensor for node in nodes for each in saved.saved_tensors(node)):
+    for tensor in (isolation.unboxed(each.held) for node in nodes for each in saved.saved_tensors(node)):
         if type(tensor) is torch.Tensor:
             _look_into(tensor, storages)
     weights: dict[Any, int] = {}

@@ -184,3 +184,12 @@ async def test_a_report_that_is_too_large_for_the_client_is_an_error():
     ):
         with pytest.raises(aiorpc.LimitExceeded, match="max_message_bytes=10"):
             await client.inspect()
+
+
+async def test_a_graph_is_weighed_on_a_worker_that_has_an_optimizer(workers):
+    layer = await aiorpc.nn.RemoteModule.create(workers[0], torch.nn.Linear, (8, 8))
+    optimizer = await aiorpc.optim.DistributedOptimizer.create(torch.optim.SGD, [layer], lr=0.1)
+    await aiorpc.backward((await layer(x := torch.ones(100, 8))).sum())
+    await optimizer.step()
+    _result = await layer(x)
+    assert [each["bytes"] for each in (await workers[0].inspect())["graphs"]] == [x.nbytes]

@@ -12,6 +12,7 @@ import signal
 import threading
 import time
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -743,3 +744,73 @@ def test_a_kept_dataclass_among_the_arguments_is_not_copied(plain_workers):
                 cut(plain_workers[0])
             recovery.step(step, x, total).wait()
     assert total.value.item() == 4
+
+
+class Rebinding:
+    def __init__(self, value):
+        self.value = value
+
+    def state_dict(self):
+        return {"value": self.value}
+
+    def load_state_dict(self, state):
+        self.value = state["value"]
+
+
+def test_a_step_reads_an_argument_that_restoring_replaces_as_it_was(plain_workers):
+    results = []
+    for lose in (bool, lambda: cut(plain_workers[0])):
+        simple, arena, total = Simple(plain_workers), torch.zeros(13, WIDTH), torch.zeros(1)
+        decay = Rebinding(torch.ones(1))
+
+        def step(x, decay, simple=simple, total=total):
+            total.add_(decay)
+            simple.step(x)
+
+        with Recovery(simple.model, simple.optimizer, decay, total, arena[0]) as recovery:
+            for number, x in enumerate(batches(4)):
+                lose() if number == 3 else None
+                recovery.step(step, arena[1:].copy_(x), decay.value).wait()
+                decay.value.mul_(0.5)
+        results.append((total, decay.value, simple.state()))
+    same(*results)
+    assert recovery.failures and total.item() == 1.875
+
+
+@pytest.mark.parametrize("make", [lambda: torch.zeros(1), lambda: np.zeros(1), lambda: [0]])
+@pytest.mark.parametrize("is_in_place", [True, False])
+def test_writes_to_a_part_of_a_kept_object_are_repeated_or_refused(plain_workers, make, is_in_place):
+    simple, total = Simple(plain_workers), Rebinding(make())
+    if is_in_place:
+        total.load_state_dict = lambda state: total.value.__setitem__(slice(None), state["value"])
+
+    def step(x, value):
+        value[0] += 1
+        return simple.step(x)
+
+    outcome = contextlib.nullcontext() if is_in_place else pytest.raises(RuntimeError, match="whole object")
+    with outcome, Recovery(simple.model, simple.optimizer, total) as recovery:
+        for number, x in enumerate(batches(4)):
+            if number == 3:
+                cut(plain_workers[0])
+            recovery.step(step, x, total.value).wait()
+    assert total.value[0] == (4 if is_in_place else 0)
+
+
+def test_a_pass_that_runs_only_once_does_not_stop_a_recovery(plain_workers):
+    def program(simple, lose):
+        is_probed = False
+
+        def step(x):
+            nonlocal is_probed
+            if not is_probed:
+                simple.model[3][0](x).to(torch.float8_e4m3fn).backward(x.to(torch.float8_e4m3fn))
+                torch.func.grad(torch.sum)(x)
+                is_probed = True
+            simple.step(x)
+
+        for number, x in enumerate(batches(3)):
+            lose() if number == 2 else None
+            simple.recovery.step(step, x).wait()
+
+    with_and_without_a_loss(plain_workers, program)

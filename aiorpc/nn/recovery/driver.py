@@ -99,6 +99,7 @@ class Driver:
         fence.wait(bool)
         with _own_work(), self._between_gaps() as step.edits:
             history = self._history
+            step.begin(self._inventory.state)
             self._slow_steps = self._slow_steps + 1 if self._unsaved else 0
             if self._slow_steps == _SLOW_STEPS:
                 logger.warning("each step waits for a snapshot, because %s. %s.", self._unsaved, _INSIDE)
@@ -114,9 +115,6 @@ class Driver:
             if history.steps_unsaved >= self._every or logged > _MAX_LOGGED_BYTES:
                 self._surviving(history.begin_snapshot, [])
             return result
-
-    def is_kept(self, value: Any) -> bool:
-        return any(each.has(value) for each in self._inventory.keepers)
 
     def loop_needed_for(self, fn: Any) -> loops.Loop | None:
         """The running loop, if a step cannot end without it."""
@@ -199,6 +197,12 @@ class Driver:
         with self.watch.running():
             result = step.run(self._history.flags)
             self._ring.raise_if_cut_off()  # The step may have caught the error, and gone on without a part.
+        if step.arguments.has_lost_writes():
+            self._give_up(
+                RuntimeError,
+                "a step writes to an argument that is part of a kept object, and restoring has replaced "
+                "that part. Pass the whole object to the step",
+            )
         return result
 
     def _surviving(self, work: Callable[[], T], edits: list[Action]) -> T:

@@ -15,6 +15,7 @@ from aiorpc.nn.data_parallel import DataParallel
 from aiorpc.nn.nesting import RemoteModel
 from aiorpc.nn.pipeline import Pipeline
 from aiorpc.nn.recovery import keepers
+from aiorpc.nn.recovery.arguments import State
 from aiorpc.nn.recovery.keepers import Action, Keeper, Phase, Structure
 from aiorpc.nn.recovery.modules import GroupKeeper, ModuleKeeper
 from aiorpc.nn.recovery.parts import PartModules, PartTensors
@@ -66,6 +67,9 @@ class Inventory:
 
     def has(self, value: Any) -> bool:
         return id(value) in self._seen
+
+    def state(self) -> State:
+        return State(each for keeper in self.in_saving_order for each in keeper.here())
 
     def learning_rates(self) -> list[float]:
         groups = (group for each in self._optimizers() for group in each.param_groups)

@@ -51,9 +51,9 @@ class Keeper:
         """Returns what restores the present state, any number of times."""
         raise NotImplementedError
 
-    def has(self, value: Any) -> bool:
-        """Whether restoring changes that object of this process."""
-        return False
+    def here(self) -> Sequence[Any]:
+        """The objects of this process that it now keeps."""
+        return ()
 
     def settle(self) -> None:
         """A step has ended."""
@@ -79,10 +79,6 @@ class Structure(Keeper):
             place_in(self.root)  # A later forward would move what a snapshot has as tensors of this process.
         self._seen = repair.structure_of(self.root)
         self.objects = repair.objects_in(self._seen)
-        self._ids = set(map(id, self.objects))
-
-    def has(self, value: Any) -> bool:
-        return id(value) in self._ids
 
     def _may_differ(self) -> bool:
         return self._seen.may_differ(self._seen.at((0,)))
@@ -90,6 +86,10 @@ class Structure(Keeper):
     def save(self, share: Share) -> Action:
         self.settle()
         return self._seen.restore
+
+    def here(self) -> Sequence[Any]:
+        self.settle()
+        return self.objects
 
     def settle(self) -> None:
         if self._may_differ():
@@ -146,7 +146,6 @@ class LocalTensors(Keeper):
         self._tensors: list[torch.Tensor] = []
         self._copies: dict[torch.Tensor, torch.Tensor] = {}
         self._marks: list[Hashable] = []
-        self._memory = tensors.Memory(())
         self._lasting: set[torch.Tensor] | None = None  # Those that all snapshots have had.
 
     def _all(self) -> list[torch.Tensor]:
@@ -165,12 +164,12 @@ class LocalTensors(Keeper):
         self.logged_bytes = 0
         return _putting_back(self._copies)
 
-    def settle(self) -> None:
-        self._memory = tensors.Memory(self._all())
-        self._marks = self._read_marks()
+    def here(self) -> Sequence[Any]:
+        return self._all()
 
-    def has(self, value: Any) -> bool:
-        return value in self._memory
+    def settle(self) -> None:
+        self._all()
+        self._marks = self._read_marks()
 
     def edits(self) -> list[Action]:
         marks = zip(self._tensors, self._read_marks(), self._marks, strict=True)
@@ -202,20 +201,15 @@ class Stateful(Keeper):
     def __init__(self, value: Any) -> None:
         self._value = value
         self._mark: Any = None
-        self._memory = tensors.Memory(())
 
     def _read(self) -> Any:
         return _waited(self._value.state_dict())
 
     def _read_mark(self) -> Any:
-        def mark(tensor: torch.Tensor) -> Any:
-            return tensors.checksum(tensor) if tensors.is_state(tensor) else None
+        return tensors.fingerprint(self._read())
 
-        self._memory = tensors.Memory(trees.leaves(state := self._read(), torch.Tensor))
-        return trees.fingerprint(trees.replace(state, mark, torch.Tensor))
-
-    def has(self, value: Any) -> bool:
-        return value is self._value or value in self._memory
+    def here(self) -> Sequence[Any]:
+        return [self._value, *trees.everything(self._read())]
 
     def save(self, share: Share | None = None) -> Action:
         state = copy.deepcopy(self._read())

@@ -31,7 +31,7 @@ from aiorpc.nn.splitting import patterns
 
 T = TypeVar("T")
 
-_MAX_WAITING = 1024  # Each has a copy of its batch.
+_MAX_WAITING = 1024  # Each keeps its batch.
 
 
 class Recovery:
@@ -82,7 +82,7 @@ class Recovery:
             raise RuntimeError("a step cannot start another")
         if len(self._waiting) >= _MAX_WAITING:
             raise Overloaded(f"{_MAX_WAITING} steps wait for their turn; await some before you start more")
-        step = Step(fn, args, kwargs, driver.is_kept)
+        step = Step(fn, args, kwargs)
         if loops.running() is None:
             end_of(self._latest).wait()
             try:

@@ -23,13 +23,13 @@ from aiorpc.codec import bytecode
 from aiorpc.concurrency import loops, task_modes
 from aiorpc.concurrency.future import Future, end_of, run_on
 from aiorpc.nn.nesting import RemoteModel
+from aiorpc.nn.recovery.arguments import Arguments, State
 from aiorpc.nn.recovery.keepers import Action
 from aiorpc.order import fence
 from aiorpc.utils.objects import ABSENT, set_entry
 
 Variable = types.CellType | tuple[dict[str, Any], str]
 Bindings = dict[tuple[Any, ...], tuple[Variable, Any]]
-IsKept = Callable[[Any], bool]
 
 _COMPARED = 4096  # The most numbers in a tensor of a result that is compared.
 _SETTINGS = (dict, argparse.Namespace, types.SimpleNamespace)
@@ -38,17 +38,14 @@ _ENTRY = "entry"  # Of a dict or an object. It is no counter, since a keeper may
 
 
 class Step:
-    def __init__(
-        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], is_kept: IsKept
-    ) -> None:
+    def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if used_up := trees.leaves((args, kwargs), Iterator):
             raise TypeError(
                 f"a step may run again, and would then get other items from the {type(used_up[0]).__name__}; "
                 "pass it the batch"
             )
-        self._fn, self._copied = fn, _copy((args, kwargs), is_kept)
-        self._is_kept = is_kept
-        self._arguments: Any = args, kwargs  # Until the first run.
+        self._fn = fn
+        self._given: Any = args, kwargs  # Until it begins.
         self._modes = task_modes.current()
         self._loop = loops.nearest() if loops.running() else None
         self.bindings: Bindings = {}
@@ -58,10 +55,13 @@ class Step:
         self.edits: list[Action] = []  # What the caller changed since the step before.
         self.is_cancelled = False
 
+    def begin(self, read_state: Callable[[], State]) -> None:
+        """Its turn has come."""
+        self.arguments, self._given = Arguments(self._given, read_state), None
+
     def run(self, flags: Bindings) -> Any:
         """`flags` collects the variables that steps assign to, but for counters. They are never set back."""
-        arguments, self._arguments = self._arguments, None
-        if arguments is not None:
+        if self.arguments.is_unused:
             self.bindings = _bindings_of(self._fn)
         bindings = {key: each for key, each in self.bindings.items() if key not in flags}
         present = {key: _read(variable) for key, (variable, _) in bindings.items()}
@@ -69,7 +69,7 @@ class Step:
             if present[key] is not then:
                 _write(variable, then)
         try:
-            args, kwargs = arguments or _copy(self._copied, self._is_kept)
+            args, kwargs = self.arguments.for_a_run()
             with autograd.listing_losses() as self._losses:
                 return self._call(args, kwargs)
         finally:
@@ -117,11 +117,13 @@ class Step:
     def note(self, result: Any, rates: list[float]) -> None:
         """It has finished, and has left these learning rates."""
         self._numbers, self._rates, self._first_losses = _numbers_in(result), rates, self._losses
+        self.arguments.note_end()
 
     def gave(self, result: Any, rates: list[float], tolerance: float) -> bool:
         """Whether the first run was like this one."""
-        first = [*(self._numbers or ()), self._first_losses.sorted()]
-        now = [*_numbers_in(result), self._losses.sorted()]
+        first, now = self._numbers or [], _numbers_in(result)
+        if not self._losses.agree_with(self._first_losses, tolerance):
+            return False
         if len(rates) != len(self._rates) or not np.allclose(rates, self._rates, tolerance, 0, True):
             return False
         return len(first) == len(now) and all(
@@ -129,23 +131,6 @@ class Step:
             and torch.allclose(one, other, rtol=tolerance, atol=tolerance / 100, equal_nan=True)
             for one, other in zip(first, now, strict=True)
         )
-
-
-def _copy(arguments: Any, is_kept: IsKept) -> Any:
-    """A loader may fill the same memory again, and a step may write to its batch.
-
-    What `is_kept` goes back to the snapshot, so the step has to write to that very object again.
-    """
-
-    def copy(value: Any) -> Any:
-        if isinstance(value, np.ndarray):
-            return value.copy()
-        is_data = (
-            insides.has_data(value) and not value.requires_grad and not isinstance(value, torch.nn.Parameter)
-        )
-        return value.clone() if is_data else value
-
-    return trees.replace(arguments, copy, torch.Tensor | np.ndarray, copy_all=True, skips=is_kept)
 
 
 def _numbers_in(result: Any) -> list[torch.Tensor]:

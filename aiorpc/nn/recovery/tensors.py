@@ -3,39 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-import weakref
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
+from typing import TypeGuard
 
 import torch
 import xxhash
 
-from aiorpc import _torch, autograd
+from aiorpc import _torch, autograd, trees
 from aiorpc._torch import modules as insides
 from aiorpc.nn.splitting.contents import overwrite
 
 _SMALL = 1 << 16
 
 
-def is_state(value: object) -> bool:
+def is_state(value: object) -> TypeGuard[torch.Tensor]:
     """Whether it is a tensor with values in this process, and not a result that a graph has made."""
     if not isinstance(value, torch.Tensor) or not insides.has_data(value):
         return False
-    return value.is_leaf and not value.is_inference()
-
-
-class Memory:
-    """Contains some tensors and all their views, and keeps none alive."""
-
-    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
-        self._storages = weakref.WeakSet(each.untyped_storage() for each in tensors if _has_storage(each))
-
-    def __contains__(self, value: Any) -> bool:
-        return _has_storage(value) and value.untyped_storage() in self._storages
-
-
-def _has_storage(value: Any) -> bool:
-    return is_state(value) and _torch.storage_of(value) is not None
+    return value.is_leaf and not torch.nn.parameter.is_lazy(value) and not value.is_inference()
 
 
 def copy_of(tensor: torch.Tensor, earlier: torch.Tensor | None = None) -> torch.Tensor:
@@ -81,6 +66,15 @@ def checksum(tensor: torch.Tensor) -> Hashable:
     return xxhash.xxh3_64_intdigest(
         tensor.resolve_conj().contiguous().view(-1).view(torch.uint8).numpy().data
     )
+
+
+def fingerprint(value: object) -> object:
+    """Like that of `trees`, without a copy of the tensors."""
+
+    def mark(tensor: torch.Tensor) -> Hashable:
+        return checksum(tensor) if is_state(tensor) else None
+
+    return trees.fingerprint(trees.replace(value, mark, torch.Tensor))
 
 
 def _place_of(tensor: torch.Tensor) -> Hashable:

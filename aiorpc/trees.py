@@ -31,10 +31,10 @@ def leaves(value: Any, kind: Any = object) -> list[Any]:
     return _walk(value, kind, None)
 
 
-def everything(value: Any) -> list[Any]:
-    """The containers and the leaves."""
+def containers(value: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[Any]:
     opened: dict[int, Any] = {}
-    return _walk(value, object, opened) + [container for container, _ in opened.values()]
+    _walk(value, object, opened, is_leaf)
+    return [container for container, _ in opened.values()]
 
 
 def replace(
@@ -95,6 +95,25 @@ def with_children(container: Any, changes: Mapping[Any, Any]) -> Any:
     if hasattr(container, "__dict__"):
         vars(result).update(vars(container))
     return result
+
+
+def set_children(container: Any, earlier: dict[Any, Any]) -> None:
+    """Gives a container its `earlier` children again, in place, if it can be changed."""
+    now = children(container) or {}
+    if not _is_mutable(container) or (
+        list(now) == list(earlier) and all(now[key] is child for key, child in earlier.items())
+    ):
+        return
+    if isinstance(container, list | deque):
+        container.clear()
+        container.extend(earlier.values())
+        return
+    if isinstance(container, MutableMapping):
+        container.clear()
+    else:
+        for name in now.keys() - earlier.keys():
+            object.__delattr__(container, name)
+    _fill(container, earlier)
 
 
 def constants(container: Any) -> Any:

@@ -187,9 +187,9 @@ async def test_a_report_that_is_too_large_for_the_client_is_an_error():
 
 
 async def test_a_graph_is_weighed_on_a_worker_that_has_an_optimizer(workers):
-    layer = await aiorpc.nn.RemoteModule.create(workers[0], torch.nn.Linear, (8, 8))
-    optimizer = await aiorpc.optim.DistributedOptimizer.create(torch.optim.SGD, [layer], lr=0.1)
-    await aiorpc.backward((await layer(x := torch.ones(100, 8))).sum())
-    await optimizer.step()
-    _result = await layer(x)
+    model = await aiorpc.nn.split(torch.nn.Sequential(torch.nn.Linear(8, 8)), {"0": workers[0]})
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    await aiorpc.backward(model(x := torch.ones(100, 8)).sum())
+    optimizer.step()
+    _result = await workers[0].call(lambda x: x.requires_grad_().clone().exp(), x)
     assert [each["bytes"] for each in (await workers[0].inspect())["graphs"]] == [x.nbytes]

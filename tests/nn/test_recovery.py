@@ -1,6 +1,7 @@
 """`Recovery`. Most losses here are ended connections, after which a worker is as empty as a new one."""
 
 import asyncio
+import collections
 import contextlib
 import copy
 import dataclasses
@@ -714,13 +715,13 @@ class Total:
         self.value.copy_(state["value"])
 
 
-@pytest.mark.parametrize("passed", [lambda x: x, lambda x: x[:], Total, lambda x: [x]])
+@pytest.mark.parametrize("passed", [lambda x: x, lambda x: x[:], Total, torch.Tensor.numpy])
 @pytest.mark.parametrize("kept", [lambda x: x, Total, lambda x: nn.ParameterList([x])])
 def test_kept_state_among_the_arguments_is_written_to_again(plain_workers, kept, passed):
     simple, total = Simple(plain_workers), torch.zeros(1)
 
     def step(x, argument):
-        trees.leaves(argument, torch.Tensor)[0].add_(1)
+        trees.leaves(argument)[0][0] += 1
         return simple.step(x)
 
     with Recovery(simple.model, simple.optimizer, kept(total)) as recovery:
@@ -814,3 +815,46 @@ def test_a_pass_that_runs_only_once_does_not_stop_a_recovery(plain_workers):
             simple.recovery.step(step, x).wait()
 
     with_and_without_a_loss(plain_workers, program)
+
+
+@pytest.mark.parametrize("make", [dict, collections.UserDict])
+def test_an_interrupted_step_writes_to_its_own_arguments_once(plain_workers, make):
+    def program(simple, lose):
+        carried = make(hidden=torch.ones(12, WIDTH), seen=[], count=Total(torch.zeros(())), rows=np.zeros(1))
+        losses = [bool, bool, lose, bool]
+
+        def step(x, carried):
+            x.mul_(x.scale).add_(carried.pop("hidden"))
+            carried["hidden"] = x.tanh()
+            carried["seen"].append(len(carried["seen"]))
+            carried["count"].value = carried["count"].value + 1
+            carried["rows"] += len(x)
+            (losses.pop(0) if losses else bool)()
+            simple.step(x)
+
+        for x in batches(4):
+            x.scale = 2
+            simple.recovery.step(step, x, carried).wait()
+        return carried["hidden"], carried["seen"], carried["count"].value, carried["rows"]
+
+    with_and_without_a_loss(plain_workers, program)
+
+
+def test_a_batch_gets_its_gradient_once(plain_workers):
+    def program(simple, lose):
+        inputs = [each.requires_grad_() for each in batches(3)]
+        for number, x in enumerate(inputs):
+            lose() if number == 2 else None
+            simple.recovery.step(simple.step, x).wait()
+        return [each.grad for each in inputs]
+
+    with_and_without_a_loss(plain_workers, program)
+
+
+def test_a_generator_that_only_steps_use_is_no_change_between_them(plain_workers):
+    simple, generator, held = Simple(plain_workers), torch.Generator(), []
+    with Recovery(simple.model, simple.optimizer, generator) as recovery:
+        for _ in range(10):
+            recovery.step(lambda: simple.step(torch.randn(12, WIDTH, generator=generator))).wait()
+            held += [generator.get_state() for _ in range(10)]  # So that the next lies elsewhere.
+        assert recovery._driver._history.whole.steps == 0

@@ -14,6 +14,7 @@ from aiorpc.concurrency import loops, task_modes
 from aiorpc.concurrency.future import ignore_failure
 from aiorpc.errors import Disconnected, RefLost, RpcError
 from aiorpc.lowlevel import connection_of, loop_of_ref
+from aiorpc.nn.recovery.arguments import Replaced
 from aiorpc.nn.recovery.history import History
 from aiorpc.nn.recovery.inventory import Inventory
 from aiorpc.nn.recovery.keepers import Action, Unrepeatable
@@ -109,7 +110,8 @@ class Driver:
             result = self._surviving(lambda: self._run(step), step.edits)
             if rates != (now := self._inventory.learning_rates()) and self._inventory.lacks_a_scheduler():
                 raise RuntimeError("this step uses a scheduler that Recovery was not given; pass it too")
-            step.note(result, now)
+            with self._refusing_lost_writes():
+                step.note(result, now)
             history.log.append(step)
             logged = sum(each.logged_bytes for each in self._inventory.keepers)
             if history.steps_unsaved >= self._every or logged > _MAX_LOGGED_BYTES:
@@ -194,16 +196,18 @@ class Driver:
 
     def _run(self, step: Step) -> Any:
         self._ring.raise_if_cut_off()
-        with self.watch.running():
+        with self._refusing_lost_writes(), self.watch.running():
             result = step.run(self._history.flags)
             self._ring.raise_if_cut_off()  # The step may have caught the error, and gone on without a part.
-        if step.arguments.has_lost_writes():
-            self._give_up(
-                RuntimeError,
-                "a step writes to an argument that is part of a kept object, and restoring has replaced "
-                "that part. Pass the whole object to the step",
-            )
         return result
+
+    @contextlib.contextmanager
+    def _refusing_lost_writes(self) -> Iterator[None]:
+        try:
+            yield
+        except Replaced:
+            reason = "a step changes an argument that is part of a kept object, and restoring has replaced it"
+            raise RuntimeError(self._fall_back(f"{reason}. Pass the whole object to the step")) from None
 
     def _surviving(self, work: Callable[[], T], edits: list[Action]) -> T:
         """Runs `work` until no worker is lost in it. `edits` lead from the end of the log to its start."""

@@ -165,7 +165,7 @@ class LocalTensors(Keeper):
         return _putting_back(self._copies)
 
     def here(self) -> Sequence[Any]:
-        return self._all()
+        return [*self._all(), *(each.grad for each in self._tensors if each.grad is not None)]
 
     def settle(self) -> None:
         self._all()
@@ -206,10 +206,13 @@ class Stateful(Keeper):
         return _waited(self._value.state_dict())
 
     def _read_mark(self) -> Any:
-        return tensors.fingerprint(self._read())
+        def mark(tensor: torch.Tensor) -> Any:
+            return tensors.checksum(tensor) if tensors.is_state(tensor) else None
+
+        return trees.fingerprint(trees.replace(self._read(), mark, torch.Tensor))
 
     def here(self) -> Sequence[Any]:
-        return [self._value, *trees.everything(self._read())]
+        return [self._value, *trees.leaves(state := self._read()), *trees.containers(state)]
 
     def save(self, share: Share | None = None) -> Action:
         state = copy.deepcopy(self._read())

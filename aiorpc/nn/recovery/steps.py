@@ -53,23 +53,23 @@ class Step:
         self._losses: autograd.Losses  # Of its latest run. They tell even if it returns nothing.
         self._awaited: Future[Any] | None = None
         self.edits: list[Action] = []  # What the caller changed since the step before.
-        self.is_cancelled = False
+        self.is_cancelled = self._has_run = False
 
     def begin(self, read_state: Callable[[], State]) -> None:
         """Its turn has come."""
-        self.arguments, self._given = Arguments(self._given, read_state), None
+        self._arguments, self._given = Arguments(self._given, read_state), None
 
     def run(self, flags: Bindings) -> Any:
         """`flags` collects the variables that steps assign to, but for counters. They are never set back."""
-        if self.arguments.is_unused:
-            self.bindings = _bindings_of(self._fn)
+        if not self._has_run:
+            self.bindings, self._has_run = _bindings_of(self._fn), True
         bindings = {key: each for key, each in self.bindings.items() if key not in flags}
         present = {key: _read(variable) for key, (variable, _) in bindings.items()}
         for key, (variable, then) in bindings.items():
             if present[key] is not then:
                 _write(variable, then)
         try:
-            args, kwargs = self.arguments.for_a_run()
+            args, kwargs = self._arguments.for_a_run()
             with autograd.listing_losses() as self._losses:
                 return self._call(args, kwargs)
         finally:
@@ -117,7 +117,7 @@ class Step:
     def note(self, result: Any, rates: list[float]) -> None:
         """It has finished, and has left these learning rates."""
         self._numbers, self._rates, self._first_losses = _numbers_in(result), rates, self._losses
-        self.arguments.note_end()
+        self._arguments.finish()
 
     def gave(self, result: Any, rates: list[float], tolerance: float) -> bool:
         """Whether the first run was like this one."""

@@ -9,7 +9,7 @@ from typing import TypeGuard
 import torch
 import xxhash
 
-from aiorpc import _torch, autograd, trees
+from aiorpc import _torch, autograd
 from aiorpc._torch import modules as insides
 from aiorpc.nn.splitting.contents import overwrite
 
@@ -66,15 +66,6 @@ def checksum(tensor: torch.Tensor) -> Hashable:
     return xxhash.xxh3_64_intdigest(
         tensor.resolve_conj().contiguous().view(-1).view(torch.uint8).numpy().data
     )
-
-
-def fingerprint(value: object) -> object:
-    """Like that of `trees`, without a copy of the tensors."""
-
-    def mark(tensor: torch.Tensor) -> Hashable:
-        return checksum(tensor) if is_state(tensor) else None
-
-    return trees.fingerprint(trees.replace(value, mark, torch.Tensor))
 
 
 def _place_of(tensor: torch.Tensor) -> Hashable:

@@ -6,6 +6,7 @@ The two sides name an object by its path from a root: fields by name, and items 
 from __future__ import annotations
 
 import functools
+import io
 import logging
 import operator
 import pickle
@@ -175,9 +176,21 @@ class _Opaque(_Node):
         return Change(self.target, self.pickled, {}, [])
 
 
+def _generator(device: torch.device, state: bytes) -> torch.Generator:
+    return torch.Generator(device).set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+
+class _SteadyPickler(cloudpickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is torch.Generator:  # Its own pickle has the address of a new tensor each time.
+            return _generator, (obj.device, obj.get_state().numpy().tobytes())
+        return super().reducer_override(obj)
+
+
 def _pickle_of(value: Any) -> bytes | None:
     try:
-        return cloudpickle.dumps(value)
+        _SteadyPickler(file := io.BytesIO()).dump(value)
+        return file.getvalue()
     except Exception:  # Then the other process has no copy.
         return None
 

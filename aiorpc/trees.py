@@ -97,12 +97,17 @@ def with_children(container: Any, changes: Mapping[Any, Any]) -> Any:
     return result
 
 
+def has_changed(container: Any, earlier: dict[Any, Any]) -> bool:
+    """Whether it has other children than the `earlier` ones."""
+    now = children(container) or {}
+    return _is_mutable(container) and (
+        list(now) != list(earlier) or any(now[key] is not child for key, child in earlier.items())
+    )
+
+
 def set_children(container: Any, earlier: dict[Any, Any]) -> None:
     """Gives a container its `earlier` children again, in place, if it can be changed."""
-    now = children(container) or {}
-    if not _is_mutable(container) or (
-        list(now) == list(earlier) and all(now[key] is child for key, child in earlier.items())
-    ):
+    if not has_changed(container, earlier):
         return
     if isinstance(container, list | deque):
         container.clear()
@@ -111,7 +116,7 @@ def set_children(container: Any, earlier: dict[Any, Any]) -> None:
     if isinstance(container, MutableMapping):
         container.clear()
     else:
-        for name in now.keys() - earlier.keys():
+        for name in (children(container) or {}).keys() - earlier.keys():
             object.__delattr__(container, name)
     _fill(container, earlier)
 
@@ -128,7 +133,8 @@ def fingerprint(value: Any, depth: int = _FINGERPRINT_DEPTH) -> Any:
     if type(value) in ATOMS or not depth:
         return value if value == value else "nan"
     if is_tensor(value):
-        return value.shape, value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+        own = value.detach().cpu().clone(memory_format=torch.contiguous_format)  # NumPy would pin its size.
+        return value.shape, own.view(-1).view(torch.uint8).numpy().tobytes()
     if isinstance(value, numpy.ndarray | numpy.generic):
         return value.shape, value.tobytes()
     inside = children(value)

@@ -858,3 +858,108 @@ def test_a_generator_that_only_steps_use_is_no_change_between_them(plain_workers
             recovery.step(lambda: simple.step(torch.randn(12, WIDTH, generator=generator))).wait()
             held += [generator.get_state() for _ in range(10)]  # So that the next lies elsewhere.
         assert recovery._driver._history.whole.steps == 0
+
+
+@pytest.mark.parametrize(
+    ("batch", "refill"),
+    [
+        (torch.zeros(2), lambda batch: batch.numpy().fill(1)),
+        (np.zeros(2), lambda batch: batch.fill(1)),
+        ({"inputs": [torch.zeros(2)]}, lambda batch: batch.update(inputs=[torch.ones(2)])),
+        ([0, 1], list.reverse),
+    ],
+)
+async def test_a_step_whose_batch_is_refilled_before_its_turn_raises(workers, batch, refill):
+    module, is_refilled = await RemoteModule.create(workers[0], nn.Identity), asyncio.Event()
+    async with Recovery(module) as recovery:
+        first, second = recovery.step(is_refilled.wait), recovery.step(pytest.fail, batch)
+        refill(batch)
+        is_refilled.set()
+        await first
+        with pytest.raises(RuntimeError, match="changed while its step waited"):
+            await second
+        assert await recovery.step(len, batch) == len(batch)
+
+
+async def test_steps_that_wait_may_write_to_kept_state_and_their_own_batches(workers):
+    module, rows = await RemoteModule.create(workers[0], nn.Identity), torch.ones(3, 1)
+    count, total = torch.zeros(1), Total(torch.zeros(1))
+
+    def step(x, count, totals):
+        totals[0].value = totals[0].value + x.mul_(count.add_(1))
+
+    async with Recovery(module, count, total) as recovery:
+        await asyncio.gather(*(recovery.step(step, x, count, [total]) for x in rows))
+    assert total.value.item() == 6 and rows.view(-1).tolist() == [1, 2, 3]
+
+
+class Copying:
+    """Its state dict shares nothing with it, and lacks its rows."""
+
+    def __init__(self):
+        self.totals, self.weights, self.rows = {"n": 0}, [torch.zeros(1)], torch.ones(4, 1)
+
+    def state_dict(self):
+        return copy.deepcopy({"totals": self.totals, "weights": self.weights})
+
+    def load_state_dict(self, state):
+        self.totals.update(state["totals"])
+        self.weights[0].copy_(state["weights"][0])
+
+
+def test_attributes_of_a_kept_object_are_written_to_once(plain_workers):
+    simple, kept = Simple(plain_workers), Copying()
+
+    def step(x, totals, weight, row):
+        totals["n"] += len(x)
+        weight += row.mul_(2)
+        return simple.step(x)
+
+    with Recovery(simple.model, simple.optimizer, kept) as recovery:
+        for number, x in enumerate(batches(4)):
+            if number == 3:
+                cut(plain_workers[0])
+            recovery.step(step, x, kept.totals, kept.weights[0], kept.rows[number]).wait()
+    assert (kept.totals["n"], kept.weights[0].item(), kept.rows.tolist()) == (48, 8, [[2]] * 4)
+
+
+@pytest.mark.parametrize("interrupted", [0, 2])
+def test_results_weights_and_odd_layouts_among_the_arguments_are_written_to_once(plain_workers, interrupted):
+    def program(simple, lose):
+        total, weight = torch.zeros(()), nn.Parameter(torch.zeros(1), requires_grad=False)
+        scale, losses = torch.ones(1, requires_grad=True), [bool] * interrupted + [lose]
+
+        def step(x, total, weight, factor, odd):
+            total += (scale * x).mean()
+            weight.data.add_(odd[0] + odd[2].ravel(order="K")[1])
+            (losses.pop(0) if losses else bool)()
+            return simple.step(x * factor.detach() * weight)
+
+        for x in batches(3):
+            odd = x[:1, 0], torch.from_numpy(np.zeros((0, 4))), np.arange(4.0).reshape(2, 2).T
+            simple.recovery.step(step, x, total, weight, scale * 2, odd).wait()
+            x.resize_(2 * x.numel())
+        return total.detach(), weight
+
+    with_and_without_a_loss(plain_workers, program)
+
+
+async def test_what_another_task_adds_to_an_argument_is_not_taken_back(workers):
+    async with aiorpc.connect(workers[0].address, token=TOKEN, allow_code=True) as client:
+        module, buffer = await RemoteModule.create(client, nn.Identity), collections.deque([0])
+        has_begun, has_added = asyncio.Event(), asyncio.Event()
+
+        async def step(buffer):
+            has_begun.set()
+            await has_added.wait()
+            await asyncio.to_thread(cut, client)
+            await module(torch.tensor(buffer[0]))
+
+        async with Recovery(module) as recovery:
+            learning = recovery.step(step, buffer)
+            await has_begun.wait()
+            buffer.append(1)
+            has_added.set()
+            with pytest.raises(RuntimeError, match="another task's"):
+                await learning
+    assert list(buffer) == [0, 1]

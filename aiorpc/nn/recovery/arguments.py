@@ -7,8 +7,9 @@ that was interrupted gets all its own arguments, set back, since the program has
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -17,19 +18,25 @@ from aiorpc import _torch, trees
 from aiorpc._torch import modules as insides
 from aiorpc.nn.recovery import tensors
 from aiorpc.nn.splitting import contents
+from aiorpc.scripting import digests
 
 _DATA = torch.Tensor | np.ndarray
+_REPLACED = (
+    "a step changes an argument that is part of a kept object, and restoring has not set it back in place. "
+    "Pass the whole object to the step"
+)
 
 
-class Replaced(Exception):
-    """A step changes an argument that was part of the state, and that restoring has replaced."""
+class Refused(Exception):
+    """A step cannot get the right arguments again."""
 
 
 class State:
     """Contains the objects of this process that a recovery would now set back, and what shares their data."""
 
-    def __init__(self, objects: Iterable[Any]) -> None:
-        self._objects = {id(each): each for each in objects}
+    def __init__(self, sure: Sequence[Any] = (), likely: Sequence[Any] = ()) -> None:
+        self._sure = sure
+        self._objects = {id(each): each for each in (*sure, *likely)}
         spans = list(filter(None, map(_span_of, self._objects.values())))
         self._spaces, self._starts, self._stops = np.array(spans, np.uint64).reshape(-1, 3).T
 
@@ -38,6 +45,9 @@ class State:
             return id(value) in self._objects
         space, start, stop = span
         return bool(((self._spaces == space) & (self._starts < stop) & (self._stops > start)).any())
+
+    def surely_has(self, value: Any) -> bool:
+        return value in State(self._sure)
 
 
 def _span_of(value: Any) -> tuple[int, int, int] | None:
@@ -57,105 +67,193 @@ def _span_of(value: Any) -> tuple[int, int, int] | None:
     return space, start + backwards, start + sum(reaches) - backwards + size
 
 
-class _Shared:
-    """An argument that was part of the state."""
+class Passed:
+    """The arguments of a step that waits for another, while the program goes on."""
 
-    def __init__(self, original: Any) -> None:
-        self.original, self.copy = original, _copy(original)
+    def __init__(self, given: Any) -> None:
+        self._containers = _children_in(given)
+        self._marks = [(leaf, _mark(leaf)) for leaf in trees.leaves(given, _DATA)]
+
+    def raise_if_changed(self, state: State) -> None:
+        """No copy would help: an earlier step's write is meant for this one, and a loader's is not."""
+        changed = [each for each, children in self._containers if trees.has_changed(each, children)]
+        changed += [leaf for leaf, mark in self._marks if _mark(leaf) != mark]
+        if any(each not in state for each in changed):
+            raise RuntimeError(
+                "an argument changed while its step waited for another; await a step before you refill its "
+                "batch, or before you start one that reads what it writes"
+            )
+
+
+class _Earlier:
+    """A value, and a copy of it as it was."""
+
+    def __init__(
+        self, original: Any, copy_of: Callable[[Any], Any], is_leaf: Callable[[Any], bool] | None = None
+    ) -> None:
+        self.original = original
+        self._containers = _children_in(original, is_leaf)
+        self._data: list[tuple[Any, Any]] = []
+
+        def keep(value: Any) -> Any:
+            if isinstance(copy := copy_of(value), _DATA) and copy is not value:
+                self._data.append((value, copy))
+            return copy
+
+        self.copy = trees.replace(original, keep, _DATA, copy_all=True, is_leaf=is_leaf)
+
+    def has_more_items(self) -> bool:
+        return any(
+            trees.has_changed(each, children) if isinstance(each, deque) else len(each) > len(children)
+            for each, children in self._containers
+            if isinstance(each, list | deque)
+        )
+
+    def set_back(self) -> None:
+        for container, children in self._containers:
+            trees.set_children(container, children)
+        for original, copy in self._data:
+            _set_back(original, copy)
+
+
+class _Shared(_Earlier):
+    """An argument that no copy can stand for: a part of the state, or a result with its graph."""
+
+    def __init__(self, original: Any, *, is_kept: bool) -> None:
+        super().__init__(original, _copy_unless_a_weight)
+        self.is_kept = is_kept
         self.is_replaced = False  # Since it was passed, and before the step could finish.
-        self.is_written = False  # Whether the step has changed it, and left it in the state.
+        self.left: Any = None  # Its marks, if the step has changed it and left it in the state.
+
+    def has_changed(self) -> bool:
+        return _differ(self.original, self.copy)
+
+    def for_a_repeat(self, state: State) -> Any:
+        is_written = self.left is not None
+        if is_written and self.original not in state:
+            raise Refused(_REPLACED)
+        if not self.has_changed() or (is_written and state.surely_has(self.original)):
+            return self.original
+        if is_written and _marks(self.original) != self.left:  # Or else restoring leaves it alone.
+            raise Refused(_REPLACED)
+        return trees.replace(self.copy, _copy_unless_a_weight, _DATA, copy_all=True)
 
 
 class Arguments:
-    def __init__(self, given: Any, read_state: Callable[[], State]) -> None:
-        self._given, self._read_state = given, read_state
+    def __init__(self, given: Any, state: State, read_state: Callable[[], State], *, on_a_loop: bool) -> None:
+        self._read_state, self._is_on_a_loop = read_state, on_a_loop
         self._has_run = False
         self._shared: list[_Shared] = []
-        self._data: list[tuple[Any, Any]] = []  # The other tensors and arrays, with their copies.
-        state = read_state()
-        self._containers = [
-            (each, trees.children(each).copy())  # type: ignore[union-attr]
-            for each in trees.containers(given, state.__contains__)
-        ]
 
-        def keep(value: Any) -> Any:
-            if value in state:
-                self._shared.append(_Shared(value))
-                return self._shared[-1]
-            self._data.append((value, copy := _copy_data(value)))
-            return copy
+        def copy_of(value: Any) -> Any:
+            if not (is_kept := value in state) and getattr(value, "is_leaf", True):
+                return _copy_data(value)
+            self._shared.append(_Shared(value, is_kept=is_kept))
+            return self._shared[-1]
 
-        self._kept = trees.replace(given, keep, _DATA, copy_all=True, is_leaf=state.__contains__)
+        given = _Earlier(given, copy_of, state.__contains__)
+        self._copy = given.copy
+        self._given: _Earlier | None = given  # Until the step has finished.
 
     def for_a_run(self) -> Any:
-        state = self._read_state() if self._shared else State(())
+        state = self._read_state() if self._shared else State()
         if self._given is None:
-            return trees.replace(self._kept, lambda each: _again(each, state), _DATA | _Shared, copy_all=True)
+            return trees.replace(self._copy, lambda each: _again(each, state), _DATA | _Shared, copy_all=True)
         for each in self._shared:
-            each.is_replaced = each.original not in state
-            if each.is_replaced and self._has_run and _differ(each.original, each.copy):
-                raise Replaced
+            each.is_replaced = each.is_kept and each.original not in state
         if self._has_run:
-            self._set_back()
+            self._set_back(self._given)
         self._has_run = True
-        return self._given
+        return self._given.original
 
-    def _set_back(self) -> None:
-        for container, children in self._containers:
-            trees.set_children(container, children)
-        for original, copy in (pair for pair in self._data if pair[0] is not pair[1]):
-            if isinstance(original, np.ndarray):
-                if _differ(original, copy):  # It may be read-only.
-                    contents.restore(original, copy)
-            elif original.requires_grad or _differ(original, copy):
-                tensors.put_back(original, copy.detach(), copy.grad, copy.requires_grad)
+    def _set_back(self, given: _Earlier) -> None:
+        changed = [each for each in self._shared if each.has_changed()]
+        if any(each.is_replaced for each in changed):
+            raise Refused(_REPLACED)
+        if self._is_on_a_loop and given.has_more_items():
+            raise Refused(
+                "a list among the arguments of an interrupted step has new items, which may be the step's or "
+                "another task's. Pass the step a copy, and have it return what it would add"
+            )
+        for each in (given, *changed):
+            each.set_back()
 
     def finish(self) -> None:
         """The step has run to its end for the first time."""
-        changed = [each for each in self._shared if _differ(each.original, each.copy)]
+        changed = [each for each in self._shared if each.has_changed()]
         if any(each.is_replaced for each in changed):
-            raise Replaced
-        state = self._read_state() if changed else State(())
+            raise Refused(_REPLACED)
+        state = self._read_state() if changed else State()
         for each in changed:
-            each.is_written = each.original in state
-        self._given, self._containers, self._data = None, [], []
+            each.left = _marks(each.original) if each.original in state else None
+        self._given = None
 
 
 def _again(value: Any, state: State) -> Any:
-    if type(value) is not _Shared:
-        return _copy_data(value)
-    if value.original in state:
-        return value.original
-    if value.is_written:
-        raise Replaced
-    return _copy(value.copy)
+    return value.for_a_repeat(state) if type(value) is _Shared else _copy_data(value)
+
+
+def _children_in(value: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[tuple[Any, Any]]:
+    return [(each, dict(trees.children(each) or {})) for each in trees.containers(value, is_leaf)]
 
 
 def _differ(one: Any, other: Any) -> bool:
     """Of a value and its copy, which share all but their containers and data."""
-
-    def mark(leaf: Any) -> Any:
-        if isinstance(leaf, torch.Tensor):
-            is_read = tensors.is_state(leaf) and not isinstance(leaf, torch.nn.Parameter)
-            return (tuple(leaf.shape), tensors.checksum(leaf)) if is_read and not leaf.is_nested else None
-        return leaf if isinstance(leaf, np.ndarray) else id(leaf)
-
-    marks = (trees.fingerprint(trees.replace(each, mark)) for each in (one, other))
-    return one is not other and bool(next(marks) != next(marks))
+    return one is not other and bool(_marks(one) != _marks(other))
 
 
-def _copy(value: Any) -> Any:
-    return trees.replace(value, _copy_data, _DATA, copy_all=True)
+def _marks(value: Any) -> Any:
+    return trees.fingerprint(trees.replace(value, _mark))
+
+
+def _mark(leaf: Any) -> Hashable:
+    if not isinstance(leaf, torch.Tensor):
+        return (leaf.shape, digests.digest(leaf.tobytes())) if isinstance(leaf, np.ndarray) else id(leaf)
+    if isinstance(leaf, torch.nn.Parameter) or not insides.has_data(leaf) or leaf.is_nested:
+        return None
+    grad = _mark(leaf.grad) if leaf.is_leaf and leaf.grad is not None else None
+    return tuple(leaf.shape), leaf.is_leaf, leaf.requires_grad, tensors.checksum(leaf), grad
+
+
+def _set_back(original: Any, copy: Any) -> None:
+    if isinstance(original, np.ndarray):
+        if _differ(original, copy):  # It may be read-only.
+            contents.restore(original, copy)
+        return
+    may_hide_a_change = original.requires_grad or isinstance(copy, torch.nn.Parameter) or not copy.is_cpu
+    if not (may_hide_a_change and copy.is_leaf) and not _differ(original, copy):
+        return
+    if not (original.is_leaf and copy.is_leaf):
+        original.detach_()
+    if copy.is_leaf:
+        tensors.put_back(original, copy.detach(), copy.grad, copy.requires_grad)
+    else:
+        with torch.enable_grad():
+            contents.overwrite(original, copy)
+
+
+def _copy_unless_a_weight(value: Any) -> Any:
+    return value if isinstance(value, torch.nn.Parameter) else _copy_data(value)
 
 
 def _copy_data(value: Any) -> Any:
     if isinstance(value, np.ndarray):
-        return value.copy()
-    if isinstance(value, torch.nn.Parameter) or not insides.has_data(value) or not value.is_leaf:
+        return value.copy(order="K")
+    if not insides.has_data(value) or torch.nn.parameter.is_lazy(value):
         return value
     copy = value.detach().clone()
+    if not value.is_leaf:
+        with torch.enable_grad():
+            copy.requires_grad_().register_hook(_refuse_a_gradient)
+            return copy.clone()
+    if isinstance(value, torch.nn.Parameter):
+        copy = torch.nn.Parameter(copy, requires_grad=False)
     if value.requires_grad:
         copy.requires_grad_().grad = None if value.grad is None else value.grad.clone()
     if type(value) is torch.Tensor:
         vars(copy).update(vars(value))
     return copy
+
+
+def _refuse_a_gradient(_: torch.Tensor) -> NoReturn:
+    raise RuntimeError("a step ran again after an argument with a graph had changed; make it inside the step")

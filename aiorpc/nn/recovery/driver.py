@@ -14,7 +14,7 @@ from aiorpc.concurrency import loops, task_modes
 from aiorpc.concurrency.future import ignore_failure
 from aiorpc.errors import Disconnected, RefLost, RpcError
 from aiorpc.lowlevel import connection_of, loop_of_ref
-from aiorpc.nn.recovery.arguments import Replaced
+from aiorpc.nn.recovery.arguments import Refused
 from aiorpc.nn.recovery.history import History
 from aiorpc.nn.recovery.inventory import Inventory
 from aiorpc.nn.recovery.keepers import Action, Unrepeatable
@@ -205,9 +205,8 @@ class Driver:
     def _refusing_lost_writes(self) -> Iterator[None]:
         try:
             yield
-        except Replaced:
-            reason = "a step changes an argument that is part of a kept object, and restoring has replaced it"
-            raise RuntimeError(self._fall_back(f"{reason}. Pass the whole object to the step")) from None
+        except Refused as reason:
+            raise RuntimeError(self._fall_back(str(reason))) from None
 
     def _surviving(self, work: Callable[[], T], edits: list[Action]) -> T:
         """Runs `work` until no worker is lost in it. `edits` lead from the end of the log to its start."""

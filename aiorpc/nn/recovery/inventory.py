@@ -69,7 +69,8 @@ class Inventory:
         return id(value) in self._seen
 
     def state(self) -> State:
-        return State(each for keeper in self.in_saving_order for each in keeper.here())
+        sure = [each for keeper in self.in_saving_order for each in keeper.here()]
+        return State(sure, [each for keeper in self.in_saving_order for each in keeper.perhaps_here()])
 
     def learning_rates(self) -> list[float]:
         groups = (group for each in self._optimizers() for group in each.param_groups)

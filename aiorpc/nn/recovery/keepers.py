@@ -24,6 +24,7 @@ from aiorpc.nn.splitting.snapshots import Change, Path, follow
 Action = Callable[[], None]
 
 _CONSTANTS = (float, str, enum.Enum, torch.dtype, torch.device, types.FunctionType, types.MethodType)
+_MAX_ITEMS = 1024  # A longer attribute may be a dataset, and would be walked at each step.
 
 
 class Phase(enum.IntEnum):
@@ -53,6 +54,10 @@ class Keeper:
 
     def here(self) -> Sequence[Any]:
         """The objects of this process that it now keeps."""
+        return ()
+
+    def perhaps_here(self) -> Sequence[Any]:
+        """Those that restoring may set back too, since a state dict may hold copies of them."""
         return ()
 
     def settle(self) -> None:
@@ -213,6 +218,11 @@ class Stateful(Keeper):
 
     def here(self) -> Sequence[Any]:
         return [self._value, *trees.leaves(state := self._read()), *trees.containers(state)]
+
+    def perhaps_here(self) -> Sequence[Any]:
+        found = list(getattr(self._value, "__dict__", {}).values())
+        short = [each for each in found if isinstance(each, list | tuple | dict) and len(each) <= _MAX_ITEMS]
+        return [*found, *(item for each in short for item in (trees.children(each) or {}).values())]
 
     def save(self, share: Share | None = None) -> Action:
         state = copy.deepcopy(self._read())

@@ -82,7 +82,7 @@ class Recovery:
             raise RuntimeError("a step cannot start another")
         if len(self._waiting) >= _MAX_WAITING:
             raise Overloaded(f"{_MAX_WAITING} steps wait for their turn; await some before you start more")
-        step = Step(fn, args, kwargs)
+        step = Step(fn, args, kwargs, is_queued=not self._latest.done())
         if loops.running() is None:
             end_of(self._latest).wait()
             try:

@@ -23,7 +23,7 @@ from aiorpc.codec import bytecode
 from aiorpc.concurrency import loops, task_modes
 from aiorpc.concurrency.future import Future, end_of, run_on
 from aiorpc.nn.nesting import RemoteModel
-from aiorpc.nn.recovery.arguments import Arguments, State
+from aiorpc.nn.recovery.arguments import Arguments, Passed, State
 from aiorpc.nn.recovery.keepers import Action
 from aiorpc.order import fence
 from aiorpc.utils.objects import ABSENT, set_entry
@@ -38,16 +38,18 @@ _ENTRY = "entry"  # Of a dict or an object. It is no counter, since a keeper may
 
 
 class Step:
-    def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], *, is_queued: bool
+    ) -> None:
         if used_up := trees.leaves((args, kwargs), Iterator):
             raise TypeError(
                 f"a step may run again, and would then get other items from the {type(used_up[0]).__name__}; "
                 "pass it the batch"
             )
         self._fn = fn
-        self._given: Any = args, kwargs  # Until it begins.
         self._modes = task_modes.current()
         self._loop = loops.nearest() if loops.running() else None
+        self._given: Any = (args, kwargs), Passed((args, kwargs) if is_queued else ())  # Until it begins.
         self.bindings: Bindings = {}
         self._numbers: list[torch.Tensor] | None = None  # Until it has finished.
         self._losses: autograd.Losses  # Of its latest run. They tell even if it returns nothing.
@@ -57,7 +59,9 @@ class Step:
 
     def begin(self, read_state: Callable[[], State]) -> None:
         """Its turn has come."""
-        self._arguments, self._given = Arguments(self._given, read_state), None
+        (given, passed), self._given = self._given, None
+        passed.raise_if_changed(state := read_state())
+        self._arguments = Arguments(given, state, read_state, on_a_loop=self._loop is not None)
 
     def run(self, flags: Bindings) -> Any:
         """`flags` collects the variables that steps assign to, but for counters. They are never set back."""

@@ -7,11 +7,11 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import TypeGuard
 
 import torch
-import xxhash
 
 from aiorpc import _torch, autograd
 from aiorpc._torch import modules as insides
 from aiorpc.nn.splitting.contents import overwrite
+from aiorpc.scripting import digests
 
 _SMALL = 1 << 16
 
@@ -59,13 +59,11 @@ def mark_of(tensor: torch.Tensor, *, reads_weights: bool) -> Hashable:
 
 def checksum(tensor: torch.Tensor) -> Hashable:
     tensor = tensor.detach()
-    if tensor.layout is not torch.strided or tensor.is_quantized:
+    if tensor.layout is not torch.strided or tensor.is_quantized or not tensor.numel():
         return None
     if not tensor.is_cpu:
         return repr(tensor.sum().item())
-    return xxhash.xxh3_64_intdigest(
-        tensor.resolve_conj().contiguous().view(-1).view(torch.uint8).numpy().data
-    )
+    return tuple(digests.of_data(tensor.resolve_conj().resolve_neg().contiguous()))
 
 
 def _place_of(tensor: torch.Tensor) -> Hashable:

@@ -191,7 +191,21 @@ def fail_the_next_join():
 async def test_a_rank_that_fails_to_join_holds_up_nobody(workers):
     await workers[1].call(fail_the_next_join)
     with pytest.raises(ValueError, match="this rank failed"):
-        await aiorpc.process_group(workers)
+        await aiorpc.process_group(workers[:2])
+    await assert_a_new_group_works(workers)
+
+
+async def test_no_rank_joins_if_one_cannot_listen(workers):
+    """With three, an older Gloo may leave one waiting for another, which has given up on the third."""
+    await workers[0].call(fail_the_next_join)
+    await workers[1].call(lambda: os.environ.update(GLOO_SOCKET_IFNAME="missing"))
+    try:
+        with pytest.raises(RuntimeError, match="missing"):
+            await aiorpc.process_group(workers)
+    finally:
+        await workers[1].call(lambda: os.environ.pop("GLOO_SOCKET_IFNAME"))
+    with pytest.raises(ValueError, match="this rank failed"):
+        await aiorpc.process_group(workers[:1])
     await assert_a_new_group_works(workers)
 
 

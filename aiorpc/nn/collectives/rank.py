@@ -78,11 +78,9 @@ class Rank:
         return address
 
     def connect(self, address: tuple[str, int]) -> None:
-        """All do this before any joins, or they would keep dialling the store of a rank that has failed."""
+        """All do this before any joins, since nothing ends Gloo's wait for a rank that has given up."""
         with blocking():
             self._store = dist.TCPStore(*address, timeout=MEETING_TIMEOUT)
-
-    def join(self, timeout: timedelta | None) -> None:
         # Gloo would listen on whatever the host's name resolves to, which the others may not reach.
         if _INTERFACE not in os.environ and (interface := _interface_with(self._host)):
             os.environ[_INTERFACE] = interface
@@ -90,6 +88,10 @@ class Rank:
         # The program may make groups of NCCL later, whatever the backend of this one.
         if dist.is_nccl_available() and (self._host == LOOPBACK or "nccl" in (self._backend or "nccl")):
             choose_nccl_interface(self._host)
+        if dist.is_gloo_available() and "gloo" in (self._backend or "gloo"):
+            dist.ProcessGroupGloo(dist.HashStore(), 0, 1, MEETING_TIMEOUT)  # It raises if it cannot listen.
+
+    def join(self, timeout: timedelta | None) -> None:
         self._undo.callback(setattr, sys, "excepthook", sys.excepthook)  # torch wraps it each time.
         self._undo.callback(_end_groups)
         store, self._store = self._store, None

@@ -32,6 +32,7 @@ from aiorpc.utils.forking import on_fork
 _SMALL_BYTES = 1024
 _HELD_BYTES = 1 << 20
 _IDLE_BYTES = 64 << 20
+_TRACKING_BYTES = 8 << 10  # What the two sides spend on keeping one object, whatever its size.
 
 _patches = lazy.module("aiorpc._torch.patches")
 _numbers = itertools.count(1)
@@ -39,6 +40,7 @@ _records: dict[Hashable, _Record] = {}
 _dead: deque[_Record] = deque()
 _orphans: list[_Record] = []  # They have just lost a parent. The graph being read may give them another.
 _idle: OrderedDict[_Record, tuple[int, int]] = OrderedDict()  # With its size, and when it fell idle.
+_to_check: OrderedDict[_Record, None] = OrderedDict()  # The same, in the order of their next look.
 _idle_bytes = _graphs_built = 0
 _lock = threading.Lock()
 _sender_id = os.urandom(16)
@@ -237,6 +239,7 @@ def are_latest(versions: Versions) -> bool:
 
 def reconcile(graph: ObjectGraph) -> Versions:
     with _lock:
+        _find_dropped(len(graph.nodes))
         _bury_dead()
         versions = _reconcile(graph)
     _bury_if_free()
@@ -316,8 +319,10 @@ def _bury_dead() -> None:
 
 def _leave_idle(record: _Record) -> None:
     global _idle_bytes
-    _idle[record] = size, _ = sum(each.size for each in record.with_data_under()), _graphs_built
+    size = sum(each.size + _TRACKING_BYTES for each in record.with_data_under())
+    _idle[record] = size, _graphs_built
     _idle_bytes += size
+    _to_check[record] = None
     oldest, (_, since) = next(iter(_idle.items()))
     while _idle_bytes > _IDLE_BYTES and since < _graphs_built:
         if oldest.is_in_use() and any(each.is_written for each in oldest.with_data_under()):
@@ -328,8 +333,17 @@ def _leave_idle(record: _Record) -> None:
         oldest, (_, since) = next(iter(_idle.items()))
 
 
+def _find_dropped(looks: int) -> None:
+    """Nothing tells when the program drops a list. So each graph pays for some looks at the idle ones."""
+    for record in list(itertools.islice(_to_check, looks)):
+        _to_check.move_to_end(record)
+        if not record.is_in_use():
+            _dead.append(record)
+
+
 def _wake(record: _Record) -> None:
     global _idle_bytes
+    _to_check.pop(record, None)
     _idle_bytes -= _idle.pop(record, (0,))[0]
 
 

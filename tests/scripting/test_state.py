@@ -436,3 +436,19 @@ async def test_what_closures_have_captured_does_not_pile_up(worker, monkeypatch)
         return await worker.call(entries_kept) < before + 20
 
     await eventually(is_flat)
+
+
+async def test_a_container_that_the_script_has_dropped_leaves_the_worker_but_not_its_live_parts(worker):
+    seen = []
+    await worker.call(lambda: seen)
+    before = await worker.call(entries_kept)
+    for number in range(1, 100):
+        batch = {"rows": [number], "seen": seen}
+        assert await worker.call(lambda batch=batch: batch["seen"].append(0) or len(batch["seen"])) == number
+        for _ in range(3):
+            await worker.call(lambda other=[number]: other)
+
+    async def is_flat():
+        return await worker.call(entries_kept) < before + 30
+
+    await eventually(is_flat)

@@ -65,6 +65,7 @@ class Call(Request):
     grad = 0
     code: Any = None  # What its result may hold of the script.
     own_code: Any = None  # The part of that which the call itself names.
+    captured: Sequence[Any] = ()  # By that code. Its reply tells which of them the callee has changed.
     may_start_afresh = False  # On the script's variables, after a lost connection.
     has_history = False  # Whether anything in it may lead into an autograd graph.
     parent: Parent | None = None
@@ -291,7 +292,8 @@ class Call(Request):
             self.graph = RemoteRef(self.connection.refs, self.number)
             self.reach = reply.reach if reply.HasField("reach") else None
         if reply.written and self.connection.code_sender is not None:
-            self.connection.code_sender.on_written(reply.written)
+            self.connection.code_sender.on_written(reply.written, self.captured)
+        self.captured = ()
         if reply.HasField("failure"):
             message.abandon()
             if reply.unread_lessons and self.connection.code_sender is not None:

@@ -18,7 +18,7 @@ from aiorpc.scripting.assignments import is_update
 from aiorpc.scripting.lineages import VersionInfo
 from aiorpc.scripting.object_graph import MISSING, Globals, ObjectGraph, ObjectNode, Variable
 from aiorpc.scripting.sources import SourcePickler
-from aiorpc.scripting.versions import Version, Versions, build_graph, reconcile, sender_id
+from aiorpc.scripting.versions import Version, Versions, build_graph, pin_written, reconcile, sender_id
 
 _MAX_KEPT = 2_000_000
 _MODULE_NAMES = ("__name__", "__package__", "__path__", "__file__")
@@ -51,6 +51,7 @@ class CodeSnapshot:
         if linked:
             self.fields["linked"] = self.numbers[len(named) :]
         self.differentiable = [node.target for node in graph.differentiable]
+        self.captured = graph.captured() if graph.data else ()
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -141,11 +142,12 @@ class CodeSender:
             bundle.is_unread |= bundle.number in numbers
         self._sent.clear()
 
-    def on_written(self, numbers: Iterable[int]) -> None:
+    def on_written(self, numbers: Iterable[int], captured: Sequence[Any]) -> None:
         for number in numbers:
             self.written.add(number)
             if (bundled := self._bundled.get(number)) is not None and (identity := bundled[1]()) is not None:
                 identity.is_written = True
+        pin_written(captured)
 
     def _forget(self, number: int, _: object) -> None:
         self._bundled.pop(number, None)

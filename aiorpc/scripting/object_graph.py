@@ -102,6 +102,17 @@ class ObjectGraph:
                     return False
         return True
 
+    def captured(self) -> list[Any]:
+        """What only the roots may hold, down to the objects that take weak references."""
+        found = dict.fromkeys(pending := list[Hashable](map(id, self.roots)))
+        for key in pending:
+            for child in map(self.nodes.__getitem__, self.nodes[key].children):
+                is_open = not (child.key in self.data and type(child.target).__weakrefoffset__)
+                if is_open and type(child) is ObjectNode and child.key not in found:
+                    found[child.key] = None
+                    pending.append(child.key)
+        return [] if self.data.isdisjoint(found) else [self.nodes[key].target for key in found]
+
     def holders_of_refs(self) -> set[Hashable]:
         """The keys of all that leads to a ref."""
         parents: dict[Hashable, list[Hashable]] = {}

@@ -90,6 +90,7 @@ def add_to_call(call: Call, encoded: Encoded, value: Any, name: Name) -> Encoded
         raise codec.unsendable(value, call.sending, lambda: parts, error) from error
     else:
         call.fields.update(snapshot.fields)
+        call.captured = snapshot.captured
         call.on_code_sent(snapshot, encoded.size)
     return encoded
 

@@ -6,11 +6,13 @@ piece of data share an *identity*, by which a worker finds the object to merge t
 The user's objects are not kept alive. One that takes no weak reference, such as a list, is known by its id
 and its contents for as long as something that is known holds it. Data that no code reaches any more is
 given up, apart from the latest, which the next lambda may well capture again, and what workers have changed.
+Such a list is held, and let go once nothing else refers to it.
 """
 
 from __future__ import annotations
 
 import functools
+import gc
 import itertools
 import math
 import os
@@ -32,7 +34,6 @@ from aiorpc.utils.forking import on_fork
 _SMALL_BYTES = 1024
 _HELD_BYTES = 1 << 20
 _IDLE_BYTES = 64 << 20
-_TRACKING_BYTES = 8 << 10  # What the two sides spend on keeping one object, whatever its size.
 
 _patches = lazy.module("aiorpc._torch.patches")
 _numbers = itertools.count(1)
@@ -40,7 +41,9 @@ _records: dict[Hashable, _Record] = {}
 _dead: deque[_Record] = deque()
 _orphans: list[_Record] = []  # They have just lost a parent. The graph being read may give them another.
 _idle: OrderedDict[_Record, tuple[int, int]] = OrderedDict()  # With its size, and when it fell idle.
-_to_check: OrderedDict[_Record, None] = OrderedDict()  # The same, in the order of their next look.
+_to_check: OrderedDict[_Record, None] = (
+    OrderedDict()
+)  # Those held for the next lambda, in the order of their looks.
 _idle_bytes = _graphs_built = 0
 _lock = threading.Lock()
 _sender_id = os.urandom(16)
@@ -71,6 +74,7 @@ class _Record:
         "held",
         "hook_keys",
         "identity",
+        "is_pinned",
         "is_root",
         "key",
         "loads",
@@ -103,6 +107,7 @@ class _Record:
         self.is_root = type(node) is Variable or (
             self.watch is not None and not is_data
         )  # It needs no parent.
+        self.is_pinned = False  # Nor does it then, as it has a worker's changes.
         self.size = 0
 
     def update(self, node: ObjectNode, nodes: dict[Hashable, ObjectNode]) -> None:
@@ -139,7 +144,8 @@ class _Record:
         self.version = Version(self.identity, self.doubts, self.loads)
         is_light = is_data and not is_derived
         self.weight = self.size + sum(each.weight for each in self.children) if is_light else math.inf
-        self.held = node.target if self.watch is None and self.weight < _HELD_BYTES else None
+        if not self.is_pinned:
+            self.held = node.target if self.watch is None and self.weight < _HELD_BYTES else None
 
     def expire(self) -> None:
         pending = [self]
@@ -160,11 +166,18 @@ class _Record:
         """Counting parents is not enough, since containers may hold each other."""
         pending, seen = [self], {self}
         while pending:
-            if (record := pending.pop()).is_root or record in _idle:
+            if (record := pending.pop()).is_root or record.is_pinned or record in _idle:
                 return True
             pending += (new := record.parents - seen)
             seen |= new
         return False
+
+    def holds_itself(self) -> bool:
+        found, pending = set[_Record](), [self]
+        for record in pending:
+            pending += (new := set(record.children) - found)
+            found |= new
+        return self in found
 
     def with_data_under(self) -> set[_Record]:
         found, pending = {self}, [self]
@@ -180,6 +193,12 @@ class _Record:
     def is_in_use(self) -> bool:
         """Whether the program still has the object."""
         return self.watch is not None or (self.held is not None and sys.getrefcount(self.held) > 2)
+
+    def pin(self) -> None:
+        _wake(self)
+        self.is_pinned = True
+        if self.held is not None:
+            _to_check[self] = None
 
     def forget_all(self) -> None:
         """Forgets the object and the data that only it holds, which would otherwise fall idle in turn."""
@@ -244,6 +263,20 @@ def reconcile(graph: ObjectGraph) -> Versions:
         versions = _reconcile(graph)
     _bury_if_free()
     return versions
+
+
+def pin_written(captured: Sequence[Any]) -> None:
+    """Lets the next lambda find what a worker has written to these objects."""
+    with _lock:
+        for obj in captured:
+            record = _records.get(id(obj))
+            if record is None or record.is_pinned or record.watch is not None or not record.is_written:
+                continue
+            # A new function starts from the script's cells. And a cycle would never look dropped.
+            if type(obj) is not types.CellType and not record.holds_itself():
+                record.held = obj
+                record.pin()
+    _bury_if_free()
 
 
 class _Records(EarlierGraphs):
@@ -312,33 +345,47 @@ def _bury_dead() -> None:
     while _dead or _orphans:
         if _dead:
             _dead.popleft().forget()
-        elif _records.get((orphan := _orphans.pop()).key) is orphan and not orphan.is_reached():
-            is_plain = orphan.held is not None and not any(each.watch for each in orphan.with_data_under())
-            _leave_idle(orphan) if orphan.watch is not None or is_plain else orphan.forget()
+        elif _records.get((orphan := _orphans.pop()).key) is not orphan:
+            pass
+        elif orphan.is_pinned and not orphan.is_in_use():
+            orphan.forget()
+        elif not orphan.is_reached():
+            is_safe = orphan.watch is not None or not any(each.watch for each in orphan.with_data_under())
+            _leave_idle(orphan) if is_safe and orphan.is_in_use() else orphan.forget()
 
 
 def _leave_idle(record: _Record) -> None:
     global _idle_bytes
-    size = sum(each.size + _TRACKING_BYTES for each in record.with_data_under())
+    size = sum(each.size for each in record.with_data_under())
     _idle[record] = size, _graphs_built
     _idle_bytes += size
-    _to_check[record] = None
+    if record.held is not None:
+        _to_check[record] = None
     oldest, (_, since) = next(iter(_idle.items()))
     while _idle_bytes > _IDLE_BYTES and since < _graphs_built:
         if oldest.is_in_use() and any(each.is_written for each in oldest.with_data_under()):
-            _wake(oldest)
-            oldest.is_root = True
+            oldest.pin()
         else:
             oldest.forget_all()
         oldest, (_, since) = next(iter(_idle.items()))
 
 
 def _find_dropped(looks: int) -> None:
-    """Nothing tells when the program drops a list. So each graph pays for some looks at the idle ones."""
+    """Nothing tells when the program drops a list. So each graph pays for some looks at the held ones."""
     for record in list(itertools.islice(_to_check, looks)):
         _to_check.move_to_end(record)
         if not record.is_in_use():
             _dead.append(record)
+
+
+def _after_collection(phase: str, info: dict[str, int]) -> None:
+    """For a program that has stopped making calls."""
+    if phase == "stop" and info["generation"] == 2 and _to_check and _lock.acquire(blocking=False):
+        try:
+            _find_dropped(len(_to_check))
+        finally:
+            _lock.release()
+        _bury_if_free()
 
 
 def _wake(record: _Record) -> None:
@@ -358,3 +405,4 @@ def _after_fork() -> None:
 
 
 on_fork(after_in_child=_after_fork)
+gc.callbacks.append(_after_collection)

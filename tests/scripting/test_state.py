@@ -452,3 +452,43 @@ async def test_a_container_that_the_script_has_dropped_leaves_the_worker_but_not
         return await worker.call(entries_kept) < before + 30
 
     await eventually(is_flat)
+
+
+@pytest.mark.parametrize("size", [1, 1 << 20])
+@pytest.mark.parametrize("how", ["closure", "default", "argument"])
+async def test_writes_to_a_local_container_reach_the_next_lambda(worker, size, how):
+    def bump(state):
+        state["count"] += 1
+        state["rows"].append(state["total"].add_(1))
+        return state["count"], len(state["rows"]), int(state["total"][0])
+
+    def call(state):
+        if how == "argument":
+            return worker.call(lambda fn: fn(), lambda: bump(state))
+        return worker.call((lambda: bump(state)) if how == "closure" else lambda state=state: bump(state))
+
+    state = {"count": 0, "rows": [torch.zeros(size)], "total": torch.zeros(size)}
+    for count in (1, 2, 3):
+        assert await call(state) == (count, count + 1, count)
+        gc.collect()
+    before, gone = await worker.call(entries_kept), weakref.ref(state["total"])
+    del state
+    gc.collect()
+    assert gone() is None
+
+    async def has_left():
+        return await worker.call(entries_kept) <= before - 8
+
+    await eventually(has_left)
+
+
+async def test_many_small_objects_do_not_crowd_out_a_gradient(worker):
+    def closure_of(value):
+        return lambda: len(value)
+
+    others = [[[n] for n in range(500)] for _ in range(20)]
+    weight = torch.nn.Parameter(torch.ones(1))
+    await worker.call(lambda: setattr(weight, "grad", torch.ones(1)))
+    for each in others:
+        await worker.call(closure_of(each))
+    assert await worker.call(lambda: weight.grad) == 1

@@ -12,6 +12,7 @@ import os
 import signal
 import threading
 import time
+import types
 
 import numpy as np
 import pytest
@@ -963,3 +964,87 @@ async def test_what_another_task_adds_to_an_argument_is_not_taken_back(workers):
             with pytest.raises(RuntimeError, match="another task's"):
                 await learning
     assert list(buffer) == [0, 1]
+
+
+class Holder:
+    """Keeps a copy of one attribute, which loading sets back in place or replaces."""
+
+    def __init__(self, kept, load, **others):
+        self.kept, self._load = kept, load
+        vars(self).update(others)
+
+    def state_dict(self):
+        return {"kept": copy.deepcopy(self.kept)}
+
+    def load_state_dict(self, state):
+        self._load(self, state["kept"])
+
+
+def replace_kept(holder, kept):
+    holder.kept = kept
+
+
+def four_steps_with_a_loss(workers, holder, change, argument_of):
+    simple = Simple(workers)
+
+    def step(x, argument):
+        change(argument)
+        return simple.step(x)
+
+    with Recovery(simple.model, simple.optimizer, holder) as recovery:
+        for number, x in enumerate(batches(4)):
+            if number == 3:
+                cut(workers[0])
+            recovery.step(step, x, argument_of(holder)).wait()
+    assert recovery.failures
+
+
+def add_to_each(values):
+    for each in values:
+        each.data.add_(1)
+
+
+def test_the_weights_of_an_average_are_written_to_once(plain_workers):
+    net = nn.Sequential(nn.Sequential(nn.LayerNorm(1)))
+    holder = Holder(net, lambda holder, net: holder.kept.load_state_dict(net.state_dict()))
+    four_steps_with_a_loss(plain_workers, holder, add_to_each, lambda _: list(net.parameters()))
+    assert [each.item() for each in net.parameters()] == [5, 4]
+
+
+def test_tensors_deep_in_a_kept_object_are_written_to_once(plain_workers):
+    shadow = types.SimpleNamespace(groups={"a": [torch.zeros(1)]})
+    holder = Holder(shadow, lambda _, saved: shadow.groups["a"][0].copy_(saved.groups["a"][0]))
+    four_steps_with_a_loss(plain_workers, holder, add_to_each, lambda _: [*shadow.groups["a"]])
+    assert shadow.groups["a"][0].item() == 4
+
+
+def test_an_attribute_that_is_not_saved_is_written_to_once(plain_workers):
+    holder = Holder(0, replace_kept, metrics=[torch.zeros(1)])
+    four_steps_with_a_loss(plain_workers, holder, add_to_each, lambda holder: holder.metrics)
+    assert holder.metrics[0].item() == 4
+
+
+@pytest.mark.parametrize(
+    ("make", "change"),
+    [
+        (lambda: [nn.Parameter(torch.zeros(1))], add_to_each),
+        (lambda: types.SimpleNamespace(total=0), lambda meter: setattr(meter, "total", meter.total + 1)),
+    ],
+)
+def test_writes_to_weights_and_objects_that_loading_replaces_are_refused(plain_workers, make, change):
+    with pytest.raises(RuntimeError, match="whole object"):
+        four_steps_with_a_loss(
+            plain_workers, Holder(make(), replace_kept), change, lambda holder: holder.kept
+        )
+
+
+async def test_a_kept_loader_may_not_refill_the_batch_of_a_step_that_waits(workers):
+    module, is_refilled = await RemoteModule.create(workers[0], nn.Identity), asyncio.Event()
+    loader = Holder(0, replace_kept, buffer=torch.zeros(1))
+    async with Recovery(module, loader) as recovery:
+        first, second = recovery.step(is_refilled.wait), recovery.step(pytest.fail, loader.buffer)
+        loader.buffer.add_(1)
+        is_refilled.set()
+        await first
+        with pytest.raises(RuntimeError, match="changed while its step waited"):
+            await second

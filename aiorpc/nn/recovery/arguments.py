@@ -7,8 +7,9 @@ that was interrupted gets all its own arguments, set back, since the program has
 
 from __future__ import annotations
 
+import contextlib
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -19,6 +20,7 @@ from aiorpc._torch import modules as insides
 from aiorpc.nn.recovery import tensors
 from aiorpc.nn.splitting import contents
 from aiorpc.scripting import digests
+from aiorpc.utils.objects import ATOMS, attributes_of
 
 _DATA = torch.Tensor | np.ndarray
 _REPLACED = (
@@ -34,9 +36,10 @@ class Refused(Exception):
 class State:
     """Contains the objects of this process that a recovery would now set back, and what shares their data."""
 
-    def __init__(self, sure: Sequence[Any] = (), likely: Sequence[Any] = ()) -> None:
-        self._sure = sure
-        self._objects = {id(each): each for each in (*sure, *likely)}
+    def __init__(self, kept: dict[int, Any], listed: Sequence[Any] = (), likely: Sequence[Any] = ()) -> None:
+        """Only the `kept` ones, which go by their ids, are always set back in place."""
+        self.kept, self._listed = kept, listed
+        self._objects = kept | {id(each): each for each in (*listed, *likely)}
         spans = list(filter(None, map(_span_of, self._objects.values())))
         self._spaces, self._starts, self._stops = np.array(spans, np.uint64).reshape(-1, 3).T
 
@@ -47,7 +50,7 @@ class State:
         return bool(((self._spaces == space) & (self._starts < stop) & (self._stops > start)).any())
 
     def surely_has(self, value: Any) -> bool:
-        return value in State(self._sure)
+        return value in State(self.kept, self._listed)
 
 
 def _span_of(value: Any) -> tuple[int, int, int] | None:
@@ -72,13 +75,14 @@ class Passed:
 
     def __init__(self, given: Any) -> None:
         self._containers = _children_in(given)
-        self._marks = [(leaf, _mark(leaf)) for leaf in trees.leaves(given, _DATA)]
+        data = (each for each in trees.leaves(given, _DATA) if not isinstance(each, torch.nn.Parameter))
+        self._marks = [(leaf, _mark(leaf)) for leaf in data]
 
     def raise_if_changed(self, state: State) -> None:
         """No copy would help: an earlier step's write is meant for this one, and a loader's is not."""
         changed = [each for each, children in self._containers if trees.has_changed(each, children)]
         changed += [leaf for leaf, mark in self._marks if _mark(leaf) != mark]
-        if any(each not in state for each in changed):
+        if not all(map(state.surely_has, changed)):
             raise RuntimeError(
                 "an argument changed while its step waited for another; await a step before you refill its "
                 "batch, or before you start one that reads what it writes"
@@ -119,24 +123,39 @@ class _Earlier:
 class _Shared(_Earlier):
     """An argument that no copy can stand for: a part of the state, or a result with its graph."""
 
-    def __init__(self, original: Any, *, is_kept: bool) -> None:
-        super().__init__(original, _copy_unless_a_weight)
-        self.is_kept = is_kept
+    def __init__(self, original: Any, state: State) -> None:
+        weights = trees.leaves(original, torch.nn.Parameter)
+        self._weights = {id(each) for each in weights if id(each) in state.kept}  # They need no copy.
+        super().__init__(original, self._copy_of)
+        self.is_kept = original in state
         self.is_replaced = False  # Since it was passed, and before the step could finish.
-        self.left: Any = None  # Its marks, if the step has changed it and left it in the state.
+        self.is_written = False  # Whether the step has changed it, and left it in the state.
+        self.is_restored = False  # Whether restoring has been seen to change it.
+        is_opaque = self.copy is original and not isinstance(original, _DATA)
+        self._attributes = (
+            _attributes_marked(original) if is_opaque and id(original) not in state.kept else None
+        )
+
+    def _copy_of(self, value: Any) -> Any:
+        return value if id(value) in self._weights else _copy_data(value)
+
+    def marks(self, value: Any) -> Any:
+        return trees.fingerprint(
+            trees.replace(value, lambda leaf: None if id(leaf) in self._weights else _mark(leaf))
+        )
 
     def has_changed(self) -> bool:
-        return _differ(self.original, self.copy)
+        if self._attributes is not None:
+            return _attributes_marked(self.original) != self._attributes
+        return self.original is not self.copy and bool(self.marks(self.original) != self.marks(self.copy))
 
     def for_a_repeat(self, state: State) -> Any:
-        is_written = self.left is not None
-        if is_written and self.original not in state:
+        if self.is_written and self.original not in state:
             raise Refused(_REPLACED)
-        if not self.has_changed() or (is_written and state.surely_has(self.original)):
+        is_set_back = self.is_written and (self.is_restored or state.surely_has(self.original))
+        if is_set_back or not self.has_changed():
             return self.original
-        if is_written and _marks(self.original) != self.left:  # Or else restoring leaves it alone.
-            raise Refused(_REPLACED)
-        return trees.replace(self.copy, _copy_unless_a_weight, _DATA, copy_all=True)
+        return trees.replace(self.copy, self._copy_of, _DATA, copy_all=True)
 
 
 class Arguments:
@@ -146,9 +165,9 @@ class Arguments:
         self._shared: list[_Shared] = []
 
         def copy_of(value: Any) -> Any:
-            if not (is_kept := value in state) and getattr(value, "is_leaf", True):
+            if value not in state and getattr(value, "is_leaf", True):
                 return _copy_data(value)
-            self._shared.append(_Shared(value, is_kept=is_kept))
+            self._shared.append(_Shared(value, state))
             return self._shared[-1]
 
         given = _Earlier(given, copy_of, state.__contains__)
@@ -156,7 +175,7 @@ class Arguments:
         self._given: _Earlier | None = given  # Until the step has finished.
 
     def for_a_run(self) -> Any:
-        state = self._read_state() if self._shared else State()
+        state = self._read_state() if self._shared else State({})
         if self._given is None:
             return trees.replace(self._copy, lambda each: _again(each, state), _DATA | _Shared, copy_all=True)
         for each in self._shared:
@@ -183,10 +202,20 @@ class Arguments:
         changed = [each for each in self._shared if each.has_changed()]
         if any(each.is_replaced for each in changed):
             raise Refused(_REPLACED)
-        state = self._read_state() if changed else State()
+        state = self._read_state() if changed else State({})
         for each in changed:
-            each.left = _marks(each.original) if each.original in state else None
+            each.is_written = each.original in state
         self._given = None
+
+    @contextlib.contextmanager
+    def restoring(self) -> Iterator[None]:
+        """Only its effect tells whether loading a state dict of copies sets an attribute back."""
+        before = [(each, each.marks(each.original)) for each in self._shared if each.is_written]
+        try:
+            yield
+        finally:
+            for each, marks in before:
+                each.is_restored |= each.marks(each.original) != marks
 
 
 def _again(value: Any, state: State) -> Any:
@@ -197,19 +226,21 @@ def _children_in(value: Any, is_leaf: Callable[[Any], bool] | None = None) -> li
     return [(each, dict(trees.children(each) or {})) for each in trees.containers(value, is_leaf)]
 
 
-def _differ(one: Any, other: Any) -> bool:
-    """Of a value and its copy, which share all but their containers and data."""
-    return one is not other and bool(_marks(one) != _marks(other))
+def _attributes_marked(value: Any) -> dict[str, Hashable]:
+    """It looks no deeper, since the object may be a dataset."""
 
+    def mark(each: Any) -> Hashable:
+        if tensors.is_state(each):
+            return tensors.mark_of(each, reads_weights=False)
+        return repr(each) if type(each) in ATOMS else (id(each), type(each) in (list, dict) and len(each))
 
-def _marks(value: Any) -> Any:
-    return trees.fingerprint(trees.replace(value, _mark))
+    return {name: mark(each) for name, each in attributes_of(value).items()}
 
 
 def _mark(leaf: Any) -> Hashable:
     if not isinstance(leaf, torch.Tensor):
         return (leaf.shape, digests.digest(leaf.tobytes())) if isinstance(leaf, np.ndarray) else id(leaf)
-    if isinstance(leaf, torch.nn.Parameter) or not insides.has_data(leaf) or leaf.is_nested:
+    if not insides.has_data(leaf) or leaf.is_nested or torch.nn.parameter.is_lazy(leaf):
         return None
     grad = _mark(leaf.grad) if leaf.is_leaf and leaf.grad is not None else None
     return tuple(leaf.shape), leaf.is_leaf, leaf.requires_grad, tensors.checksum(leaf), grad
@@ -217,11 +248,11 @@ def _mark(leaf: Any) -> Hashable:
 
 def _set_back(original: Any, copy: Any) -> None:
     if isinstance(original, np.ndarray):
-        if _differ(original, copy):  # It may be read-only.
+        if _mark(original) != _mark(copy):  # It may be read-only.
             contents.restore(original, copy)
         return
-    may_hide_a_change = original.requires_grad or isinstance(copy, torch.nn.Parameter) or not copy.is_cpu
-    if not (may_hide_a_change and copy.is_leaf) and not _differ(original, copy):
+    may_hide_a_change = original.requires_grad or not copy.is_cpu
+    if not (may_hide_a_change and copy.is_leaf) and _mark(original) == _mark(copy):
         return
     if not (original.is_leaf and copy.is_leaf):
         original.detach_()
@@ -230,10 +261,6 @@ def _set_back(original: Any, copy: Any) -> None:
     else:
         with torch.enable_grad():
             contents.overwrite(original, copy)
-
-
-def _copy_unless_a_weight(value: Any) -> Any:
-    return value if isinstance(value, torch.nn.Parameter) else _copy_data(value)
 
 
 def _copy_data(value: Any) -> Any:

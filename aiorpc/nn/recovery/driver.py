@@ -304,7 +304,10 @@ class Driver:
 
     def _roll_back(self) -> None:
         self._ring.copy(self._history.whole.share)
-        self._history.restore()
+        with contextlib.ExitStack() as watching:
+            for step in self._history.log:
+                watching.enter_context(step.arguments.restoring())
+            self._history.restore()
         for each in self._ring.workers:
             each.has_lost_refs = False
         self._ring.keep_only(self._history.whole.share)

@@ -69,8 +69,9 @@ class Inventory:
         return id(value) in self._seen
 
     def state(self) -> State:
-        sure = [each for keeper in self.in_saving_order for each in keeper.here()]
-        return State(sure, [each for keeper in self.in_saving_order for each in keeper.perhaps_here()])
+        kept = {id(each): each for keeper in self.in_saving_order for each in keeper.here()}
+        listed = [each for keeper in self.keepers for each in keeper.listed()]
+        return State(kept, listed, [each for keeper in self.keepers for each in keeper.perhaps_here(kept)])
 
     def learning_rates(self) -> list[float]:
         groups = (group for each in self._optimizers() for group in each.param_groups)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import copy
 import enum
 import functools
+import logging
 import operator
 import types
-from collections.abc import Callable, Hashable, Sequence
+from collections import deque
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -20,11 +22,13 @@ from aiorpc.nn.recovery.generators import Generators
 from aiorpc.nn.recovery.ring import Share
 from aiorpc.nn.splitting import ambient, contents, place_in, repair
 from aiorpc.nn.splitting.snapshots import Change, Path, follow
+from aiorpc.utils.objects import ATOMS, attributes_of, can_hold_data
 
 Action = Callable[[], None]
 
 _CONSTANTS = (float, str, enum.Enum, torch.dtype, torch.device, types.FunctionType, types.MethodType)
-_MAX_ITEMS = 1024  # A longer attribute may be a dataset, and would be walked at each step.
+_CLOSED = (*_CONSTANTS, torch.Tensor, torch.utils.data.Dataset, Client, logging.Logger)
+_MAX_ITEMS, _MAX_PARTS = 1024, 2048  # More may be a dataset, and would be walked at each step.
 
 
 class Phase(enum.IntEnum):
@@ -56,8 +60,12 @@ class Keeper:
         """The objects of this process that it now keeps."""
         return ()
 
-    def perhaps_here(self) -> Sequence[Any]:
-        """Those that restoring may set back too, since a state dict may hold copies of them."""
+    def listed(self) -> Sequence[Any]:
+        """The parts of a state dict. Loading it sets them back, or replaces them."""
+        return ()
+
+    def perhaps_here(self, kept: Container[int]) -> Sequence[Any]:
+        """What a state dict may hold copies of. It does not look inside the objects with these ids."""
         return ()
 
     def settle(self) -> None:
@@ -217,12 +225,21 @@ class Stateful(Keeper):
         return trees.fingerprint(trees.replace(self._read(), mark, torch.Tensor))
 
     def here(self) -> Sequence[Any]:
-        return [self._value, *trees.leaves(state := self._read()), *trees.containers(state)]
+        return [self._value]
 
-    def perhaps_here(self) -> Sequence[Any]:
-        found = list(getattr(self._value, "__dict__", {}).values())
-        short = [each for each in found if isinstance(each, list | tuple | dict) and len(each) <= _MAX_ITEMS]
-        return [*found, *(item for each in short for item in (trees.children(each) or {}).values())]
+    def listed(self) -> Sequence[Any]:
+        return [*trees.leaves(state := self._read()), *trees.containers(state)]
+
+    def perhaps_here(self, kept: Container[int]) -> Sequence[Any]:
+        found, pending = dict[int, Any](), [self._value]
+        for holder in pending:
+            if len(found) > _MAX_PARTS and not isinstance(holder, torch.nn.Module):
+                continue
+            for each in _parts_of(holder):
+                if type(each) not in ATOMS and id(each) not in kept and id(each) not in found:
+                    found[id(each)] = each
+                    pending.append(each)
+        return list(found.values())
 
     def save(self, share: Share | None = None) -> Action:
         state = copy.deepcopy(self._read())
@@ -235,6 +252,17 @@ class Stateful(Keeper):
 
     def edits(self) -> list[Action]:
         return [] if self._read_mark() == self._mark else [self.save()]
+
+
+def _parts_of(holder: Any) -> Iterable[Any]:
+    if isinstance(holder, torch.nn.Module):
+        return *holder.children(), *holder.parameters(recurse=False), *holder.buffers(recurse=False)
+    if isinstance(holder, list | tuple | deque | dict):
+        return (
+            () if len(holder) > _MAX_ITEMS else list(holder.values() if isinstance(holder, dict) else holder)
+        )
+    is_closed = isinstance(holder, _CLOSED) or not can_hold_data(type(holder))
+    return () if is_closed else attributes_of(holder).values()
 
 
 def _waited(result: Any) -> Any:

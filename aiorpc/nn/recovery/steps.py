@@ -61,7 +61,7 @@ class Step:
         """Its turn has come."""
         (given, passed), self._given = self._given, None
         passed.raise_if_changed(state := read_state())
-        self._arguments = Arguments(given, state, read_state, on_a_loop=self._loop is not None)
+        self.arguments = Arguments(given, state, read_state, on_a_loop=self._loop is not None)
 
     def run(self, flags: Bindings) -> Any:
         """`flags` collects the variables that steps assign to, but for counters. They are never set back."""
@@ -73,7 +73,7 @@ class Step:
             if present[key] is not then:
                 _write(variable, then)
         try:
-            args, kwargs = self._arguments.for_a_run()
+            args, kwargs = self.arguments.for_a_run()
             with autograd.listing_losses() as self._losses:
                 return self._call(args, kwargs)
         finally:
@@ -121,7 +121,7 @@ class Step:
     def note(self, result: Any, rates: list[float]) -> None:
         """It has finished, and has left these learning rates."""
         self._numbers, self._rates, self._first_losses = _numbers_in(result), rates, self._losses
-        self._arguments.finish()
+        self.arguments.finish()
 
     def gave(self, result: Any, rates: list[float], tolerance: float) -> bool:
         """Whether the first run was like this one."""

@@ -34,6 +34,7 @@ from aiorpc.utils.forking import on_fork
 _SMALL_BYTES = 1024
 _HELD_BYTES = 1 << 20
 _IDLE_BYTES = 64 << 20
+_UNCHECKED_BYTES = 8 << 20  # Pinning this much pays for a look at all that is held.
 
 _patches = lazy.module("aiorpc._torch.patches")
 _numbers = itertools.count(1)
@@ -41,10 +42,9 @@ _records: dict[Hashable, _Record] = {}
 _dead: deque[_Record] = deque()
 _orphans: list[_Record] = []  # They have just lost a parent. The graph being read may give them another.
 _idle: OrderedDict[_Record, tuple[int, int]] = OrderedDict()  # With its size, and when it fell idle.
-_to_check: OrderedDict[_Record, None] = (
-    OrderedDict()
-)  # Those held for the next lambda, in the order of their looks.
-_idle_bytes = _graphs_built = 0
+_to_check: OrderedDict[_Record, None] = OrderedDict()  # Held ones that are idle or pinned, in turn.
+_let_go: list[object] = []  # They end outside the lock, since a finalizer may make a call.
+_idle_bytes = _unchecked_bytes = _graphs_built = 0
 _lock = threading.Lock()
 _sender_id = os.urandom(16)
 
@@ -214,6 +214,8 @@ class _Record:
             _wake(self)
             self.expire()
             self._adopt([])
+            if self.held is not None:
+                _let_go.append(self.held)
             self.held = self.constants = self.identity = self.watch = self.marks = None
             _dead.extend(_records[self.key, name] for name in self.names)
 
@@ -250,6 +252,8 @@ def _on_loaded(tensor: Any, source: Any) -> None:
 
 
 def are_latest(versions: Versions) -> bool:
+    if _to_check:
+        _free_dropped(1)
     for key, version in versions.items():
         if (record := _records.get(key)) is None or record.version is not version:
             return False
@@ -257,8 +261,8 @@ def are_latest(versions: Versions) -> bool:
 
 
 def reconcile(graph: ObjectGraph) -> Versions:
+    _free_dropped(len(graph.nodes))
     with _lock:
-        _find_dropped(len(graph.nodes))
         _bury_dead()
         versions = _reconcile(graph)
     _bury_if_free()
@@ -267,6 +271,7 @@ def reconcile(graph: ObjectGraph) -> Versions:
 
 def pin_written(captured: Sequence[Any]) -> None:
     """Lets the next lambda find what a worker has written to these objects."""
+    global _unchecked_bytes
     with _lock:
         for obj in captured:
             record = _records.get(id(obj))
@@ -276,6 +281,7 @@ def pin_written(captured: Sequence[Any]) -> None:
             if type(obj) is not types.CellType and not record.holds_itself():
                 record.held = obj
                 record.pin()
+                _unchecked_bytes += sum(each.size for each in record.with_data_under())
     _bury_if_free()
 
 
@@ -334,15 +340,17 @@ def _on_death(record: _Record, _: object, is_exiting: Callable[[], bool] = sys.i
 
 
 def _bury_if_free() -> None:
-    while (_dead or _orphans) and _lock.acquire(blocking=False):
+    while (_dead or _orphans or _let_go) and _lock.acquire(blocking=False):
         try:
             _bury_dead()
+            ending, _let_go[:] = _let_go[:], ()
         finally:
             _lock.release()
+        ending.clear()
 
 
 def _bury_dead() -> None:
-    while _dead or _orphans:
+    while _dead or (_orphans and not _let_go):  # An orphan looks in use as long as its parent lives.
         if _dead:
             _dead.popleft().forget()
         elif _records.get((orphan := _orphans.pop()).key) is not orphan:
@@ -370,22 +378,27 @@ def _leave_idle(record: _Record) -> None:
         oldest, (_, since) = next(iter(_idle.items()))
 
 
-def _find_dropped(looks: int) -> None:
-    """Nothing tells when the program drops a list. So each graph pays for some looks at the held ones."""
-    for record in list(itertools.islice(_to_check, looks)):
-        _to_check.move_to_end(record)
-        if not record.is_in_use():
-            _dead.append(record)
+def _free_dropped(looks: int) -> None:
+    """Nothing tells when the program drops a list. So each call pays for some looks at the held ones."""
+    global _unchecked_bytes
+    if not (_to_check and _lock.acquire(blocking=False)):
+        return
+    try:
+        if _unchecked_bytes >= _UNCHECKED_BYTES:
+            looks, _unchecked_bytes = len(_to_check), 0
+        for record in list(itertools.islice(_to_check, looks)):
+            _to_check.move_to_end(record)
+            if not record.is_in_use():
+                _dead.append(record)
+    finally:
+        _lock.release()
+    _bury_if_free()
 
 
 def _after_collection(phase: str, info: dict[str, int]) -> None:
     """For a program that has stopped making calls."""
-    if phase == "stop" and info["generation"] == 2 and _to_check and _lock.acquire(blocking=False):
-        try:
-            _find_dropped(len(_to_check))
-        finally:
-            _lock.release()
-        _bury_if_free()
+    if phase == "stop" and info["generation"] == 2:
+        _free_dropped(len(_to_check))
 
 
 def _wake(record: _Record) -> None:

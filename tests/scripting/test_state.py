@@ -492,3 +492,45 @@ async def test_many_small_objects_do_not_crowd_out_a_gradient(worker):
     for each in others:
         await worker.call(closure_of(each))
     assert await worker.call(lambda: weight.grad) == 1
+
+
+async def mark_seen(worker, batch):
+    await worker.call(lambda: batch.update(seen=True))
+
+
+async def test_a_finalizer_in_a_dropped_container_may_make_a_call(worker):
+    def finalize():
+        calls.append(worker.call(lambda rows=[1, 2]: len(rows)))
+
+    calls, batch = [], {"x": torch.zeros(1)}
+    weakref.finalize(batch["x"], finalize)
+    await mark_seen(worker, batch)
+    del batch
+    gc.collect()
+    assert await asyncio.gather(*calls) == [2]
+
+
+async def test_dropped_batches_do_not_wait_behind_small_containers(worker):
+    small, tensors = [[n] for n in range(600)], weakref.WeakSet()
+    for each in small:
+        await worker.call(lambda each=each: len(each))
+    for _ in range(40):
+        tensors.add(x := torch.zeros(1 << 20))
+        await mark_seen(worker, {"x": x})
+        assert len(tensors) <= 5
+
+
+async def test_a_call_without_data_frees_a_dropped_container(worker):
+    def nothing():
+        pass
+
+    gc.collect()
+    await worker.call(nothing)
+    batch = {"x": torch.zeros(1)}
+    gone = weakref.ref(batch["x"])
+    await mark_seen(worker, batch)
+    del batch
+    for _ in range(1000):
+        if gone() is not None:
+            await worker.call(nothing)
+    assert gone() is None

@@ -1029,6 +1029,14 @@ def test_an_attribute_that_is_not_saved_is_written_to_once(plain_workers):
     [
         (lambda: [nn.Parameter(torch.zeros(1))], add_to_each),
         (lambda: types.SimpleNamespace(total=0), lambda meter: setattr(meter, "total", meter.total + 1)),
+        (
+            lambda: types.SimpleNamespace(sums={"n": 0}),
+            lambda meter: meter.sums.update(n=meter.sums["n"] + 1),
+        ),
+        (lambda: types.SimpleNamespace(sums=np.zeros(2)), lambda meter: np.add(meter.sums, 1, meter.sums)),
+        (lambda: [types.SimpleNamespace(rows=[])], lambda meters: meters[0].rows.append(0)),
+        (lambda: nn.Sequential(nn.LayerNorm(1)), lambda net: add_to_each(net.parameters())),
+        (lambda: np.random.default_rng(0), lambda generator: generator.random()),
     ],
 )
 def test_writes_to_weights_and_objects_that_loading_replaces_are_refused(plain_workers, make, change):
@@ -1036,6 +1044,57 @@ def test_writes_to_weights_and_objects_that_loading_replaces_are_refused(plain_w
         four_steps_with_a_loss(
             plain_workers, Holder(make(), replace_kept), change, lambda holder: holder.kept
         )
+
+
+def test_an_object_that_loading_replaces_may_be_read(plain_workers):
+    holder, seen = Holder(types.SimpleNamespace(rates=[0.5]), replace_kept), set()
+    four_steps_with_a_loss(plain_workers, holder, lambda each: seen.update(each.rates), lambda _: holder.kept)
+    assert seen == {0.5}
+
+
+def test_an_argument_that_is_saved_in_part_is_refused(plain_workers):
+    counts = {"saved": torch.zeros(1), "unsaved": torch.zeros(1)}
+    holder = Holder(counts["saved"], lambda holder, saved: holder.kept.copy_(saved), counts=counts)
+    with pytest.raises(RuntimeError, match="whole object"):
+        four_steps_with_a_loss(
+            plain_workers, holder, lambda each: add_to_each(each.values()), lambda _: counts
+        )
+
+
+def test_an_unsaved_attribute_that_the_program_has_reset_stays_so(plain_workers):
+    simple, holder = Simple(plain_workers), Holder(0, replace_kept, sums=[torch.zeros(1)])
+
+    def step(x, sums):
+        add_to_each(sums)
+        return simple.step(x)
+
+    with Recovery(simple.model, simple.optimizer, holder) as recovery:
+        recovery.step(step, next(batches(1)), holder.sums).wait()
+        holder.sums[0].zero_()
+        cut(plain_workers[0])
+        recovery.step(simple.step, next(batches(1))).wait()
+    assert recovery.failures
+    assert holder.sums[0].item() == 0
+
+
+@pytest.mark.parametrize("change", [add_to_each, len])
+def test_finished_steps_keep_no_copies_of_an_average(plain_workers, change):
+    def count_copies():
+        return sum(type(each) is nn.Parameter and each.shape == (7, 13) for each in gc.get_objects())
+
+    simple, net = Simple(plain_workers), nn.Linear(13, 7)
+    average = types.SimpleNamespace(state_dict=net.state_dict, load_state_dict=net.load_state_dict)
+
+    def step(x, weights):
+        change(weights)
+        return simple.step(x)
+
+    with Recovery(simple.model, simple.optimizer, average) as recovery:
+        before = count_copies()
+        for x in batches(4):
+            recovery.step(step, x, list(net.parameters())).wait()
+        gc.collect()
+        assert count_copies() <= before
 
 
 async def test_a_kept_loader_may_not_refill_the_batch_of_a_step_that_waits(workers):

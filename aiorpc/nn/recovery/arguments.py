@@ -8,6 +8,7 @@ that was interrupted gets all its own arguments, set back, since the program has
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NoReturn
@@ -17,10 +18,12 @@ import torch
 
 from aiorpc import _torch, trees
 from aiorpc._torch import modules as insides
-from aiorpc.nn.recovery import tensors
+from aiorpc.nn.recovery import belongings, tensors
 from aiorpc.nn.splitting import contents
 from aiorpc.scripting import digests
-from aiorpc.utils.objects import ATOMS, attributes_of
+from aiorpc.utils.objects import ABSENT, ATOMS
+
+Marks = dict[Hashable, Any]
 
 _DATA = torch.Tensor | np.ndarray
 _REPLACED = (
@@ -50,7 +53,11 @@ class State:
         return bool(((self._spaces == space) & (self._starts < stop) & (self._stops > start)).any())
 
     def surely_has(self, value: Any) -> bool:
-        return value in State(self.kept, self._listed)
+        return value in self._sure
+
+    @functools.cached_property
+    def _sure(self) -> State:
+        return State(self.kept, self._listed)
 
 
 def _span_of(value: Any) -> tuple[int, int, int] | None:
@@ -124,37 +131,67 @@ class _Shared(_Earlier):
     """An argument that no copy can stand for: a part of the state, or a result with its graph."""
 
     def __init__(self, original: Any, state: State) -> None:
-        weights = trees.leaves(original, torch.nn.Parameter)
-        self._weights = {id(each) for each in weights if id(each) in state.kept}  # They need no copy.
+        inside = (each for leaf in trees.leaves(original) for each in belongings.under(leaf, state.kept))
+        self._kept = state.kept.keys() & map(id, inside)  # Their changes are not the argument's.
         super().__init__(original, self._copy_of)
         self.is_kept = original in state
         self.is_replaced = False  # Since it was passed, and before the step could finish.
         self.is_written = False  # Whether the step has changed it, and left it in the state.
-        self.is_restored = False  # Whether restoring has been seen to change it.
-        is_opaque = self.copy is original and not isinstance(original, _DATA)
-        self._attributes = (
-            _attributes_marked(original) if is_opaque and id(original) not in state.kept else None
-        )
+        self.restored: set[Hashable] = set()  # The keys of the marks that restoring has been seen to change.
+        self._first_marks = self.marks()
+
+    def _is_a_kept_weight(self, value: Any) -> bool:
+        return isinstance(value, torch.nn.Parameter) and id(value) in self._kept
 
     def _copy_of(self, value: Any) -> Any:
-        return value if id(value) in self._weights else _copy_data(value)
+        return value if self._is_a_kept_weight(value) else _copy_data(value)
 
-    def marks(self, value: Any) -> Any:
-        return trees.fingerprint(
-            trees.replace(value, lambda leaf: None if id(leaf) in self._weights else _mark(leaf))
-        )
+    def marks(self) -> Marks:
+        """By the path of each container and leaf."""
+        marks: Marks = {}
+        pending: list[tuple[tuple[Any, ...], Any]] = [((), self.original)]
+        opened = set()
+        for path, each in pending:
+            if (children := trees.children(each)) is None:
+                marks[path] = self._mark_leaf(each)
+            elif id(each) not in opened:
+                opened.add(id(each))
+                marks[path] = list(children)
+                pending += (((*path, key), child) for key, child in children.items())
+        return marks
 
-    def has_changed(self) -> bool:
-        if self._attributes is not None:
-            return _attributes_marked(self.original) != self._attributes
-        return self.original is not self.copy and bool(self.marks(self.original) != self.marks(self.copy))
+    def _mark_leaf(self, leaf: Any) -> Any:
+        if isinstance(leaf, _DATA):
+            return None if self._is_a_kept_weight(leaf) else _mark(leaf)
+        return repr(leaf) if type(leaf) in ATOMS else (id(leaf), belongings.marks_of(leaf, self._kept))
+
+    def changes(self) -> set[Hashable]:
+        return _differing(self.marks(), self._first_marks)
+
+    def has_only_weights(self) -> bool:
+        return bool(self._data) and all(isinstance(each, torch.nn.Parameter) for each, _ in self._data)
+
+    def finish(self, state: State, *, has_changed: bool) -> None:
+        self.is_written = has_changed and self.original in state
+        is_listed = self._data and all(state.surely_has(each) for each, _ in self._data)
+        if is_listed and (self.is_written or self.has_only_weights()):
+            self.copy = ABSENT  # It may be as large as the model, and restoring sets the original back.
+        self._data = self._containers = []
 
     def for_a_repeat(self, state: State) -> Any:
-        if self.is_written and self.original not in state:
-            raise Refused(_REPLACED)
-        is_set_back = self.is_written and (self.is_restored or state.surely_has(self.original))
-        if is_set_back or not self.has_changed():
+        is_in_state, changes = self.original in state, self.changes()
+        if not (self.is_written or changes) or (is_in_state and self.copy is self.original):
             return self.original
+        if not self.is_written and self.copy is not ABSENT:
+            return self._new_copy()
+        is_set_back = (self.restored or self.copy is ABSENT) and changes <= self.restored
+        if is_in_state and (is_set_back or state.surely_has(self.original)):
+            return self.original
+        if not is_in_state or self.restored or self.copy is ABSENT:
+            raise Refused(_REPLACED)
+        return self._new_copy()  # It is not saved, so it has the step's writes already.
+
+    def _new_copy(self) -> Any:
         return trees.replace(self.copy, self._copy_of, _DATA, copy_all=True)
 
 
@@ -186,7 +223,7 @@ class Arguments:
         return self._given.original
 
     def _set_back(self, given: _Earlier) -> None:
-        changed = [each for each in self._shared if each.has_changed()]
+        changed = [each for each in self._shared if each.changes()]
         if any(each.is_replaced for each in changed):
             raise Refused(_REPLACED)
         if self._is_on_a_loop and given.has_more_items():
@@ -199,23 +236,24 @@ class Arguments:
 
     def finish(self) -> None:
         """The step has run to its end for the first time."""
-        changed = [each for each in self._shared if each.has_changed()]
+        changed = [each for each in self._shared if each.changes()]
         if any(each.is_replaced for each in changed):
             raise Refused(_REPLACED)
-        state = self._read_state() if changed else State({})
-        for each in changed:
-            each.is_written = each.original in state
+        is_needed = changed or any(each.has_only_weights() for each in self._shared)
+        state = self._read_state() if is_needed else State({})
+        for each in self._shared:
+            each.finish(state, has_changed=each in changed)
         self._given = None
 
     @contextlib.contextmanager
     def restoring(self) -> Iterator[None]:
         """Only its effect tells whether loading a state dict of copies sets an attribute back."""
-        before = [(each, each.marks(each.original)) for each in self._shared if each.is_written]
+        before = [(each, each.marks()) for each in self._shared if each.is_written or each.copy is ABSENT]
         try:
             yield
         finally:
             for each, marks in before:
-                each.is_restored |= each.marks(each.original) != marks
+                each.restored |= _differing(each.marks(), marks)
 
 
 def _again(value: Any, state: State) -> Any:
@@ -226,20 +264,13 @@ def _children_in(value: Any, is_leaf: Callable[[Any], bool] | None = None) -> li
     return [(each, dict(trees.children(each) or {})) for each in trees.containers(value, is_leaf)]
 
 
-def _attributes_marked(value: Any) -> dict[str, Hashable]:
-    """It looks no deeper, since the object may be a dataset."""
-
-    def mark(each: Any) -> Hashable:
-        if tensors.is_state(each):
-            return tensors.mark_of(each, reads_weights=False)
-        return repr(each) if type(each) in ATOMS else (id(each), type(each) in (list, dict) and len(each))
-
-    return {name: mark(each) for name, each in attributes_of(value).items()}
+def _differing(one: Marks, other: Marks) -> set[Hashable]:
+    return {key for key in one.keys() | other.keys() if one.get(key, ABSENT) != other.get(key, ABSENT)}
 
 
 def _mark(leaf: Any) -> Hashable:
-    if not isinstance(leaf, torch.Tensor):
-        return (leaf.shape, digests.digest(leaf.tobytes())) if isinstance(leaf, np.ndarray) else id(leaf)
+    if isinstance(leaf, np.ndarray):
+        return leaf.shape, digests.digest(leaf.tobytes())
     if not insides.has_data(leaf) or leaf.is_nested or torch.nn.parameter.is_lazy(leaf):
         return None
     grad = _mark(leaf.grad) if leaf.is_leaf and leaf.grad is not None else None

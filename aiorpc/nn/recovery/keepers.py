@@ -5,11 +5,8 @@ from __future__ import annotations
 import copy
 import enum
 import functools
-import logging
 import operator
-import types
-from collections import deque
-from collections.abc import Callable, Container, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,18 +14,13 @@ import torch
 from aiorpc import trees
 from aiorpc.client import Client
 from aiorpc.concurrency.future import Future
-from aiorpc.nn.recovery import tensors
+from aiorpc.nn.recovery import belongings, tensors
 from aiorpc.nn.recovery.generators import Generators
 from aiorpc.nn.recovery.ring import Share
 from aiorpc.nn.splitting import ambient, contents, place_in, repair
 from aiorpc.nn.splitting.snapshots import Change, Path, follow
-from aiorpc.utils.objects import ATOMS, attributes_of, can_hold_data
 
 Action = Callable[[], None]
-
-_CONSTANTS = (float, str, enum.Enum, torch.dtype, torch.device, types.FunctionType, types.MethodType)
-_CLOSED = (*_CONSTANTS, torch.Tensor, torch.utils.data.Dataset, Client, logging.Logger)
-_MAX_ITEMS, _MAX_PARTS = 1024, 2048  # More may be a dataset, and would be walked at each step.
 
 
 class Phase(enum.IntEnum):
@@ -64,7 +56,7 @@ class Keeper:
         """The parts of a state dict. Loading it sets them back, or replaces them."""
         return ()
 
-    def perhaps_here(self, kept: Container[int]) -> Sequence[Any]:
+    def perhaps_here(self, kept: Mapping[int, Any]) -> Sequence[Any]:
         """What a state dict may hold copies of. It does not look inside the objects with these ids."""
         return ()
 
@@ -141,7 +133,7 @@ def _replaced_items(old: Any, new: Any) -> dict[int, Any] | None:
 
 
 def _is_plain(value: Any) -> bool:
-    return all(isinstance(each, _CONSTANTS) for each in trees.leaves(value))
+    return all(isinstance(each, belongings.CONSTANTS) for each in trees.leaves(value))
 
 
 def _copied(value: Any) -> Any:
@@ -230,16 +222,8 @@ class Stateful(Keeper):
     def listed(self) -> Sequence[Any]:
         return [*trees.leaves(state := self._read()), *trees.containers(state)]
 
-    def perhaps_here(self, kept: Container[int]) -> Sequence[Any]:
-        found, pending = dict[int, Any](), [self._value]
-        for holder in pending:
-            if len(found) > _MAX_PARTS and not isinstance(holder, torch.nn.Module):
-                continue
-            for each in _parts_of(holder):
-                if type(each) not in ATOMS and id(each) not in kept and id(each) not in found:
-                    found[id(each)] = each
-                    pending.append(each)
-        return list(found.values())
+    def perhaps_here(self, kept: Mapping[int, Any]) -> Sequence[Any]:
+        return belongings.under(self._value, kept.keys() - {id(self._value)})
 
     def save(self, share: Share | None = None) -> Action:
         state = copy.deepcopy(self._read())
@@ -252,17 +236,6 @@ class Stateful(Keeper):
 
     def edits(self) -> list[Action]:
         return [] if self._read_mark() == self._mark else [self.save()]
-
-
-def _parts_of(holder: Any) -> Iterable[Any]:
-    if isinstance(holder, torch.nn.Module):
-        return *holder.children(), *holder.parameters(recurse=False), *holder.buffers(recurse=False)
-    if isinstance(holder, list | tuple | deque | dict):
-        return (
-            () if len(holder) > _MAX_ITEMS else list(holder.values() if isinstance(holder, dict) else holder)
-        )
-    is_closed = isinstance(holder, _CLOSED) or not can_hold_data(type(holder))
-    return () if is_closed else attributes_of(holder).values()
 
 
 def _waited(result: Any) -> Any:

@@ -2,8 +2,10 @@
 
 import copy
 import functools
+import importlib
 import os
 import random
+import sys
 
 import pytest
 import torch
@@ -122,6 +124,21 @@ def assert_steps_alike(pipeline, local, loss_fn=mse_loss, **tolerances):
 def test_any_forward_trains_as_in_one_process(thirds, name):
     model, local = twins(Model(FORWARDS[name]), thirds)
     assert_steps_alike(Pipeline(model, microbatches=3), local)
+
+
+def test_a_forward_may_import_a_module_that_makes_tensors(thirds, tmp_path):
+    (tmp_path / "late_table.py").write_text("import torch\nTABLE = torch.ones(4).cumsum(0)")
+
+    def load():
+        sys.path.append(str(tmp_path))
+        try:
+            return importlib.import_module("late_table").TABLE
+        finally:
+            sys.path.pop()
+
+    thirds["b"].call(load).wait()
+    model, local = twins(Model(lambda m, x: m.c(m.b(m.a(x) * load())) + load()), thirds)
+    assert_steps_alike(Pipeline(model, microbatches=1), local)
 
 
 @pytest.mark.parametrize("name", ["skips", "laps", "out of order", "checkpoint"])

@@ -13,7 +13,9 @@ import contextlib
 import contextvars
 import functools
 import random
+import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, NoReturn, Protocol
 
@@ -90,6 +92,7 @@ class Baton(TorchFunctionMode):
         self._checkpoints = 0  # That the code is inside of.
         self._handover: Handover | None = None
         self._variables = contextvars.copy_context()
+        self._modules_imported = len(sys.modules)
 
     def run(self, feed: Callable[[], Any], program: Callable[..., Any]) -> Any:
         """Returns `program(*feed())`, or a `Handover`. Only the first stage calls `feed`."""
@@ -110,8 +113,20 @@ class Baton(TorchFunctionMode):
         self._values.check_lent()
         return self._handover or result
 
+    def is_in_an_import(self) -> bool:
+        """A module's own code is no part of the forward: another stage may have imported it already."""
+        if (imported := len(sys.modules)) == self._modules_imported:
+            return False
+        for frame, _ in traceback.walk_stack(sys._getframe()):
+            if frame.f_code is Baton.run.__code__:
+                break
+            if frame.f_code.co_filename == "<frozen importlib._bootstrap>":
+                return True
+        self._modules_imported = imported
+        return False
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _this_thread.baton is not self:
+        if _in_charge() is not self:
             return func(*args, **kwargs or {})
         return self.event(insides.name_of_operator(func), None, func, args, kwargs or {})
 
@@ -237,8 +252,13 @@ class Baton(TorchFunctionMode):
             self._checkpoints -= 1
 
 
+def _in_charge() -> Baton | None:
+    baton = _this_thread.baton
+    return None if baton is None or baton.is_in_an_import() else baton
+
+
 def call_as_one(name: str, call: Call, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if (baton := _this_thread.baton) is None:
+    if (baton := _in_charge()) is None:
         return func(*args, **kwargs)
     with insides.outside_mode(baton):
         return baton.event(name, call, func, args, kwargs)
@@ -246,7 +266,7 @@ def call_as_one(name: str, call: Call, func: Callable[..., Any], /, *args: Any, 
 
 def _call_unseen(owner: Any, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """For what computes with tensors behind the back of a `TorchFunctionMode`."""
-    if (baton := _this_thread.baton) is None:
+    if (baton := _in_charge()) is None:
         return func(*args, **kwargs)
     if owner is torch.utils.checkpoint.CheckpointFunction:
         with baton.checkpoint():
@@ -255,7 +275,7 @@ def _call_unseen(owner: Any, func: Callable[..., Any], args: Any, kwargs: dict[s
 
 
 def _checkpoint_block() -> contextlib.AbstractContextManager[None] | None:
-    return _this_thread.baton and _this_thread.baton.checkpoint()
+    return None if (baton := _in_charge()) is None else baton.checkpoint()
 
 
 def _is_tensor_or_module(_value: Any) -> bool:

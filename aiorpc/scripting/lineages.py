@@ -13,11 +13,13 @@ import weakref
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
+from aiorpc.concurrency import loops
 from aiorpc.errors import SerializationError
 from aiorpc.scripting import digests
 from aiorpc.scripting.states import Conflict, State, Ties, blank_like, is_dense, is_reseeded
 
 _SECONDS_OF_A_FREE_LOOK = 1e-4
+_SECONDS_FOR_THE_LOCK = 0.1  # Another call's variables may take long to read.
 _PAUSE_FOR_EACH_SECOND_OF_LOOKING = 20
 _FUNCTIONS_REMEMBERED = 1024
 _BOTH_SIDES = (
@@ -64,10 +66,14 @@ class Lineage:
         self.is_written = False  # Whether the sender has been told so.
         self.is_disowned = False  # Whether what the worker writes to it is of no worth.
 
-    def has_changed(self, may_look: bool, may_be_slow: bool) -> bool:
-        if (latest := self.latest) is None or self.is_disowned:
+    def is_slow(self) -> bool:
+        base = getattr(self.latest, "base", None)  # A copy that is being read has none yet.
+        return base is not None and base.is_slow
+
+    def has_changed(self, *, may_look: bool) -> bool:
+        if (latest := self.latest) is None:
             return False
-        if may_look and (may_be_slow or not latest.base.is_slow):
+        if may_look:
             return not latest.base.matches(latest.value)
         return latest.writes is not None and latest.writes != digests.count_writes(latest.value)
 
@@ -125,24 +131,31 @@ class Objects:
 
         In between, it goes by what torch has counted. With no `caller`, it reads no large data.
         """
-        began = time.monotonic()
-        is_due = began >= self._next_looks.get(caller, 0.0) and self.lock.acquire(blocking=False)
-        try:
-            found = [
-                each
-                for each in lineages
-                if not each.is_written and each.has_changed(is_due, caller is not None)
-            ]
-        finally:
-            if is_due:
-                self.lock.release()
-        if is_due and (spent := time.monotonic() - began) > _SECONDS_OF_A_FREE_LOOK:
-            if len(self._next_looks) >= _FUNCTIONS_REMEMBERED:
-                self._next_looks.clear()
-            self._next_looks[caller] = began + _PAUSE_FOR_EACH_SECOND_OF_LOOKING * spent
+        small: list[Lineage] = []
+        large: list[Lineage] = []
+        for each in lineages:
+            if not (each.is_written or each.is_disowned):
+                (large if each.is_slow() else small).append(each)
+        # Apart, so that one large tensor does not put off the looks at the dict that holds it.
+        found = self._changed(small, (caller, "small")) + self._changed(large, caller and (caller, "large"))
         for each in found:
             each.is_written = True
         return [each.number for each in found]
+
+    def _changed(self, lineages: list[Lineage], schedule: Hashable) -> list[Lineage]:
+        is_due = lineages and schedule and time.monotonic() >= self._next_looks.get(schedule, 0.0)
+        if not (is_due and self.lock.acquire(timeout=0 if loops.running() else _SECONDS_FOR_THE_LOCK)):
+            return [each for each in lineages if each.has_changed(may_look=False)]
+        began = time.thread_time()
+        try:
+            found = [each for each in lineages if each.has_changed(may_look=True)]
+        finally:
+            self.lock.release()
+        if (spent := time.thread_time() - began) > _SECONDS_OF_A_FREE_LOOK:
+            if len(self._next_looks) >= _FUNCTIONS_REMEMBERED:
+                self._next_looks.clear()
+            self._next_looks[schedule] = time.monotonic() + _PAUSE_FOR_EACH_SECOND_OF_LOOKING * spent
+        return found
 
     def withdraw(self, value: Any, number: int) -> None:
         """Frees a copy that may hold a ref which the sender has dropped, unless the worker has changed it."""

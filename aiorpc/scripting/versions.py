@@ -30,6 +30,7 @@ from aiorpc.scripting import digests
 from aiorpc.scripting.notebooks import Cells
 from aiorpc.scripting.object_graph import EarlierGraphs, Globals, ObjectGraph, ObjectNode, Variable
 from aiorpc.utils.forking import on_fork
+from aiorpc.utils.garbage import ids_of_garbage
 
 _SMALL_BYTES = 1024
 _HELD_BYTES = 1 << 20
@@ -172,13 +173,6 @@ class _Record:
             seen |= new
         return False
 
-    def holds_itself(self) -> bool:
-        found, pending = set[_Record](), [self]
-        for record in pending:
-            pending += (new := set(record.children) - found)
-            found |= new
-        return self in found
-
     def with_data_under(self) -> set[_Record]:
         found, pending = {self}, [self]
         for record in pending:
@@ -277,8 +271,7 @@ def pin_written(captured: Sequence[Any]) -> None:
             record = _records.get(id(obj))
             if record is None or record.is_pinned or record.watch is not None or not record.is_written:
                 continue
-            # A new function starts from the script's cells. And a cycle would never look dropped.
-            if type(obj) is not types.CellType and not record.holds_itself():
+            if type(obj) is not types.CellType:  # A new function starts from the script's cells.
                 record.held = obj
                 record.pin()
                 _unchecked_bytes += sum(each.size for each in record.with_data_under())
@@ -378,14 +371,16 @@ def _leave_idle(record: _Record) -> None:
         oldest, (_, since) = next(iter(_idle.items()))
 
 
-def _free_dropped(looks: int) -> None:
+def _free_dropped(looks: int | None) -> None:
     """Nothing tells when the program drops a list. So each call pays for some looks at the held ones."""
     global _unchecked_bytes
     if not (_to_check and _lock.acquire(blocking=False)):
         return
     try:
-        if _unchecked_bytes >= _UNCHECKED_BYTES:
-            looks, _unchecked_bytes = len(_to_check), 0
+        if looks is None or _unchecked_bytes >= _UNCHECKED_BYTES:
+            looks, _unchecked_bytes = None, 0
+            in_cycles = ids_of_garbage((each.held for each in _to_check if each.is_pinned), _is_held)
+            _dead.extend(each for each in _to_check if each.key in in_cycles)
         for record in list(itertools.islice(_to_check, looks)):
             _to_check.move_to_end(record)
             if not record.is_in_use():
@@ -395,10 +390,14 @@ def _free_dropped(looks: int) -> None:
     _bury_if_free()
 
 
+def _is_held(obj: object) -> bool:
+    return (record := _records.get(id(obj))) is not None and record.held is obj
+
+
 def _after_collection(phase: str, info: dict[str, int]) -> None:
     """For a program that has stopped making calls."""
     if phase == "stop" and info["generation"] == 2:
-        _free_dropped(len(_to_check))
+        _free_dropped(None)
 
 
 def _wake(record: _Record) -> None:

@@ -534,3 +534,53 @@ async def test_a_call_without_data_frees_a_dropped_container(worker):
         if gone() is not None:
             await worker.call(nothing)
     assert gone() is None
+
+
+def link_to_parent(state):
+    state["child"] = {"parent": state}
+
+
+def refer_from_a_method(state):
+    class Reader:
+        def read(self):
+            return state["count"]
+
+    state["reader"] = Reader()
+
+
+def refer_from_a_hook(state):
+    hook = torch.utils.hooks.unserializable_hook(lambda grad: state.update(grad=grad))
+    state["x"].requires_grad_().register_hook(hook)
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+@pytest.mark.parametrize("close_a_cycle", [link_to_parent, refer_from_a_method, refer_from_a_hook])
+async def test_a_container_in_a_cycle_is_kept_until_it_is_dropped(worker, close_a_cycle, is_late):
+    def bump(state):
+        return worker.call(lambda: state.update(count=state["count"] + 1) or state["count"])
+
+    state = {"count": 0, "x": torch.zeros(1 << 19)}
+    gone = weakref.ref(state["x"])
+    if not is_late:
+        close_a_cycle(state)
+    for count in (1, 2, 3):
+        assert await bump(state) == count
+        gc.collect()
+    if is_late:
+        close_a_cycle(state)
+    del state
+
+    async def is_freed():
+        gc.collect()
+        return gone() is None
+
+    await eventually(is_freed)
+
+
+async def test_a_large_tensor_does_not_hide_a_later_write_to_its_dict(worker):
+    def add(state, amount):
+        return worker.call(lambda: state.update(count=state["count"] + amount) or state["count"])
+
+    for _ in range(3):
+        state = {"count": 0, "x": torch.zeros(1 << 23)}
+        assert [await add(state, amount) for amount in (0, 0, 1, 1, 1)] == [0, 0, 1, 2, 3]

@@ -13,6 +13,7 @@ import signal
 import threading
 import time
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -1035,6 +1036,8 @@ def test_an_attribute_that_is_not_saved_is_written_to_once(plain_workers):
         ),
         (lambda: types.SimpleNamespace(sums=np.zeros(2)), lambda meter: np.add(meter.sums, 1, meter.sums)),
         (lambda: [types.SimpleNamespace(rows=[])], lambda meters: meters[0].rows.append(0)),
+        (lambda: types.SimpleNamespace(mean=torch.zeros(1 << 17)), lambda ema: ema.mean.data.add_(1)),
+        (lambda: types.SimpleNamespace(seen=[*range(2000)]), lambda meter: meter.seen.reverse()),
         (lambda: nn.Sequential(nn.LayerNorm(1)), lambda net: add_to_each(net.parameters())),
         (lambda: np.random.default_rng(0), lambda generator: generator.random()),
     ],
@@ -1061,20 +1064,52 @@ def test_an_argument_that_is_saved_in_part_is_refused(plain_workers):
         )
 
 
-def test_an_unsaved_attribute_that_the_program_has_reset_stays_so(plain_workers):
-    simple, holder = Simple(plain_workers), Holder(0, replace_kept, sums=[torch.zeros(1)])
+def test_a_sum_that_is_back_at_its_saved_value_is_written_to_again(plain_workers):
+    def load(holder, saved):
+        holder.kept["sum"].copy_(saved["sum"])
+        holder.kept["total"] = saved["total"]
 
-    def step(x, sums):
-        add_to_each(sums)
-        return simple.step(x)
+    def add_and_flush(running):
+        running.add_(1)
+        if running.item() == 3:
+            holder.kept["total"] += holder.kept["sum"].item()
+            running.zero_()
 
-    with Recovery(simple.model, simple.optimizer, holder) as recovery:
-        recovery.step(step, next(batches(1)), holder.sums).wait()
-        holder.sums[0].zero_()
-        cut(plain_workers[0])
-        recovery.step(simple.step, next(batches(1))).wait()
-    assert recovery.failures
-    assert holder.sums[0].item() == 0
+    holder = Holder({"sum": torch.zeros(1), "total": 0}, load)
+    four_steps_with_a_loss(plain_workers, holder, add_and_flush, lambda _: holder.kept["sum"])
+    assert holder.kept == {"sum": 1, "total": 3}
+
+
+@pytest.mark.parametrize("argument_of", [lambda holder: holder.kept, lambda holder: [*holder.kept]])
+def test_a_second_reference_does_not_hide_that_loading_replaces(plain_workers, argument_of):
+    weights = [torch.zeros(1)]
+    holder = Holder(weights, replace_kept, callback=types.SimpleNamespace(watched=weights))
+    with pytest.raises(RuntimeError, match="whole object"):
+        four_steps_with_a_loss(plain_workers, holder, add_to_each, argument_of)
+
+
+def test_a_replaced_object_that_changes_between_steps_is_refused(plain_workers):
+    def advanced(holder):
+        holder.kept.rate += 1
+        return holder.kept
+
+    holder = Holder(types.SimpleNamespace(rate=0), replace_kept)
+    with pytest.raises(RuntimeError, match="whole object"):
+        four_steps_with_a_loss(plain_workers, holder, lambda each: each.rate, advanced)
+
+
+def test_a_module_in_a_state_dict_keeps_what_is_written_between_steps(plain_workers):
+    holder = Holder(nn.LayerNorm(1), replace_kept)
+    four_steps_with_a_loss(plain_workers, holder, bool, lambda _: add_to_each(holder.kept.parameters()))
+    assert holder.kept.bias.item() == 4
+
+
+def test_a_kept_object_may_hold_odd_things(plain_workers):
+    odd = nn.Linear(1, 1)
+    odd.parameters = odd.buffers = []
+    holder = Holder(0, replace_kept, others=[odd, weakref.proxy(nn.ReLU())], sums=[torch.zeros(1)])
+    four_steps_with_a_loss(plain_workers, holder, add_to_each, lambda _: holder.sums)
+    assert holder.sums[0].item() == 4
 
 
 @pytest.mark.parametrize("change", [add_to_each, len])

@@ -27,7 +27,7 @@ Marks = dict[Hashable, Any]
 
 _DATA = torch.Tensor | np.ndarray
 _REPLACED = (
-    "a step changes an argument that is part of a kept object, and restoring has not set it back in place. "
+    "a step's argument is a changing part of a kept object, and restoring has not set it back in place. "
     "Pass the whole object to the step"
 )
 
@@ -41,16 +41,37 @@ class State:
 
     def __init__(self, kept: dict[int, Any], listed: Sequence[Any] = (), likely: Sequence[Any] = ()) -> None:
         """Only the `kept` ones, which go by their ids, are always set back in place."""
-        self.kept, self._listed = kept, listed
+        self.kept, self._listed, self._likely = kept, listed, likely
         self._objects = kept | {id(each): each for each in (*listed, *likely)}
-        spans = list(filter(None, map(_span_of, self._objects.values())))
-        self._spaces, self._starts, self._stops = np.array(spans, np.uint64).reshape(-1, 3).T
+        spans = {key: span for key, each in self._objects.items() if (span := _span_of(each))}
+        self._with_spans = list(spans)
+        self._spaces, self._starts, self._stops = np.array(list(spans.values()), np.uint64).reshape(-1, 3).T
 
     def __contains__(self, value: Any) -> bool:
-        if id(value) in self._objects or (span := _span_of(value)) is None:
-            return id(value) in self._objects
+        return id(value) in self._objects or bool(self._sharing_data_with(value))
+
+    def _sharing_data_with(self, value: Any) -> list[Any]:
+        if (span := _span_of(value)) is None:
+            return []
         space, start, stop = span
-        return bool(((self._spaces == space) & (self._starts < stop) & (self._stops > start)).any())
+        found = np.flatnonzero((self._spaces == space) & (self._starts < stop) & (self._stops > start))
+        return [self._objects[self._with_spans[at]] for at in found]
+
+    def links_to(self, value: Any) -> list[tuple[Any, Any]]:
+        """Each holder and its part, on all ways from a kept object to this value."""
+        links, pending = [], [value, *self._sharing_data_with(value)]
+        seen = set(map(id, pending))
+        for part in pending:
+            for holder in () if id(part) in self.kept else self._holders.get(id(part), ()):
+                links.append((holder, part))
+                if id(holder) not in seen:
+                    seen.add(id(holder))
+                    pending.append(holder)
+        return links
+
+    @functools.cached_property
+    def _holders(self) -> dict[int, list[Any]]:
+        return belongings.holders_among(self._likely)
 
     def surely_has(self, value: Any) -> bool:
         return value in self._sure
@@ -137,7 +158,9 @@ class _Shared(_Earlier):
         self.is_kept = original in state
         self.is_replaced = False  # Since it was passed, and before the step could finish.
         self.is_written = False  # Whether the step has changed it, and left it in the state.
-        self.restored: set[Hashable] = set()  # The keys of the marks that restoring has been seen to change.
+        self._links = state.links_to(original)
+        self._is_cut_off = False  # Whether restoring has broken one of them.
+        self._restored: set[Hashable] = set()  # The keys of the marks that restoring has been seen to change.
         self._first_marks = self.marks()
 
     def _is_a_kept_weight(self, value: Any) -> bool:
@@ -176,22 +199,33 @@ class _Shared(_Earlier):
         is_listed = self._data and all(state.surely_has(each) for each, _ in self._data)
         if is_listed and (self.is_written or self.has_only_weights()):
             self.copy = ABSENT  # It may be as large as the model, and restoring sets the original back.
+        if not (self.is_written or self.copy is ABSENT or self.copy is self.original):
+            self._links = []  # They may lead through a loader's old batches.
         self._data = self._containers = []
 
-    def for_a_repeat(self, state: State) -> Any:
-        is_in_state, changes = self.original in state, self.changes()
-        if not (self.is_written or changes) or (is_in_state and self.copy is self.original):
-            return self.original
-        if not self.is_written and self.copy is not ABSENT:
-            return self._new_copy()
-        is_set_back = (self.restored or self.copy is ABSENT) and changes <= self.restored
-        if is_in_state and (is_set_back or state.surely_has(self.original)):
-            return self.original
-        if not is_in_state or self.restored or self.copy is ABSENT:
-            raise Refused(_REPLACED)
-        return self._new_copy()  # It is not saved, so it has the step's writes already.
+    @contextlib.contextmanager
+    def restoring(self) -> Iterator[None]:
+        """Only its effect tells whether loading a state dict of copies sets an attribute back."""
+        marks, links = self.marks(), [each for each in self._links if belongings.holds(*each)]
+        try:
+            yield
+        finally:
+            self._restored |= _differing(self.marks(), marks)
+            self._is_cut_off |= not all(belongings.holds(*each) for each in links)
 
-    def _new_copy(self) -> Any:
+    def for_a_repeat(self, state: State) -> Any:
+        changes = self.changes()
+        if not (self.is_written or changes):
+            return self.original
+        if self.is_written or self.copy is ABSENT:
+            is_set_back = changes <= self._restored and (self._restored or not self._is_cut_off)
+            if self.original in state and (is_set_back or state.surely_has(self.original)):
+                return self.original
+            is_unsaved = self.original in state and not (self._restored or self._is_cut_off)
+            if not is_unsaved or self.copy is ABSENT:
+                raise Refused(_REPLACED)
+        elif self.copy is self.original and self._is_cut_off and not self._restored:
+            raise Refused(_REPLACED)
         return trees.replace(self.copy, self._copy_of, _DATA, copy_all=True)
 
 
@@ -245,15 +279,8 @@ class Arguments:
             each.finish(state, has_changed=each in changed)
         self._given = None
 
-    @contextlib.contextmanager
-    def restoring(self) -> Iterator[None]:
-        """Only its effect tells whether loading a state dict of copies sets an attribute back."""
-        before = [(each, each.marks()) for each in self._shared if each.is_written or each.copy is ABSENT]
-        try:
-            yield
-        finally:
-            for each, marks in before:
-                each.restored |= _differing(each.marks(), marks)
+    def around_restoring(self) -> list[contextlib.AbstractContextManager[None]]:
+        return [each.restoring() for each in self._shared]
 
 
 def _again(value: Any, state: State) -> Any:

@@ -306,7 +306,8 @@ class Driver:
         self._ring.copy(self._history.whole.share)
         with contextlib.ExitStack() as watching:
             for step in self._history.log:
-                watching.enter_context(step.arguments.restoring())
+                for watch in step.arguments.around_restoring():
+                    watching.enter_context(watch)
             self._history.restore()
         for each in self._ring.workers:
             each.has_lost_refs = False

@@ -211,10 +211,12 @@ class Stateful(Keeper):
         return _waited(self._value.state_dict())
 
     def _read_mark(self) -> Any:
-        def mark(tensor: torch.Tensor) -> Any:
-            return tensors.checksum(tensor) if tensors.is_state(tensor) else None
+        def mark(leaf: Any) -> Any:
+            # A fingerprint does not open a module.
+            sums = [tensors.checksum(each) for each in belongings.under(leaf, ()) if tensors.is_state(each)]
+            return sums if isinstance(leaf, torch.Tensor) else (leaf, sums)
 
-        return trees.fingerprint(trees.replace(self._read(), mark, torch.Tensor))
+        return trees.fingerprint(trees.replace(self._read(), mark))
 
     def here(self) -> Sequence[Any]:
         return [self._value]

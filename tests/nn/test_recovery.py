@@ -985,7 +985,7 @@ def replace_kept(holder, kept):
     holder.kept = kept
 
 
-def four_steps_with_a_loss(workers, holder, change, argument_of):
+def four_steps_with_a_loss(workers, holder, change, argument_of, lost_at=3):
     simple = Simple(workers)
 
     def step(x, argument):
@@ -994,7 +994,7 @@ def four_steps_with_a_loss(workers, holder, change, argument_of):
 
     with Recovery(simple.model, simple.optimizer, holder) as recovery:
         for number, x in enumerate(batches(4)):
-            if number == 3:
+            if number == lost_at:
                 cut(workers[0])
             recovery.step(step, x, argument_of(holder)).wait()
     assert recovery.failures
@@ -1081,11 +1081,12 @@ def test_a_sum_that_is_back_at_its_saved_value_is_written_to_again(plain_workers
 
 
 @pytest.mark.parametrize("argument_of", [lambda holder: holder.kept, lambda holder: [*holder.kept]])
-def test_a_second_reference_does_not_hide_that_loading_replaces(plain_workers, argument_of):
+@pytest.mark.parametrize("lost_at", [0, 3])
+def test_a_second_reference_does_not_hide_that_loading_replaces(plain_workers, argument_of, lost_at):
     weights = [torch.zeros(1)]
     holder = Holder(weights, replace_kept, callback=types.SimpleNamespace(watched=weights))
     with pytest.raises(RuntimeError, match="whole object"):
-        four_steps_with_a_loss(plain_workers, holder, add_to_each, argument_of)
+        four_steps_with_a_loss(plain_workers, holder, add_to_each, argument_of, lost_at)
 
 
 def test_a_replaced_object_that_changes_between_steps_is_refused(plain_workers):

@@ -188,6 +188,10 @@ class _Shared(_Earlier):
             return None if self._is_a_kept_weight(leaf) else _mark(leaf)
         return repr(leaf) if type(leaf) in ATOMS else (id(leaf), belongings.marks_of(leaf, self._kept))
 
+    @property
+    def is_left_behind(self) -> bool:
+        return self._is_cut_off and not self._restored
+
     def changes(self) -> set[Hashable]:
         return _differing(self.marks(), self._first_marks)
 
@@ -218,13 +222,13 @@ class _Shared(_Earlier):
         if not (self.is_written or changes):
             return self.original
         if self.is_written or self.copy is ABSENT:
-            is_set_back = changes <= self._restored and (self._restored or not self._is_cut_off)
+            is_set_back = changes <= self._restored and not self.is_left_behind
             if self.original in state and (is_set_back or state.surely_has(self.original)):
                 return self.original
             is_unsaved = self.original in state and not (self._restored or self._is_cut_off)
             if not is_unsaved or self.copy is ABSENT:
                 raise Refused(_REPLACED)
-        elif self.copy is self.original and self._is_cut_off and not self._restored:
+        elif self.copy is self.original and self.is_left_behind:
             raise Refused(_REPLACED)
         return trees.replace(self.copy, self._copy_of, _DATA, copy_all=True)
 
@@ -250,7 +254,7 @@ class Arguments:
         if self._given is None:
             return trees.replace(self._copy, lambda each: _again(each, state), _DATA | _Shared, copy_all=True)
         for each in self._shared:
-            each.is_replaced = each.is_kept and each.original not in state
+            each.is_replaced = each.is_kept and (each.original not in state or each.is_left_behind)
         if self._has_run:
             self._set_back(self._given)
         self._has_run = True

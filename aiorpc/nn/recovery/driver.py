@@ -80,6 +80,7 @@ class Driver:
         self._every, self._timeout, self._failures = every, timeout, failures
         self._unsaved: str | None = None  # A change that the log does not have.
         self._slow_steps = 0
+        self._unfinished: list[Step] = []  # The one that has begun, if it is not in the log yet.
         self._gave_up: str | None = None
         fence.wait(bool)
         with _own_work():
@@ -101,6 +102,7 @@ class Driver:
         with _own_work(), self._between_gaps() as step.edits:
             history = self._history
             step.begin(self._inventory.state)
+            self._unfinished = [step]
             self._slow_steps = self._slow_steps + 1 if self._unsaved else 0
             if self._slow_steps == _SLOW_STEPS:
                 logger.warning("each step waits for a snapshot, because %s. %s.", self._unsaved, _INSIDE)
@@ -112,7 +114,7 @@ class Driver:
                 raise RuntimeError("this step uses a scheduler that Recovery was not given; pass it too")
             with self._refusing_lost_writes():
                 step.note(result, now)
-            history.log.append(step)
+            history.log.append(self._unfinished.pop())
             logged = sum(each.logged_bytes for each in self._inventory.keepers)
             if history.steps_unsaved >= self._every or logged > _MAX_LOGGED_BYTES:
                 self._surviving(history.begin_snapshot, [])
@@ -167,6 +169,7 @@ class Driver:
                     self._save_if_unsaved()
             raise
         finally:
+            self._unfinished = []
             self._settle()
 
     def _settle(self) -> None:
@@ -305,7 +308,7 @@ class Driver:
     def _roll_back(self) -> None:
         self._ring.copy(self._history.whole.share)
         with contextlib.ExitStack() as watching:
-            for step in self._history.log:
+            for step in (*self._history.log, *self._unfinished):
                 for watch in step.arguments.around_restoring():
                     watching.enter_context(watch)
             self._history.restore()

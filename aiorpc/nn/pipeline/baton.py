@@ -12,6 +12,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
+import inspect
 import random
 import sys
 import threading
@@ -117,7 +118,7 @@ class Baton(TorchFunctionMode):
         """A module's own code is no part of the forward: another stage may have imported it already."""
         if (imported := len(sys.modules)) == self._modules_imported:
             return False
-        for frame, _ in traceback.walk_stack(sys._getframe()):
+        for frame, _ in traceback.walk_stack(inspect.currentframe()):
             if frame.f_code is Baton.run.__code__:
                 break
             if frame.f_code.co_filename == "<frozen importlib._bootstrap>":

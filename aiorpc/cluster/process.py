@@ -27,6 +27,7 @@ logger = logging.getLogger("aiorpc")
 
 _STRAY_SECONDS = 2.0
 _UNWINDING_SECONDS = 5.0
+_CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
 
 _sleepers: list[Sleeper] = []
 
@@ -88,7 +89,13 @@ class Sleeper:
 
     def sleep(self, seconds: float | None, *others: Any) -> bool:
         """Returns whether one of the `others` has become readable."""
-        ready = multiprocessing.connection.wait([self._woken, *others], seconds)
+        # If this thread took a crash that `kill` sends, the loop would go on answering while the stacks are
+        # printed. Linux now picks the next oldest thread, which is the loop's unless an import started one.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _CRASH_SIGNALS)
+        try:
+            ready = multiprocessing.connection.wait([self._woken, *others], seconds)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         if self._woken in ready:
             ready.remove(self._woken)
             self._woken.recv(4096)

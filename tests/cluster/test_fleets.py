@@ -86,7 +86,7 @@ def test_forked_workers_have_their_own_numbers_environment_and_output():
         def last_words():
             print("caf\\u00e9", end="")
             print("oh", file=sys.stderr)
-            signal.raise_signal(signal.SIGSEGV)  # Unlike `os.kill`, it hits this thread before that returns.
+            os.kill(os.getpid(), signal.SIGSEGV)  # It returns, but the answer must not get out.
 
         torch.manual_seed(0), np.random.seed(0), random.seed(0)
         os.environ["ME"], cell, errors = "parent", io.StringIO(), io.StringIO()

@@ -9,7 +9,6 @@ import dis
 import functools
 import json
 import socket
-import sys
 import uuid
 from datetime import timedelta
 from types import FrameType
@@ -21,6 +20,7 @@ from torch.nn.modules.batchnorm import _BatchNorm as BatchNormBase
 from torch.nn.parallel import DistributedDataParallel
 
 from aiorpc._torch import nccl
+from aiorpc.utils import threads
 
 if TYPE_CHECKING or dist.is_available():
     from torch.distributed import GradBucket, Work
@@ -128,10 +128,11 @@ def default_timeout(backend: str) -> timedelta:
 
 def is_any_thread_in_distributed() -> bool:
     """Whether a thread may be waiting for a message, for the store, or for a new group's members."""
-    return any(
-        str(frame.f_globals.get("__name__")).startswith("torch.distributed.") or _is_in_native_wait(frame)
-        for frame in sys._current_frames().values()
-    )
+    with threads.stacks() as stacks:
+        return any(
+            str(top.f_globals.get("__name__")).startswith("torch.distributed.") or _is_in_native_wait(top)
+            for top, *_ in stacks.values()
+        )
 
 
 def _is_in_native_wait(frame: FrameType) -> bool:

@@ -7,13 +7,16 @@ import threading
 import traceback
 from types import FrameType
 
+from aiorpc.utils import threads
+
 
 def is_in_forward(thread_id: int) -> bool:
     """Whether the thread is inside a call of a module, and not waiting there for another thread."""
-    top = sys._current_frames().get(thread_id)
-    if top is None or top.f_globals is vars(threading):
-        return False
-    return any(frame.f_code.co_name in ("_call_impl", "forward") for frame, _ in traceback.walk_stack(top))
+    with threads.stacks() as stacks:
+        frames = stacks.get(thread_id)
+        if not frames or frames[0].f_globals is vars(threading):
+            return False
+        return any(frame.f_code.co_name in ("_call_impl", "forward") for frame in frames)
 
 
 def outermost_checkpoint() -> FrameType | None:

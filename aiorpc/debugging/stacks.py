@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import sys
 import threading
 import traceback
 from collections.abc import Iterator, Sequence
@@ -13,6 +12,7 @@ from typing import Any
 from aiorpc.codec.failures import is_our_frame
 from aiorpc.runtime import logs
 from aiorpc.runtime.handlers import HandlerRequest
+from aiorpc.utils import threads
 
 _WRAPPERS = ("anext_awaitable", "async_generator_asend")  # They have no attribute for what they wrap.
 # Reading a frame's variables copies them for as long as it lasts, so only these brief ones are read.
@@ -21,7 +21,7 @@ _ENTRIES = {HandlerRequest.call_handler.__code__, HandlerRequest.take_step.__cod
 
 def describe(requests: Sequence[Any], now: float, limit: int) -> list[dict[str, Any]]:
     """Call it on the loop. All that have a thread are listed, and the first `limit` of the others."""
-    on_threads = dict(_requests_on_threads())
+    on_threads = _requests_on_threads()
     others = set([each for each in requests if each not in on_threads][:limit])
     return [
         _entry(each, on_threads.get(each), now) for each in requests if each in on_threads or each in others
@@ -49,16 +49,18 @@ def _entry(request: Any, on_thread: list[FrameType] | None, now: float) -> dict[
     }
 
 
-def _requests_on_threads() -> Iterator[tuple[Any, list[FrameType]]]:
+def _requests_on_threads() -> dict[Any, list[FrameType]]:
     """Each with its thread's frames, from the outermost that acts for it."""
-    threads = sys._current_frames()
-    del threads[threading.get_ident()]  # A frame that held itself would keep its callers' variables.
-    for innermost in threads.values():
-        frames = [frame for frame, _ in traceback.walk_stack(innermost)][::-1]
-        for at, frame in enumerate(frames):
-            if frame.f_code in _ENTRIES and (request := frame.f_locals.get("self")) is not None:
-                yield from ((each, frames[at:]) for each in request.members or [request])
-                break
+    found: dict[Any, list[FrameType]] = {}
+    with threads.stacks() as stacks:
+        del stacks[threading.get_ident()]
+        for frames in stacks.values():
+            frames.reverse()
+            for at, frame in enumerate(frames):
+                if frame.f_code in _ENTRIES and (request := frame.f_locals.get("self")) is not None:
+                    found |= dict.fromkeys(request.members or [request], frames[at:])
+                    break
+    return found
 
 
 def _awaited(awaitable: Any) -> Iterator[FrameType]:

@@ -13,7 +13,7 @@ import torch
 
 import aiorpc
 from aiorpc.protocol.owned import owned
-from tests.support import TOKEN, child_environment, eventually
+from tests.support import TOKEN, child_environment, eventually, run_python
 
 OPEN = {"token": TOKEN, "allow_code": True}
 
@@ -174,6 +174,36 @@ async def test_an_inspection_keeps_no_value_until_the_collector_runs():
             await eventually(lambda: not len(owned))
         finally:
             gc.enable()
+
+
+def test_threads_that_run_on_during_a_collection_do_not_crash_an_inspection():
+    printed = run_python(f"""
+        import gc, threading, time, aiorpc
+
+        def narrow(depth):
+            return narrow(depth - 1) if depth else time.sleep(1e-5)
+
+        def wide(depth, a=[], b=[], c=[], d=[], e=[], f=[], g=[]):  # It overwrites the other's frames.
+            return wide(depth - 1) if depth else time.sleep(1e-5)
+
+        def churn():
+            while not stopped.is_set():
+                narrow(20), wide(20)
+
+        stopped = threading.Event()
+        with aiorpc.serve(aiorpc.Service(), **{OPEN}) as server:
+            with aiorpc.connect(server.address, token={TOKEN!r}) as client:
+                client.inspect().wait()
+                for _ in range(3):
+                    threading.Thread(target=churn, daemon=True).start()
+                gc.freeze(), gc.set_threshold(3)
+                gc.callbacks.append(lambda *_: time.sleep(1e-5))  # As a finalizer that lets others run.
+                for _ in range(100):
+                    client.inspect().wait()
+                stopped.set(), gc.callbacks.clear()
+        print(gc.get_threshold()[0])
+    """)
+    assert printed == "3\n"
 
 
 async def test_a_report_that_is_too_large_for_the_client_is_an_error():

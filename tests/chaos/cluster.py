@@ -159,7 +159,6 @@ class Cluster:
     async def restart(self, member):
         await self._launch(member)
         if member in self.workers:
-            await member.ask("meet", self._addresses)
             member.proxy.upstream = member.address
         else:
             await member.ask("play", self._concurrency)

@@ -109,6 +109,7 @@ class Worker(_Role):
             token=_TOKEN,
             allow_code=True,
             advertise=settings.addresses.get(settings.name),
+            peers=settings.addresses,  # A client without a proxy calls as soon as a restart listens.
             limits=settings.limits,
             lanes=settings.lanes,
             threads=4,
@@ -116,8 +117,8 @@ class Worker(_Role):
         return self._server.address
 
     async def meet(self, addresses):
-        for name, address in addresses.items():
-            add_peer(self._server._endpoint, name, address)
+        for name in addresses.keys() - self._settings.addresses.keys():
+            add_peer(self._server._endpoint, name, addresses[name])
 
     async def leftovers(self):
         # No collection here: a worker that is idle has to let go without the collector's help.
